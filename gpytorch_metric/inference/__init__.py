@@ -1,0 +1,1 @@
+"""The exact posterior and likelihood, behind GPyTorch's hooks."""

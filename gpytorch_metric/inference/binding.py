@@ -1,0 +1,87 @@
+"""Read the covariance function and its points out of what a model's ``forward`` returned."""
+
+from typing import Any
+
+import torch
+from gpytorch import kernels
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator.operators import LinearOperator, SumLinearOperator
+from torch import Tensor
+
+from ..linalg.batches import concatenate
+from .covariances import PRODUCT, SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
+from .gpytorch_internals import adds_loss_terms
+
+_WHOLE_SET_KERNELS = (
+    kernels.GridKernel,
+    kernels.InducingPointKernel,
+    kernels.MultiDeviceKernel,
+    kernels.RFFKernel,
+)
+_COMBINERS = {kernels.AdditiveKernel: SUM, kernels.ProductKernel: PRODUCT}
+
+
+class NotPointwiseError(Exception):
+    """The kernel's value at a pair of points depends on the other points, or it has a solver of its own."""
+
+
+def is_pointwise(kernel: kernels.Kernel) -> bool:
+    """Whether the kernel can be evaluated tile by tile."""
+    return not any(isinstance(part, _WHOLE_SET_KERNELS) or adds_loss_terms(part) for part in kernel.modules())
+
+
+def active_columns(kernel: kernels.Kernel) -> list[int] | None:
+    """The columns that calling the kernel selects, or ``None`` for all."""
+    return None if kernel.active_dims is None else kernel.active_dims.tolist()
+
+
+def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
+    """The covariance that ``kernel.forward`` computes now, in the dtype of ``points``.
+
+    A kernel may offer a faster form than its ``forward`` through a method ``as_covariance(dtype)``.
+    """
+    kind = type(kernel)
+    if kind is kernels.ScaleKernel:
+        return ScaledCovariance(
+            bind(kernel.base_kernel, points), kernel.outputscale.to(points.dtype, copy=True)
+        )
+    if kind in _COMBINERS:
+        no_points = points[..., :0, :]
+        parts = []
+        for part in kernel.kernels:
+            columns = active_columns(part)
+            parts.append((bind(part, no_points if columns is None else no_points[..., columns]), columns))
+        return CombinedCovariance(_COMBINERS[kind], parts, no_points)
+    own_form: Covariance | None = (
+        kernel.as_covariance(points.dtype) if hasattr(kind, "as_covariance") else None
+    )
+    if own_form is not None:
+        return own_form
+    if not is_pointwise(kernel):
+        raise NotPointwiseError
+    return ForeignCovariance(kernel, points.dtype)
+
+
+def gram_terms(operator: LinearOperator) -> list[Any] | None:
+    """The unevaluated Gram matrices whose sum ``operator`` is, if it is such a sum."""
+    terms = operator.linear_ops if type(operator) is SumLinearOperator else (operator,)
+    plain = all(
+        type(term) is LazyEvaluatedKernelTensor
+        and not (term.last_dim_is_batch or term.params)
+        and (term.x1 is term.x2 or term.x1.equal(term.x2))
+        for term in terms
+    )
+    return list(terms) if plain else None
+
+
+def bind_terms(terms: list[Any], dtype: torch.dtype) -> tuple[Covariance, Tensor]:
+    """The covariance function of a sum of Gram matrices, and a fresh copy of its points."""
+    features = [term.x1.to(dtype, copy=True) for term in terms]
+    if len(terms) == 1:
+        return bind(terms[0].kernel, features[0]), features[0]
+    parts, start = [], 0
+    for term, own in zip(terms, features, strict=True):
+        parts.append((bind(term.kernel, own), list(range(start, start + own.shape[-1]))))
+        start += own.shape[-1]
+    points = concatenate(features, -1, 2)
+    return CombinedCovariance(SUM, parts, points[..., :0, :]), points

@@ -1,0 +1,205 @@
+"""Covariance functions with their hyperparameters fixed at the values of one moment.
+
+A GPyTorch kernel looks up its hyperparameters, and checks its points, at every call. Inference calls it
+once per tile, in another precision, and sometimes after the user has changed it.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import gpytorch
+import torch
+from linear_operator import to_dense
+from torch import Tensor
+
+from ..linalg.batches import broadcast
+from ..linalg.recompute import hidden_sources, tiled_pairs
+from .module_copies import snapshot
+
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 256
+
+
+class Covariance(ABC):
+    """A pointwise covariance function."""
+
+    #: Fresh tensors that the values depend on.
+    parameters: Sequence[Tensor] = ()
+    #: The rest of what the values depend on, compared with ``==``.
+    definition: Any = None
+    #: Whether the values may depend on more than ``parameters`` and ``definition``.
+    opaque = False
+    #: Whether the values are cut from a whole matrix.
+    stored = False
+    batch_shape = torch.Size()
+
+    def prepare(self, points: Tensor) -> Tensor:
+        """Check points and put them in the form that the other methods take. It uses no parameter."""
+        return points
+
+    @abstractmethod
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        """The covariances of all pairs, for as many points as make one tile."""
+
+    @abstractmethod
+    def variance(self, x: Tensor) -> Tensor:
+        """The variance at each point, in a shape that broadcasts to ``(..., N)``."""
+
+    def along(self, x: Tensor, y: Tensor) -> Tensor:
+        """The covariances of matching rows, ``(..., N)``. Only a kernel's own covariance needs it."""
+        raise NotImplementedError
+
+    def matrix(self, x: Tensor, y: Tensor) -> Tensor:
+        """The covariances of all pairs, for any number of points."""
+        return tiled_pairs(
+            self.between, x, y, self.batch_shape, sources=None if self.opaque else self.parameters
+        )
+
+    def sample(self, x: Tensor) -> Tensor:
+        """Values that show whether an opaque covariance has changed, and what it is differentiable in."""
+        return self.between(x[..., :_SAMPLE_ROWS, :], x[..., :_SAMPLE_COLUMNS, :])
+
+
+class ScaledCovariance(Covariance):
+    """Another covariance times a scale."""
+
+    def __init__(self, base: Covariance, scale: Tensor) -> None:
+        self.base, self.scale = base, scale
+        self.parameters = (*base.parameters, scale)
+        self.definition = ("scaled", base.definition)
+        self.opaque = base.opaque
+        self.batch_shape = broadcast(base.batch_shape, scale.shape)
+
+    def prepare(self, points: Tensor) -> Tensor:
+        return self.base.prepare(points)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.base.between(x, y) * (self.scale[..., None, None] if self.scale.dim() else self.scale)
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.base.variance(x) * self.scale.unsqueeze(-1)
+
+
+class CombinedCovariance(Covariance):
+    """A sum or a product of covariances, each of its own columns of the points.
+
+    :param parts: Each covariance with its columns, or with ``None`` for all of them.
+    :param no_points: Zero rows of the points, which tell how wide each part's prepared points are.
+    """
+
+    def __init__(
+        self,
+        combine: Callable[[Tensor, Tensor], Tensor],
+        parts: Sequence[tuple[Covariance, list[int] | None]],
+        no_points: Tensor,
+    ) -> None:
+        self.combine = combine
+        self.parts, self.columns = zip(*parts, strict=True)
+        self.parameters = [parameter for part in self.parts for parameter in part.parameters]
+        self.definition = (combine, [part.definition for part in self.parts], self.columns)
+        self.opaque = any(part.opaque for part in self.parts)
+        self.batch_shape = broadcast(*(part.batch_shape for part in self.parts))
+        self.widths = [prepared.shape[-1] for prepared in self._prepare_each(no_points)]
+
+    def _prepare_each(self, points: Tensor) -> list[Tensor]:
+        return [
+            part.prepare(points if columns is None else points[..., columns])
+            for part, columns in zip(self.parts, self.columns, strict=True)
+        ]
+
+    def prepare(self, points: Tensor) -> Tensor:
+        return torch.cat(self._prepare_each(points), -1)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        xs = x.split(self.widths, -1)
+        sides = zip(self.parts, xs, xs if y is x else y.split(self.widths, -1), strict=True)
+        return reduce(self.combine, (part.between(own_x, own_y) for part, own_x, own_y in sides))
+
+    def variance(self, x: Tensor) -> Tensor:
+        sides = zip(self.parts, x.split(self.widths, -1), strict=True)
+        return reduce(self.combine, (part.variance(own_x) for part, own_x in sides))
+
+
+SUM, PRODUCT = operator.add, operator.mul
+
+
+class ForeignCovariance(Covariance):
+    """Any pointwise GPyTorch kernel, through its ``forward``."""
+
+    opaque = True
+
+    def __init__(self, kernel: gpytorch.kernels.Kernel, dtype: torch.dtype) -> None:
+        self.kernel, self.parameters = snapshot(kernel, dtype)
+        self.definition = type(kernel)
+        self.batch_shape = kernel.batch_shape
+
+    def _forward(self, x: Tensor, y: Tensor, diag: bool) -> Tensor:
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            return to_dense(self.kernel.forward(x, y, diag=diag)).to(x.dtype)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape[:-2] != y.shape[:-2]:
+            # GPyTorch's own models always pass equal batch shapes, and some kernels count on it.
+            batch = broadcast(x.shape[:-2], y.shape[:-2])
+            x, y = x.expand(*batch, -1, -1), y.expand(*batch, -1, -1)
+        return self._forward(x, y, diag=False)
+
+    def variance(self, x: Tensor) -> Tensor:
+        values = self._forward(x, x, diag=True)
+        ignored_diag = values.dim() == max(x.dim(), len(self.batch_shape) + 2)
+        return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
+
+
+class StoredCovariance(Covariance):
+    """A whole covariance matrix. Its points are its row numbers."""
+
+    opaque = stored = True
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.values = matrix.view_as(matrix)
+        self.parameters = (self.values,)
+        self.batch_shape = matrix.shape[:-2]
+
+    def all_points(self) -> Tensor:
+        """Every row number, as points."""
+        values = self.values
+        return torch.arange(values.shape[-1], dtype=values.dtype, device=values.device).unsqueeze(-1)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.values[..., x.long(), y.long().mT]
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.values.diagonal(dim1=-2, dim2=-1)[..., x.long().squeeze(-1)]
+
+    def matrix(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.between(x, y)
+
+    def sample(self, x: Tensor) -> Tensor:
+        return self.between(x, x)
+
+
+class NoisyGram:
+    """``covariance(points, points) + diag(noise)``, as a ``SymmetricMatrix``.
+
+    :param points: Prepared points, ``(..., n, D)``.
+    :param noise: Variances, ``(..., n)``.
+    """
+
+    def __init__(self, covariance: Covariance, points: Tensor, noise: Tensor) -> None:
+        self.covariance, self.points, self.noise = covariance, points, noise
+        self.size = points.shape[-2]
+        self.batch_shape = broadcast(covariance.batch_shape, points.shape[:-2], noise.shape[:-1])
+        self.like = points
+        self.sources: Sequence[Tensor] = (*covariance.parameters, points, noise)
+        self.stored = covariance.stored
+        if covariance.opaque and not covariance.stored and self.size and torch.is_grad_enabled():
+            self.sources = (*self.sources, *hidden_sources(covariance.sample(points), self.sources))
+
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        return self.covariance.between(self.points[..., rows, :], self.points[..., columns, :])
+
+    def corner(self, rows: slice) -> Tensor:
+        points = self.points[..., rows, :]
+        return self.covariance.between(points, points) + torch.diag_embed(self.noise[..., rows])

@@ -1,0 +1,120 @@
+"""A ``MultivariateNormal`` whose density, variances and samples are exact under any GPyTorch setting."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from linear_operator import to_linear_operator
+from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
+from torch import Tensor
+
+from ..inputs import as_floats, require_finite
+from ..linalg.batches import broadcast
+from ..linalg.gaussian import log_density
+from ..linalg.semidefinite import square_root
+from .gpytorch_internals import OperatorOnDemand
+from .moments import Moments, OperatorMoments
+
+
+class ExactCovariance(OperatorOnDemand):
+    """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
+
+    def __init__(
+        self, moments: Moments, shape: torch.Size, dtype: torch.dtype, noise: Tensor | None = None
+    ) -> None:
+        super().__init__(shape + shape[-1:], dtype, moments.like.device)
+        self.moments, self.noise = moments, noise
+        # What is computed later must have the graph that it would have had at once.
+        self.tracking = torch.is_grad_enabled()
+
+    @cached_property
+    def _variances(self) -> Tensor:
+        with torch.set_grad_enabled(self.tracking):
+            values = self.moments.variance() if self.noise is None else self.moments.variance() + self.noise
+            return values.to(self.dtype).expand(self.shape[:-1]).contiguous()
+
+    @cached_property
+    def _precise(self) -> Tensor:
+        with torch.set_grad_enabled(self.tracking):
+            matrix = self.moments.covariance()
+            return matrix if self.noise is None else matrix + torch.diag_embed(self.noise)
+
+    def variances(self) -> Tensor:
+        return self._variances
+
+    def to_dense(self) -> Tensor:
+        with torch.set_grad_enabled(self.tracking):
+            return self._precise.to(self.dtype).expand(self.shape)
+
+    def principal_block(self, rows: slice) -> LinearOperator:
+        with torch.set_grad_enabled(self.tracking):
+            moments = self.moments.at(rows)
+            noise = None if self.noise is None else self.noise[..., rows]
+            return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype, noise)
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if not isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        noise = other.diagonal().to(self.moments.like.dtype, copy=True)
+        shape = broadcast(self.shape[:-1], noise.shape)
+        noise = noise.expand(*noise.shape[:-1], shape[-1])
+        return ExactCovariance(
+            self.moments, shape, self.dtype, noise if self.noise is None else self.noise + noise
+        )
+
+    def log_density(self, residual: Tensor) -> Tensor:
+        """The log-density of a zero-mean normal with this covariance."""
+        noise = self.moments.like.new_zeros(self.shape[-1]) if self.noise is None else self.noise
+        return log_density(self.moments.with_noise(noise), residual)
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        if self.shape[-1] == 0:
+            return RootLinearOperator(self.to_dense())
+        root = square_root(self._precise, self.moments.prior_variance().amax(-1), self.moments.rounding)
+        return RootLinearOperator(root.to(self.dtype).expand(self.shape))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        root = self.root_decomposition().root.to_dense()
+        draws = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)
+        return (root @ draws).movedim(-1, 0).contiguous()
+
+
+class ExactNormal(MultivariateNormal):
+    """What the models of this library return. Likelihoods keep its class, and so its ``log_prob``."""
+
+    #: The inputs that a model was called on, for likelihoods whose noise depends on them.
+    inputs: tuple[Tensor, ...] | None = None
+    #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
+    at_training_inputs = False
+
+    def __init__(
+        self, mean: Tensor, covariance_matrix: Tensor | LinearOperator, validate_args: bool = False
+    ) -> None:
+        if not isinstance(covariance_matrix, ExactCovariance):
+            operator = to_linear_operator(covariance_matrix)
+            moments = OperatorMoments(operator, torch.float64)
+            covariance_matrix = ExactCovariance(moments, operator.shape[:-1], mean.dtype)
+        super().__init__(mean, covariance_matrix, validate_args)
+
+    @property
+    def variance(self) -> Tensor:
+        """The marginal variances, without GPyTorch's absolute floor."""
+        return self.lazy_covariance_matrix.variances().expand(self.batch_shape + self.event_shape)
+
+    def log_prob(self, value: Any) -> Tensor:
+        value = as_floats(value, "the targets", self.loc.device)
+        if value.shape[-1:] != self.event_shape:
+            raise ValueError(
+                f"The targets have shape {tuple(value.shape)}, but there are {self.event_shape[0]} points. "
+                "Pass one target per point, along the last dimension."
+            )
+        require_finite(value, "the targets")
+        covariance = self.lazy_covariance_matrix
+        precise = covariance.moments.like.dtype
+        density = covariance.log_density(value.to(precise) - self.loc.to(precise))
+        shape = broadcast(density.shape, self.batch_shape)
+        # The marginal likelihood adds its priors in place.
+        return density.expand(shape).to(torch.promote_types(value.dtype, self.loc.dtype), copy=True)

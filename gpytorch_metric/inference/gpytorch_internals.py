@@ -1,0 +1,139 @@
+"""Every use of a private name of GPyTorch, linear_operator or torch.nn. Their versions are bounded for it."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.module import Module
+from linear_operator.operators import DenseLinearOperator, LinearOperator
+from torch import Tensor
+from torch.nn.modules.module import _WrappedHook
+
+WrappedHook = _WrappedHook
+
+
+def copy_wrapped_hook(hook: _WrappedHook, copy: Callable[[Any], Any]) -> _WrappedHook:
+    """A module hook that is bound to the copy of its module. ``deepcopy`` takes twenty times as long."""
+    twin = object.__new__(_WrappedHook)
+    twin.hook, twin.with_module = copy(hook.hook), hook.with_module
+    if hook.with_module:
+        twin.module = weakref.ref(copy(hook.module()))
+    return twin
+
+
+def adds_loss_terms(module: torch.nn.Module) -> bool:
+    """Whether evaluating this module leaves a term for the marginal likelihood."""
+    return isinstance(module, Module) and bool(module._added_loss_terms)
+
+
+def restore_active_dims() -> None:
+    """Undo what an exception on its way through a lazy kernel evaluation would leave behind.
+
+    ``evaluate_kernel`` sets the outermost kernel's ``active_dims`` to ``None`` and puts it back only on
+    success. That kernel may be any wrapper of ours, and only the caller's frame knows it.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "evaluate_kernel" and "temp_active_dims" in frame.f_locals:
+            frame.f_locals["self"].kernel.active_dims = frame.f_locals["temp_active_dims"]
+        frame = frame.f_back
+
+
+class NoiseHook(_GaussianLikelihoodBase):
+    """A Gaussian likelihood that gives its noise through ``noise_operator``."""
+
+    def noise_operator(self, shape: torch.Size, *inputs: Any, **options: Any) -> LinearOperator:
+        raise NotImplementedError
+
+    def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
+        return self.noise_operator(base_shape, *params, **kwargs)
+
+
+def noise_operator(likelihood: _GaussianLikelihoodBase, shape: torch.Size, inputs: Sequence[Tensor]) -> Any:
+    """The noise covariance at the training inputs, which are passed as GPyTorch's strategies pass them."""
+    return likelihood._shaped_noise_covar(shape, list(inputs))
+
+
+def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -> MultivariateNormal:
+    """Call a model's ``forward`` once."""
+    prior = model._get_train_prior_distribution(inputs, **options)
+    if not isinstance(prior, MultivariateNormal):
+        raise TypeError(f"forward must return a gpytorch MultivariateNormal, not {type(prior).__name__}.")
+    return prior
+
+
+def is_interleaved(distribution: MultivariateNormal) -> bool:
+    """Whether a multitask distribution keeps each point's tasks together."""
+    return bool(distribution._interleaved)
+
+
+def _on_dense(name: str) -> Callable[..., Any]:
+    def method(self: LinearOperator, *args: Any, **kwargs: Any) -> Any:
+        return getattr(DenseLinearOperator(self.to_dense()), name)(*args, **kwargs)
+
+    return method
+
+
+class OperatorOnDemand(LinearOperator):
+    """A symmetric operator that becomes a dense matrix for whatever its subclass does not do itself."""
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+        self._args, self._differentiable_kwargs, self._nondifferentiable_kwargs = (), {}, {}  # type: ignore[var-annotated]
+        self._shape, self._dtype, self._device = shape, dtype, device
+
+    def variances(self) -> Tensor:
+        raise NotImplementedError
+
+    def principal_block(self, rows: slice) -> LinearOperator:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.variances().requires_grad
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self
+
+    def _diagonal(self) -> Tensor:
+        return self.variances()
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        indices = (row_index, col_index, *batch_indices)
+        if all(isinstance(index, slice) for index in indices) and indices == (
+            row_index,
+            row_index,
+            *[slice(None)] * len(batch_indices),
+        ):
+            return self.principal_block(row_index)
+        return DenseLinearOperator(self.to_dense())._getitem(*indices)
+
+    _bilinear_derivative = _on_dense("_bilinear_derivative")
+    _expand_batch = _on_dense("_expand_batch")
+    _get_indices = _on_dense("_get_indices")
+    _matmul = _on_dense("_matmul")
+    _permute_batch = _on_dense("_permute_batch")
+    _sum_batch = _on_dense("_sum_batch")
+    _unsqueeze_batch = _on_dense("_unsqueeze_batch")
+    clone = _on_dense("clone")
+    cpu = _on_dense("cpu")
+    cuda = _on_dense("cuda")
+    detach = _on_dense("detach")
+    representation = _on_dense("representation")
+    representation_tree = _on_dense("representation_tree")
+    to = _on_dense("to")
+    type = _on_dense("type")

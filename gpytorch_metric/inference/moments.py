@@ -1,0 +1,172 @@
+"""Covariance matrices of priors and posteriors that are computed only as far as they are asked for."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from linear_operator.operators import LinearOperator
+from torch import Tensor
+
+from ..linalg.batches import broadcast, inner
+from ..linalg.recompute import in_pieces, needing_gradients
+from ..linalg.semidefinite import without_rounding
+from ..linalg.sizes import chunk_entries, require_memory
+from .covariances import Covariance, NoisyGram, StoredCovariance
+from .posterior import Posterior
+
+# Up to this many points, reading the factor from memory is the whole cost, and it is read once.
+_FEW_POINTS = 16
+
+
+class Moments(ABC):
+    """The second moments of a process at some points, in the precision of the solve."""
+
+    #: ``(*batch, m)``
+    shape: torch.Size
+    like: Tensor
+
+    @property
+    def rounding(self) -> float:
+        """The relative rounding of the numbers that the moments are computed from."""
+        return torch.finfo(self.like.dtype).eps
+
+    @abstractmethod
+    def variance(self) -> Tensor:
+        """The variances, in a shape that broadcasts to ``shape``."""
+
+    @abstractmethod
+    def covariance(self) -> Tensor:
+        """The whole matrix."""
+
+    @abstractmethod
+    def at(self, rows: slice) -> Moments:
+        """The moments at some of the points."""
+
+    def prior_variance(self) -> Tensor:
+        """The size of the numbers whose rounding the covariance carries."""
+        return self.variance()
+
+    def with_noise(self, noise: Tensor) -> NoisyGram:
+        """The covariance plus a diagonal, ready to be factored."""
+        stored = StoredCovariance(self.covariance())
+        return NoisyGram(stored, stored.all_points(), noise)
+
+
+class PriorMoments(Moments):
+    """A covariance function at prepared points."""
+
+    def __init__(self, covariance: Covariance, points: Tensor) -> None:
+        self.function, self.points, self.like = covariance, points, points
+        self.shape = broadcast(covariance.batch_shape, points.shape[:-2]) + points.shape[-2:-1]
+
+    def variance(self) -> Tensor:
+        return self.function.variance(self.points)
+
+    def covariance(self) -> Tensor:
+        return self.function.matrix(self.points, self.points)
+
+    def at(self, rows: slice) -> Moments:
+        return PriorMoments(self.function, self.points[..., rows, :])
+
+    def with_noise(self, noise: Tensor) -> NoisyGram:
+        return NoisyGram(self.function, self.points, noise)
+
+
+class OperatorMoments(Moments):
+    """Any linear operator, in ``dtype``."""
+
+    def __init__(self, operator: LinearOperator, dtype: torch.dtype) -> None:
+        self.operator, self.shape = operator, operator.shape[:-1]
+        self.like = torch.empty(0, dtype=dtype, device=operator.device)
+
+    @property
+    def rounding(self) -> float:
+        return torch.finfo(self.operator.dtype).eps
+
+    def variance(self) -> Tensor:
+        return self.operator.diagonal().to(self.like.dtype)
+
+    def covariance(self) -> Tensor:
+        return self.operator.to_dense().to(self.like.dtype)
+
+    def at(self, rows: slice) -> Moments:
+        return OperatorMoments(self.operator[..., rows, rows], self.like.dtype)
+
+
+class PosteriorMoments(Moments):
+    """A posterior at points that are known through their prior moments and cross-covariances.
+
+    :param source: One row for each point.
+    :param crosses: Gives ``Posterior.cross_covariances`` for some rows of ``source``.
+    """
+
+    def __init__(
+        self,
+        posterior: Posterior,
+        prior: Moments,
+        source: Tensor,
+        crosses: Callable[[Tensor], Sequence[Tensor]],
+    ) -> None:
+        self.posterior, self.prior, self.source, self.crosses = posterior, prior, source, crosses
+        self.shape = broadcast(posterior.batch_shape, prior.shape[:-1]) + prior.shape[-1:]
+        self.like = source
+        self._explained: Tensor | None = None
+
+    @property
+    def rounding(self) -> float:
+        return self.prior.rounding
+
+    def _in_chunks(self, function: Callable[[Sequence[Tensor]], Tensor]) -> Tensor:
+        def piece(rows: slice) -> Tensor:
+            return function(self.crosses(self.source[..., rows, :]))
+
+        count = self.shape[-1]
+        step = chunk_entries(self.like.device) // max(self.shape[:-1].numel() * self.posterior.size, 1)
+        if step >= count and needing_gradients([self.source]):
+            # Gradients in the points are seldom asked for idly, and recomputing would double their cost.
+            return function(self.crosses(self.source))
+        return in_pieces(piece, count, step, -1, (self.source, *self.posterior.sources))
+
+    def _mean_and_explained(self, crosses: Sequence[Tensor]) -> Tensor:
+        mean, roots = self.posterior.explain(crosses)
+        explained = roots[0].square().sum(-2)
+        for root in roots[1:]:
+            explained = explained + root.square().sum(-2)
+        return torch.stack((mean, explained.expand_as(mean)))
+
+    def mean(self) -> Tensor:
+        """The posterior mean, less the prior's."""
+        if self.shape.numel() > _FEW_POINTS and self.posterior.branch is None:
+            return self._in_chunks(self.posterior.mean)
+        mean, self._explained = self._in_chunks(self._mean_and_explained).unbind()
+        return mean
+
+    def prior_variance(self) -> Tensor:
+        return self.prior.variance()
+
+    def variance(self) -> Tensor:
+        explained = (
+            self._in_chunks(self._mean_and_explained)[1] if self._explained is None else self._explained
+        )
+        prior = self.prior.variance()
+        return without_rounding(prior - explained, prior, self.rounding)
+
+    def covariance(self) -> Tensor:
+        count = self.shape[-1]
+        require_memory(
+            self.shape.numel() * (3 * count + 2 * self.posterior.size),
+            self.like,
+            f"The joint covariance of {count:,} points",
+            "The mean and the variance need little memory; for joint samples, pass fewer points.",
+        )
+        matrix = self.prior.covariance()
+        for root in self.posterior.explain(self.crosses(self.source))[1]:
+            matrix = matrix - inner(root, root)
+        diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+        variances = without_rounding(diagonal, self.prior.variance(), self.rounding)
+        return matrix.diagonal_scatter(variances, 0, -2, -1)
+
+    def at(self, rows: slice) -> Moments:
+        return PosteriorMoments(self.posterior, self.prior.at(rows), self.source[..., rows, :], self.crosses)

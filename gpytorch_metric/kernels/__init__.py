@@ -1,0 +1,5 @@
+"""GPyTorch kernels on spaces."""
+
+from .metric import ChordalKernel, GeodesicKernel, MetricKernel
+
+__all__ = ["ChordalKernel", "GeodesicKernel", "MetricKernel"]

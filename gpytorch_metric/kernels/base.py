@@ -1,0 +1,123 @@
+"""What makes a covariance function of this library an ordinary GPyTorch kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from ..inference.covariances import Covariance
+from ..inference.gpytorch_internals import restore_active_dims
+from ..inference.strategy import prediction_strategy
+from ..inputs import as_floats
+from ..linalg.batches import broadcast
+
+_GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
+
+
+class SpaceKernel(gpytorch.kernels.Kernel):
+    """A kernel with a lengthscale, whose values come from :meth:`covariance`."""
+
+    has_lengthscale = True
+
+    def __init__(self, **options: Any) -> None:
+        # GPyTorch swallows keywords that it does not know, misspelt ones included.
+        if unknown := set(options) - _GPYTORCH_OPTIONS:
+            raise TypeError(
+                f"{type(self).__name__} got unknown arguments {sorted(unknown)}. Besides its own it takes "
+                f"{sorted(_GPYTORCH_OPTIONS)}. Set a lengthscale afterwards, with kernel.lengthscale = value."
+            )
+        if options.get("batch_shape") is not None:
+            options["batch_shape"] = torch.Size(options["batch_shape"])
+        super().__init__(**options)
+
+    def covariance(self, dtype: torch.dtype) -> Covariance:
+        """The covariance function at the current hyperparameters."""
+        raise NotImplementedError
+
+    def distances(self, points: Tensor) -> Tensor:
+        """Distances between points in the lengthscale's units, from which a fit takes its starting value."""
+        return self.space.pairwise(points, points)
+
+    def as_covariance(self, dtype: torch.dtype) -> Covariance | None:
+        """:meth:`covariance`, unless a subclass computes something else in its ``forward``."""
+        return self.covariance(dtype) if type(self).forward is SpaceKernel.forward else None
+
+    @property
+    def is_stationary(self) -> bool:
+        """False: GPyTorch takes it to mean a function of ``x - y``, with Toeplitz structure on grids."""
+        return False
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """The lengthscale, in the units of the space's distance."""
+        return self.raw_lengthscale_constraint.transform(self.raw_lengthscale)
+
+    @lengthscale.setter
+    def lengthscale(self, value: Any) -> None:
+        # GPyTorch would pass a Python number through float32.
+        constraint = self.raw_lengthscale_constraint
+        value = as_floats(value, "lengthscale", self.raw_lengthscale.device).double()
+        raw = constraint.inverse_transform(value)
+        if not (raw.isfinite().all() and (value > 0).all()):
+            raise ValueError(
+                f"The lengthscale must be positive and strictly within {constraint}, but is {value.tolist()}."
+            )
+        self.initialize(raw_lengthscale=raw.to(self.raw_lengthscale))
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
+    ) -> Tensor:
+        try:
+            if last_dim_is_batch:
+                raise ValueError(
+                    "The coordinates of a point are not a batch here. Leave out last_dim_is_batch."
+                )
+            dtype = torch.promote_types(x1.dtype, x2.dtype)
+            dtype = dtype if dtype.is_floating_point else self.raw_lengthscale.dtype
+            covariance = self.covariance(dtype)
+            x = covariance.prepare(x1.to(dtype))
+            y = x if x2 is x1 else covariance.prepare(x2.to(dtype))
+            return covariance.along(x, y) if diag else covariance.matrix(x, y)
+        except BaseException:
+            restore_active_dims()
+            raise
+
+    def __call__(self, x1: Any, x2: Any = None, diag: bool = False, **options: Any) -> Any:
+        device = self.raw_lengthscale.device
+        sides = [
+            x if isinstance(x, Tensor) or x is None else as_floats(x, "the points", device) for x in (x1, x2)
+        ]
+        if diag and self.batch_shape:
+            # GPyTorch takes an n x n result for a whole matrix, even where the batch has size n.
+            sides = [
+                x
+                if x is None or x.dim() < 2
+                else x.expand(*broadcast(x.shape[:-2], self.batch_shape), -1, -1)
+                for x in sides
+            ]
+        return super().__call__(*sides, diag=diag, **options)
+
+    def prediction_strategy(self, *arguments: Any, **named: Any) -> Any:
+        return prediction_strategy(*arguments, **named)
+
+    def __getitem__(self, index: Any) -> SpaceKernel:
+        return self._keeping_active_dims(lambda: super(SpaceKernel, self).__getitem__(index))
+
+    def expand_batch(self, *sizes: Any) -> SpaceKernel:
+        return self._keeping_active_dims(lambda: super(SpaceKernel, self).expand_batch(*sizes))
+
+    def _keeping_active_dims(self, rebatch: Callable[[], SpaceKernel]) -> SpaceKernel:
+        """GPyTorch indexes and expands every buffer, although this one has no batch dimensions."""
+        active_dims: Tensor | None = self.active_dims  # type: ignore[has-type]
+        self.active_dims = None
+        try:
+            kernel = rebatch()
+        finally:
+            self.active_dims = active_dims
+        kernel.active_dims = active_dims
+        return kernel

@@ -1,0 +1,151 @@
+"""Kernels that are a profile of a distance."""
+
+import math
+from typing import Any
+
+import torch
+from gpytorch.constraints import Interval
+from torch import Tensor
+
+from ..inference.covariances import Covariance
+from ..inference.module_copies import snapshot
+from ..profiles import Profile
+from ..spaces import Euclidean, Space, as_space
+from ..spaces.base import BuiltinSpace
+from ..spaces.euclidean import EmbeddedSpace
+from . import rules
+from .base import SpaceKernel
+
+
+class MetricCovariance(Covariance):
+    """``profile(distance / lengthscale)``."""
+
+    def __init__(self, space: Space, profile: Profile, lengthscale: Tensor) -> None:
+        self.inverse_lengthscale = lengthscale.reciprocal()
+        self.parameters = [self.inverse_lengthscale]
+        self.definition = (type(space), type(profile))
+        self.batch_shape = lengthscale.shape[:-2]
+        self.opaque = not isinstance(space, BuiltinSpace) or type(profile).__module__ != Profile.__module__
+        if not self.opaque:
+            self.definition = (space, profile)
+        self.space, self.profile = self._fixed(space), self._fixed(profile)
+
+    def _fixed(self, part: Any) -> Any:
+        if isinstance(part, torch.nn.Module):
+            part, tensors = snapshot(part, self.inverse_lengthscale.dtype)
+            self.parameters = [*self.parameters, *tensors]
+        return part
+
+    def prepare(self, points: Tensor) -> Tensor:
+        return self.space.prepare(points)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.profile(self.space.prepared_pairwise(x, y) * self.inverse_lengthscale)
+
+    def along(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.profile(self.space.prepared_distance(x, y) * self.inverse_lengthscale.squeeze(-1))
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.along(x, x) if self.opaque else x.new_ones(1)
+
+
+class AnisotropicCovariance(MetricCovariance):
+    """The same with one lengthscale for each coordinate of the embedding."""
+
+    def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        # Scaling rounds, which far from the origin would swamp the differences between points.
+        origin = x[..., :1, :].detach() if x.shape[-2] else 0
+        return (x - origin) * self.inverse_lengthscale, (y - origin) * self.inverse_lengthscale
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.profile(self.space.prepared_pairwise(*self._stretched(x, y)))
+
+    def along(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.profile(self.space.prepared_distance(*self._stretched(x, y)))
+
+
+class MetricKernel(SpaceKernel):
+    """``k(x, y) = profile(space.distance(x, y) / lengthscale)``, with unit variance.
+
+    :param space: The set and its metric.
+    :param profile: The correlation as a function of scaled distance.
+    :param allow_indefinite: Build the kernel even if no theorem makes it positive definite.
+    :param options: GPyTorch's ``batch_shape``, ``active_dims``, ``lengthscale_prior``,
+        ``lengthscale_constraint``, and ``ard_num_dims`` where the metric is that of an embedding.
+    :raises InvalidKernelError: If some lengthscale that training can reach might make it indefinite.
+    """
+
+    def __init__(
+        self, space: Space, profile: Profile, *, allow_indefinite: bool = False, **options: Any
+    ) -> None:
+        space = as_space(space)
+        if not isinstance(profile, Profile):
+            raise TypeError(f"Expected a profile such as gpytorch_metric.Matern(1.5), but got {profile!r}.")
+        if not allow_indefinite:
+            rules.require_valid(space, profile)
+        _check_anisotropy(space, options.get("ard_num_dims"))
+        largest = math.inf if allow_indefinite else rules.largest_lengthscale(space, profile)
+        if largest < math.inf and options.get("lengthscale_constraint") is None:
+            options["lengthscale_constraint"] = rules.bounded_constraint(largest)
+        # GPyTorch registers the constraint before a module can hold attributes.
+        vars(self)["largest_lengthscale"] = largest
+        super().__init__(**options)
+        self.allow_indefinite = allow_indefinite
+        self.space, self.profile = space, profile
+        if self.ard_num_dims not in (None, space.width):  # type: ignore[has-type]
+            # GPyTorch would compare it with the width of the points, not that of their embedding.
+            self.ard_num_dims = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("space", "profile") and hasattr(self, name):
+            raise AttributeError(
+                f"The {name} decides whether the kernel is valid. Build a new kernel instead."
+            )
+        super().__setattr__(name, value)
+
+    def register_constraint(self, param_name: str, constraint: Interval, replace: bool = True) -> None:
+        if param_name == "raw_lengthscale" and replace:
+            rules.require_within(constraint, self.largest_lengthscale)
+        super().register_constraint(param_name, constraint, replace)
+
+    @property
+    def is_stationary(self) -> bool:
+        """Whether the kernel is a function of ``x - y``."""
+        return isinstance(self.space, Euclidean)
+
+    def covariance(self, dtype: torch.dtype) -> Covariance:
+        lengthscale = self.lengthscale.to(dtype)
+        kind = MetricCovariance if lengthscale.shape[-1] == 1 else AnisotropicCovariance
+        return kind(self.space, self.profile, lengthscale)
+
+    def extra_repr(self) -> str:
+        return f"{self.space!r}, {self.profile!r}"
+
+
+def _check_anisotropy(space: Space, count: int | None) -> None:
+    if count in (None, 1):
+        return
+    if not isinstance(space, EmbeddedSpace):
+        raise ValueError(
+            f"The distance on {space!r} has no coordinates to scale one by one. Use ChordalKernel with "
+            "ard_num_dims, or a product of kernels with active_dims."
+        )
+    if count != space.embedding_width:
+        raise ValueError(
+            f"{space!r} has {space.embedding_width} embedding coordinates, so ard_num_dims must be "
+            f"{space.embedding_width}, not {count}."
+        )
+
+
+class GeodesicKernel(MetricKernel):
+    """A profile of the distance along ``manifold``. On a curved one, only rough profiles are valid."""
+
+    def __init__(self, manifold: Any, profile: Profile, **options: Any) -> None:
+        super().__init__(as_space(manifold), profile, **options)
+
+
+class ChordalKernel(MetricKernel):
+    """A profile of the straight-line distance between embedded points. Smooth profiles are valid."""
+
+    def __init__(self, manifold: Any, profile: Profile, **options: Any) -> None:
+        super().__init__(as_space(manifold).chordal, profile, **options)

@@ -1,0 +1,79 @@
+"""Broadcasting over batch dimensions without copying the operand that is shared."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def broadcast(*shapes: Sequence[int]) -> torch.Size:
+    """``torch.broadcast_shapes``, skipping its cost in the usual case that there is nothing to do."""
+    distinct = {tuple(shape) for shape in shapes if shape}
+    return torch.broadcast_shapes(*distinct) if len(distinct) > 1 else torch.Size(*distinct)
+
+
+def fits_in(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether ``shape`` broadcasts to ``target``, leading dimensions of size one aside."""
+    padded = (1,) * (len(shape) - len(target)) + tuple(target)
+    return all(size in (1, room) for size, room in zip(reversed(shape), reversed(padded), strict=False))
+
+
+def concatenate(parts: Sequence[Tensor], dim: int, event_dims: int) -> Tensor:
+    """Concatenate along one of the last ``event_dims`` dimensions, broadcasting those before them."""
+    batches = {part.shape[:-event_dims] for part in parts}
+    if len(batches) > 1:
+        batch = broadcast(*batches)
+        parts = [part.expand(*batch, *part.shape[-event_dims:]) for part in parts]
+    return torch.cat(tuple(parts), dim)
+
+
+def unexpand(tensor: Tensor, event_dims: int) -> Tensor:
+    """Undo ``expand`` on the batch dimensions, and drop leading ones of size one."""
+    for dim in range(tensor.dim() - event_dims):
+        if tensor.stride(dim) == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    while tensor.dim() > event_dims and tensor.shape[0] == 1:
+        tensor = tensor.squeeze(0)
+    return tensor
+
+
+def first_copy(tensor: Tensor, batch_shape: Sequence[int], event_dims: int) -> Tensor:
+    """Keep index zero of each batch dimension that ``batch_shape`` lacks."""
+    padded = (1,) * tensor.dim() + tuple(batch_shape)
+    for back in range(1, tensor.dim() - event_dims + 1):
+        if padded[-back] == 1:
+            tensor = tensor.narrow(-back - event_dims, 0, 1)
+    return unexpand(tensor, event_dims)
+
+
+def inner(left: Tensor, right: Tensor) -> Tensor:
+    """``left.mT @ right``. Unlike ``matmul``, ``einsum`` does not copy an operand to broadcast it."""
+    if left.shape[:-2] == right.shape[:-2]:
+        return left.mT @ right
+    return torch.einsum("...ki,...kj->...ij", left, right)
+
+
+def _batches_behind_rows(matrix: Tensor, batch_shape: torch.Size) -> tuple[Tensor, list[int]]:
+    """Move the batch dimensions that ``batch_shape`` lacks between the rows and the columns."""
+    full = broadcast(matrix.shape[:-2], batch_shape)
+    padded = (1,) * (len(full) - len(batch_shape)) + tuple(batch_shape)
+    extra = [dim for dim, size in enumerate(padded) if size == 1]
+    return matrix.expand(*full, -1, -1).movedim(extra, list(range(-1 - len(extra), -1))), extra
+
+
+def fold_into_columns(matrix: Tensor, batch_shape: torch.Size) -> Tensor:
+    """Bring ``matrix`` to ``batch_shape``, taking its other batches as further columns."""
+    if matrix.shape[:-2] == batch_shape:
+        return matrix
+    moved, extra = _batches_behind_rows(matrix, batch_shape)
+    return moved.reshape(*batch_shape, matrix.shape[-2], math.prod(moved.shape[-1 - len(extra) :]))
+
+
+def as_columns(operation: Callable[[Tensor], Tensor], matrix: Tensor, batch_shape: torch.Size) -> Tensor:
+    """Apply a column-wise operation of the given batch shape to a matrix of any batch shape."""
+    result = operation(fold_into_columns(matrix, batch_shape))
+    if matrix.shape[:-2] == batch_shape:
+        return result
+    moved, extra = _batches_behind_rows(matrix, batch_shape)
+    return result.reshape(moved.shape).movedim(list(range(-1 - len(extra), -1)), extra)

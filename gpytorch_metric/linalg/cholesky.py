@@ -1,0 +1,214 @@
+"""A Cholesky factor that grows by rows and shares what it has with every factor grown from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from .batches import as_columns, concatenate
+from .sizes import panel_rows, require_memory, spans
+from .symmetric import SymmetricMatrix, tiles_above
+
+# A pivot within this many roundings of zero has about two correct digits left.
+_PIVOT_ROUNDINGS = 256
+# Copying a panel this small costs less than visiting one more panel in each solve.
+_CHEAP_COPY_ENTRIES = 2**14
+
+
+class FactorizationError(NotPSDError):
+    """A covariance matrix is singular or indefinite at the precision in use."""
+
+
+class Panel(NamedTuple):
+    """Consecutive rows of a lower-triangular matrix. Its tensors are never written to."""
+
+    start: int
+    stop: int
+    #: The rows' entries in the columns before ``start``.
+    left: Tensor
+    #: The rows' triangle on the diagonal.
+    corner: Tensor
+
+
+def require_factor_memory(size: int, batch_shape: torch.Size, like: Tensor, triangles: float = 1) -> None:
+    """Refuse a matrix when ``triangles`` triangles of its size do not fit in memory."""
+    require_memory(
+        batch_shape.numel() * size * (triangles * size / 2 + 4 * min(size, panel_rows(like.device, size))),
+        like,
+        f"An exact GP on {size:,} points",
+        "Use fewer points, or an inducing-point or variational model.",
+    )
+
+
+def factor_corner(complement: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]:
+    """Factor a Schur complement, and say for each row whether its pivot stands clear of rounding.
+
+    :param diagonal: The matrix's diagonal before elimination, which sets the size of the rounding.
+    """
+    corner, failed_at = torch.linalg.cholesky_ex(complement)
+    rounding = diagonal * (_PIVOT_ROUNDINGS * torch.finfo(corner.dtype).eps)
+    sound = corner.diagonal(dim1=-2, dim2=-1).square() > rounding
+    # The factorisation leaves a negative pivot in place and reports its row, counting from one.
+    rows = torch.arange(1, corner.shape[-1] + 1, device=corner.device)
+    return corner, sound & (rows != failed_at.unsqueeze(-1))
+
+
+def require_sound(sound: Tensor, first_row: int, dtype: torch.dtype) -> None:
+    """Raise for the first row that ``factor_corner`` did not find sound."""
+    if sound.all():
+        return
+    row = first_row + int((~sound).nonzero()[:, -1].min())
+    wider = "" if dtype == torch.float64 else " solve in torch.float64,"
+    raise FactorizationError(
+        f"The covariance matrix is not positive definite in {dtype}: it breaks down at row {row}. "
+        "Either the earlier points determine that one (a duplicate, or a long lengthscale, with next to "
+        f"no noise), or the kernel is not valid on this space. Use a larger noise variance,{wider} or "
+        "choose a valid kernel."
+    )
+
+
+def _add_product(target: Tensor, left: Tensor, right: Tensor, sign: int) -> None:
+    if target.dim() == 2:
+        target.addmm_(left, right, alpha=sign)
+    else:
+        target.add_(left @ right, alpha=sign)
+
+
+def _merge(upper: Panel, lower: Panel) -> Panel:
+    rows = lower.stop - lower.start
+    left = torch.cat((upper.left, lower.left[..., : upper.start]), -2)
+    top = torch.nn.functional.pad(upper.corner, (0, rows))
+    bottom = torch.cat((lower.left[..., upper.start :], lower.corner), -1)
+    return Panel(upper.start, lower.stop, left, torch.cat((top, bottom), -2))
+
+
+class CholeskyFactor:
+    """The lower-triangular ``L`` of ``L @ L.mT``, immutable and free of autograd graphs.
+
+    It is kept in panels of rows: a triangular solve on a slice of one growing buffer would copy the
+    slice, and a buffer could not be shared between fantasy models.
+    """
+
+    def __init__(self, batch_shape: torch.Size, panels: tuple[Panel, ...] = ()) -> None:
+        self.batch_shape = batch_shape
+        self.panels = panels
+        self.size = panels[-1].stop if panels else 0
+
+    def tensors(self) -> list[Tensor]:
+        """The panels' tensors, as ``from_tensors`` takes them."""
+        return [tensor for panel in self.panels for tensor in (panel.left, panel.corner)]
+
+    @classmethod
+    def from_tensors(cls, batch_shape: torch.Size, tensors: Sequence[Tensor]) -> CholeskyFactor:
+        """Put together what ``tensors`` took apart."""
+        pairs = zip(tensors[::2], tensors[1::2], strict=True)
+        panels = (Panel(left.shape[-1], sum(left.shape[-2:]), left, corner) for left, corner in pairs)
+        return cls(batch_shape, tuple(panels))
+
+    @torch.no_grad()
+    def extended(self, matrix: SymmetricMatrix) -> CholeskyFactor:
+        """The factor of ``matrix``, whose leading block this one factors. A new row costs O(n^2)."""
+        if matrix.size == self.size:
+            return self
+        limit = panel_rows(matrix.like.device, matrix.size)
+        if matrix.size - self.size > limit:
+            missing = 1 - (self.size / matrix.size) ** 2
+            require_factor_memory(matrix.size, self.batch_shape, matrix.like, missing)
+        factor, verdicts = self, []
+        for rows in spans(self.size, matrix.size, limit):
+            panel, sound = factor._next_panel(matrix, rows)
+            factor = factor._with_panel(panel, limit)
+            verdicts.append(sound)
+        # One read of the verdicts at the end keeps a GPU from waiting at every panel.
+        require_sound(torch.cat(verdicts, -1), self.size, matrix.like.dtype)
+        return factor
+
+    def _next_panel(self, matrix: SymmetricMatrix, rows: slice) -> tuple[Panel, Tensor]:
+        count = rows.stop - rows.start
+        block = matrix.corner(rows).expand(*self.batch_shape, count, count)
+        above = block.new_empty(*self.batch_shape, rows.start, count)
+        for tile in tiles_above(matrix, rows):
+            above[..., tile, :] = matrix.block(tile, rows)
+        left = self._substitute_forward(above).mT
+        corner, sound = factor_corner(block - left @ above, block.diagonal(dim1=-2, dim2=-1))
+        return Panel(rows.start, rows.stop, left, corner), sound
+
+    def _with_panel(self, panel: Panel, limit: int) -> CholeskyFactor:
+        """Append a panel. Merging like a binary counter keeps panels few and copies each row rarely."""
+        panels = self.panels
+        while panels:
+            rows = panel.stop - panels[-1].start
+            alike = rows <= 2 * (panel.stop - panel.start)
+            if rows > limit or not (alike or rows * panel.stop <= _CHEAP_COPY_ENTRIES):
+                break
+            panels, panel = panels[:-1], _merge(panels[-1], panel)
+        return CholeskyFactor(self.batch_shape, (*panels, panel))
+
+    def _substitute_forward(self, columns: Tensor, known_rows: int = 0) -> Tensor:
+        """Overwrite ``columns`` with ``L^-1 columns``, skipping the panels within ``known_rows``."""
+        for start, stop, left, corner in self.panels:
+            if stop > known_rows:
+                rows = columns[..., start:stop, :]
+                if start:
+                    _add_product(rows, left, columns[..., :start, :], -1)
+                torch.linalg.solve_triangular(corner, rows, upper=False, out=rows)
+        return columns
+
+    def _substitute_backward(self, columns: Tensor) -> Tensor:
+        """Overwrite ``columns`` with ``L^-T columns``, for the leading block of ``L`` of their height."""
+        for start, stop, left, corner in reversed(self.panels):
+            if stop <= columns.shape[-2]:
+                rows = columns[..., start:stop, :]
+                torch.linalg.solve_triangular(corner.mT, rows, upper=True, out=rows)
+                if start:
+                    _add_product(columns[..., :start, :], left.mT, rows, -1)
+        return columns
+
+    def solve(self, columns: Tensor, known: Tensor | None = None) -> Tensor:
+        """``L^-1 columns``, without a graph.
+
+        :param known: The leading rows of the result, where a smaller factor has given them.
+        """
+        rows = 0
+        if known is not None:
+            rows = max((panel.stop for panel in self.panels if panel.stop <= known.shape[-2]), default=0)
+            columns = concatenate((known[..., :rows, :], columns[..., rows:, :]), -2, 2)
+        return self._on_copy(partial(self._substitute_forward, known_rows=rows), columns)
+
+    def solve_transposed(self, columns: Tensor) -> Tensor:
+        """``L^-T columns``, without a graph."""
+        return self._on_copy(self._substitute_backward, columns)
+
+    def _on_copy(self, substitute: Callable[[Tensor], Tensor], columns: Tensor) -> Tensor:
+        return as_columns(
+            lambda folded: substitute(folded.clone(memory_format=torch.contiguous_format)),
+            columns.detach(),
+            self.batch_shape,
+        )
+
+    def log_determinant(self) -> Tensor:
+        """The logarithm of the determinant of ``L @ L.mT``."""
+        pivots = [panel.corner.diagonal(dim1=-2, dim2=-1) for panel in self.panels]
+        return 2 * torch.cat(pivots, -1).log().sum(-1)
+
+    def inverse_columns(self) -> Iterator[tuple[slice, Tensor]]:
+        """The upper triangle of ``(L @ L.mT)^-1``, as pairs of ``columns`` and ``[:columns.stop, columns]``.
+
+        This holds one more triangle, ``L^-T``, and releases it as the columns are handed out.
+        """
+        transposed = []
+        for start, stop, _, corner in self.panels:
+            unit = corner.new_zeros(*self.batch_shape, stop, stop - start)
+            unit.diagonal(-start, -2, -1).fill_(1)
+            transposed.append(self._substitute_backward(unit))
+        for start, stop, _, _ in self.panels:
+            own = transposed.pop(0)
+            block = own @ own[..., start:stop, :].mT
+            for later in transposed:
+                _add_product(block, later[..., :stop, :], later[..., start:stop, :].mT, 1)
+            yield slice(start, stop), block

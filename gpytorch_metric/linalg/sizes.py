@@ -1,0 +1,50 @@
+"""How work is cut up on each device, and whether it fits there."""
+
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+# Asking the system costs more than a small job does.
+_ALWAYS_FITS_BYTES = 2**28
+
+
+def tile_entries(device: torch.device) -> int:
+    """Entries of one elementwise tile: within a CPU's cache, or enough to hide a GPU's launch cost."""
+    return 2**16 if device.type == "cpu" else 2**24
+
+
+def chunk_entries(device: torch.device) -> int:
+    """Entries of one block of right-hand sides, wide enough for matrix products to reach full speed."""
+    return 2**21 if device.type == "cpu" else 2**27
+
+
+def panel_rows(device: torch.device, size: int) -> int:
+    """Rows in one panel of a Cholesky factor of the given size."""
+    if device.type != "cpu":
+        return 2048
+    return 384 if size <= 384 else 192
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+    """Cut ``start:stop`` into slices of at most ``step``, and at least one, index."""
+    step = max(step, 1)
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def require_memory(entries: float, like: torch.Tensor, purpose: str, remedy: str) -> None:
+    """Refuse a job that needs ``entries`` numbers of ``like``'s type when its device has no room."""
+    needed = entries * like.element_size()
+    if needed <= _ALWAYS_FITS_BYTES:
+        return
+    device = like.device
+    if device.type == "cuda":
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        available = torch.cuda.mem_get_info(device)[0] + reusable
+    else:
+        available = psutil.virtual_memory().available
+    if needed > available:
+        raise MemoryError(
+            f"{purpose} needs {needed / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB are free on "
+            f"{device}. {remedy}"
+        )

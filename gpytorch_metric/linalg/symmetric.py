@@ -1,0 +1,59 @@
+"""A symmetric matrix that is known only through its blocks, and is never stored whole."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .recompute import accumulate_gradients
+from .sizes import spans, tile_entries
+
+
+class SymmetricMatrix(Protocol):
+    """What factorisation and differentiation need of a matrix."""
+
+    size: int
+    batch_shape: torch.Size
+    #: Any tensor of the matrix's dtype and device.
+    like: Tensor
+    #: The tensors that the blocks are computed from; none is computed from another.
+    sources: Sequence[Tensor]
+    #: Whether blocks are cut from a whole matrix, so that each one's gradient is as large as that matrix.
+    stored: bool
+
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        """A block that lies off the diagonal."""
+
+    def corner(self, rows: slice) -> Tensor:
+        """A square block on the diagonal."""
+
+
+def tiles_above(matrix: SymmetricMatrix, columns: slice) -> list[slice]:
+    """The rows above the diagonal block at ``columns``, cut into tiles."""
+    width = matrix.batch_shape.numel() * (columns.stop - columns.start)
+    return list(spans(0, columns.start, tile_entries(matrix.like.device) // max(width, 1)))
+
+
+def backpropagate(
+    matrix: SymmetricMatrix, weights: Iterable[tuple[slice, Tensor]], sources: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradient of ``(matrix * W).sum() / 2`` in ``sources``, for a symmetric ``W``.
+
+    :param weights: The upper triangle of ``W``, as pairs of ``columns`` and ``W[:columns.stop, columns]``.
+    """
+
+    if matrix.stored:
+        upper = matrix.like.new_zeros(*matrix.batch_shape, matrix.size, matrix.size)
+        for columns, weight in weights:
+            upper[..., : columns.stop, columns] = weight
+        weights = [(slice(0, matrix.size), upper.triu() + upper.triu(1).mT)]
+
+    def pieces() -> Iterator[tuple[Callable[[], Tensor], Tensor]]:
+        for columns, weight in weights:
+            yield partial(matrix.corner, columns), weight[..., columns, :] / 2
+            for rows in tiles_above(matrix, columns):
+                yield partial(matrix.block, rows, columns), weight[..., rows, :]
+
+    return accumulate_gradients(pieces(), sources)

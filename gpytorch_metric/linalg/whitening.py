@@ -1,0 +1,101 @@
+"""Differentiable solves with a Cholesky factor that holds no graph.
+
+For ``B = L L'``, a change ``dB`` changes ``L^-1 A`` by ``-L^-1 dB B^-1 A / 2``, up to a rotation.
+Inner products of whitened columns do not see the rotation, so their gradients are exact, and cost
+O(n^2) per column where differentiating the factorisation would cost O(n^3).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batches import broadcast, fold_into_columns
+from .cholesky import CholeskyFactor
+from .recompute import needing_gradients
+from .sizes import panel_rows, spans
+from .symmetric import SymmetricMatrix, backpropagate
+
+
+class MatrixChange(torch.autograd.Function):
+    """Zeros, with the derivative of ``-matrix @ columns() / 2`` in the matrix.
+
+    It is a node of its own so that autograd skips its pass over the matrix when only the gradients of
+    other inputs are asked for.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: SymmetricMatrix, columns: Callable[[], Tensor], shape: torch.Size, *sources: Tensor
+    ) -> Tensor:
+        ctx.matrix, ctx.columns, ctx.sources = matrix, columns, sources
+        return matrix.like.new_zeros(()).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "A prediction can be differentiated only once in the hyperparameters and training points. "
+                "Pass create_graph=True only for gradients in the test points, and freeze the model with "
+                "requires_grad_(False) if that is what you did."
+            )
+        matrix = ctx.matrix
+        sides = [fold_into_columns(side, matrix.batch_shape) for side in (gradient / -2, ctx.columns())]
+        left, right = torch.cat(sides, -1), torch.cat(sides[::-1], -1)
+
+        def weights() -> Iterator[tuple[slice, Tensor]]:
+            for columns in spans(0, matrix.size, panel_rows(left.device, matrix.size)):
+                yield columns, left[..., : columns.stop, :] @ right[..., columns, :].mT
+
+        return None, None, None, *backpropagate(matrix, weights(), ctx.sources)
+
+
+class TriangularSolve(torch.autograd.Function):
+    """``L^-1 columns`` or ``L^-T columns``, with the value handed in and ``L`` held fixed."""
+
+    @staticmethod
+    def forward(ctx: Any, whitener: "Whitener", transposed: bool, value: Tensor, columns: Tensor) -> Tensor:
+        ctx.whitener, ctx.transposed = whitener, transposed
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        adjoint = ctx.whitener.whiten if ctx.transposed else ctx.whitener.unwhiten
+        return None, None, None, adjoint(gradient)
+
+
+class Whitener:
+    """Solves with ``factor`` that are differentiable in their argument and in ``matrix``, which it factors."""
+
+    def __init__(self, factor: CholeskyFactor, matrix: SymmetricMatrix) -> None:
+        self.factor = factor
+        self.matrix = matrix
+
+    def whiten(self, columns: Tensor, value: Tensor | None = None) -> Tensor:
+        """``L^-1 columns``.
+
+        :param value: The result, where it is known and only its graph is missing.
+        """
+        result = self.factor.solve(columns) if value is None else value
+        sources = needing_gradients(self.matrix.sources)
+        if not sources and not needing_gradients([columns]):
+            return result
+        result = result.expand(broadcast(result.shape, columns.shape))
+        if sources:
+            columns = columns + MatrixChange.apply(
+                self.matrix, lambda: self.factor.solve_transposed(result), result.shape, *sources
+            )
+        return TriangularSolve.apply(self, False, result, columns.expand_as(result))
+
+    def unwhiten(self, columns: Tensor, value: Tensor | None = None) -> Tensor:
+        """``L^-T columns``, so that ``unwhiten(whiten(columns))`` solves with the matrix."""
+        result = self.factor.solve_transposed(columns) if value is None else value
+        sources = needing_gradients(self.matrix.sources)
+        if not sources and not needing_gradients([columns]):
+            return result
+        result = result.expand(broadcast(result.shape, columns.shape))
+        if sources:
+            change = MatrixChange.apply(self.matrix, lambda: result, result.shape, *sources)
+            columns = columns + TriangularSolve.apply(self, False, change.detach(), change)
+        return TriangularSolve.apply(self, True, result, columns.expand_as(result))

@@ -1,0 +1,113 @@
+"""Bring a user's inputs, targets and noise into GPyTorch's shapes, or say what is wrong with them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, as_tensor, require_finite
+from ..linalg.batches import broadcast
+
+Inputs = tuple[Tensor, ...]
+
+
+def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
+    """Tell a list of a model's ``count`` inputs from a list of rows."""
+    several = (
+        isinstance(inputs, (list, tuple)) and bool(inputs) and all(isinstance(x, Tensor) for x in inputs)
+    )
+    return inputs if several and count in (None, len(inputs)) else (inputs,)
+
+
+def as_inputs(inputs: Sequence[Any], known: Sequence[Tensor] | None, device: torch.device | None) -> Inputs:
+    """Finite tensors of shape ``(..., n, D)``, with the widths of the ``known`` inputs."""
+    if known is not None and len(inputs) != len(known):
+        raise TypeError(f"The model takes {len(known)} input tensors, but got {len(inputs)}.")
+    tensors = tuple(
+        _as_rows(as_tensor(x, "x", device), None if known is None else known[index])
+        for index, x in enumerate(inputs)
+    )
+    if len({x.shape[-2] for x in tensors}) > 1:
+        raise ValueError(f"The inputs have {[x.shape[-2] for x in tensors]} rows. Give each the same number.")
+    return tensors
+
+
+def _as_rows(x: Tensor, known: Tensor | None) -> Tensor:
+    width = 1 if known is None else known.shape[-1]
+    if x.dim() < 2:
+        x = x.reshape(-1, width) if x.numel() in (0, width) else x.reshape(-1, 1)
+    if known is not None:
+        if x.shape[-1] != width:
+            raise ValueError(
+                f"Every row of x has {x.shape[-1]} numbers, but the model's points have {width}. Pass shape "
+                f"(n, {width}), converted in the same way as the training points."
+            )
+        if x.device != known.device:
+            raise ValueError(f"x is on {x.device} and the model on {known.device}. Move one with .to().")
+    if x.is_floating_point():
+        require_finite(x, "x", row_dims=1)
+    return x
+
+
+def like_inputs(inputs: Inputs, known: Sequence[Tensor]) -> Inputs:
+    """The inputs in the float types of the ``known`` ones."""
+    return tuple(
+        x.to(old.dtype) if old.is_floating_point() else x for x, old in zip(inputs, known, strict=True)
+    )
+
+
+def as_targets(targets: Any, x: Tensor, name: str = "y", tasks: int | None = None) -> Tensor:
+    """Finite floats, one for each row of ``x``, or one row of ``tasks`` for each."""
+    y = torch.atleast_1d(as_floats(targets, name, x.device))
+    count = x.shape[-2]
+    if tasks is None and count != 1 and y.shape[-2:] == (count, 1):
+        y = y.squeeze(-1)
+    event = (count,) if tasks is None else (count, tasks)
+    if y.shape[-len(event) :] != event:
+        first = min(count, y.shape[-1] if y.dim() == 1 else count)
+        missing = f", so row {first} has no partner" if y.dim() == 1 and tasks is None else ""
+        raise ValueError(
+            f"x has {count} rows, but {name} has shape {tuple(y.shape)}{missing}. Pass shape {event}: one "
+            "value for each point."
+        )
+    if y.device != x.device:
+        raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")
+    require_finite(y, name, row_dims=len(event) - 1)
+    return y
+
+
+def as_noise(noise: Any, x: Tensor) -> Tensor:
+    """One variance for each row of ``x``; a single number stands for all."""
+    noise = as_floats(noise, "noise", x.device)
+    return as_targets(noise.expand(x.shape[-2]) if noise.dim() == 0 else noise, x, "noise")
+
+
+def common_batch(*shapes: Sequence[int]) -> torch.Size:
+    """The batch shape of old and new data together."""
+    try:
+        return broadcast(*shapes)
+    except RuntimeError:
+        raise ValueError(
+            f"The batch shapes of the data, {[tuple(shape) for shape in shapes]}, do not broadcast. Put new "
+            "batch dimensions in front of the model's."
+        ) from None
+
+
+def is_one_number(values: Any) -> bool:
+    """Whether the targets are a single value, so that a flat ``x`` is a single point."""
+    return as_tensor(values, "y").numel() == 1
+
+
+def values_at(function: Callable[[Tensor], Any], x: Tensor, name: str) -> Tensor:
+    """Call a user's function that gives one finite number for each row of ``x``, or one for all."""
+    values = as_floats(function(x), f"the result of {name}", x.device)
+    if values.shape == (*x.shape[:-1], 1):
+        values = values.squeeze(-1)
+    if values.dim() and values.shape[1 - x.dim() :] != x.shape[:-1]:
+        raise ValueError(
+            f"For points of shape {tuple(x.shape)}, {name} returned shape {tuple(values.shape)}. It must "
+            "return one number for each row; pick columns as x[..., 0]."
+        )
+    require_finite(values, f"the result of {name}")
+    return torch.atleast_1d(values)

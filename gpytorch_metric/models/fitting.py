@@ -1,0 +1,208 @@
+"""Maximum likelihood, or maximum a posteriori where there are priors."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from linear_operator.utils.errors import NanError, NotPSDError
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..inference.distribution import ExactNormal
+from .coordinates import Coordinates
+from .exact import ExactGP
+from .starting_values import Guess, guesses_for, spread
+
+# Multiples of the typical distance. From too long a lengthscale, fine structure is mistaken for noise.
+_LENGTHSCALE_TRIALS = (1.0, 0.3, 0.1, 0.03, 0.01)
+# The largest gradient of the log-likelihood per point, in log-scales, that the optimiser stops at.
+_GRADIENT_TOLERANCE = 1e-5
+# The largest one that counts as converged when rounding, not the tolerance, has ended the search.
+_STALLED_TOLERANCE = 1e-2
+_PROGRESS_DELAY_SECONDS = 2.0
+
+
+class ConvergenceWarning(UserWarning):
+    """``fit`` stopped before it reached an optimum."""
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """How a fit ended."""
+
+    converged: bool
+    #: The log marginal likelihood of all the data, plus the log-density of any priors.
+    log_likelihood: float
+    iterations: int
+    evaluations: int
+    #: Trial steps at which the covariance could not be factored; the search backed off from them.
+    failed_evaluations: int
+    message: str
+
+
+class _Objective:
+    """The negative log-likelihood per point, shifted so that it does not depend on the units of y."""
+
+    def __init__(self, model: gpytorch.models.ExactGP, bar: tqdm) -> None:
+        self.model, self.bar = model, bar
+        self.mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+        # Targets in float64 keep the loss of a float32 model from being rounded.
+        self.targets = model.train_targets.detach().double()
+        self.offset = spread(self.targets.flatten()).log().item()
+        self.evaluations = self.failures = 0
+        self.count = 0
+
+    def __call__(self) -> Tensor:
+        self.evaluations += 1
+        inputs = self.model.train_inputs
+        prior = self.model(*inputs)
+        if type(prior) is gpytorch.distributions.MultivariateNormal and not isinstance(self.model, ExactGP):
+            prior = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
+        targets = self.targets if isinstance(prior, ExactNormal) else self.model.train_targets
+        per_batch = self.mll(prior, targets, *inputs)
+        self.count = per_batch.numel() * prior.event_shape.numel()
+        loss = -per_batch.mean() - self.offset
+        if not loss.isfinite():
+            raise NanError("The log-likelihood is not finite. Check the hyperparameters and their priors.")
+        self.bar.set_postfix(log_likelihood=f"{self.log_likelihood(loss.item()):.7g}", refresh=False)
+        self.bar.update()
+        return loss
+
+    def or_infinity(self, compute: Callable[[], float]) -> float:
+        """The result of ``compute``, or infinity where the covariance cannot be factored."""
+        try:
+            return compute()
+        except (NotPSDError, NanError):
+            self.failures += 1
+            return math.inf
+
+    def log_likelihood(self, loss: float) -> float:
+        return -(loss + self.offset) * self.count
+
+
+@torch.no_grad()
+def _choose_start(guesses: list[Guess], objective: _Objective) -> None:
+    unset = [guess for guess in guesses if guess.unset]
+    for guess in unset:
+        guess.apply()
+    lengthscales = [guess for guess in unset if guess.is_lengthscale]
+    if not lengthscales:
+        return
+
+    def loss_at(factor: float) -> float:
+        for guess in lengthscales:
+            guess.apply(factor)
+        return objective.or_infinity(lambda: objective().item())
+
+    best = min(_LENGTHSCALE_TRIALS, key=loss_at)
+    for guess in lengthscales:
+        guess.apply(best)
+
+
+def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: int) -> FitResult:
+    # SciPy's optimisers take longer to import than the rest of this library.
+    from scipy.optimize import Bounds, minimize
+
+    lower, upper = coordinates.bounds()
+    best_loss, best_position, best_gradient = math.inf, np.zeros_like(lower), np.zeros_like(lower)
+    gradient = best_gradient
+
+    def evaluate(position: np.ndarray) -> float:
+        nonlocal best_loss, best_position, best_gradient, gradient
+        coordinates.move_to(position)
+        loss = objective()
+        gradient = coordinates.gradient(loss)
+        if not np.isfinite(gradient).all():
+            raise NanError("The gradient of the log-likelihood is not finite. Check the kernel and the mean.")
+        if loss.item() < best_loss:
+            best_loss, best_position, best_gradient = loss.item(), position.copy(), gradient
+        return loss.item()
+
+    def loss_and_gradient(position: np.ndarray) -> tuple[float, np.ndarray]:
+        if np.array_equal(position, best_position):
+            return best_loss, best_gradient
+        loss = objective.or_infinity(lambda: evaluate(position))
+        if loss < math.inf:
+            return loss, gradient
+        # L-BFGS-B gives up at infinity. The far side of a parabola makes it halve the step instead.
+        return best_loss + 1e-3 * abs(best_gradient @ (position - best_position)), -best_gradient
+
+    # A start that cannot be factored is the user's to mend, so its error passes.
+    evaluate(best_position)
+    options = {"maxiter": max_iterations, "gtol": _GRADIENT_TOLERANCE, "ftol": 1e-10, "maxcor": 20}
+    result = minimize(
+        loss_and_gradient,
+        best_position,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(lower, upper),
+        options=options,
+    )
+    coordinates.move_to(best_position)
+    slope = np.abs(np.clip(best_position - best_gradient, lower, upper) - best_position).max()
+    out_of_steps = result.status == 1
+    converged = bool(slope <= (_GRADIENT_TOLERANCE if out_of_steps else _STALLED_TOLERANCE))
+    if converged:
+        message = "converged"
+    elif out_of_steps:
+        message = f"stopped after {result.nit} iterations; call fit again, or raise max_iterations"
+    else:
+        message = (
+            f"stalled with a gradient of {slope:.2g} per point; the likelihood may rise towards a covariance "
+            "that cannot be factored, so try a rougher kernel or a larger fixed noise"
+        )
+    likelihood = objective.log_likelihood(best_loss)
+    return FitResult(converged, likelihood, result.nit, objective.evaluations, objective.failures, message)
+
+
+def _fit(model: gpytorch.models.ExactGP, bar: tqdm, max_iterations: int) -> FitResult:
+    objective = _Objective(model, bar)
+    guesses = guesses_for(model)
+    _choose_start(guesses, objective)
+    coordinates = Coordinates(model, guesses)
+    if coordinates.parts:
+        return _minimize(coordinates, objective, max_iterations)
+    return FitResult(True, objective.log_likelihood(objective().item()), 0, 1, 0, "nothing to fit")
+
+
+def fit(model: Any, *, max_iterations: int = 200, progress: bool = True) -> FitResult:
+    """Fit the trainable hyperparameters of an exact GP, and leave it in evaluation mode.
+
+    Hyperparameters that are still at GPyTorch's defaults start from the data's scales, and the search runs
+    on logarithms, so the result does not depend on units. If it raises, the model is as it was.
+
+    :param model: Any ``ExactGP``, ours or GPyTorch's.
+    :param max_iterations: The most L-BFGS-B steps to take.
+    :param progress: Whether to show a progress bar once the fit has taken two seconds.
+    """
+    if not isinstance(model, gpytorch.models.ExactGP):
+        raise TypeError(
+            f"fit takes an ExactGP, not a {type(model).__name__}. Train it with a torch optimiser."
+        )
+    if model.train_inputs is None or model.train_targets.numel() == 0:
+        raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
+    modes = [(module, module.training) for module in model.modules()]
+    bar = tqdm(
+        desc="Fitting", unit=" steps", delay=_PROGRESS_DELAY_SECONDS, leave=False, disable=not progress
+    )
+    try:
+        model.train()
+        with bar, torch.enable_grad():
+            result = _fit(model, bar, max_iterations)
+    except BaseException:
+        with torch.no_grad():
+            for tensor, value in saved:
+                tensor.copy_(value)
+        for module, mode in modes:
+            module.training = mode
+        raise
+    model.eval()
+    if not result.converged:
+        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)
+    return result

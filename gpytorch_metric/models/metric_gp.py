@@ -1,0 +1,88 @@
+"""A ready-made exact GP."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, Mean
+from torch import Tensor
+
+from ..inference.binding import NotPointwiseError, active_columns, bind
+from ..inference.module_copies import independent_copy
+from ..inference.noise import training_noise
+from ..inputs import as_matching_floats
+from ..linalg.cholesky import require_factor_memory
+from . import data
+from .data import Inputs
+from .exact import ExactGP
+from .likelihoods import likelihood_for
+from .means import mean_for
+
+
+class MetricGP(ExactGP):
+    """An exact GP with a ``mean_module``, a ``covar_module`` and a ``likelihood``.
+
+    The model takes the float type and the device of its data, and moves ``kernel`` and ``mean`` there.
+
+    :param x: Points ``(..., n, D)``, as a tensor, an array or a data frame; ``None`` to start without data.
+    :param y: Targets ``(..., n)``.
+    :param kernel: Any GPyTorch kernel.
+    :param mean: ``None`` for a learned constant, a number, a function of the points, or a GPyTorch mean.
+    :param noise: The noise *variance*: ``None`` to learn it, a number, one number for each point, or a
+        function of the points.
+    :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        kernel: Kernel,
+        mean: Any = None,
+        noise: Any = None,
+        *,
+        solve_dtype: torch.dtype = torch.float64,
+    ) -> None:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(
+                f"Expected a kernel such as ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
+            )
+        if x is not None and y is not None:
+            x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
+            x = data.as_inputs((x,), None, None)[0]
+        super().__init__(x, y, likelihood_for(noise, x), solve_dtype=solve_dtype)
+        self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
+        self.covar_module = kernel
+        if x is not None:
+            self._check_new_points((x,))
+            self.to(x.device, x.dtype)
+            with torch.no_grad():
+                training_noise(self.likelihood, (x,))
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior at ``x``."""
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    def _append(self, inputs: Inputs, targets: Tensor, noise: Tensor | None, options: dict[str, Any]) -> None:
+        if self.train_inputs is None or self.train_inputs[0].shape[-2] == 0:
+            # The first data decides the float type, as in the constructor. A copy tries it out first,
+            # because a cast cannot be taken back.
+            x, targets = as_matching_floats(x=inputs[0], y=targets)
+            inputs = (x,)
+            ExactGP._append(independent_copy(self).to(x.device, x.dtype), inputs, targets, noise, options)
+            self.to(x.device, x.dtype)
+        super()._append(inputs, targets, noise, options)
+
+    @torch.no_grad()
+    def _check_new_points(self, inputs: Inputs) -> None:
+        columns = active_columns(self.covar_module)
+        points = (inputs[0] if columns is None else inputs[0][..., columns]).to(self.solve_dtype)
+        try:
+            covariance = bind(self.covar_module, points)
+        except NotPointwiseError:
+            return
+        covariance.prepare(points)
+        require_factor_memory(points.shape[-2], points.shape[:-2], points)

@@ -1,0 +1,176 @@
+"""Starting values from the data's scales, for the hyperparameters that the user has not set."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch import kernels, means
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise, MultitaskHomoskedasticNoise
+from torch import Tensor, nn
+
+from ..inference.binding import active_columns, gram_terms
+from ..kernels.base import SpaceKernel
+from ..linalg.norms import pairwise_l2
+
+# Distances among this many points give their scale closely enough.
+_SAMPLE_SIZE = 256
+_NOISE_SHARE = 0.1
+# Terms of a sum that start alike stay alike, so each starts at this multiple of the last one's lengthscale.
+_NEXT_TERM = 0.25
+# Their lengthscale is a ratio, not a distance.
+_UNITLESS_LENGTHSCALE = (kernels.PeriodicKernel, kernels.ArcKernel, kernels.HammingIMQKernel)
+
+
+@dataclass
+class Guess:
+    """A value for the constrained form of a raw parameter, which stands for the data's scale."""
+
+    module: gpytorch.Module
+    name: str
+    value: Tensor
+    unset: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        # GPyTorch starts every raw parameter at zero.
+        self.unset = self.parameter.requires_grad and not self.parameter.any()
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return getattr(self.module, self.name)
+
+    @property
+    def is_lengthscale(self) -> bool:
+        return self.name == "raw_lengthscale"
+
+    @torch.no_grad()
+    def apply(self, factor: float = 1.0) -> None:
+        """Set the parameter to ``factor`` times the value, or as near to it as its constraint allows."""
+        value = (self.value * factor).expand_as(self.parameter)
+        constraint = self.module.constraint_for_parameter_name(self.name)
+        if constraint is not None:
+            lower, upper = constraint.lower_bound.double(), constraint.upper_bound.double()
+            margin = torch.minimum(value.abs(), upper - lower) / 10
+            value = constraint.inverse_transform(value.clamp(lower + margin, upper - margin))
+        self.parameter.copy_(value)
+
+
+def spread(values: Tensor) -> Tensor:
+    """The standard deviation along the last dimension; failing that the size, or else one."""
+    deviation, size = values.std(-1, correction=0), values.abs().amax(-1)
+    varies = deviation > size * torch.finfo(torch.float32).eps ** 2
+    return torch.where(varies, deviation, torch.where(size > 0, size, 1))
+
+
+def _per_batch(statistic: Tensor, parameter: Tensor, event_dims: int) -> Tensor:
+    """A statistic for each batch of the data, averaged unless the parameter has the same batches."""
+    matches = statistic.shape == parameter.shape[: parameter.dim() - event_dims]
+    return statistic[(..., *[None] * event_dims)] if matches else statistic.mean()
+
+
+def _typical(distances: Tensor) -> Tensor:
+    usable = distances[(distances > 0) & distances.isfinite()]
+    return usable.median() if usable.numel() else distances.new_ones(())
+
+
+def _typical_distance(kernel: kernels.Kernel, points: Tensor, count: int) -> Tensor:
+    """The median distance between points, along each of ``count`` coordinates if there are several."""
+    if isinstance(kernel, SpaceKernel):
+        if count == 1:
+            return _typical(kernel.distances(points))
+        points = kernel.space.embed(points)
+    if count == 1:
+        return _typical(pairwise_l2(points, points))
+    columns = points.unsqueeze(-1).unbind(-2)
+    return torch.stack([_typical(pairwise_l2(column, column)) for column in columns]) * count**0.5
+
+
+def _kernel_guesses(
+    kernel: kernels.Kernel, points: Tensor, variance: Tensor, reach: float
+) -> Iterator[Guess]:
+    """Guesses that give ``kernel`` the ``variance``, and lengthscales of ``reach`` typical distances."""
+    one = torch.ones_like(variance)
+    if isinstance(kernel, kernels.ScaleKernel):
+        yield Guess(kernel, "raw_outputscale", _per_batch(variance, kernel.raw_outputscale, 0))
+        yield from _kernel_guesses(kernel.base_kernel, points, one, reach)
+        return
+    if isinstance(kernel, kernels.LinearKernel):
+        size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
+        yield Guess(kernel, "raw_variance", _per_batch(variance, kernel.raw_variance, 2) / size)
+    elif isinstance(kernel, kernels.ConstantKernel):
+        yield Guess(kernel, "raw_constant", variance.mean())
+    elif isinstance(kernel, (kernels.PeriodicKernel, kernels.CosineKernel)):
+        period = _typical_distance(kernel, points, kernel.raw_period_length.shape[-1])
+        yield Guess(kernel, "raw_period_length", period)
+    if kernel.has_lengthscale and not isinstance(kernel, _UNITLESS_LENGTHSCALE):
+        distance = _typical_distance(kernel, points, kernel.raw_lengthscale.shape[-1])
+        yield Guess(kernel, "raw_lengthscale", distance * reach)
+
+    parts = list(_child_kernels(kernel))
+    is_sum = isinstance(kernel, kernels.AdditiveKernel)
+    for index, part in enumerate(parts):
+        if is_sum:
+            share = variance / len(parts)
+        else:
+            share, variance = (variance, one) if _has_scale(part) else (one, variance)
+        yield from _kernel_guesses(
+            part, _own_columns(part, points), share, reach * _NEXT_TERM ** (index * is_sum)
+        )
+
+
+def _child_kernels(module: nn.Module) -> Iterator[kernels.Kernel]:
+    for child in module.children():
+        if isinstance(child, kernels.Kernel):
+            yield child
+        else:
+            yield from _child_kernels(child)
+
+
+def _has_scale(kernel: kernels.Kernel) -> bool:
+    scaled = (kernels.ScaleKernel, kernels.LinearKernel, kernels.ConstantKernel)
+    return any(isinstance(part, scaled) for part in kernel.modules())
+
+
+def _own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
+    columns = active_columns(kernel)
+    return points if columns is None else points[..., columns]
+
+
+def _sample(points: Tensor) -> Tensor:
+    rows = points.detach().double().flatten(0, -2)
+    return rows[:: -(-len(rows) // _SAMPLE_SIZE)]
+
+
+@torch.no_grad()
+def guesses_for(model: Any) -> list[Guess]:
+    """A guess for each hyperparameter whose meaning is known, whether or not the user has set it."""
+    inputs = model.train_inputs
+    with gpytorch.settings.lazily_evaluate_kernels(True):
+        prior = model.forward(*inputs)
+    targets = model.train_targets.double()
+    residual = (targets - prior.mean).flatten(-len(prior.event_shape))
+    variance = spread(residual).square()
+
+    terms = gram_terms(prior.lazy_covariance_matrix)
+    if terms is not None:
+        roots = [(term.kernel, term.x1) for term in terms]
+    else:
+        # `forward` evaluates its kernels itself, so what it passes them can only be assumed.
+        roots = [
+            (kernel, _own_columns(kernel, inputs[0])) for kernel in _child_kernels(model) if len(inputs) == 1
+        ]
+    guesses = []
+    for index, (kernel, points) in enumerate(roots):
+        guesses += _kernel_guesses(kernel, _sample(points), variance / len(roots), _NEXT_TERM**index)
+
+    for module in model.modules():
+        if isinstance(module, (HomoskedasticNoise, MultitaskHomoskedasticNoise)):
+            guesses.append(
+                Guess(module, "raw_noise", _per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
+            )
+        elif isinstance(module, means.ConstantMean):
+            guesses.append(
+                Guess(module, "raw_constant", _per_batch(residual.mean(-1), module.raw_constant, 0))
+            )
+    return guesses

@@ -1,0 +1,196 @@
+"""Scalar functions of ``r = distance / lengthscale``, equal to one at zero."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .linalg.norms import masked_power
+from .validity import Validity
+
+# The closed form's polynomial overflows float32 beyond this; the profile is then close to the Gaussian.
+_LARGEST_CLOSED_FORM_NU = 15.5
+
+
+class Profile(ABC):
+    """A correlation as a function of scaled distance. Subclass it to add your own."""
+
+    @property
+    def requires(self) -> Validity | None:
+        """The lowest class of metric on which every lengthscale is valid; ``None`` if there is none."""
+        return None
+
+    @abstractmethod
+    def __call__(self, r: Tensor) -> Tensor:
+        """The correlation at scaled distances ``r >= 0``, elementwise and differentiably."""
+
+
+class CompactProfile(Profile):
+    """A profile that is zero from ``r = 1`` on, so that the lengthscale is the radius of its support."""
+
+    #: It is positive definite on Euclidean spaces up to this dimension.
+    max_dimension: int = 3
+
+
+def _require_positive(profile: Profile, name: str, largest: float = math.inf) -> None:
+    value = getattr(profile, name)
+    if not isinstance(value, Real) or not 0 < float(value) <= largest:
+        limit = "" if largest == math.inf else f" and at most {largest:g}"
+        raise ValueError(f"{type(profile).__name__} needs a number above 0{limit} as {name}, not {value!r}.")
+
+
+def _polynomial(coefficients: tuple[float, ...], r: Tensor) -> Tensor:
+    """Horner's rule, for a degree of at least one and the constant term first."""
+    value = r if coefficients[-1] == 1 else r * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        value = (value + coefficient) * r
+    return value + coefficients[0]
+
+
+@dataclass(frozen=True)
+class Gaussian(Profile):
+    """``exp(-r^2 / 2)``, as in GPyTorch's ``RBFKernel``."""
+
+    @property
+    def requires(self) -> Validity:
+        return Validity.HILBERTIAN
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return torch.exp(r * r * -0.5)
+
+
+@dataclass(frozen=True)
+class Exponential(Profile):
+    """``exp(-r)``, the same as ``Matern(0.5)``."""
+
+    @property
+    def requires(self) -> Validity:
+        return Validity.NEGATIVE_TYPE
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return torch.exp(-r)
+
+
+@cache
+def _matern_coefficients(order: int) -> tuple[float, ...]:
+    return tuple(
+        2**power * math.comb(order, power) / math.perm(2 * order, power) for power in range(order + 1)
+    )
+
+
+@dataclass(frozen=True)
+class Matern(Profile):
+    """``2^(1 - nu) z^nu K_nu(z) / Gamma(nu)`` with ``z = sqrt(2 nu) r``, as in GPyTorch's ``MaternKernel``.
+
+    :param nu: The smoothness: 0.5, 1.5, ..., 15.5, or ``math.inf`` for the Gaussian.
+    """
+
+    nu: float = 2.5
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "nu")
+        if self.nu != math.inf and (self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU):
+            raise ValueError(
+                f"Matern takes nu = 0.5, 1.5, ..., {_LARGEST_CLOSED_FORM_NU} or math.inf, not {self.nu}. "
+                "Use the nearest of these, or PoweredExponential for a roughness below nu = 1."
+            )
+
+    @property
+    def requires(self) -> Validity:
+        return Validity.NEGATIVE_TYPE if self.nu <= 0.5 else Validity.HILBERTIAN
+
+    def __call__(self, r: Tensor) -> Tensor:
+        if self.nu == math.inf:
+            return Gaussian()(r)
+        if self.nu == 0.5:
+            return Exponential()(r)
+        z = r * math.sqrt(2 * self.nu)
+        if self.nu > 1.5:
+            # Where the exponential has underflowed, the polynomial must not overflow: inf * 0 is NaN.
+            z = z.clamp_max(8 - math.log(torch.finfo(z.dtype).tiny))
+        return _polynomial(_matern_coefficients(int(self.nu)), z) * torch.exp(-z)
+
+
+@dataclass(frozen=True)
+class PoweredExponential(Profile):
+    """``exp(-r^power)``, for ``0 < power <= 2``."""
+
+    power: float
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "power", largest=2)
+
+    @property
+    def requires(self) -> Validity:
+        return Validity.NEGATIVE_TYPE if self.power <= 1 else Validity.HILBERTIAN
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return torch.exp(-masked_power(r, self.power))
+
+
+@dataclass(frozen=True)
+class RationalQuadratic(Profile):
+    """``(1 + r^2 / (2 alpha))^-alpha``, as in GPyTorch's ``RQKernel``, with ``alpha`` fixed."""
+
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "alpha", largest=1e300)
+
+    @property
+    def requires(self) -> Validity:
+        return Validity.HILBERTIAN
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return torch.exp(torch.log1p(r * r / (2 * self.alpha)) * -self.alpha)
+
+
+@dataclass(frozen=True)
+class Askey(CompactProfile):
+    """``(1 - r)^T`` inside the support, with ``T = max_dimension // 2 + 1``: 2 by default."""
+
+    max_dimension: int = 3
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "max_dimension")
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return torch.relu(1 - r) ** (self.max_dimension // 2 + 1)
+
+
+@dataclass(frozen=True)
+class Spherical(CompactProfile):
+    """``(1 + r / 2) (1 - r)^2`` inside the support."""
+
+    def __call__(self, r: Tensor) -> Tensor:
+        return (1 + r / 2) * torch.relu(1 - r) ** 2
+
+
+@dataclass(frozen=True)
+class Wendland(CompactProfile):
+    """``(1 + T r) (1 - r)^T``, or ``(1 + T r + (T^2 - 1) r^2 / 3) (1 - r)^T``, inside the support.
+
+    ``T = max_dimension // 2 + 1 + smoothness``: 4 and 6 by default.
+
+    :param smoothness: The number of continuous derivatives: 2 for the first formula, 4 for the second.
+    """
+
+    smoothness: int = 2
+    max_dimension: int = 3
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "max_dimension")
+        if self.smoothness not in (2, 4):
+            raise ValueError(
+                f"Wendland takes smoothness 2 or 4, not {self.smoothness!r}. For 0, use Askey()."
+            )
+
+    def __call__(self, r: Tensor) -> Tensor:
+        power = self.max_dimension // 2 + 1 + self.smoothness
+        coefficients = (1, power) if self.smoothness == 2 else (1, power, (power**2 - 1) / 3)
+        r = r.clamp_max(1)
+        return _polynomial(coefficients, r) * (1 - r) ** power

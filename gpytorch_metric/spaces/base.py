@@ -1,0 +1,147 @@
+"""What every space provides, and the defaults that make a user's own space short."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_matching_floats, require_finite
+from ..linalg.recompute import tiled_pairs
+from ..validity import CompactSupport, Validity
+
+
+class Space(ABC):
+    """One set with one metric. Points are flat rows, ``(..., N, D)``.
+
+    A subclass must give :meth:`distance`. Everything else is optional.
+    """
+
+    #: The class of the metric, which decides the profiles that are valid on it.
+    validity: Validity = Validity.UNKNOWN
+
+    @property
+    def width(self) -> int | None:
+        """The number ``D`` of coordinates in a point, if it is fixed."""
+        return None
+
+    @property
+    def compact_support(self) -> CompactSupport | None:
+        """Which compactly supported profiles are valid, if any are known to be."""
+        return None
+
+    @property
+    def chordal(self) -> Space:
+        """The same points with the distance after an embedding in Hilbert space."""
+        if self.validity == Validity.HILBERTIAN:
+            return self
+        raise NotImplementedError(
+            f"{self!r} has no chordal form. Give its class a `chordal` property, or use MetricKernel."
+        )
+
+    @abstractmethod
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """Distances between matching points, with broadcasting: ``(..., D), (..., D) -> (...)``."""
+
+    def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        """Distances between all pairs: ``(..., N, D), (..., M, D) -> (..., N, M)``."""
+        return tiled_pairs(
+            lambda rows, columns: self.distance(rows.unsqueeze(-2), columns.unsqueeze(-3)),
+            x,
+            y,
+            depth=x.shape[-1],
+        )
+
+    def check_points(self, x: Tensor) -> None:
+        """Raise a ``ValueError`` that names the first row that is not a point of this space."""
+        self._check_width(x)
+        require_finite(x, "the points", row_dims=1)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Coordinates whose Euclidean distance is the chordal distance."""
+        raise NotImplementedError(f"{self!r} has no embedding in finitely many coordinates.")
+
+    def random(
+        self,
+        n: int,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Tensor:
+        """``n`` random points, uniform where the space has a uniform distribution."""
+        raise NotImplementedError(f"{self!r} has no random points.")
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """Check points and do the work that each needs only once, however many pairs it is part of."""
+        self.check_points(x)
+        return x
+
+    def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """:meth:`distance` between the results of :meth:`prepare`."""
+        return self.distance(x, y)
+
+    def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        """:meth:`pairwise` between the results of :meth:`prepare`."""
+        return self.pairwise(x, y)
+
+    def _check_width(self, x: Tensor, remedy: str = "") -> None:
+        if self.width is not None and x.shape[-1:] != (self.width,):
+            raise ValueError(
+                f"A point of {self!r} is a row of {self.width} numbers, but every row here has "
+                f"{x.shape[-1] if x.dim() else 0}: the points have shape {tuple(x.shape)}. {remedy}"
+                f"Pass shape (n, {self.width}), or pick columns with the kernel's active_dims."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class BuiltinSpace(Space):
+    """A space of this library: immutable, and with its metric written on prepared points."""
+
+    @abstractmethod
+    def prepare(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.prepared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
+
+    def distance(self, x: Any, y: Any) -> Tensor:
+        x, y = as_matching_floats(x=x, y=y)
+        return self.prepared_distance(self.prepare(torch.atleast_1d(x)), self.prepare(torch.atleast_1d(y)))
+
+    def pairwise(self, x: Any, y: Any) -> Tensor:
+        x, y = (self.prepare(self.as_rows(points)) for points in as_matching_floats(x=x, y=y))
+        return tiled_pairs(self.prepared_pairwise, x, y, sources=())
+
+    def check_points(self, x: Any) -> None:
+        self.prepare(self.as_rows(as_matching_floats(x=x)[0]))
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        """Read a flat tensor as one number per point where points have one, and as one point elsewhere."""
+        return x if x.dim() > 1 else x.reshape(-1, 1) if self.width == 1 else x.reshape(1, -1)
+
+    def _check_finite_rows(self, x: Tensor) -> None:
+        Space.check_points(self, x)
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("gpytorch_metric.") and {"distance", "pairwise"} & set(vars(cls)):
+            raise TypeError(
+                f"{cls.__name__} changes the metric of a built-in space, whose guarantees would not carry "
+                "over. Subclass gpytorch_metric.Space instead."
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BuiltinSpace:
+        return self
+
+
+def as_space(manifold: Any) -> Space:
+    """The space that a kernel's first argument stands for."""
+    if isinstance(manifold, Space):
+        return manifold
+    raise TypeError(f"Expected a space such as gpytorch_metric.Sphere(2), but got {manifold!r}.")

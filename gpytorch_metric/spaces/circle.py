@@ -1,0 +1,53 @@
+"""Angles, times of day and anything else that repeats."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..validity import CompactSupport, Validity
+from .arguments import require_length
+from .euclidean import Manifold
+
+
+@dataclass(frozen=True)
+class Circle(Manifold):
+    """One number per point, in any winding. The distance is the shorter arc, in the period's units."""
+
+    period: float = 2 * math.pi
+
+    validity = Validity.NEGATIVE_TYPE
+
+    def __post_init__(self) -> None:
+        require_length(self, "period")
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    @property
+    def embedding_width(self) -> int:
+        return 2
+
+    @property
+    def compact_support(self) -> CompactSupport:
+        return CompactSupport(1, self.period / 2)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self._check_finite_rows(x)
+        # `fmod` is exact, but a period rounded to float32 would drift with every winding.
+        return torch.fmod(x.double(), self.period).to(x.dtype)
+
+    def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        gap = x[..., 0] - y[..., 0]
+        return gap.sub((gap.detach() / self.period).round(), alpha=self.period).abs()
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        radius = self.period / (2 * math.pi)
+        angle = x / radius
+        return torch.cat((angle.cos(), angle.sin()), -1) * radius
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return torch.rand(n, 1, **options) * self.period

@@ -1,0 +1,108 @@
+"""Flat space, and every space whose metric is the flat one after an embedding."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats
+from ..linalg.norms import pairwise_l2, rowwise_l2
+from ..validity import CompactSupport, Validity
+from .arguments import require_count
+from .base import BuiltinSpace, Space
+
+
+class EmbeddedSpace(BuiltinSpace):
+    """A space whose prepared points are Euclidean coordinates."""
+
+    validity = Validity.HILBERTIAN
+
+    @property
+    @abstractmethod
+    def embedding_width(self) -> int:
+        """The number of coordinates of an embedded point."""
+
+    @property
+    def compact_support(self) -> CompactSupport:
+        return CompactSupport(self.embedding_width, math.inf)
+
+    def embed(self, x: Any) -> Tensor:
+        return self.prepare(self.as_rows(as_floats(x, "the points")))
+
+    def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return rowwise_l2(x, y)
+
+    def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        return pairwise_l2(x, y)
+
+
+@dataclass(frozen=True)
+class Euclidean(EmbeddedSpace):
+    """``R^dim`` with the l2 distance. Random points are standard normal."""
+
+    dim: int
+
+    def __post_init__(self) -> None:
+        require_count(self, "dim")
+
+    @property
+    def width(self) -> int:
+        return self.dim
+
+    @property
+    def embedding_width(self) -> int:
+        return self.dim
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self._check_finite_rows(x)
+        return x
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return torch.randn(n, self.dim, **options)
+
+
+class Manifold(BuiltinSpace):
+    """A space with a geodesic metric, and an embedding that gives it a chordal one."""
+
+    @property
+    @abstractmethod
+    def embedding_width(self) -> int:
+        """The number of coordinates of an embedded point."""
+
+    @abstractmethod
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        """:meth:`embed` for the results of :meth:`prepare`."""
+
+    def embed(self, x: Any) -> Tensor:
+        return self.chordal.embed(x)
+
+    @property
+    def chordal(self) -> Space:
+        return Chordal(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Chordal(EmbeddedSpace):
+    """The points of ``manifold``, with the straight-line distance between their embeddings."""
+
+    manifold: Manifold
+
+    @property
+    def width(self) -> int | None:
+        return self.manifold.width
+
+    @property
+    def embedding_width(self) -> int:
+        return self.manifold.embedding_width
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return self.manifold.embed_prepared(self.manifold.prepare(x))
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return self.manifold.random(n, **options)
+
+    def __repr__(self) -> str:
+        return f"{self.manifold!r}.chordal"
