@@ -1,51 +1,29 @@
 """Exact, fast Gaussian-process regression on manifolds and metric spaces, for GPyTorch."""
 
-from .kernels import ChordalKernel, GeodesicKernel, MetricKernel
+import importlib
+from types import ModuleType
+
+from . import kernels, models, profiles, spaces
+from .kernels import *  # noqa: F403
 from .linalg.cholesky import FactorizationError
-from .models import ConvergenceWarning, ExactGP, FitResult, MetricGP, fit
-from .profiles import (
-    Askey,
-    CompactProfile,
-    Exponential,
-    Gaussian,
-    Matern,
-    PoweredExponential,
-    Profile,
-    RationalQuadratic,
-    Spherical,
-    Wendland,
-)
-from .spaces import Circle, Euclidean, Space, Sphere, as_space
+from .models import *  # noqa: F403
+from .profiles import *  # noqa: F403
+from .spaces import *  # noqa: F403
 from .validity import CompactSupport, InvalidKernelError, Validity
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Askey",
-    "ChordalKernel",
-    "Circle",
-    "CompactProfile",
-    "CompactSupport",
-    "ConvergenceWarning",
-    "Euclidean",
-    "ExactGP",
-    "Exponential",
-    "FactorizationError",
-    "FitResult",
-    "Gaussian",
-    "GeodesicKernel",
-    "InvalidKernelError",
-    "Matern",
-    "MetricGP",
-    "MetricKernel",
-    "PoweredExponential",
-    "Profile",
-    "RationalQuadratic",
-    "Space",
-    "Sphere",
-    "Spherical",
-    "Validity",
-    "Wendland",
-    "as_space",
-    "fit",
-]
+__all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity"]
+__all__ += kernels.__all__
+__all__ += models.__all__
+__all__ += profiles.__all__
+__all__ += spaces.__all__
+
+# These load on first use, so that importing the package imports none of their dependencies.
+_EXTRAS = ("botorch", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _EXTRAS:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

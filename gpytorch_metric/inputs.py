@@ -1,5 +1,6 @@
 """Turn what users pass into tensors, and say which row is at fault when it is wrong."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -70,9 +71,8 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
 
 def require_finite(values: Tensor, name: str, row_dims: int = 0) -> None:
     """Refuse NaN and infinity. A row is made of the last ``row_dims`` dimensions."""
-    values = values.detach()
     # One sum is much cheaper than a mask, and is not finite if any term is not.
-    if np.isfinite(values.sum().item()):
+    if math.isfinite(values.detach().sum().item()):
         return
     finite = values.isfinite()
     require_rows(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..linalg.batches import broadcast
 from ..linalg.recompute import hidden_sources, tiled_pairs
+from ..linalg.sizes import tile_entries
 from .module_copies import snapshot
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 256
@@ -203,3 +204,14 @@ class NoisyGram:
     def corner(self, rows: slice) -> Tensor:
         points = self.points[..., rows, :]
         return self.covariance.between(points, points) + torch.diag_embed(self.noise[..., rows])
+
+    def last_rows(self, start: int) -> Tensor | None:
+        entries = self.batch_shape.numel() * (self.size - start) * self.size
+        # GPyTorch's kernels are exact on the diagonal only when both arguments are the same.
+        if self.covariance.opaque or entries > tile_entries(self.like.device):
+            return None
+        rows = self.covariance.between(self.points[..., start:, :], self.points)
+        if rows.shape[:-2] != self.batch_shape:
+            rows = rows.expand(*self.batch_shape, -1, -1).contiguous()
+        rows.diagonal(start, -2, -1).add_(self.noise[..., start:])
+        return rows

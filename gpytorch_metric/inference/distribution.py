@@ -15,7 +15,7 @@ from ..inputs import as_floats, require_finite
 from ..linalg.batches import broadcast
 from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import square_root
-from .gpytorch_internals import OperatorOnDemand
+from .gpytorch_internals import OperatorOnDemand, initialize_lazily
 from .moments import Moments, OperatorMoments
 
 
@@ -97,7 +97,7 @@ class ExactNormal(MultivariateNormal):
             operator = to_linear_operator(covariance_matrix)
             moments = OperatorMoments(operator, torch.float64)
             covariance_matrix = ExactCovariance(moments, operator.shape[:-1], mean.dtype)
-        super().__init__(mean, covariance_matrix, validate_args)
+        initialize_lazily(self, mean, covariance_matrix)
 
     @property
     def variance(self) -> Tensor:

@@ -13,15 +13,22 @@ from linear_operator.operators import DenseLinearOperator, LinearOperator
 from torch import Tensor
 from torch.nn.modules.module import _WrappedHook
 
+from ..linalg.batches import broadcast
+
 WrappedHook = _WrappedHook
 
 
 def copy_wrapped_hook(hook: _WrappedHook, copy: Callable[[Any], Any]) -> _WrappedHook:
     """A module hook that is bound to the copy of its module. ``deepcopy`` takes twenty times as long."""
     twin = object.__new__(_WrappedHook)
-    twin.hook, twin.with_module = copy(hook.hook), hook.with_module
-    if hook.with_module:
-        twin.module = weakref.ref(copy(hook.module()))
+    if getattr(hook.hook, "__func__", None) is Module._load_state_hook_ignore_shapes:
+        # As a bound method it would tie the copy into a cycle, which only the garbage collector frees.
+        function, owner = hook.hook.__func__, hook.hook.__self__  # type: ignore[attr-defined]
+    else:
+        function, owner = copy(hook.hook), hook.module() if hook.with_module else None
+    twin.hook, twin.with_module = function, owner is not None
+    if owner is not None:
+        twin.module = weakref.ref(copy(owner))
     return twin
 
 
@@ -64,6 +71,19 @@ def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -
     if not isinstance(prior, MultivariateNormal):
         raise TypeError(f"forward must return a gpytorch MultivariateNormal, not {type(prior).__name__}.")
     return prior
+
+
+def initialize_lazily(distribution: MultivariateNormal, mean: Tensor, covariance: LinearOperator) -> None:
+    """``MultivariateNormal.__init__`` for a lazy covariance, without torch's slow ``broadcast_shapes``."""
+    vars(distribution).update(
+        loc=mean,
+        _islazy=True,
+        _covar=covariance,
+        _MultivariateNormal__unbroadcasted_scale_tril=None,
+        _validate_args=False,
+        _batch_shape=broadcast(mean.shape[:-1], covariance.shape[:-2]),
+        _event_shape=mean.shape[-1:],
+    )
 
 
 def is_interleaved(distribution: MultivariateNormal) -> bool:

@@ -33,15 +33,16 @@ class _TreeCopier:
 
     def copy_module(self, module: nn.Module) -> nn.Module:
         twin = self.memo[id(module)] = object.__new__(type(module))
-        state = vars(twin)
-        state.update(vars(module))
         # Most attributes of a module are flags and empty hook tables, which need no further call.
-        for name, value in state.items():
-            kind = type(value)
-            if kind in _MUTABLE_CONTAINERS and not value:
-                state[name] = kind()
-            elif kind not in _IMMUTABLE:
-                state[name] = self(value)
+        state = {
+            name: value
+            if (kind := type(value)) in _IMMUTABLE
+            else kind()
+            if kind in _MUTABLE_CONTAINERS and not value
+            else self(value)
+            for name, value in vars(module).items()
+        }
+        object.__setattr__(twin, "__dict__", state)
         return twin
 
     def __call__(self, value: Any) -> Any:
@@ -74,7 +75,7 @@ class _TreeCopier:
 class _IndependentCopier(_TreeCopier):
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         if type(tensor) is nn.Parameter:
-            return nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+            return nn.Parameter(tensor.data.clone(), tensor.requires_grad)
         if type(tensor) is Tensor and not (tensor.requires_grad and tensor.is_leaf):
             return tensor.clone()
         return self.copy_other(tensor)

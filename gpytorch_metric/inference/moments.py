@@ -10,7 +10,7 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ..linalg.batches import broadcast, inner
-from ..linalg.recompute import in_pieces, needing_gradients
+from ..linalg.recompute import in_pieces
 from ..linalg.semidefinite import without_rounding
 from ..linalg.sizes import chunk_entries, require_memory
 from .covariances import Covariance, NoisyGram, StoredCovariance
@@ -95,6 +95,14 @@ class OperatorMoments(Moments):
         return OperatorMoments(self.operator[..., rows, rows], self.like.dtype)
 
 
+def _mean_and_explained(posterior: Posterior, crosses: Sequence[Tensor]) -> Tensor:
+    mean, roots = posterior.explain(crosses)
+    explained = roots[0].square().sum(-2)
+    for root in roots[1:]:
+        explained = explained + root.square().sum(-2)
+    return torch.stack((mean, explained.expand_as(mean)))
+
+
 class PosteriorMoments(Moments):
     """A posterior at points that are known through their prior moments and cross-covariances.
 
@@ -118,38 +126,32 @@ class PosteriorMoments(Moments):
     def rounding(self) -> float:
         return self.prior.rounding
 
-    def _in_chunks(self, function: Callable[[Sequence[Tensor]], Tensor]) -> Tensor:
+    def _in_chunks(self, function: Callable[[Posterior, Sequence[Tensor]], Tensor]) -> Tensor:
+        # The graph keeps `piece`, and `self` keeps the graph, so `piece` must not keep `self`.
+        posterior, source, crosses = self.posterior, self.source, self.crosses
+
         def piece(rows: slice) -> Tensor:
-            return function(self.crosses(self.source[..., rows, :]))
+            return function(posterior, crosses(source.narrow(-2, rows.start, rows.stop - rows.start)))
 
         count = self.shape[-1]
-        step = chunk_entries(self.like.device) // max(self.shape[:-1].numel() * self.posterior.size, 1)
-        if step >= count and needing_gradients([self.source]):
+        step = chunk_entries(source.device) // max(self.shape[:-1].numel() * posterior.size, 1)
+        if step >= count and (source.requires_grad or not torch.is_grad_enabled()):
             # Gradients in the points are seldom asked for idly, and recomputing would double their cost.
-            return function(self.crosses(self.source))
-        return in_pieces(piece, count, step, -1, (self.source, *self.posterior.sources))
-
-    def _mean_and_explained(self, crosses: Sequence[Tensor]) -> Tensor:
-        mean, roots = self.posterior.explain(crosses)
-        explained = roots[0].square().sum(-2)
-        for root in roots[1:]:
-            explained = explained + root.square().sum(-2)
-        return torch.stack((mean, explained.expand_as(mean)))
+            return function(posterior, crosses(source))
+        return in_pieces(piece, count, step, -1, (source, *posterior.sources))
 
     def mean(self) -> Tensor:
         """The posterior mean, less the prior's."""
         if self.shape.numel() > _FEW_POINTS and self.posterior.branch is None:
-            return self._in_chunks(self.posterior.mean)
-        mean, self._explained = self._in_chunks(self._mean_and_explained).unbind()
+            return self._in_chunks(Posterior.mean)
+        mean, self._explained = self._in_chunks(_mean_and_explained).unbind()
         return mean
 
     def prior_variance(self) -> Tensor:
         return self.prior.variance()
 
     def variance(self) -> Tensor:
-        explained = (
-            self._in_chunks(self._mean_and_explained)[1] if self._explained is None else self._explained
-        )
+        explained = self._in_chunks(_mean_and_explained)[1] if self._explained is None else self._explained
         prior = self.prior.variance()
         return without_rounding(prior - explained, prior, self.rounding)
 

@@ -90,7 +90,7 @@ class Posterior:
     ) -> None:
         self.covariance = covariance
         trunk, branch = _split(observations, fork, slack)
-        self.solution = solution = solve(covariance, trunk, previous and previous.solution, slack)
+        self.solution = solution = solve(covariance, trunk, previous.solution if previous else None, slack)
 
         tracked = needing_gradients([trunk.points])
         self.points = covariance.prepare(trunk.points) if tracked else solution.prepared_points

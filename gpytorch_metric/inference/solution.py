@@ -112,7 +112,7 @@ def solve(
     if previous is None:
         prepared = covariance.prepare(points.detach())
     elif grown:
-        added = points[..., known:, :]
+        added = points.narrow(-2, known, points.shape[-2] - known)
         prepared = torch.cat((previous.prepared_points, covariance.prepare(added)), -2)
         points = torch.cat((previous.observations.points, added), -2) if slack.points else points
     else:

@@ -88,7 +88,7 @@ class MetricKernel(SpaceKernel):
         if largest < math.inf and options.get("lengthscale_constraint") is None:
             options["lengthscale_constraint"] = rules.bounded_constraint(largest)
         # GPyTorch registers the constraint before a module can hold attributes.
-        vars(self)["largest_lengthscale"] = largest
+        object.__setattr__(self, "largest_lengthscale", largest)
         super().__init__(**options)
         self.allow_indefinite = allow_indefinite
         self.space, self.profile = space, profile

@@ -3,14 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def broadcast(*shapes: Sequence[int]) -> torch.Size:
-    """``torch.broadcast_shapes``, skipping its cost in the usual case that there is nothing to do."""
-    distinct = {tuple(shape) for shape in shapes if shape}
-    return torch.broadcast_shapes(*distinct) if len(distinct) > 1 else torch.Size(*distinct)
+    """The shape that the given ones broadcast to. It raises ``ValueError`` if there is none."""
+    found: Sequence[int] = ()
+    for shape in shapes:
+        if not found:
+            found = shape
+        elif shape and shape != found:
+            # NumPy's takes a tenth of the time of torch's.
+            return torch.Size(np.broadcast_shapes(*map(tuple, shapes)))
+    return torch.Size(found)
 
 
 def fits_in(shape: Sequence[int], target: Sequence[int]) -> bool:

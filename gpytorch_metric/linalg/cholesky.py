@@ -91,7 +91,8 @@ class CholeskyFactor:
     """The lower-triangular ``L`` of ``L @ L.mT``, immutable and free of autograd graphs.
 
     It is kept in panels of rows: a triangular solve on a slice of one growing buffer would copy the
-    slice, and a buffer could not be shared between fantasy models.
+    slice, and a buffer could not be shared between fantasy models. Right-hand sides are worked on
+    column by column in memory, which triangular solves take twice as fast.
     """
 
     def __init__(self, batch_shape: torch.Size, panels: tuple[Panel, ...] = ()) -> None:
@@ -110,9 +111,11 @@ class CholeskyFactor:
         panels = (Panel(left.shape[-1], sum(left.shape[-2:]), left, corner) for left, corner in pairs)
         return cls(batch_shape, tuple(panels))
 
-    @torch.no_grad()
     def extended(self, matrix: SymmetricMatrix) -> CholeskyFactor:
-        """The factor of ``matrix``, whose leading block this one factors. A new row costs O(n^2)."""
+        """The factor of ``matrix``, whose leading block this one factors. A new row costs O(n^2).
+
+        Call it with gradients switched off.
+        """
         if matrix.size == self.size:
             return self
         limit = panel_rows(matrix.like.device, matrix.size)
@@ -125,16 +128,22 @@ class CholeskyFactor:
             factor = factor._with_panel(panel, limit)
             verdicts.append(sound)
         # One read of the verdicts at the end keeps a GPU from waiting at every panel.
-        require_sound(torch.cat(verdicts, -1), self.size, matrix.like.dtype)
+        require_sound(
+            verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts, -1), self.size, matrix.like.dtype
+        )
         return factor
 
     def _next_panel(self, matrix: SymmetricMatrix, rows: slice) -> tuple[Panel, Tensor]:
-        count = rows.stop - rows.start
-        block = matrix.corner(rows).expand(*self.batch_shape, count, count)
-        above = block.new_empty(*self.batch_shape, rows.start, count)
-        for tile in tiles_above(matrix, rows):
-            above[..., tile, :] = matrix.block(tile, rows)
-        left = self._substitute_forward(above).mT
+        whole = matrix.last_rows(rows.start) if rows.stop == matrix.size else None
+        if whole is None:
+            count = rows.stop - rows.start
+            block = matrix.corner(rows).expand(*self.batch_shape, count, count)
+            left = block.new_empty(*self.batch_shape, count, rows.start)
+            for tile in tiles_above(matrix, rows):
+                left[..., tile] = matrix.block(rows, tile)
+        else:
+            left, block = whole.split_with_sizes((rows.start, rows.stop - rows.start), -1)
+        above = self._substitute_forward(left.mT)
         corner, sound = factor_corner(block - left @ above, block.diagonal(dim1=-2, dim2=-1))
         return Panel(rows.start, rows.stop, left, corner), sound
 
@@ -153,9 +162,9 @@ class CholeskyFactor:
         """Overwrite ``columns`` with ``L^-1 columns``, skipping the panels within ``known_rows``."""
         for start, stop, left, corner in self.panels:
             if stop > known_rows:
-                rows = columns[..., start:stop, :]
+                rows = columns.narrow(-2, start, stop - start)
                 if start:
-                    _add_product(rows, left, columns[..., :start, :], -1)
+                    _add_product(rows, left, columns.narrow(-2, 0, start), -1)
                 torch.linalg.solve_triangular(corner, rows, upper=False, out=rows)
         return columns
 
@@ -163,10 +172,10 @@ class CholeskyFactor:
         """Overwrite ``columns`` with ``L^-T columns``, for the leading block of ``L`` of their height."""
         for start, stop, left, corner in reversed(self.panels):
             if stop <= columns.shape[-2]:
-                rows = columns[..., start:stop, :]
+                rows = columns.narrow(-2, start, stop - start)
                 torch.linalg.solve_triangular(corner.mT, rows, upper=True, out=rows)
                 if start:
-                    _add_product(columns[..., :start, :], left.mT, rows, -1)
+                    _add_product(columns.narrow(-2, 0, start), left.mT, rows, -1)
         return columns
 
     def solve(self, columns: Tensor, known: Tensor | None = None) -> Tensor:
@@ -174,11 +183,14 @@ class CholeskyFactor:
 
         :param known: The leading rows of the result, where a smaller factor has given them.
         """
-        rows = 0
-        if known is not None:
-            rows = max((panel.stop for panel in self.panels if panel.stop <= known.shape[-2]), default=0)
-            columns = concatenate((known[..., :rows, :], columns[..., rows:, :]), -2, 2)
-        return self._on_copy(partial(self._substitute_forward, known_rows=rows), columns)
+        if known is None:
+            return self._on_copy(self._substitute_forward, columns)
+        rows = max((panel.stop for panel in self.panels if panel.stop <= known.shape[-2]), default=0)
+        parts = (known.narrow(-2, 0, rows), columns.detach().narrow(-2, rows, self.size - rows))
+        substitute = partial(self._substitute_forward, known_rows=rows)
+        if known.shape[:-2] == columns.shape[:-2] == self.batch_shape:
+            return substitute(torch.cat(parts, -2))
+        return self._on_copy(substitute, concatenate(parts, -2, 2))
 
     def solve_transposed(self, columns: Tensor) -> Tensor:
         """``L^-T columns``, without a graph."""
@@ -186,7 +198,7 @@ class CholeskyFactor:
 
     def _on_copy(self, substitute: Callable[[Tensor], Tensor], columns: Tensor) -> Tensor:
         return as_columns(
-            lambda folded: substitute(folded.clone(memory_format=torch.contiguous_format)),
+            lambda folded: substitute(folded.mT.clone(memory_format=torch.contiguous_format).mT),
             columns.detach(),
             self.batch_shape,
         )
@@ -203,7 +215,7 @@ class CholeskyFactor:
         """
         transposed = []
         for start, stop, _, corner in self.panels:
-            unit = corner.new_zeros(*self.batch_shape, stop, stop - start)
+            unit = corner.new_zeros(*self.batch_shape, stop - start, stop).mT
             unit.diagonal(-start, -2, -1).fill_(1)
             transposed.append(self._substitute_backward(unit))
         for start, stop, _, _ in self.panels:

@@ -29,6 +29,9 @@ class SymmetricMatrix(Protocol):
     def corner(self, rows: slice) -> Tensor:
         """A square block on the diagonal."""
 
+    def last_rows(self, start: int) -> Tensor | None:
+        """The rows from ``start`` on in a new tensor, if one call gives them faster than blocks do."""
+
 
 def tiles_above(matrix: SymmetricMatrix, columns: slice) -> list[slice]:
     """The rows above the diagonal block at ``columns``, cut into tiles."""

@@ -66,7 +66,7 @@ class TriangularSolve(torch.autograd.Function):
 
 
 class Whitener:
-    """Solves with ``factor`` that are differentiable in their argument and in ``matrix``, which it factors."""
+    """Solves with the ``factor`` of ``matrix``, differentiable in their argument and in the matrix."""
 
     def __init__(self, factor: CholeskyFactor, matrix: SymmetricMatrix) -> None:
         self.factor = factor

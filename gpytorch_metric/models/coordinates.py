@@ -68,10 +68,8 @@ def _coordinate(
     if constraint is not None:
         lower, upper = (-_LOGIT_RANGE, _LOGIT_RANGE) if constraint.enforced else constraint
         if (
-            constraint.upper_bound.isfinite().all()
-            and constraint.lower_bound.isfinite().all()
-            or not constraint.enforced
-        ):
+            constraint.upper_bound.isfinite().all() and constraint.lower_bound.isfinite().all()
+        ) or not constraint.enforced:
             coordinate.lower, coordinate.upper = ((end - coordinate.origin) / unit for end in (lower, upper))
     return coordinate
 

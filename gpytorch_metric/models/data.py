@@ -87,7 +87,7 @@ def common_batch(*shapes: Sequence[int]) -> torch.Size:
     """The batch shape of old and new data together."""
     try:
         return broadcast(*shapes)
-    except RuntimeError:
+    except ValueError:
         raise ValueError(
             f"The batch shapes of the data, {[tuple(shape) for shape in shapes]}, do not broadcast. Put new "
             "batch dimensions in front of the model's."

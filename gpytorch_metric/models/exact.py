@@ -17,7 +17,7 @@ from ..inference.module_copies import independent_copy
 from ..inference.moments import Moments, PosteriorMoments, PriorMoments
 from ..inference.noise import check_new_noise, training_noise
 from ..inference.posterior import Cache, Fork, Posterior, next_fork, without_repeats
-from ..inference.solution import Observations, Slack
+from ..inference.solution import Observations, Slack, leading
 from ..linalg.batches import broadcast, concatenate, fits_in, unexpand
 from . import data
 from .data import Inputs
@@ -35,6 +35,7 @@ class ExactGP(gpytorch.models.ExactGP):
     """
 
     train_inputs: Inputs | None
+    train_targets: Tensor
     # Defaults on the class keep models loadable that were saved without these attributes.
     solve_dtype = torch.float64
     _cache: Cache | None = None
@@ -103,8 +104,8 @@ class ExactGP(gpytorch.models.ExactGP):
             own = broadcast(self.train_inputs[0].shape[:-2], self.train_targets.shape[:-event])
             if not fits_in(data.common_batch(inputs[0].shape[:-2], targets.shape[:-event]), own):
                 raise ValueError(
-                    f"x of shape {tuple(inputs[0].shape)} and y of shape {tuple(targets.shape)} would add batch "
-                    f"dimensions to a model of batch shape {tuple(own)}. For that, use get_fantasy_model."
+                    f"x of shape {tuple(inputs[0].shape)} and y of shape {tuple(targets.shape)} would add "
+                    f"batches to a model of batch shape {tuple(own)}. For that, use get_fantasy_model."
                 )
         with self._all_or_nothing():
             detached = tuple(tensor.detach() for tensor in inputs)
@@ -160,7 +161,7 @@ class ExactGP(gpytorch.models.ExactGP):
         return super()._apply(fn, *arguments, **options)
 
     def _remember(self, cache: Cache | None) -> None:
-        vars(self)["_cache"] = cache
+        self.__dict__["_cache"] = cache
 
     def _device(self) -> torch.device | None:
         tensors = self.train_inputs or self.parameters()
@@ -213,7 +214,8 @@ class ExactGP(gpytorch.models.ExactGP):
         noise = training_noise(self.likelihood, train)
         if prior.direct:
             slack = Slack(noise=Slack.of(noise.dtype))
-            points = prior.points_of(unexpand(train[0], 2))
+            own = unexpand(train[0], 2)
+            points = prior.points if own.shape == prior.points.shape else prior.points_of(own)
         else:
             slack = Slack(
                 0.0 if prior.covariance.stored else Slack.of(prior.mean.dtype), Slack.of(noise.dtype)
@@ -221,7 +223,7 @@ class ExactGP(gpytorch.models.ExactGP):
             own_batch = broadcast(*(unexpand(x, 2).shape[:-2] for x in train))
             points = without_repeats(prior.points[..., :count, :], own_batch, 2, slack.points)
             fork = fork and fork._replace(constant_inputs=False)
-        residual = self.train_targets.to(points.dtype) - unexpand(prior.mean, 1)[..., :count].to(points.dtype)
+        residual = self.train_targets.to(points.dtype) - leading(unexpand(prior.mean, 1), -1, count)
         observations = Observations(points, noise.to(points.dtype, copy=True), residual)
         posterior = Posterior(prior.covariance, observations, self._cache, slack, fork)
         self._remember(posterior.cache)
@@ -262,8 +264,8 @@ class ExactGP(gpytorch.models.ExactGP):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(state)
+            self.__dict__.clear()
+            self.__dict__.update(state)
             if per_point:
                 self.likelihood.noise_covar.noise = noise
             raise

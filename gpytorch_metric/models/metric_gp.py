@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
-from ..inference.binding import NotPointwiseError, active_columns, bind
+from ..inference.binding import NotPointwiseError
 from ..inference.module_copies import independent_copy
 from ..inference.noise import training_noise
 from ..inputs import as_matching_floats
@@ -20,6 +21,7 @@ from .data import Inputs
 from .exact import ExactGP
 from .likelihoods import likelihood_for
 from .means import mean_for
+from .priors import Prior, bound_at, pointwise_prior
 
 
 class MetricGP(ExactGP):
@@ -66,6 +68,13 @@ class MetricGP(ExactGP):
         """The prior at ``x``."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
+    def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
+        # Building GPyTorch's lazy distribution, only to take it apart, would be a third of a small update.
+        if type(self).forward is MetricGP.forward and len(inputs) == 1 and not options:
+            with suppress(NotPointwiseError):
+                return pointwise_prior(self.mean_module, self.covar_module, inputs[0], self.solve_dtype)
+        return super()._prior(inputs, options)
+
     def _append(self, inputs: Inputs, targets: Tensor, noise: Tensor | None, options: dict[str, Any]) -> None:
         if self.train_inputs is None or self.train_inputs[0].shape[-2] == 0:
             # The first data decides the float type, as in the constructor. A copy tries it out first,
@@ -78,11 +87,7 @@ class MetricGP(ExactGP):
 
     @torch.no_grad()
     def _check_new_points(self, inputs: Inputs) -> None:
-        columns = active_columns(self.covar_module)
-        points = (inputs[0] if columns is None else inputs[0][..., columns]).to(self.solve_dtype)
-        try:
-            covariance = bind(self.covar_module, points)
-        except NotPointwiseError:
-            return
-        covariance.prepare(points)
-        require_factor_memory(points.shape[-2], points.shape[:-2], points)
+        with suppress(NotPointwiseError):
+            covariance, points, _ = bound_at(self.covar_module, inputs[0], self.solve_dtype)
+            covariance.prepare(points)
+            require_factor_memory(points.shape[-2], points.shape[:-2], points)

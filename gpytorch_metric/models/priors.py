@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import gpytorch
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
-from ..inference.binding import NotPointwiseError, active_columns, bind_terms, gram_terms, is_pointwise
+from ..inference.binding import NotPointwiseError, active_columns, bind, bind_terms, gram_terms, is_pointwise
 from ..inference.covariances import Covariance, StoredCovariance
 from ..inference.gpytorch_internals import prior_of
 from ..inference.module_copies import snapshot
@@ -47,6 +49,21 @@ def _selects(features: Tensor, x: Tensor, columns: list[int] | None) -> bool:
         return features is x
     picked_at_once = features.grad_fn is None or features.grad_fn.next_functions[0][0] is x.grad_fn
     return picked_at_once and max(columns) < x.shape[-1] and features.equal(x[..., columns])
+
+
+def bound_at(kernel: Kernel, x: Tensor, dtype: torch.dtype) -> tuple[Covariance, Tensor, list[int] | None]:
+    """The covariance of ``kernel(x)``, its points, and the columns of ``x`` that they are."""
+    columns = active_columns(kernel)
+    points = (x if columns is None else x[..., columns]).to(dtype, copy=True)
+    return bind(kernel, points), points, columns
+
+
+def pointwise_prior(mean: Mean, kernel: Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
+    """What ``read_prior`` finds for a ``forward`` that only calls ``mean`` and ``kernel`` on ``x``."""
+    covariance, points, columns = bound_at(kernel, x, dtype)
+    # `ConstantMean` spends most of its time on broadcasting a shape that it does not have.
+    plain = type(mean) is ConstantMean and mean.raw_constant.dim() == 0
+    return Prior(mean.constant.expand(x.shape[:-1]) if plain else mean(x), covariance, points, True, columns)
 
 
 def read_prior(

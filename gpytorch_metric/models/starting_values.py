@@ -160,7 +160,7 @@ def guesses_for(model: Any) -> list[Guess]:
         roots = [
             (kernel, _own_columns(kernel, inputs[0])) for kernel in _child_kernels(model) if len(inputs) == 1
         ]
-    guesses = []
+    guesses: list[Guess] = []
     for index, (kernel, points) in enumerate(roots):
         guesses += _kernel_guesses(kernel, _sample(points), variance / len(roots), _NEXT_TERM**index)
 

@@ -23,11 +23,11 @@ def unit_vectors(x: Tensor, name: str, remedy: str) -> Tensor:
     # The order of a sum follows the memory layout, and equal points must stay equal.
     x = x.contiguous()
     lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    errors = (lengths.detach() - 1).abs()
-    if errors.numel() and not errors.max().item() <= TOLERANCE:
+    shortest, longest = map(float, lengths.detach().aminmax()) if lengths.numel() else (1, 1)
+    if not 1 - TOLERANCE <= shortest <= longest <= 1 + TOLERANCE:
         require_finite(x, name, row_dims=1)
         require_rows(
-            errors.squeeze(-1) <= TOLERANCE,
+            ((lengths >= 1 - TOLERANCE) & (lengths <= 1 + TOLERANCE)).squeeze(-1),
             name,
             lambda index: f"has length {lengths[index].item():.6g}, but must be a unit vector. {remedy}",
         )

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[NEEDS_CUDA, pytest.mark.cuda])])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=[torch.float64, torch.float32], ids=["float64", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def data_folder():
+    """The folder of reference data sets, which are not part of the repository."""
+    folder = os.environ.get("GPYTORCH_METRIC_DATA")
+    if not folder:
+        pytest.skip("set GPYTORCH_METRIC_DATA to the folder of reference data sets")
+    return Path(folder)
