@@ -1,8 +1,13 @@
-"""Checks on the numbers that define a space."""
+"""Checks on the numbers that define a space, and on the arguments of its converters."""
 
 import math
 from numbers import Integral, Real
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, require_finite
 
 
 def require_count(space: object, name: str, smallest: int = 1) -> None:
@@ -16,6 +21,19 @@ def require_count(space: object, name: str, smallest: int = 1) -> None:
 
 def require_length(space: object, name: str) -> None:
     """Refuse an attribute that is not a positive, finite number."""
-    value: Any = getattr(space, name)
+    require_positive(space, name, getattr(space, name))
+
+
+def require_positive(space: object, name: str, value: Any) -> None:
+    """Refuse a value that is not a positive, finite number."""
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{type(space).__name__} needs a positive, finite number as {name}, not {value!r}.")
+
+
+def finite_rows(values: Any, name: str, width: int) -> Tensor:
+    """A converter's argument as finite rows of ``width`` numbers."""
+    values = torch.atleast_2d(as_floats(values, name))
+    if values.shape[-1] != width:
+        raise ValueError(f"{name} must have shape (..., {width}), not {tuple(values.shape)}.")
+    require_finite(values, name, row_dims=1)
+    return values

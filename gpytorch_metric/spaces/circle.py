@@ -12,6 +12,12 @@ from .arguments import require_length
 from .euclidean import Manifold
 
 
+def signed_arc(x: Tensor, y: Tensor, period: float) -> Tensor:
+    """``x - y``, wound to within half a period of zero."""
+    gap = x - y
+    return gap.sub((gap.detach() / period).round_(), alpha=period)
+
+
 @dataclass(frozen=True)
 class Circle(Manifold):
     """One number per point, in any winding. The distance is the shorter arc, in the period's units."""
@@ -41,8 +47,7 @@ class Circle(Manifold):
         return torch.fmod(x.double(), self.period).to(x.dtype)
 
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        gap = x[..., 0] - y[..., 0]
-        return gap.sub((gap.detach() / self.period).round(), alpha=self.period).abs()
+        return signed_arc(x[..., 0], y[..., 0], self.period).abs()
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         radius = self.period / (2 * math.pi)

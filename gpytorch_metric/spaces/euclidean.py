@@ -77,7 +77,7 @@ class Manifold(BuiltinSpace):
         """:meth:`embed` for the results of :meth:`prepare`."""
 
     def embed(self, x: Any) -> Tensor:
-        return self.chordal.embed(x)
+        return Chordal(self).embed(x)
 
     @property
     def chordal(self) -> Space:

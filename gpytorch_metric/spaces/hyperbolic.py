@@ -1,0 +1,134 @@
+"""Space of constant negative curvature, in which trees and hierarchies embed well."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, require_finite, require_rows
+from ..linalg.norms import masked_power
+from ..validity import Validity
+from .arguments import finite_rows, require_count, require_length
+from .base import Space
+from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .sphere import TOLERANCE
+
+
+def _lift(spatial: Tensor) -> Tensor:
+    """The points of the hyperboloid above spatial coordinates."""
+    return torch.cat(((1 + spatial.square().sum(-1, keepdim=True)).sqrt(), spatial), -1)
+
+
+def _squared_half_sinh(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+    """``sinh(d / 2)^2 = sinh((r - s) / 2)^2 + sinh(r) sinh(s) |u - v|^2 / 4``, in which nothing cancels."""
+    (x_growth, x_decay, x_spread), (y_growth, y_decay, y_spread) = pairing.columns(x[..., :3], y[..., :3])
+    radial = (x_growth - y_growth) * x_decay * y_decay
+    angular = pairing.l2(x[..., 3:], y[..., 3:]) * x_spread * y_spread
+    return torch.addcmul(radial * radial, angular, angular)
+
+
+@dataclass(frozen=True)
+class Hyperbolic(PairedSpace):
+    """Points ``(t, x)`` of the hyperboloid ``t = sqrt(1 + |x|^2)``, time first.
+
+    With ``d`` the distance at curvature -1, the distance is ``radius * d`` and the chordal distance is
+    ``radius * sqrt(2 log cosh d)``. Random points have a standard normal tangent vector at the origin,
+    divided by ``sqrt(dim)``.
+
+    :param radius: The curvature is ``-1 / radius^2``. The coordinates do not depend on it.
+    """
+
+    dim: int = 2
+    radius: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_count(self, "dim")
+        require_length(self, "radius")
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.HILBERTIAN if self.dim == 1 else Validity.NEGATIVE_TYPE
+
+    @property
+    def width(self) -> int:
+        return self.dim + 1
+
+    @property
+    def chordal(self) -> Space:
+        return ImplicitChordal(self)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """Three functions of the distance ``r`` from the origin, then the direction ``u``."""
+        self._check_width(x, "Convert points of the Poincare ball with from_poincare. ")
+        limits = torch.finfo(x.dtype)
+        spatial = x[..., 1:].contiguous()
+        # The origin has no direction. A step far below rounding gives it one, and the right gradient.
+        step = limits.tiny**0.4
+        spatial = torch.where(spatial.abs().amax(-1, keepdim=True) < step, spatial + 2 * step, spatial)
+        sinh = torch.linalg.vector_norm(spatial, dim=-1, keepdim=True)
+        cosh = (1 + sinh * sinh).sqrt()
+        self._check_times(x, cosh.detach().squeeze(-1), largest=math.sqrt(limits.max) / 4)
+        growth = sinh + sinh * sinh / (1 + cosh)  # exp(r) - 1
+        return torch.cat((growth, (2 + 2 * growth).sqrt().reciprocal(), (sinh / 2).sqrt(), spatial / sinh), -1)
+
+    def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
+        times = x[..., 0].detach()
+        near, on_sheet = times <= largest, (times / expected - 1).abs() <= TOLERANCE
+        if (near & on_sheet).all():
+            return
+        require_finite(x, "the points", row_dims=1)
+        require_rows(
+            near,
+            "the points",
+            lambda _: (
+                f"lies more than {math.acosh(largest):.0f} from the origin, where distances overflow "
+                f"{x.dtype}. Use float64, or move the origin to the middle of the data."
+            ),
+        )
+        require_rows(
+            on_sheet,
+            "the points",
+            lambda index: (
+                f"is not on the hyperboloid: its first coordinate is {times[index].item():.6g}, but must be "
+                f"sqrt(1 + |the others|^2) = {expected[index].item():.6g}. Put time first, or convert "
+                "points of the Poincare ball with from_poincare."
+            ),
+        )
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        squared = _squared_half_sinh(x, y, pairing)
+        # This is 2 asinh(sqrt(squared)); torch's asinh is several times as slow.
+        half_growth = torch.addcmul(squared, masked_power(squared, 0.5), (1 + squared).sqrt())
+        return torch.log1p(2 * half_growth) * self.radius
+
+    def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        log_cosh = torch.log1p(2 * _squared_half_sinh(x, y, pairing))
+        return masked_power(log_cosh, 0.5) * (math.sqrt(2) * self.radius)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        tangents = torch.randn(n, self.dim, **options) / math.sqrt(self.dim)
+        lengths = torch.linalg.vector_norm(tangents, dim=-1, keepdim=True)
+        return _lift(torch.nn.functional.normalize(tangents, dim=-1) * lengths.sinh())
+
+    def from_poincare(self, points: Any) -> Tensor:
+        """Points from coordinates in the open unit ball, ``(..., dim)``."""
+        points = finite_rows(points, "the points", self.dim)
+        wide = points.double().contiguous()
+        squared = wide.square().sum(-1, keepdim=True)
+        require_rows(
+            squared.squeeze(-1) < 1,
+            "the points",
+            lambda index: (
+                f"lies at {squared[index].item() ** 0.5:.9g} times the radius of the Poincare ball, but must "
+                "lie strictly inside. If rounding put it on the boundary, keep the points in float64."
+            ),
+        )
+        return (torch.cat((1 + squared, 2 * wide), -1) / (1 - squared)).to(points.dtype)
+
+    def to_poincare(self, x: Any) -> Tensor:
+        """Coordinates in the open unit ball."""
+        x = as_floats(x, "the points")
+        self.check_points(x)
+        return x[..., 1:] / (1 + x[..., :1])

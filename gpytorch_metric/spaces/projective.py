@@ -1,0 +1,71 @@
+"""Lines through the origin: axes, and directions without a sign."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..validity import CompactSupport, Validity
+from .arguments import require_count
+from .base import Space
+from .euclidean import Chordal, Manifold
+from .matrices import LARGEST_PROJECTOR, symmetric_coordinates
+from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .sphere import Sphere, unit_vectors
+
+
+def half_line_angle(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+    """Half the angle between the lines that unit vectors span."""
+    # The shorter chord is at most sqrt 2, where the arcsine is well conditioned.
+    return (torch.minimum(pairing.l2(x, y), pairing.l2(x, -y)) / 2).asin()
+
+
+@dataclass(frozen=True)
+class ProjectiveSpace(PairedSpace, Manifold):
+    """Unit vectors in ``R^(dim + 1)``, with ``x`` and ``-x`` one point.
+
+    The distance is the angle between the lines, and the chordal distance is its sine.
+    """
+
+    dim: int = 2
+
+    def __post_init__(self) -> None:
+        require_count(self, "dim")
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.NEGATIVE_TYPE if self.dim == 1 else Validity.NEITHER
+
+    @property
+    def width(self) -> int:
+        return self.dim + 1
+
+    @property
+    def embedding_width(self) -> int:
+        return math.comb(self.dim + 2, 2)
+
+    @property
+    def compact_support(self) -> CompactSupport | None:
+        return CompactSupport(self.dim, math.pi / 2) if self.dim <= 3 else None
+
+    @property
+    def chordal(self) -> Space:
+        return Chordal(self) if self.width <= LARGEST_PROJECTOR else ImplicitChordal(self)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self._check_width(x)
+        return unit_vectors(x, "the points", "Divide each row by its length.")
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return 2 * half_line_angle(x, y, pairing)
+
+    def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return pairing.l2(x, y) * pairing.l2(x, -y) / 2
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        return symmetric_coordinates(x.unsqueeze(-1) * x.unsqueeze(-2)) * math.sqrt(0.5)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return Sphere(self.dim).random(n, **options)

@@ -1,0 +1,128 @@
+"""Rotations in any dimension."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, require_rows
+from ..validity import CompactSupport, Validity
+from . import quaternions
+from .arguments import finite_rows, require_count
+from .euclidean import Manifold
+from .matrices import flat_rows, orthonormal_columns, orthonormalised
+from .pairing import PairedSpace, Pairing
+from .projective import half_line_angle
+from .sphere import half_angle, unit_vectors
+
+
+@dataclass(frozen=True)
+class SpecialOrthogonal(PairedSpace, Manifold):
+    """Rotation matrices, row-major, in rows of ``n * n`` numbers.
+
+    The distance is the angle of the rotation from one to the other; for ``n > 3``, the l2 norm of its
+    angles. The chordal distance is the Frobenius distance over ``sqrt 2``.
+    """
+
+    n: int = 3
+
+    def __post_init__(self) -> None:
+        require_count(self, "n", smallest=2)
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.NEGATIVE_TYPE if self.n == 2 else Validity.NEITHER
+
+    @property
+    def width(self) -> int:
+        return self.n**2
+
+    @property
+    def embedding_width(self) -> int:
+        return 2 if self.n == 2 else self.n**2
+
+    @property
+    def compact_support(self) -> CompactSupport | None:
+        return CompactSupport(math.comb(self.n, 2), math.pi) if self.n <= 3 else None
+
+    def to_matrix(self, x: Any) -> Tensor:
+        """The nearest rotation matrices, ``(..., n, n)``."""
+        x = as_floats(x, "the points")
+        self._check_width(x, "Convert rotations with from_matrix, from_quaternion or from_rotvec. ")
+        matrices = orthonormal_columns(
+            x, self.n, "Remove any scale or shear, and keep learned points on the manifold with to_geoopt()."
+        )
+        require_rows(
+            torch.linalg.det(matrices.detach()) > 0,
+            "the points",
+            lambda _: "is a reflection, with determinant -1, not a rotation. Negate one of its axes.",
+        )
+        return matrices
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """The cosine and sine for ``n = 2``, a unit quaternion for ``n = 3``, and else the matrix."""
+        matrices = self.to_matrix(x)
+        if self.n == 2:
+            return matrices[..., 0].contiguous()
+        return quaternions.from_rotations(matrices.flatten(-2)) if self.n == 3 else matrices.flatten(-2)
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        if self.n == 2:
+            return 2 * half_angle(x, y, pairing.l2)
+        if self.n == 3:
+            return 4 * half_line_angle(x, y, pairing)
+
+        def from_singular_values(x: Tensor, y: Tensor) -> Tensor:
+            x, y = (side.unflatten(-1, (self.n, self.n)) for side in pairing.align(x, y))
+            # Those of X -+ Y are twice the sines and cosines of the half angles, each angle twice.
+            halves = torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))
+            return torch.linalg.vector_norm(halves, dim=-1) * math.sqrt(2)
+
+        return pairing.in_tiles(from_singular_values, x, y, 4 * self.width)
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        if self.n == 2:
+            return x
+        return (quaternions.to_rotations(x) if self.n == 3 else x) * math.sqrt(0.5)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        matrices = orthonormalised(torch.randn(n, self.n, self.n, **options))
+        matrices[..., 0] *= torch.linalg.det(matrices).sign().unsqueeze(-1)
+        return matrices.flatten(-2)
+
+    def from_matrix(self, matrices: Any) -> Tensor:
+        """Points from rotation matrices, ``(..., n, n)``."""
+        return self.to_matrix(flat_rows(matrices, self.n, self.n, self)).flatten(-2)
+
+    def from_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
+        """Points from unit quaternions of either sign: ``(w, x, y, z)``, or else ``(x, y, z, w)``."""
+        self._require_size(3, "Quaternions")
+        q = finite_rows(q, "the quaternions", 4)
+        q = unit_vectors(q, "the quaternions", "Divide each by its length.")
+        return quaternions.to_rotations(quaternions.with_scalar_first(q, scalar_first))
+
+    def to_quaternion(self, x: Any, *, scalar_first: bool) -> Tensor:
+        """Unit quaternions, with a scalar part of at least zero."""
+        self._require_size(3, "Quaternions")
+        q = self.prepare(x)
+        q = torch.where(q[..., :1] < 0, -q, q)
+        return q if scalar_first else q.roll(-1, -1)
+
+    def from_rotvec(self, vectors: Any) -> Tensor:
+        """Points from rotation vectors, ``(..., 3)``: the axis times the angle in radians."""
+        self._require_size(3, "Rotation vectors")
+        vectors = finite_rows(vectors, "the rotation vectors", 3)
+        return quaternions.to_rotations(quaternions.from_rotation_vectors(vectors))
+
+    def from_angle(self, angles: Any) -> Tensor:
+        """Rotations of the plane from anticlockwise angles in radians, ``(...)``."""
+        self._require_size(2, "Single angles")
+        angles = torch.atleast_1d(as_floats(angles, "the angles")).unsqueeze(-1)
+        angles = finite_rows(angles, "the angles", 1)
+        return torch.cat((angles.cos(), -angles.sin(), angles.sin(), angles.cos()), -1)
+
+    def _require_size(self, n: int, form: str) -> None:
+        if self.n != n:
+            raise ValueError(f"{form} describe rotations in {n} dimensions, not {self.n}. Use from_matrix.")

@@ -1,0 +1,83 @@
+"""Several quantities that repeat, such as wind direction and hour of the day."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..linalg.norms import masked_power
+from ..validity import CompactSupport, Validity
+from .arguments import require_count, require_positive
+from .circle import signed_arc
+from .euclidean import Manifold
+from .pairing import PairedSpace, Pairing
+
+
+@dataclass(frozen=True)
+class Torus(PairedSpace, Manifold):
+    """``dim`` numbers per point, each in any winding. The distance is the l2 norm of the shorter arcs.
+
+    :param period: One period for all coordinates, or one for each.
+    """
+
+    dim: int = 2
+    period: float | tuple[float, ...] = 2 * math.pi
+
+    def __post_init__(self) -> None:
+        require_count(self, "dim")
+        period: Any = self.period.tolist() if hasattr(self.period, "tolist") else self.period
+        object.__setattr__(self, "period", tuple(period) if isinstance(period, Iterable) else period)
+        if len(self.periods) != self.dim:
+            raise ValueError(f"Torus({self.dim}) needs one period or {self.dim}, not {self.period!r}.")
+        for period in self.periods:
+            require_positive(self, "period", period)
+
+    @property
+    def periods(self) -> tuple[float, ...]:
+        """The period of each coordinate."""
+        return self.period if isinstance(self.period, tuple) else (self.period,) * self.dim
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.NEGATIVE_TYPE if self.dim == 1 else Validity.NEITHER
+
+    @property
+    def width(self) -> int:
+        return self.dim
+
+    @property
+    def embedding_width(self) -> int:
+        return 2 * self.dim
+
+    @property
+    def compact_support(self) -> CompactSupport:
+        return CompactSupport(self.dim, min(self.periods) / 2)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self._check_finite_rows(x)
+        wide = x.double()
+        return torch.fmod(wide, wide.new_tensor(self.periods)).to(x.dtype)
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        def squared(x: Tensor, y: Tensor) -> Tensor:
+            arcs = map(signed_arc, *pairing.columns(x, y), self.periods)
+            total = next(arcs).square()
+            for arc in arcs:
+                total = torch.addcmul(total, arc, arc)
+            return total
+
+        # Only autograd keeps the arcs.
+        depth = self.dim if x.requires_grad or y.requires_grad else 1
+        return masked_power(pairing.in_tiles(squared, x, y, depth), 0.5)
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        radii = x.new_tensor(self.periods) / (2 * math.pi)
+        angles = x / radii
+        return torch.stack((angles.cos() * radii, angles.sin() * radii), -1).flatten(-2)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        fractions = torch.rand(n, self.dim, **options)
+        return fractions * fractions.new_tensor(self.periods)
