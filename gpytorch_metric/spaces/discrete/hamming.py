@@ -1,0 +1,85 @@
+"""Words of a fixed length: graphs with too many nodes to list."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...validity import Validity
+from ..arguments import require_count
+from ..euclidean import Manifold
+from .indexed import require_indices
+
+
+@dataclass(frozen=True)
+class HammingGraph(Manifold):
+    """Rows of ``dim`` symbols, each from 0 to ``symbols - 1``. The distance counts the places that differ.
+
+    ``chordal`` is its square root.
+    """
+
+    dim: int
+    symbols: int
+
+    def __post_init__(self) -> None:
+        require_count(self, "dim")
+        require_count(self, "symbols", smallest=2)
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.HILBERTIAN if self.dim == 1 else Validity.NEGATIVE_TYPE
+
+    @property
+    def width(self) -> int:
+        return self.dim
+
+    @property
+    def embedding_width(self) -> int:
+        return self.dim if self.symbols == 2 else self.dim * self.symbols
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self._check_width(x)
+        require_indices(x, self.symbols, "the points", "a symbol")
+        return x.detach()
+
+    def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x != y).sum(-1).to(x.dtype)
+
+    def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cdist(x, y, p=0)
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        if self.symbols == 2:
+            return x
+        one_hot = x.unsqueeze(-1) == torch.arange(self.symbols, device=x.device)
+        return one_hot.flatten(-2).to(x.dtype) * math.sqrt(0.5)
+
+    def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        return torch.randint(self.symbols, (n, self.dim), **options).to(dtype or torch.get_default_dtype())
+
+    def from_strings(self, words: Iterable[Sequence[Any]], *, alphabet: Sequence[Any]) -> Tensor:
+        """Points from strings, or other sequences, over ``alphabet``: ``"ACGT"``, for example."""
+        codes = {symbol: code for code, symbol in enumerate(alphabet)}
+        if not len(codes) == len(alphabet) == self.symbols:
+            raise ValueError(
+                f"{self!r} needs an alphabet of {self.symbols} different symbols, not {alphabet!r}."
+            )
+        rows = []
+        for row, word in enumerate([words] if isinstance(words, str) else words):
+            if len(word) != self.dim or not codes.keys() >= set(word):
+                raise ValueError(
+                    f"Row {row} of the words is {word!r}, but must be {self.dim} symbols from {alphabet!r}. "
+                    "For words of any length, use MetricSpace.from_objects."
+                )
+            rows.append([codes[symbol] for symbol in word])
+        return torch.tensor(rows, dtype=torch.float64).reshape(-1, self.dim)
+
+
+@dataclass(frozen=True)
+class Hypercube(HammingGraph):
+    """Rows of ``dim`` zeros and ones: the Hamming graph on two symbols."""
+
+    symbols: int = field(default=2, init=False, repr=False)

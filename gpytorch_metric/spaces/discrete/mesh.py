@@ -1,0 +1,127 @@
+"""The vertices of a triangle mesh, with distances along its surface."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...inputs import require_finite, require_rows
+from ...validity import Validity
+from ..euclidean import Manifold
+from .adjacency import symmetric_matrix
+from .indexed import TabulatedSpace, host_floats, require_indices
+from .unfolding import sides, straight_lines
+
+# Exact searches from every vertex take about a second at this size.
+_EXACT_DENSE_LIMIT = 500
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Mesh(TabulatedSpace, Manifold):
+    """The vertices of a triangle mesh, by index. The distance is that along the surface.
+
+    Between separate pieces it is infinite. ``chordal`` is the straight-line distance in space.
+
+    :param vertices: Coordinates, ``(V, 3)`` or ``(V, 2)``.
+    :param faces: Three vertex indices for each triangle, ``(F, 3)``.
+    :param exact: Use libigl's exact geodesics, which are far slower. By default a path is made of straight
+        pieces that each cross a few triangles; that is a true metric, and never shorter than the exact one.
+    """
+
+    vertices: Tensor
+    faces: Tensor
+    exact: bool
+
+    def __init__(self, vertices: Any, faces: Any, *, exact: bool = False) -> None:
+        vertices, faces = host_floats(vertices, "vertices"), host_floats(faces, "faces")
+        if vertices.dim() != 2 or vertices.shape[1] not in (2, 3):
+            raise ValueError(f"vertices must have shape (V, 3) or (V, 2), not {tuple(vertices.shape)}.")
+        if faces.dim() != 2 or faces.shape[1] != 3 or not len(faces):
+            raise ValueError(
+                f"faces must have shape (F, 3), not {tuple(faces.shape)}. Split other polygons into triangles."
+            )
+        require_finite(vertices, "vertices", row_dims=1)
+        require_indices(faces, len(vertices), "faces", "a vertex index")
+        faces = faces.long()
+        require_rows(
+            (faces != faces.roll(1, 1)).all(1),
+            "faces",
+            lambda row: f"names a vertex twice: {faces[row].tolist()}. Drop that face.",
+        )
+        self._define(vertices=vertices.contiguous(), faces=faces.contiguous(), exact=bool(exact))
+        if exact:
+            self._require_surface()
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return len(self.vertices)
+
+    @property
+    def embedding_width(self) -> int:
+        return self.vertices.shape[1]
+
+    @cached_property
+    def validity(self) -> Validity:  # type: ignore[override]
+        """Exact for up to 2,500 vertices. A larger mesh is refuted on a sample, or unknown."""
+        return self._classified()
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        return self.vertices.to(x)[x[..., 0].long()]
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.size <= _EXACT_DENSE_LIMIT if self.exact else super()._is_dense
+
+    @cached_property
+    def _in_space(self) -> np.ndarray:
+        return np.pad(self.vertices.numpy(), ((0, 0), (0, 3 - self.embedding_width)))
+
+    @cached_property
+    def _lines(self) -> Any:
+        pairs, lengths = straight_lines(self._in_space, self.faces.numpy())
+        # A sparse matrix would drop the edge between two vertices at one place.
+        return symmetric_matrix(pairs, lengths.clip(np.finfo(np.float64).tiny), self.size)
+
+    def _search(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        from scipy.sparse.csgraph import dijkstra
+
+        distances = dijkstra(self._lines, indices=sources)[:, targets]
+        if self.exact:
+            for source, row in zip(sources, distances, strict=True):
+                # libigl fails on vertices that it cannot reach.
+                reached = np.isfinite(row) & (targets != source)
+                if reached.any():
+                    row[reached] = np.minimum(row[reached], self._exact_search(source, targets[reached]))
+        return distances
+
+    def _exact_search(self, source: int, targets: np.ndarray) -> np.ndarray:
+        try:
+            import igl
+        except ImportError as error:
+            raise ImportError("Mesh(exact=True) needs libigl: pip install libigl.") from error
+
+        # libigl's tolerances are absolute.
+        extent = np.ptp(self._in_space, axis=0).max()
+        vertices, faces = self._in_space / extent, self.faces.numpy()
+        return igl.exact_geodesic(vertices, faces, VS=np.array([source]), VT=targets) * extent
+
+    def _require_surface(self) -> None:
+        """libigl checks none of this, and can crash without it."""
+        faces = self.faces.numpy()
+        a, b, c = self._in_space[faces.T]
+        longest = np.max([((p - q) ** 2).sum(1) for p, q in ((a, b), (b, c), (c, a))], 0)
+        has_area = np.linalg.norm(np.cross(b - a, c - a), axis=1) > 1e-5 * longest
+        remedy = "Repair the mesh, or leave out exact=True."
+        require_rows(torch.from_numpy(has_area), "faces", lambda _: f"has next to no area. {remedy}")
+        _, edge, uses = np.unique(np.sort(sides(faces)), axis=0, return_inverse=True, return_counts=True)
+        require_rows(
+            torch.from_numpy((uses[edge].reshape(-1, 3) <= 2).all(1)),
+            "faces",
+            lambda _: f"has an edge that more than two faces share. {remedy}",
+        )
+
+    def __repr__(self) -> str:
+        return f"Mesh(<{self.size:,} vertices, {len(self.faces):,} faces>)"
