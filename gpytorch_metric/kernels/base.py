@@ -19,10 +19,11 @@ from ..linalg.batches import broadcast
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
 
 
-class SpaceKernel(gpytorch.kernels.Kernel):
-    """A kernel with a lengthscale, whose values come from :meth:`covariance`."""
+class CovarianceKernel(gpytorch.kernels.Kernel):
+    """A kernel whose values come from :meth:`covariance`."""
 
-    has_lengthscale = True
+    #: The precision that ``forward`` computes in before it rounds, if not that of the points.
+    working_dtype: torch.dtype | None = None
 
     def __init__(self, **options: Any) -> None:
         # GPyTorch swallows keywords that it does not know, misspelt ones included.
@@ -39,35 +40,21 @@ class SpaceKernel(gpytorch.kernels.Kernel):
         """The covariance function at the current hyperparameters."""
         raise NotImplementedError
 
-    def distances(self, points: Tensor) -> Tensor:
-        """Distances between points in the lengthscale's units, from which a fit takes its starting value."""
-        return self.space.pairwise(points, points)
+    def why_definite(self) -> str | None:
+        """The theorem that makes the kernel positive definite at every reachable value, if one does."""
+        return None
+
+    def _any_parameter(self) -> Tensor:
+        return next(self.parameters(), torch.empty(0))
 
     def as_covariance(self, dtype: torch.dtype) -> Covariance | None:
         """:meth:`covariance`, unless a subclass computes something else in its ``forward``."""
-        return self.covariance(dtype) if type(self).forward is SpaceKernel.forward else None
+        return self.covariance(dtype) if type(self).forward is CovarianceKernel.forward else None
 
     @property
     def is_stationary(self) -> bool:
         """False: GPyTorch takes it to mean a function of ``x - y``, with Toeplitz structure on grids."""
         return False
-
-    @property
-    def lengthscale(self) -> Tensor:
-        """The lengthscale, in the units of the space's distance."""
-        return self.raw_lengthscale_constraint.transform(self.raw_lengthscale)
-
-    @lengthscale.setter
-    def lengthscale(self, value: Any) -> None:
-        # GPyTorch would pass a Python number through float32.
-        constraint = self.raw_lengthscale_constraint
-        value = as_floats(value, "lengthscale", self.raw_lengthscale.device).double()
-        raw = constraint.inverse_transform(value)
-        if not (raw.isfinite().all() and (value > 0).all()):
-            raise ValueError(
-                f"The lengthscale must be positive and strictly within {constraint}, but is {value.tolist()}."
-            )
-        self.initialize(raw_lengthscale=raw.to(self.raw_lengthscale))
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
@@ -78,19 +65,22 @@ class SpaceKernel(gpytorch.kernels.Kernel):
                     "The coordinates of a point are not a batch here. Leave out last_dim_is_batch."
                 )
             dtype = torch.promote_types(x1.dtype, x2.dtype)
-            dtype = dtype if dtype.is_floating_point else self.raw_lengthscale.dtype
-            covariance = self.covariance(dtype)
-            x = covariance.prepare(x1.to(dtype))
-            y = x if x2 is x1 else covariance.prepare(x2.to(dtype))
-            return covariance.along(x, y) if diag else covariance.matrix(x, y)
+            dtype = dtype if dtype.is_floating_point else self._any_parameter().dtype
+            working = self.working_dtype or dtype
+            covariance = self.covariance(working)
+            x = covariance.prepare(x1.to(working))
+            y = x if x2 is x1 else covariance.prepare(x2.to(working))
+            return (covariance.along(x, y) if diag else covariance.matrix(x, y)).to(dtype)
         except BaseException:
             restore_active_dims()
             raise
 
     def __call__(self, x1: Any, x2: Any = None, diag: bool = False, **options: Any) -> Any:
-        device = self.raw_lengthscale.device
         sides = [
-            x if isinstance(x, Tensor) or x is None else as_floats(x, "the points", device) for x in (x1, x2)
+            x
+            if isinstance(x, Tensor) or x is None
+            else as_floats(x, "the points", self._any_parameter().device)
+            for x in (x1, x2)
         ]
         if diag and self.batch_shape:
             # GPyTorch takes an n x n result for a whole matrix, even where the batch has size n.
@@ -105,13 +95,13 @@ class SpaceKernel(gpytorch.kernels.Kernel):
     def prediction_strategy(self, *arguments: Any, **named: Any) -> Any:
         return prediction_strategy(*arguments, **named)
 
-    def __getitem__(self, index: Any) -> SpaceKernel:
-        return self._keeping_active_dims(lambda: super(SpaceKernel, self).__getitem__(index))
+    def __getitem__(self, index: Any) -> CovarianceKernel:
+        return self._keeping_active_dims(lambda: super(CovarianceKernel, self).__getitem__(index))
 
-    def expand_batch(self, *sizes: Any) -> SpaceKernel:
-        return self._keeping_active_dims(lambda: super(SpaceKernel, self).expand_batch(*sizes))
+    def expand_batch(self, *sizes: Any) -> CovarianceKernel:
+        return self._keeping_active_dims(lambda: super(CovarianceKernel, self).expand_batch(*sizes))
 
-    def _keeping_active_dims(self, rebatch: Callable[[], SpaceKernel]) -> SpaceKernel:
+    def _keeping_active_dims(self, rebatch: Callable[[], CovarianceKernel]) -> CovarianceKernel:
         """GPyTorch indexes and expands every buffer, although this one has no batch dimensions."""
         active_dims: Tensor | None = self.active_dims  # type: ignore[has-type]
         self.active_dims = None
@@ -121,3 +111,41 @@ class SpaceKernel(gpytorch.kernels.Kernel):
             self.active_dims = active_dims
         kernel.active_dims = active_dims
         return kernel
+
+
+class SpaceKernel(CovarianceKernel):
+    """A kernel on a ``space``, with a lengthscale."""
+
+    has_lengthscale = True
+
+    def distances(self, points: Tensor) -> Tensor:
+        """Distances between points in the lengthscale's units, from which a fit takes its starting value."""
+        return self.space.pairwise(points, points)
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """The lengthscale, in the units of the space's distance."""
+        return self.raw_lengthscale_constraint.transform(self.raw_lengthscale)
+
+    @lengthscale.setter
+    def lengthscale(self, value: Any) -> None:
+        self._set_positive("lengthscale", value)
+
+    def _set_positive(self, name: str, value: Any) -> None:
+        # GPyTorch would pass a Python number through float32.
+        parameter, constraint = getattr(self, f"raw_{name}"), getattr(self, f"raw_{name}_constraint")
+        value = as_floats(value, name, parameter.device).double()
+        raw = constraint.inverse_transform(value)
+        if not (raw.isfinite().all() and (value > 0).all()):
+            raise ValueError(
+                f"The {name} must be positive and strictly within {constraint}, but is {value.tolist()}."
+            )
+        self.initialize(**{f"raw_{name}": raw.to(parameter)})
+
+    def _any_parameter(self) -> Tensor:
+        return self.raw_lengthscale
+
+    def _allow_ard_on_embedding(self, width: int | None) -> None:
+        # GPyTorch would compare the count with the width of the points, not that of their embedding.
+        if self.ard_num_dims != width:  # type: ignore[has-type]
+            self.ard_num_dims = None

@@ -64,6 +64,12 @@ class AnisotropicCovariance(MetricCovariance):
         return self.profile(self.space.prepared_distance(*self._stretched(x, y)))
 
 
+def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> MetricCovariance:
+    """The covariance with one lengthscale, or with one for each coordinate."""
+    kind = MetricCovariance if lengthscale.shape[-1] == 1 else AnisotropicCovariance
+    return kind(space, profile, lengthscale)
+
+
 class MetricKernel(SpaceKernel):
     """``k(x, y) = profile(space.distance(x, y) / lengthscale)``, with unit variance.
 
@@ -79,8 +85,7 @@ class MetricKernel(SpaceKernel):
         self, space: Space, profile: Profile, *, allow_indefinite: bool = False, **options: Any
     ) -> None:
         space = as_space(space)
-        if not isinstance(profile, Profile):
-            raise TypeError(f"Expected a profile such as gpytorch_metric.Matern(1.5), but got {profile!r}.")
+        rules.require_profile(profile)
         if not allow_indefinite:
             rules.require_valid(space, profile)
         _check_anisotropy(space, options.get("ard_num_dims"))
@@ -92,9 +97,7 @@ class MetricKernel(SpaceKernel):
         super().__init__(**options)
         self.allow_indefinite = allow_indefinite
         self.space, self.profile = space, profile
-        if self.ard_num_dims not in (None, space.width):  # type: ignore[has-type]
-            # GPyTorch would compare it with the width of the points, not that of their embedding.
-            self.ard_num_dims = None
+        self._allow_ard_on_embedding(space.width)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("space", "profile") and hasattr(self, name):
@@ -114,9 +117,10 @@ class MetricKernel(SpaceKernel):
         return isinstance(self.space, Euclidean)
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
-        lengthscale = self.lengthscale.to(dtype)
-        kind = MetricCovariance if lengthscale.shape[-1] == 1 else AnisotropicCovariance
-        return kind(self.space, self.profile, lengthscale)
+        return metric_covariance(self.space, self.profile, self.lengthscale.to(dtype))
+
+    def why_definite(self) -> str | None:
+        return rules.theorem(self.space, self.profile, self.raw_lengthscale_constraint)
 
     def extra_repr(self) -> str:
         return f"{self.space!r}, {self.profile!r}"

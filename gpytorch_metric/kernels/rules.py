@@ -13,6 +13,12 @@ from ..validity import InvalidKernelError, Validity
 _BOUND_ROUNDING = 2e-7
 
 
+def require_profile(profile: object) -> None:
+    """Refuse anything but a profile."""
+    if not isinstance(profile, Profile):
+        raise TypeError(f"Expected a profile such as gpytorch_metric.Matern(1.5), but got {profile!r}.")
+
+
 def is_valid(space: Space, profile: Profile) -> bool:
     """Whether a theorem covers the pair; for a compact profile, within the space's largest support."""
     if isinstance(profile, CompactProfile):
@@ -79,9 +85,25 @@ def bounded_constraint(largest: float) -> Interval:
     return Interval(0.0, largest * (1 - _BOUND_ROUNDING))
 
 
+def _reach(constraint: Interval) -> float:
+    return torch.max(constraint.upper_bound).item() if constraint.enforced else math.inf
+
+
+def theorem(space: Space, profile: Profile, constraint: Interval) -> str | None:
+    """Why the pair is positive definite at every lengthscale within ``constraint``, if it is."""
+    largest = largest_lengthscale(space, profile)
+    if not is_valid(space, profile) or _reach(constraint) > largest * (1 + _BOUND_ROUNDING):
+        return None
+    if isinstance(profile, CompactProfile):
+        bound = "every radius" if largest == math.inf else f"radii up to {largest:g}"
+        return f"{space!r} admits {profile!r} with a support of {bound}"
+    kind = "Hilbertian" if space.validity == Validity.HILBERTIAN else "of negative type"
+    return f"the metric of {space!r} is {kind}, so by Schoenberg's theorem it admits {profile!r}"
+
+
 def require_within(constraint: Interval, largest: float) -> None:
     """Refuse a constraint that lets training carry the lengthscale past ``largest``."""
-    upper = torch.max(constraint.upper_bound).item() if constraint.enforced else math.inf
+    upper = _reach(constraint)
     if upper > largest * (1 + _BOUND_ROUNDING):
         raise InvalidKernelError(
             f"This compactly supported kernel is positive definite only for lengthscales up to {largest:g}, "

@@ -1,0 +1,179 @@
+"""Prove that a kernel is positive definite, or refute it with a witness."""
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..inputs import as_floats, require_finite
+from . import rules
+from .metric import MetricKernel
+from .theorems import guarantees, parts_with_columns
+from .witnesses import Subject, Trial
+
+Lengthscale = float | tuple[float, ...] | None
+
+_SCANNED_POINTS, _MOST_POINTS = 256, 2000
+
+
+@dataclass(frozen=True, eq=False)
+class DefinitenessReport:
+    """What ``check_positive_definite`` found. Print it for an explanation.
+
+    A lengthscale here is a number, a tuple in the order of ``kernel.modules()`` if the kernel has several,
+    or ``None`` if it has none.
+    """
+
+    #: ``"guaranteed"`` by a theorem, ``"refuted"`` by a witness, or ``"unknown"``.
+    status: Literal["guaranteed", "refuted", "unknown"]
+    reason: str
+    #: The witness: at this ``lengthscale``, the Gram matrix of these ``points`` has this ``min_eigenvalue``.
+    points: Tensor | None = field(default=None, repr=False)
+    lengthscale: Lengthscale = None
+    min_eigenvalue: float | None = None
+    #: The lengthscales at which the tested points showed no fault, and those at which they did.
+    passed: tuple[Lengthscale, ...] = ()
+    failed: tuple[Lengthscale, ...] = ()
+    #: Valid kernels that are close to this one.
+    alternatives: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{self.status.capitalize()}: {self.reason}."]
+        for title, values in (("Passed, which proves nothing,", self.passed), ("Failed", self.failed)):
+            if values and values != (None,):
+                lines.append(f"{title} at lengthscales {', '.join(map(_text, values))}.")
+        if self.alternatives:
+            lines += ["Valid alternatives:", *(f"- {kernel}" for kernel in self.alternatives)]
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            'A report has three outcomes. Compare its status, as in report.status == "guaranteed".'
+        )
+
+
+def _text(lengthscale: Lengthscale) -> str:
+    if isinstance(lengthscale, tuple):
+        return f"({', '.join(map(_text, lengthscale))})"
+    return f"{lengthscale:.3g}"
+
+
+def _values(trial: Trial) -> tuple[float, ...]:
+    return tuple(value for tensor in trial.lengthscales for value in tensor.flatten().tolist())
+
+
+def _lengthscale(values: tuple[float, ...]) -> Lengthscale:
+    return values[0] if len(values) == 1 else values or None
+
+
+def _alternatives(kernel: Kernel) -> tuple[str, ...]:
+    found = [
+        alternative
+        for part, _ in parts_with_columns(kernel)
+        if isinstance(part, MetricKernel) and part.why_definite() is None
+        for alternative in rules.alternatives(part.space, part.profile)
+    ]
+    general = "ExtrinsicKernel(embedding, Matern(1.5)), with any embedding of the points in coordinates"
+    return tuple(dict.fromkeys([*found, general]))
+
+
+def _rests_on_a_declaration(kernel: Kernel) -> bool:
+    """Whether a theorem's premise is the word of the user's own space or profile."""
+    parts = (part for part, _ in parts_with_columns(kernel) if isinstance(part, MetricKernel))
+    return any(part.covariance(torch.float64).opaque for part in parts)
+
+
+def _some(points: Tensor, count: int, subject: Subject) -> Tensor:
+    chosen = torch.randperm(len(points), generator=subject.generator, device="cpu")[:count]
+    return points[chosen.sort().values.to(points.device)]
+
+
+def _search(subject: Subject, given: Tensor | None, optimise: bool) -> list[Trial]:
+    """Trials on ever more demanding point sets, up to the first set that refutes the kernel."""
+    own_lengthscales, precision, trials = subject.lengthscales(), subject.precision, list[Trial]()
+    start = None
+    for points in (given, subject.random_points(_SCANNED_POINTS)):
+        if points is None:
+            continue
+        subject.precision = precision if points is given else torch.finfo(torch.float64).eps
+        subject.set_lengthscales(own_lengthscales)
+        start = _some(points, _SCANNED_POINTS, subject)
+        found = [subject.trial(_some(points, _MOST_POINTS, subject)), *subject.scan(start)]
+        trials += [trial for trial in found if trial is not None]
+        if any(trial.refutes for trial in trials):
+            return trials
+    return trials + (subject.optimised(start) if optimise and start is not None else [])
+
+
+def _as_points(points: Any, subject: Subject) -> Tensor:
+    points = as_floats(points, "points", subject.device).detach()
+    points = points.unsqueeze(-1) if points.dim() == 1 else points
+    if points.dim() < 2 or points.numel() == 0:
+        raise ValueError(f"points must hold at least one row, but has shape {tuple(points.shape)}.")
+    require_finite(points, "points", row_dims=1)
+    subject.precision, subject.device = torch.finfo(points.dtype).eps, points.device
+    return points.flatten(0, -2).double()
+
+
+@torch.no_grad()
+def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessReport:
+    """Find out whether ``kernel`` is positive definite at every lengthscale that training can reach.
+
+    A theorem decides first. Failing that, the check looks for a Gram matrix, in float64 and without noise,
+    with an eigenvalue further below zero than rounding explains: at many lengthscales, on ``points``, on
+    random points of the kernel's space, and on points that it moves along the manifold. The class that a
+    user's own space declares is tested too. The kernel and the global random state are left as they are.
+
+    :param kernel: Any GPyTorch kernel.
+    :param points: Points ``(n, D)`` to test; needed where the kernel has no space with random points.
+    """
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"Expected a kernel such as MetricKernel(space, profile), but got {kernel!r}.")
+    theorems = guarantees(kernel)
+    proof = "; ".join(dict.fromkeys(theorems or ()))
+    if theorems and not _rests_on_a_declaration(kernel):
+        return DefinitenessReport("guaranteed", proof)
+
+    subject = Subject(kernel)
+    trials = _search(subject, None if points is None else _as_points(points, subject), optimise=not theorems)
+    refuting = [trial for trial in trials if trial.refutes]
+    failures = set(map(_values, refuting))
+    failed, passed = (
+        tuple(map(_lengthscale, sorted(values)))
+        for values in (failures, set(map(_values, trials)) - failures)
+    )
+    if theorems and not refuting:
+        return DefinitenessReport(
+            "guaranteed", f"{proof}. That rests on the class that you declared", passed=passed
+        )
+    if not refuting:
+        outcome = "the search found no witness" if trials else "there are no points to test, so pass some"
+        reason = f"no theorem covers this kernel, and {outcome}"
+        return DefinitenessReport("unknown", reason, passed=passed, alternatives=_alternatives(kernel))
+
+    witness = subject.fewer_points(min(refuting, key=lambda trial: trial.eigenvalue))
+    lengthscale = _lengthscale(_values(witness))
+    fault = (
+        f"has the eigenvalue {witness.eigenvalue:.3g}"
+        if -witness.eigenvalue > witness.rounding
+        else f"differs from its transpose by {witness.asymmetry:.3g}"
+    )
+    reason = (
+        ("" if lengthscale is None else f"at lengthscale {_text(lengthscale)}, ")
+        + f"the Gram matrix of {len(witness.points)} points {fault}, where rounding explains "
+        + f"{witness.rounding:.0e}"
+        + (". The class that the space or the profile declares is wrong" if theorems else "")
+    )
+    return DefinitenessReport(
+        "refuted",
+        reason,
+        witness.points,
+        lengthscale,
+        witness.eigenvalue,
+        passed,
+        failed,
+        _alternatives(kernel),
+    )

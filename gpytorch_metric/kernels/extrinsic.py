@@ -1,0 +1,144 @@
+"""Kernels of the Euclidean distance after an embedding that the user gives, or that is learned."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..inference.covariances import Covariance
+from ..inference.module_copies import snapshot
+from ..linalg.norms import pairwise_l2, rowwise_l2
+from ..profiles import Profile
+from ..spaces import Euclidean, Space, as_space
+from ..validity import CompactSupport, InvalidKernelError, Validity
+from . import rules
+from .base import SpaceKernel
+from .metric import metric_covariance
+
+
+class Embedding(Space, nn.Module):
+    """The points of ``domain``, with the distance between their images under ``function``."""
+
+    validity = Validity.HILBERTIAN
+
+    def __init__(self, function: Callable[[Tensor], Tensor], domain: Space | None, dim: int | None) -> None:
+        nn.Module.__init__(self)
+        self.function, self.domain, self.dim = function, domain, dim
+
+    @property
+    def compact_support(self) -> CompactSupport | None:
+        return None if self.dim is None else Euclidean(self.dim).compact_support
+
+    def frozen(self, dtype: torch.dtype) -> tuple["Embedding", list[Tensor]]:
+        """A copy, and its tensors, in which neither dropout nor batch statistics make a point's image vary."""
+        copy, tensors = snapshot(self, dtype)
+        return copy.eval(), tensors
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        """The images of checked points that have this module's dtype."""
+        rows = x.flatten(0, -2)
+        images = self.function(rows)
+        if images.dim() != 2 or len(images) != len(rows) or self.dim not in (None, images.shape[1]):
+            raise ValueError(
+                f"The embedding must turn points of shape {tuple(rows.shape)} into coordinates of shape "
+                f"({len(rows)}, {self.dim or 'E'}), but gave {tuple(images.shape)}."
+            )
+        return images.to(x.dtype).reshape(*x.shape[:-1], images.shape[1])
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.frozen(x.dtype)[0].coordinates(self.prepare(torch.atleast_2d(x)))
+
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return rowwise_l2(self.embed(x), self.embed(y))
+
+    def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        return pairwise_l2(self.embed(x), self.embed(y))
+
+    def check_points(self, x: Tensor) -> None:
+        (super() if self.domain is None else self.domain).check_points(x)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return (super() if self.domain is None else self.domain).random(n, **options)
+
+    def __repr__(self) -> str:
+        return f"the embedding {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+
+class ExtrinsicCovariance(Covariance):
+    """A covariance on Euclidean space, of embedded points. ``prepare`` may not use the embedding's weights."""
+
+    opaque = True
+
+    def __init__(self, embedding: Embedding, profile: Profile, lengthscale: Tensor) -> None:
+        self.embedding, weights = embedding.frozen(lengthscale.dtype)
+        self.flat = metric_covariance(Euclidean(lengthscale.shape[-1]), profile, lengthscale)
+        self.parameters = [*self.flat.parameters, *weights]
+        self.definition = ("extrinsic", self.flat.definition)
+        self.batch_shape = self.flat.batch_shape
+
+    def prepare(self, points: Tensor) -> Tensor:
+        return self.embedding.prepare(points)
+
+    def _images(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        images = self.embedding.coordinates(x)
+        return images, images if y is x else self.embedding.coordinates(y)
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.flat.between(*self._images(x, y))
+
+    def along(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.flat.along(*self._images(x, y))
+
+    def matrix(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.flat.matrix(*self._images(x, y))
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.flat.variance(self.embedding.coordinates(x)) if self.flat.opaque else x.new_ones(1)
+
+
+class ExtrinsicKernel(SpaceKernel):
+    """``k(x, y) = profile(|embedding(x) - embedding(y)| / lengthscale)``, valid for any embedding.
+
+    :param embedding: A function or a ``torch.nn.Module`` from points ``(N, D)`` to coordinates ``(N, E)``.
+        A module is trained with the kernel, and always runs in evaluation mode.
+    :param profile: The correlation as a function of scaled distance.
+    :param domain: The space of the points, to check them against.
+    :param dim: ``E``. Compactly supported profiles need it.
+    :param options: As for ``MetricKernel``; ``ard_num_dims=E`` scales each coordinate on its own.
+    """
+
+    def __init__(
+        self,
+        embedding: Callable[[Tensor], Tensor],
+        profile: Profile,
+        *,
+        domain: Any = None,
+        dim: int | None = None,
+        **options: Any,
+    ) -> None:
+        if not callable(embedding):
+            raise TypeError(f"Expected a function or a torch.nn.Module as the embedding, not {embedding!r}.")
+        rules.require_profile(profile)
+        if (count := options.get("ard_num_dims")) not in (None, 1):
+            if dim not in (None, count):
+                raise ValueError(f"ard_num_dims must be dim, which is {dim}, not {count}.")
+            dim = count
+        space = Embedding(embedding, None if domain is None else as_space(domain), dim)
+        if not rules.is_valid(space, profile):
+            raise InvalidKernelError(
+                f"{profile!r} is not known to be positive definite in {dim or 'any number of'} dimensions. "
+                "Use Matern, or give a compactly supported profile dim= and a max_dimension of at least that."
+            )
+        super().__init__(**options)
+        self.space, self.profile = space, profile
+        self._allow_ard_on_embedding(None)
+
+    def covariance(self, dtype: torch.dtype) -> Covariance:
+        return ExtrinsicCovariance(self.space, self.profile, self.lengthscale.to(dtype))
+
+    def why_definite(self) -> str | None:
+        return rules.theorem(self.space, self.profile, self.raw_lengthscale_constraint)
+
+    def extra_repr(self) -> str:
+        return repr(self.profile)

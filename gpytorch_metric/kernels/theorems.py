@@ -1,0 +1,81 @@
+"""The parts of any GPyTorch kernel, and whether theorems make the whole positive definite."""
+
+from collections.abc import Iterator
+
+from gpytorch import kernels
+from torch import nn
+
+from ..inference.binding import active_columns
+from .base import CovarianceKernel
+from .invariant import InvariantKernel
+
+_CLOSED_UNDER = (kernels.ScaleKernel, kernels.AdditiveKernel, kernels.ProductKernel, InvariantKernel)
+_VALID_ON_COORDINATES = (
+    kernels.ConstantKernel,
+    kernels.LinearKernel,
+    kernels.MaternKernel,
+    kernels.PeriodicKernel,
+    kernels.PolynomialKernel,
+    kernels.RBFKernel,
+    kernels.RQKernel,
+)
+_METHODS_THAT_DECIDE_VALUES = ("__call__", "forward", "covar_dist", "covariance")
+
+
+def child_kernels(module: nn.Module) -> Iterator[kernels.Kernel]:
+    """The kernels that ``module`` holds, directly or in lists."""
+    for child in module.children():
+        if isinstance(child, kernels.Kernel):
+            yield child
+        else:
+            yield from child_kernels(child)
+
+
+def parts_with_columns(
+    kernel: kernels.Kernel, columns: list[int] | None = None
+) -> Iterator[tuple[kernels.Kernel, list[int] | None]]:
+    """The kernel and all kernels within it, each with the columns of the whole's points that it is given."""
+    own = active_columns(kernel)
+    if own is not None:
+        columns = own if columns is None else [columns[index] for index in own]
+    yield from _selected(kernel, columns)
+
+
+def _selected(
+    kernel: kernels.Kernel, columns: list[int] | None
+) -> Iterator[tuple[kernels.Kernel, list[int] | None]]:
+    yield kernel, columns
+    # A ScaleKernel selects its base's columns itself.
+    descend = _selected if isinstance(kernel, kernels.ScaleKernel) else parts_with_columns
+    for child in child_kernels(kernel):
+        yield from descend(child, columns)
+
+
+def _is_altered(kernel: kernels.Kernel) -> bool:
+    """Whether the user has replaced a method that decides the values, on the object or in a subclass."""
+    libraries = ("gpytorch.", "gpytorch_metric.", "torch.")
+    owners = [kernel, *(kind for kind in type(kernel).__mro__ if not kind.__module__.startswith(libraries))]
+    return any(name in vars(owner) for owner in owners for name in _METHODS_THAT_DECIDE_VALUES)
+
+
+def _can_turn_negative(kernel: kernels.Kernel) -> bool:
+    constraints = [part for part in kernel.children() if hasattr(part, "lower_bound")]
+    return any(not part.enforced or (part.lower_bound < 0).any() for part in constraints)
+
+
+def guarantees(kernel: kernels.Kernel) -> list[str] | None:
+    """The theorem for each basic kernel within ``kernel``, or ``None`` unless theorems cover the whole."""
+    kind = type(kernel)
+    if _is_altered(kernel):
+        return None
+    if kind in _CLOSED_UNDER:
+        found = [guarantees(child) for child in child_kernels(kernel)]
+        if _can_turn_negative(kernel) or None in found:
+            return None
+        return [reason for reasons in found for reason in reasons or ()]
+    if isinstance(kernel, CovarianceKernel):
+        reason = kernel.why_definite()
+        return None if reason is None else [reason]
+    if kind in _VALID_ON_COORDINATES and not _can_turn_negative(kernel):
+        return [f"GPyTorch's {kind.__name__} is valid on any coordinates"]
+    return None
