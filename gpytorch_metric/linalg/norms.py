@@ -5,13 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .sizes import spans, tile_entries
+
+# A matrix product pays from this many coordinates, points on each side, and multiplications.
+_PRODUCT_WIDTH, _PRODUCT_SIDE, _PRODUCT_WORK = 32, 4, 2**19
+# A squared distance is kept if at most seven of its bits have cancelled.
+_LEAST_REMAINDER = 2**-7
+# Past this share, recomputing pairs one by one is slower than recomputing all.
+_MOST_CLOSE_PAIRS = 0.1
+
 
 class PairwiseDistance(torch.autograd.Function):
-    """Distances from differences: ``|x|^2 + |y|^2 - 2 x.y`` loses half the digits between close points."""
+    """Distances that stay accurate between close points, where ``|x|^2 + |y|^2 - 2 x.y`` cancels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
-        distances = _from_differences(x, y)
+        distances = _distances(x, y)
         ctx.save_for_backward(x, y, distances)
         return distances
 
@@ -34,11 +43,39 @@ def _from_differences(x: Tensor, y: Tensor) -> Tensor:
     return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
 
 
+def _from_products(x: Tensor, y: Tensor) -> Tensor:
+    """Distances from a float64 matrix product, and from differences for the pairs in which that cancels."""
+    origin = x.mean(-2, keepdim=True, dtype=torch.float64)
+    rows, columns = x - origin, y - origin
+    lengths = [torch.linalg.vector_norm(side, dim=-1, keepdim=True).square_() for side in (rows, columns)]
+    sums = lengths[0] + lengths[1].mT
+    squares = (rows.mul_(-2) @ columns.mT).add_(sums)
+    # The comparison is false after an overflow too.
+    close = (squares > sums.mul_(_LEAST_REMAINDER)).logical_not_().nonzero()
+    if len(close) > _MOST_CLOSE_PAIRS * squares.numel():
+        return _from_differences(x, y)
+    distances = squares.sqrt_().to(x.dtype)
+    x, y = (side.expand(*distances.shape[:-2], -1, -1) for side in (x, y))
+    for part in spans(0, len(close), tile_entries(x.device) // x.shape[-1]):
+        *batch, row, column = close[part].unbind(-1)
+        distances[*batch, row, column] = rowwise_l2(x[*batch, row], y[*batch, column])
+    return distances
+
+
+def _distances(x: Tensor, y: Tensor) -> Tensor:
+    # Finding the close pairs would make a GPU wait for its host in every tile.
+    if x.shape[-1] >= _PRODUCT_WIDTH and x.is_cpu:
+        rows, columns = x.shape[-2], y.shape[-2]
+        if min(rows, columns) >= _PRODUCT_SIDE and rows * columns * x.shape[-1] >= _PRODUCT_WORK:
+            return _from_products(x, y)
+    return _from_differences(x, y)
+
+
 def pairwise_l2(x: Tensor, y: Tensor) -> Tensor:
     """Distances between all rows of ``x``, ``(..., N, D)``, and of ``y``, ``(..., M, D)``."""
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return PairwiseDistance.apply(x, y)
-    return _from_differences(x, y)
+    return _distances(x, y)
 
 
 def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:
@@ -48,5 +85,7 @@ def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:
 
 def masked_power(values: Tensor, power: float) -> Tensor:
     """``values ** power`` for values of at least zero, with gradient zero at zero."""
+    if not values.requires_grad and power > 0:
+        return values.relu().pow(power)
     zero = values <= 0
     return values.masked_fill(zero, 1).pow(power).masked_fill(zero, 0)

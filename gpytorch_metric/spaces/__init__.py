@@ -6,21 +6,33 @@ from .circle import Circle
 from .custom import *  # noqa: F403
 from .discrete import *  # noqa: F403
 from .euclidean import Euclidean
+from .frames import Grassmann, Stiefel
 from .functional import *  # noqa: F403
 from .hyperbolic import Hyperbolic
+from .poses import SpecialEuclidean
 from .projective import ProjectiveSpace
 from .rotations import SpecialOrthogonal
+from .simplex import Simplex
+from .spd import SPD, BuresWassersteinSPD, LogCholeskySPD, LogEuclideanSPD
 from .sphere import Sphere
 from .torus import Torus
 
 __all__ = [
+    "SPD",
+    "BuresWassersteinSPD",
     "Circle",
     "Euclidean",
+    "Grassmann",
     "Hyperbolic",
+    "LogCholeskySPD",
+    "LogEuclideanSPD",
     "ProjectiveSpace",
+    "Simplex",
     "Space",
+    "SpecialEuclidean",
     "SpecialOrthogonal",
     "Sphere",
+    "Stiefel",
     "Torus",
     "as_space",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,6 +75,12 @@ class Space(ABC):
         """``n`` random points, uniform where the space has a uniform distribution."""
         raise NotImplementedError(f"{self!r} has no random points.")
 
+    def to_geoopt(self) -> Any:
+        """A geoopt manifold of the same flat rows, for ``geoopt.ManifoldParameter``."""
+        from .to_geoopt import to_geoopt
+
+        return to_geoopt(self)
+
     def prepare(self, x: Tensor) -> Tensor:
         """Check points and do the work that each needs only once, however many pairs it is part of."""
         self.check_points(x)
@@ -140,8 +147,18 @@ class BuiltinSpace(Space):
         return self
 
 
-def as_space(manifold: Any) -> Space:
-    """The space that a kernel's first argument stands for."""
+def as_space(manifold: Any, shape: int | Sequence[int] | None = None) -> Space:
+    """The space that a kernel's first argument stands for.
+
+    :param manifold: A space, a geoopt manifold, or any other object with a broadcasting ``dist(x, y)``.
+    :param shape: The shape of one point, for a manifold that does not know it.
+    """
     if isinstance(manifold, Space):
         return manifold
-    raise TypeError(f"Expected a space such as gpytorch_metric.Sphere(2), but got {manifold!r}.")
+    if isinstance(manifold, (type, Tensor)) or not callable(getattr(manifold, "dist", None)):
+        raise TypeError(
+            f"Expected a space such as gpytorch_metric.Sphere(2), or a geoopt manifold, but got {manifold!r}."
+        )
+    from .from_geoopt import from_geoopt
+
+    return from_geoopt(manifold, shape)

@@ -16,7 +16,7 @@ from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .sphere import TOLERANCE
 
 
-def _lift(spatial: Tensor) -> Tensor:
+def lift(spatial: Tensor) -> Tensor:
     """The points of the hyperboloid above spatial coordinates."""
     return torch.cat(((1 + spatial.square().sum(-1, keepdim=True)).sqrt(), spatial), -1)
 
@@ -71,7 +71,9 @@ class Hyperbolic(PairedSpace):
         cosh = (1 + sinh * sinh).sqrt()
         self._check_times(x, cosh.detach().squeeze(-1), largest=math.sqrt(limits.max) / 4)
         growth = sinh + sinh * sinh / (1 + cosh)  # exp(r) - 1
-        return torch.cat((growth, (2 + 2 * growth).sqrt().reciprocal(), (sinh / 2).sqrt(), spatial / sinh), -1)
+        return torch.cat(
+            (growth, (2 + 2 * growth).sqrt().reciprocal(), (sinh / 2).sqrt(), spatial / sinh), -1
+        )
 
     def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
         times = x[..., 0].detach()
@@ -110,7 +112,7 @@ class Hyperbolic(PairedSpace):
     def random(self, n: int, **options: Any) -> Tensor:
         tangents = torch.randn(n, self.dim, **options) / math.sqrt(self.dim)
         lengths = torch.linalg.vector_norm(tangents, dim=-1, keepdim=True)
-        return _lift(torch.nn.functional.normalize(tangents, dim=-1) * lengths.sinh())
+        return lift(torch.nn.functional.normalize(tangents, dim=-1) * lengths.sinh())
 
     def from_poincare(self, points: Any) -> Tensor:
         """Points from coordinates in the open unit ball, ``(..., dim)``."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..linalg.norms import pairwise_l2, rowwise_l2
 from ..linalg.recompute import tiled_pairs
 from ..validity import Validity
-from .base import BuiltinSpace
+from .base import BuiltinSpace, Space
 
 # A tile holds this many numbers for each pair before it is cut up further.
 _DEPTH_OF_A_TILE = 8
@@ -20,6 +20,10 @@ class Pairing:
     """Pairs each row of ``x`` with the matching row of ``y``."""
 
     l2 = staticmethod(rowwise_l2)
+
+    def distance(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
+        """The distance within each pair of prepared points of another space."""
+        return space.prepared_distance(x, y)
 
     def align(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the rows that broadcast to one row for each pair."""
@@ -41,6 +45,9 @@ class AllPairs(Pairing):
     """Pairs each row of ``x`` with every row of ``y``."""
 
     l2 = staticmethod(pairwise_l2)
+
+    def distance(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
+        return space.prepared_pairwise(x, y)
 
     def align(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return x.unsqueeze(-2), y.unsqueeze(-3)

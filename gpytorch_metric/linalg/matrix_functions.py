@@ -1,0 +1,51 @@
+"""Functions of positive definite matrices, with gradients that stay finite at repeated eigenvalues."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class SpectralFunction(torch.autograd.Function):
+    """Apply a function to the eigenvalues. The gradient comes from its divided differences.
+
+    ``function`` and ``slope`` take the square roots of the eigenvalues, ``slope`` the smaller one first.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        matrices: Tensor,
+        factors: Tensor,
+        function: Callable[[Tensor], Tensor],
+        slope: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        # The factor has the root of the condition number, so small eigenvalues stay accurate and positive.
+        axes, roots, _ = torch.linalg.svd(factors)
+        ctx.save_for_backward(axes, roots)
+        ctx.slope = slope
+        return (axes * function(roots).unsqueeze(-2)) @ axes.mT
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        axes, roots = ctx.saved_tensors
+        rows, columns = roots.unsqueeze(-1), roots.unsqueeze(-2)
+        slopes = ctx.slope(torch.minimum(rows, columns), torch.maximum(rows, columns))
+        return axes @ (slopes * (axes.mT @ gradient @ axes)) @ axes.mT, None, None, None
+
+
+def _log_slope(low: Tensor, high: Tensor) -> Tensor:
+    excess = (high - low) / low
+    return torch.where(excess > 0, excess.log1p() / excess, 1) * 2 / (low * (low + high))
+
+
+def symmetric_log(matrices: Tensor, factors: Tensor) -> Tensor:
+    """The logarithms of positive definite matrices, given their Cholesky factors too."""
+    return SpectralFunction.apply(matrices, factors.detach(), lambda roots: 2 * roots.log(), _log_slope)
+
+
+def symmetric_root(matrices: Tensor, factors: Tensor) -> Tensor:
+    """The symmetric square roots of positive definite matrices, given their Cholesky factors too."""
+    return SpectralFunction.apply(matrices, factors.detach(), lambda roots: roots, lambda a, b: 1 / (a + b))

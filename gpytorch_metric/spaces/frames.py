@@ -1,0 +1,160 @@
+"""Orthonormal frames, and the subspaces that they span."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, require_finite, require_rows
+from ..linalg.norms import masked_power
+from ..validity import CompactSupport, Validity
+from .arguments import require_count
+from .base import BuiltinSpace, Space
+from .euclidean import Chordal, EmbeddedSpace, Manifold
+from .matrices import (
+    FROM_MATRIX,
+    LARGEST_PROJECTOR,
+    flat_rows,
+    orthonormal_columns,
+    orthonormalised,
+    symmetric_coordinates,
+)
+from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .projective import ProjectiveSpace
+
+
+@dataclass(frozen=True)
+class Frames(BuiltinSpace):
+    """A space whose points are ``n x k`` matrices with orthonormal columns, row-major."""
+
+    n: int
+    k: int
+
+    def __post_init__(self) -> None:
+        require_count(self, "k")
+        require_count(self, "n", smallest=self.k)
+
+    @property
+    def width(self) -> int:
+        return self.n * self.k
+
+    def to_matrix(self, x: Any) -> Tensor:
+        """The nearest matrices with orthonormal columns, ``(..., n, k)``."""
+        x = as_floats(x, "the points")
+        self._check_width(x, FROM_MATRIX)
+        remedy = "Orthonormalise them, as Grassmann's from_matrix does; rows are read as row-major matrices."
+        return orthonormal_columns(x, self.k, remedy)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return self.to_matrix(x).flatten(-2)
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        return orthonormalised(torch.randn(n, self.n, self.k, **options)).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Stiefel(Frames, EmbeddedSpace):
+    """``k`` orthonormal vectors in ``R^n``, with the Frobenius distance: the geodesic has no closed form."""
+
+    @property
+    def embedding_width(self) -> int:
+        return self.width
+
+    def from_matrix(self, matrices: Any) -> Tensor:
+        """Points from matrices with orthonormal columns, ``(..., n, k)``."""
+        return self.prepare(flat_rows(matrices, self.n, self.k, self))
+
+
+def _sines(residuals: Tensor) -> Tensor:
+    """The singular values of ``n x k`` matrices in descending order, accurate as squares."""
+    if residuals.shape[-1] != 2:
+        return torch.linalg.svdvals(residuals)
+    first, second = residuals.unbind(-1)
+    a, b, c = (first * first).sum(-1), (first * second).sum(-1), (second * second).sum(-1)
+    gap = masked_power((a - c) ** 2 + 4 * b * b, 0.5)
+    return masked_power(torch.stack((a + c + gap, a + c - gap), -1) / 2, 0.5)
+
+
+def _cosines(overlaps: Tensor) -> Tensor:
+    """The singular values of ``k x k`` matrices in ascending order."""
+    if overlaps.shape[-1] != 2:
+        return torch.linalg.svdvals(overlaps).flip(-1)
+    a, b, c, d = overlaps.flatten(-2).unbind(-1)
+    turn = masked_power((a + d) ** 2 + (b - c) ** 2, 0.5)
+    mirror = masked_power((a - d) ** 2 + (b + c) ** 2, 0.5)
+    return torch.stack(((turn - mirror).abs(), turn + mirror), -1) / 2
+
+
+@dataclass(frozen=True)
+class Grassmann(Frames, PairedSpace, Manifold):
+    """``k``-dimensional subspaces of ``R^n``, each given by any of its orthonormal bases.
+
+    The distance is the l2 norm of the principal angles, and the chordal distance that of their sines.
+    """
+
+    def __post_init__(self) -> None:
+        require_count(self, "k")
+        require_count(self, "n", smallest=self.k + 1)
+
+    @property
+    def _lines(self) -> ProjectiveSpace:
+        return ProjectiveSpace(self.n - 1)
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.NEGATIVE_TYPE if self.n == 2 else Validity.NEITHER
+
+    @property
+    def embedding_width(self) -> int:
+        return self._lines.embedding_width
+
+    @property
+    def compact_support(self) -> CompactSupport | None:
+        return self._lines.compact_support if self.k in (1, self.n - 1) else None
+
+    @property
+    def chordal(self) -> Space:
+        return Chordal(self) if self.n <= LARGEST_PROJECTOR else ImplicitChordal(self)
+
+    def _decompose(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
+        """``X'Y``, and the part of ``Y`` outside the span of ``X``, which is exactly zero at ``Y = X``."""
+        x, y = (side.unflatten(-1, (self.n, self.k)) for side in pairing.align(x, y))
+        step = y - x
+        inside = x.mT @ step
+        return inside + torch.eye(self.k, dtype=x.dtype, device=x.device), step - x @ inside
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        if self.k == 1:
+            return self._lines.measure(x, y, pairing)
+
+        def angles(x: Tensor, y: Tensor) -> Tensor:
+            overlaps, residuals = self._decompose(x, y, pairing)
+            return torch.linalg.vector_norm(torch.atan2(_sines(residuals), _cosines(overlaps)), dim=-1)
+
+        return pairing.in_tiles(angles, x, y, 4 * self.width)
+
+    def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        if self.k == 1:
+            return self._lines.measure_chord(x, y, pairing)
+        return pairing.in_tiles(
+            lambda x, y: torch.linalg.matrix_norm(self._decompose(x, y, pairing)[1]), x, y, 4 * self.width
+        )
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        bases = x.unflatten(-1, (self.n, self.k))
+        return symmetric_coordinates(bases @ bases.mT) * math.sqrt(0.5)
+
+    def from_matrix(self, matrices: Any) -> Tensor:
+        """Points from any matrices, ``(..., n, k)``, whose independent columns span the subspaces."""
+        rows = flat_rows(matrices, self.n, self.k, self)
+        require_finite(rows, "the matrices", row_dims=1)
+        matrices = rows.unflatten(-1, (self.n, self.k))
+        columns = torch.nn.functional.normalize(matrices.detach(), dim=-2, eps=torch.finfo(rows.dtype).tiny)
+        require_rows(
+            torch.linalg.matrix_rank(columns) == self.k,
+            "the matrices",
+            lambda _: f"has dependent columns, which span fewer than {self.k} dimensions. Use a smaller k.",
+        )
+        return orthonormalised(matrices).flatten(-2)

@@ -1,0 +1,166 @@
+"""Symmetric positive definite matrices, such as covariances and diffusion tensors, with four metrics."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_floats, require_rows
+from ..linalg.matrix_functions import symmetric_log, symmetric_root
+from ..validity import Validity
+from . import affine_invariant
+from .arguments import require_count
+from .base import BuiltinSpace, Space
+from .euclidean import EmbeddedSpace, Manifold
+from .matrices import FROM_MATRIX, below_diagonal, flat_rows, symmetric_coordinates
+from .pairing import PairedSpace, Pairing
+from .sphere import TOLERANCE
+
+
+@dataclass(frozen=True)
+class PositiveMatrices(BuiltinSpace):
+    """A space whose points are symmetric positive definite matrices, in rows of ``n * n`` numbers."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        require_count(self, "n")
+
+    @property
+    def width(self) -> int:
+        return self.n**2
+
+    @property
+    def embedding_width(self) -> int:
+        return math.comb(self.n + 1, 2)
+
+    def _factorise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Checked points as symmetric matrices, and their Cholesky factors, both in float64."""
+        self._check_width(x, FROM_MATRIX)
+        self._check_finite_rows(x)
+        given = x.double().contiguous().unflatten(-1, (self.n, self.n))
+        # Each entry is compared with its own row and column, so that variables may have any units.
+        spreads = given.detach().diagonal(dim1=-2, dim2=-1).abs().sqrt()
+        skew = (given - given.mT).detach().abs()
+        require_rows(
+            (skew <= TOLERANCE * spreads.unsqueeze(-1) * spreads.unsqueeze(-2)).flatten(-2).all(-1),
+            "the points",
+            lambda index: (
+                f"is not symmetric: it differs from its transpose by {skew[index].max().item():.3g}. "
+                "Pass whole matrices, not triangles or Cholesky factors."
+            ),
+        )
+        matrices = (given + given.mT) / 2
+        factors, failures = torch.linalg.cholesky_ex(matrices)
+        require_rows(
+            failures == 0,
+            "the points",
+            lambda index: (
+                "is not positive definite: its smallest eigenvalue is "
+                f"{torch.linalg.eigvalsh(matrices[index])[0].item():.3g}. If it is a singular covariance, "
+                "add a small multiple of the identity."
+            ),
+        )
+        return matrices, factors
+
+    def random(self, n: int, **options: Any) -> Tensor:
+        """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one."""
+        noise = torch.randn(n, self.n, self.n, **options)
+        logs, axes = torch.linalg.eigh((noise + noise.mT) / math.sqrt(2 * self.n + 2))
+        matrices = (axes * logs.exp().unsqueeze(-2)) @ axes.mT
+        return ((matrices + matrices.mT) / 2).flatten(-2)
+
+    def from_matrix(self, matrices: Any) -> Tensor:
+        """Points from matrices, ``(..., n, n)``."""
+        rows = flat_rows(matrices, self.n, self.n, self)
+        return self.to_matrix(rows).flatten(-2)
+
+    def to_matrix(self, x: Any) -> Tensor:
+        """Symmetric matrices, ``(..., n, n)``."""
+        x = as_floats(x, "the points")
+        return self._factorise(x)[0].to(x.dtype)
+
+
+@dataclass(frozen=True)
+class LogEuclideanSPD(PositiveMatrices, EmbeddedSpace):
+    """Positive definite matrices with the distance ``|log A - log B|``, in the Frobenius norm."""
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return symmetric_coordinates(symmetric_log(*self._factorise(x))).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class LogCholeskySPD(PositiveMatrices, EmbeddedSpace):
+    """Positive definite matrices with the l2 distance between Cholesky factors, whose diagonal is logged."""
+
+    def prepare(self, x: Tensor) -> Tensor:
+        factors = self._factorise(x)[1]
+        return torch.cat((factors.diagonal(dim1=-2, dim2=-1).log(), below_diagonal(factors)), -1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class SPD(PositiveMatrices, PairedSpace):
+    """Positive definite matrices with the affine-invariant distance ``|log(A^-1/2 B A^-1/2)|``.
+
+    The chordal form is :class:`LogEuclideanSPD`.
+    """
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.HILBERTIAN if self.n == 1 else Validity.NEITHER
+
+    @property
+    def chordal(self) -> Space:
+        return LogEuclideanSPD(self.n)
+
+    def embed(self, x: Any) -> Tensor:
+        return self.chordal.embed(x)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return affine_invariant.prepare(self._factorise(x)[1]).to(x.dtype)
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return affine_invariant.measure(x, y, pairing)
+
+
+def _nearest_orthogonal(matrices: Tensor) -> Tensor:
+    """The polar factors of matrices with a positive determinant."""
+    if matrices.shape[-1] != 2:
+        left, _, right = torch.linalg.svd(matrices)
+        return left @ right
+    a, b, c, d = matrices.flatten(-2).unbind(-1)
+    cosine, sine = a + d, c - b
+    turns = torch.stack((cosine, -sine, sine, cosine), -1) / torch.hypot(cosine, sine).unsqueeze(-1)
+    return turns.unflatten(-1, (2, 2))
+
+
+@dataclass(frozen=True)
+class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
+    """Positive definite matrices with the Wasserstein-2 distance between Gaussians of those covariances.
+
+    The chordal distance is ``|A^1/2 - B^1/2|``, which is the same where the matrices commute.
+    """
+
+    @property
+    def validity(self) -> Validity:  # type: ignore[override]
+        return Validity.HILBERTIAN if self.n == 1 else Validity.NEITHER
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return symmetric_root(*self._factorise(x)).flatten(-2).to(x.dtype)
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        def procrustes(x: Tensor, y: Tensor) -> Tensor:
+            """The least ``|X - Y Q|`` over orthogonal ``Q``. The usual traces cancel between close points."""
+            x, y = pairing.align(x, y)
+            same = (x == y).all(-1)
+            first, second = (side.double().unflatten(-1, (self.n, self.n)) for side in (x, y))
+            # At a minimum the gradient does not depend on how Q moves, and an SVD's would not be finite.
+            turn = _nearest_orthogonal(second.detach() @ first.detach())
+            return torch.linalg.matrix_norm(first - second @ turn).masked_fill(same, 0).to(x.dtype)
+
+        return pairing.in_tiles(procrustes, x, y, 8 * self.width)
+
+    def embed_prepared(self, x: Tensor) -> Tensor:
+        return symmetric_coordinates(x.unflatten(-1, (self.n, self.n)))
