@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from .starting_values import Guess, spread
 
-# How far, as a factor, a scale may move from the data's: down for noise, and either way for the rest.
-# The first keeps noise-free data factorable, when more of it arrives too.
-_NOISE_RANGE, _SCALE_RANGE = 1e-7, 1e-8
+# How far, as a factor either way, a scale may move from the data's.
+_SCALE_RANGE = 1e-10
 _LOGIT_RANGE = 30.0
 
 
@@ -40,9 +39,8 @@ class LogCoordinate(Coordinate):
         excess = constraint.transform(self.origin) - self.bound
         natural = excess if guess is None else guess.value.expand_as(excess)
         self.origin = excess.maximum(self.bound.abs() * 1e-3).maximum(natural * 1e-100)
-        lowest = _NOISE_RANGE if guess is not None and guess.name == "raw_noise" else _SCALE_RANGE
         # Closer to the bound than its rounding, the raw parameter would be infinite.
-        smallest = (natural * lowest).maximum(self.bound.abs() * 1e-6)
+        smallest = (natural * _SCALE_RANGE).maximum(self.bound.abs() * 1e-6)
         self.lower = (smallest / self.origin).log().clamp_max(0)
         self.upper = (natural / _SCALE_RANGE / self.origin).log().clamp_min(0)
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gpytorch
@@ -24,6 +24,10 @@ _LENGTHSCALE_TRIALS = (1.0, 0.3, 0.1, 0.03, 0.01)
 _GRADIENT_TOLERANCE = 1e-5
 # The largest one that counts as converged when rounding, not the tolerance, has ended the search.
 _STALLED_TOLERANCE = 1e-2
+# The least learned noise as a share of the prior variance, and in roundings of the solve. Above it, more
+# data can always be added, duplicates included.
+_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS = 1e-9, 2e3
+_GPYTORCH_NOISE_FLOOR = 1e-4
 _PROGRESS_DELAY_SECONDS = 2.0
 
 
@@ -48,14 +52,19 @@ class FitResult:
 class _Objective:
     """The negative log-likelihood per point, shifted so that it does not depend on the units of y."""
 
-    def __init__(self, model: gpytorch.models.ExactGP, bar: tqdm) -> None:
+    def __init__(self, model: gpytorch.models.ExactGP, guesses: list[Guess], bar: tqdm) -> None:
         self.model, self.bar = model, bar
+        self.noises = [
+            guess for guess in guesses if guess.name == "raw_noise" and guess.parameter.requires_grad
+        ]
+        rounding = torch.finfo(getattr(model, "solve_dtype", torch.float64)).eps
+        self.least_noise = max(_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS * rounding)
         self.mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
         # Targets in float64 keep the loss of a float32 model from being rounded.
         self.targets = model.train_targets.detach().double()
         self.offset = spread(self.targets.flatten()).log().item()
         self.evaluations = self.failures = 0
-        self.count = 0
+        self.log_likelihood = math.nan
 
     def __call__(self) -> Tensor:
         self.evaluations += 1
@@ -65,13 +74,20 @@ class _Objective:
             prior = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
         targets = self.targets if isinstance(prior, ExactNormal) else self.model.train_targets
         per_batch = self.mll(prior, targets, *inputs)
-        self.count = per_batch.numel() * prior.event_shape.numel()
         loss = -per_batch.mean() - self.offset
         if not loss.isfinite():
             raise NanError("The log-likelihood is not finite. Check the hyperparameters and their priors.")
-        self.bar.set_postfix(log_likelihood=f"{self.log_likelihood(loss.item()):.7g}", refresh=False)
+        self.log_likelihood = per_batch.sum().item() * prior.event_shape.numel()
+        self.bar.set_postfix(log_likelihood=f"{self.log_likelihood:.7g}", refresh=False)
         self.bar.update()
-        return loss
+        return loss + self._barrier(prior)
+
+    def _barrier(self, prior: gpytorch.distributions.MultivariateNormal) -> Tensor | float:
+        """Zero, until noise-free data drives a learned noise towards the rounding of the prior variance."""
+        if len(self.noises) != 1 or not isinstance(prior, ExactNormal):
+            return 0.0
+        least = self.least_noise * prior.variance.double().mean(-1, keepdim=True)
+        return (least / self.noises[0].module.noise).clamp_min(1).log().square().mean()
 
     def or_infinity(self, compute: Callable[[], float]) -> float:
         """The result of ``compute``, or infinity where the covariance cannot be factored."""
@@ -80,9 +96,6 @@ class _Objective:
         except (NotPSDError, NanError):
             self.failures += 1
             return math.inf
-
-    def log_likelihood(self, loss: float) -> float:
-        return -(loss + self.offset) * self.count
 
 
 @torch.no_grad()
@@ -110,10 +123,11 @@ def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: i
 
     lower, upper = coordinates.bounds()
     best_loss, best_position, best_gradient = math.inf, np.zeros_like(lower), np.zeros_like(lower)
+    likelihood = math.nan
     gradient = best_gradient
 
     def evaluate(position: np.ndarray) -> float:
-        nonlocal best_loss, best_position, best_gradient, gradient
+        nonlocal best_loss, best_position, best_gradient, gradient, likelihood
         coordinates.move_to(position)
         loss = objective()
         gradient = coordinates.gradient(loss)
@@ -121,6 +135,7 @@ def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: i
             raise NanError("The gradient of the log-likelihood is not finite. Check the kernel and the mean.")
         if loss.item() < best_loss:
             best_loss, best_position, best_gradient = loss.item(), position.copy(), gradient
+            likelihood = objective.log_likelihood
         return loss.item()
 
     def loss_and_gradient(position: np.ndarray) -> tuple[float, np.ndarray]:
@@ -156,18 +171,31 @@ def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: i
             f"stalled with a gradient of {slope:.2g} per point; the likelihood may rise towards a covariance "
             "that cannot be factored, so try a rougher kernel or a larger fixed noise"
         )
-    likelihood = objective.log_likelihood(best_loss)
     return FitResult(converged, likelihood, result.nit, objective.evaluations, objective.failures, message)
 
 
 def _fit(model: gpytorch.models.ExactGP, bar: tqdm, max_iterations: int) -> FitResult:
-    objective = _Objective(model, bar)
     guesses = guesses_for(model)
+    objective = _Objective(model, guesses, bar)
     _choose_start(guesses, objective)
     coordinates = Coordinates(model, guesses)
-    if coordinates.parts:
-        return _minimize(coordinates, objective, max_iterations)
-    return FitResult(True, objective.log_likelihood(objective().item()), 0, 1, 0, "nothing to fit")
+    if not coordinates.parts:
+        objective()
+        return FitResult(True, objective.log_likelihood, 0, 1, 0, "nothing to fit")
+    result = _minimize(coordinates, objective, max_iterations)
+    if any(map(_held_by_default_floor, objective.noises)):
+        message = (
+            f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large for data in these "
+            "units; build the likelihood with noise_constraint=gpytorch.constraints.Positive(), or use MetricGP"
+        )
+        return replace(result, converged=False, message=message)
+    return result
+
+
+def _held_by_default_floor(noise: Guess) -> bool:
+    floor = noise.module.raw_noise_constraint.lower_bound.max().item()
+    is_default = math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6)
+    return is_default and bool(((noise.module.noise < 1.1 * floor) & (noise.value < 10 * floor)).any())
 
 
 def fit(model: Any, *, max_iterations: int = 200, progress: bool = True) -> FitResult:

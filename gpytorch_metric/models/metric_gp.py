@@ -75,14 +75,19 @@ class MetricGP(ExactGP):
                 return pointwise_prior(self.mean_module, self.covar_module, inputs[0], self.solve_dtype)
         return super()._prior(inputs, options)
 
+    def _float_tensors(self) -> list[Tensor]:
+        tensors = (*self.parameters(), *self.buffers(), *(self.train_inputs or ()))
+        return [tensor for tensor in tensors if tensor.is_floating_point()]
+
     def _append(self, inputs: Inputs, targets: Tensor, noise: Tensor | None, options: dict[str, Any]) -> None:
         if self.train_inputs is None or self.train_inputs[0].shape[-2] == 0:
             # The first data decides the float type, as in the constructor. A copy tries it out first,
             # because a cast cannot be taken back.
             x, targets = as_matching_floats(x=inputs[0], y=targets)
             inputs = (x,)
-            ExactGP._append(independent_copy(self).to(x.device, x.dtype), inputs, targets, noise, options)
-            self.to(x.device, x.dtype)
+            if any(tensor.dtype != x.dtype or tensor.device != x.device for tensor in self._float_tensors()):
+                ExactGP._append(independent_copy(self).to(x.device, x.dtype), inputs, targets, noise, options)
+                self.to(x.device, x.dtype)
         super()._append(inputs, targets, noise, options)
 
     @torch.no_grad()

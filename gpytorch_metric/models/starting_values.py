@@ -142,13 +142,30 @@ def _sample(points: Tensor) -> Tensor:
     return rows[:: -(-len(rows) // _SAMPLE_SIZE)]
 
 
+def _flatten_linear_means(model: nn.Module, targets: Tensor, mean: Tensor) -> bool:
+    """A linear mean starts at random, in no units. Where a constant fits better, start from that."""
+    linear = [
+        module
+        for module in model.modules()
+        if isinstance(module, means.LinearMean) and all(p.requires_grad for p in module.parameters())
+    ]
+    if not linear or (targets - mean).square().mean() < targets.var(correction=0):
+        return False
+    for module in linear:
+        module.weights.zero_()
+        if module.bias is not None:
+            module.bias.copy_(targets.mean() / len(linear))
+    return True
+
+
 @torch.no_grad()
 def guesses_for(model: Any) -> list[Guess]:
     """A guess for each hyperparameter whose meaning is known, whether or not the user has set it."""
-    inputs = model.train_inputs
+    inputs, targets = model.train_inputs, model.train_targets.double()
     with gpytorch.settings.lazily_evaluate_kernels(True):
         prior = model.forward(*inputs)
-    targets = model.train_targets.double()
+        if _flatten_linear_means(model, targets, prior.mean):
+            prior = model.forward(*inputs)
     residual = (targets - prior.mean).flatten(-len(prior.event_shape))
     variance = spread(residual).square()
 
