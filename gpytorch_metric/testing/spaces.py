@@ -43,8 +43,8 @@ class _Checks:
         self.matrix = space.pairwise(x, x).detach()
         _require(
             self.matrix.shape == (len(x), len(x)),
-            f"pairwise gave shape {tuple(self.matrix.shape)} for {len(x)} points. distance must broadcast, and "
-            "reduce only the last dimension.",
+            f"pairwise gave shape {tuple(self.matrix.shape)} for {len(x)} points. distance must broadcast, "
+            "and reduce only the last dimension.",
         )
         if self.matrix.isnan().any():
             raise AssertionError(f"The distance between points {_worst(self.matrix.isnan().int())} is NaN.")
@@ -56,7 +56,9 @@ class _Checks:
             found.shape == expected.shape, f"{what}: shape {tuple(found.shape)}, not {tuple(expected.shape)}."
         )
         found = found.detach().to(expected)
-        error = (found - expected).abs().where(found != expected, 0).nan_to_num(math.inf)
+        # Kernels see an infinite distance as a huge one, which keeps their gradients finite.
+        apart = expected.isinf() & (found > self.scale / _STEP)
+        error = (found - expected).abs().where(~apart, 0).nan_to_num(math.inf)
         if (error > max(tolerance, self.tolerance) * self.scale).any():
             at = _worst(error)
             raise AssertionError(f"{what}: {found[at]:.9g} at {at}, not {expected[at]:.9g}.")
@@ -103,7 +105,7 @@ class _Checks:
             found = classify(d.numpy(), self.tolerance)
             _require(found >= declared, f"It declares {declared.name}, but these points are {found.name}.")
         if (support := self.space.compact_support) is not None:
-            for share in (1, 0.3):
+            for share in (1, 0.3, 0.1, 0.03):
                 radius = share * min(support.largest, 10 * self.scale)
                 lowest = torch.linalg.eigvalsh(Askey(support.dimension)(d / radius))[0]
                 _require(

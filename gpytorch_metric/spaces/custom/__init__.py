@@ -1,1 +1,6 @@
-__all__: list[str] = []
+"""Metrics that the user brings."""
+
+from .metric_space import MetricSpace
+from .square_root import SquareRoot
+
+__all__ = ["MetricSpace", "SquareRoot"]

@@ -1,5 +1,6 @@
 """The vertices of a triangle mesh, with distances along its surface."""
 
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...inputs import require_finite, require_rows
+from ...linalg.sizes import require_memory
 from ...validity import Validity
 from ..euclidean import Manifold
 from .adjacency import symmetric_matrix
@@ -17,6 +19,8 @@ from .unfolding import sides, straight_lines
 
 # Exact searches from every vertex take about a second at this size.
 _EXACT_DENSE_LIMIT = 500
+# The peak while straight lines are collected.
+_NUMBERS_PER_FACE = 400
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -41,7 +45,7 @@ class Mesh(TabulatedSpace, Manifold):
             raise ValueError(f"vertices must have shape (V, 3) or (V, 2), not {tuple(vertices.shape)}.")
         if faces.dim() != 2 or faces.shape[1] != 3 or not len(faces):
             raise ValueError(
-                f"faces must have shape (F, 3), not {tuple(faces.shape)}. Split other polygons into triangles."
+                f"faces must have shape (F, 3), not {tuple(faces.shape)}. Split polygons into triangles."
             )
         require_finite(vertices, "vertices", row_dims=1)
         require_indices(faces, len(vertices), "faces", "a vertex index")
@@ -81,6 +85,8 @@ class Mesh(TabulatedSpace, Manifold):
 
     @cached_property
     def _lines(self) -> Any:
+        purpose = f"Finding paths on {len(self.faces):,} faces"
+        require_memory(_NUMBERS_PER_FACE * len(self.faces), self.vertices, purpose, "Use a coarser mesh.")
         pairs, lengths = straight_lines(self._in_space, self.faces.numpy())
         # A sparse matrix would drop the edge between two vertices at one place.
         return symmetric_matrix(pairs, lengths.clip(np.finfo(np.float64).tiny), self.size)
@@ -99,7 +105,7 @@ class Mesh(TabulatedSpace, Manifold):
 
     def _exact_search(self, source: int, targets: np.ndarray) -> np.ndarray:
         try:
-            import igl
+            igl = importlib.import_module("igl")
         except ImportError as error:
             raise ImportError("Mesh(exact=True) needs libigl: pip install libigl.") from error
 

@@ -6,7 +6,7 @@ from ...linalg.sizes import spans
 from .adjacency import shortest_edges
 
 # A line crosses at most this many edges. Errors fall with its square, and a search slows in proportion.
-_CROSSINGS = 8
+_CROSSINGS = 10
 _CORNERS_AT_ONCE = 2**16
 
 
@@ -42,12 +42,14 @@ def straight_lines(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray,
     twins = _twins(ends, size)
     edge_lengths = np.linalg.norm(vertices[ends[:, 0]] - vertices[ends[:, 1]], axis=1)
     pairs, lengths = [ends], [edge_lengths]
+    # Each line is found from both ends, unless more than two faces share an edge.
+    found_twice = ((twins < 0) | (twins[twins] == np.arange(len(twins)))).all()
     # An edge of no length has no direction to unfold about.
     twins[edge_lengths == 0] = -1
     for part in spans(0, len(corners), _CORNERS_AT_ONCE):
         side = part.start + np.flatnonzero(twins[part] >= 0)
         source, (first, second) = corners[side], ends[side].T
-        # The source is the origin. It looks through a side from `a` to `b`, between the rays `low` and `high`.
+        # From the origin, the source looks through the side from `a` to `b`, between rays `low` and `high`.
         a = -_apex(vertices, first, second, source).conj() * edge_lengths[side]
         b = a + edge_lengths[side]
         low, high = a, b
@@ -59,7 +61,7 @@ def straight_lines(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray,
             apex = corners[side]
             c = a + (b - a) * _apex(vertices, first, second, apex)
             after_low, before_high = _turns_left(low, c), _turns_left(c, high)
-            seen = after_low & before_high & (source < apex)
+            seen = after_low & before_high & (source < apex if found_twice else source != apex)
             pairs.append(np.stack((source[seen], apex[seen]), 1))
             lengths.append(abs(c[seen]))
             one, other = (side - side % 3 + (side + step) % 3 for step in (1, 2))
