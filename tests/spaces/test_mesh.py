@@ -56,6 +56,13 @@ def test_separate_pieces_and_unused_vertices(exact):
     np.testing.assert_allclose(mesh.pairwise([1, 3], [2, 3, 4]), [[5, np.inf, np.inf], [np.inf, 0, np.inf]])
 
 
+def test_a_pinch_is_crossed_by_default_and_refused_for_exact_paths():
+    bow_tie = [(0, 0), (3, 4), (3, -4), (-3, 4), (-3, -4)], [(0, 1, 2), (0, 3, 4)]
+    assert gm.Mesh(*bow_tie).distance(1, 3) == 10
+    with pytest.raises(ValueError, match="Row 0 of vertices is a pinch"):
+        gm.Mesh(*bow_tie, exact=True)
+
+
 def test_flat_triangles_and_shared_edges_work_by_default():
     vertices = [(0, 0, 0), (2, 0, 0), (1, 1, 0), (1, -1, 0), (1, 0, 1), (2, 0, 0), (3, 0, 0)]
     book, slivers = [(0, 1, 2), (0, 1, 3), (0, 1, 4)], [(1, 5, 2), (1, 5, 6)]

@@ -100,7 +100,7 @@ class Mesh(TabulatedSpace, Manifold):
                 # libigl fails on vertices that it cannot reach.
                 reached = np.isfinite(row) & (targets != source)
                 if reached.any():
-                    row[reached] = np.minimum(row[reached], self._exact_search(source, targets[reached]))
+                    row[reached] = self._exact_search(source, targets[reached])
         return distances
 
     def _exact_search(self, source: int, targets: np.ndarray) -> np.ndarray:
@@ -115,7 +115,7 @@ class Mesh(TabulatedSpace, Manifold):
         return igl.exact_geodesic(vertices, faces, VS=np.array([source]), VT=targets) * extent
 
     def _require_surface(self) -> None:
-        """libigl checks none of this, and can crash without it."""
+        """libigl checks none of this, and without it can crash or return zeros."""
         faces = self.faces.numpy()
         a, b, c = self._in_space[faces.T]
         longest = np.max([((p - q) ** 2).sum(1) for p, q in ((a, b), (b, c), (c, a))], 0)
@@ -128,6 +128,23 @@ class Mesh(TabulatedSpace, Manifold):
             "faces",
             lambda _: f"has an edge that more than two faces share. {remedy}",
         )
+        require_rows(
+            torch.from_numpy(_fans(faces, edge.ravel(), self.size) <= 1),
+            "vertices",
+            lambda _: f"is a pinch: faces meet there that no edge joins. {remedy}",
+        )
 
     def __repr__(self) -> str:
         return f"Mesh(<{self.size:,} vertices, {len(self.faces):,} faces>)"
+
+
+def _fans(faces: np.ndarray, edge_of_side: np.ndarray, size: int) -> np.ndarray:
+    """For each vertex, the number of groups of faces round it that shared edges hold together."""
+    from scipy.sparse.csgraph import connected_components
+
+    # Link the corner at each end of a side with that end of its edge.
+    ends, corners = sides(faces), sides(np.arange(faces.size).reshape(-1, 3))
+    edge_ends = faces.size + 2 * edge_of_side[:, None] + (ends > ends[:, ::-1])
+    links = np.stack((corners.ravel(), edge_ends.ravel()), 1)
+    labels = connected_components(symmetric_matrix(links, np.ones(len(links)), links.max() + 1))[1]
+    return np.bincount(faces.ravel()[np.unique(labels[: faces.size], return_index=True)[1]], minlength=size)
