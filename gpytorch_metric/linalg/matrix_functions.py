@@ -7,6 +7,20 @@ import torch
 from torch import Tensor
 
 
+class NoSecondDerivative(torch.autograd.Function):
+    """Zeros that refuse to be differentiated. With ``once_differentiable``, a Hessian is silently zero."""
+
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor) -> Tensor:
+        return torch.zeros_like(matrices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        raise NotImplementedError(
+            "Matrix logarithms and roots have only first derivatives here. LogCholeskySPD has all of them."
+        )
+
+
 class SpectralFunction(torch.autograd.Function):
     """Apply a function to the eigenvalues. The gradient comes from its divided differences.
 
@@ -23,17 +37,17 @@ class SpectralFunction(torch.autograd.Function):
     ) -> Tensor:
         # The factor has the root of the condition number, so small eigenvalues stay accurate and positive.
         axes, roots, _ = torch.linalg.svd(factors)
-        ctx.save_for_backward(axes, roots)
+        ctx.save_for_backward(matrices, axes, roots)
         ctx.slope = slope
         return (axes * function(roots).unsqueeze(-2)) @ axes.mT
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        axes, roots = ctx.saved_tensors
+        matrices, axes, roots = ctx.saved_tensors
         rows, columns = roots.unsqueeze(-1), roots.unsqueeze(-2)
         slopes = ctx.slope(torch.minimum(rows, columns), torch.maximum(rows, columns))
-        return axes @ (slopes * (axes.mT @ gradient @ axes)) @ axes.mT, None, None, None
+        pulled = axes @ (slopes * (axes.mT @ gradient @ axes)) @ axes.mT
+        return pulled + NoSecondDerivative.apply(matrices), None, None, None
 
 
 def _log_slope(low: Tensor, high: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.norms import masked_power
+from ..linalg.recompute import needing_gradients
 from .pairing import Pairing
 
 #: Entry ``[i][j]``, ``j <= i``, of a triangular or symmetric matrix, for every pair of points.
@@ -38,7 +39,7 @@ def measure(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         size = torch.sub(*pairing.align(x[..., :1], y[..., :1])).squeeze(-1)
         return masked_power(torch.addcmul(squared_shape(x[..., 1:], y[..., 1:], n, pairing), size, size), 0.5)
 
-    tracked = x.requires_grad or y.requires_grad
+    tracked = needing_gradients((x, y))
     return pairing.in_tiles(distances, x, y, (8 if tracked or n > 3 else 2) * n * n)
 
 

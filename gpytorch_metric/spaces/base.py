@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import as_matching_floats, require_finite
+from ..linalg.mirrored import mirrored_pairs
 from ..linalg.recompute import tiled_pairs
 from ..validity import CompactSupport, Validity
 
@@ -123,6 +124,9 @@ class BuiltinSpace(Space):
         return self.prepared_distance(self.prepare(torch.atleast_1d(x)), self.prepare(torch.atleast_1d(y)))
 
     def pairwise(self, x: Any, y: Any) -> Tensor:
+        if x is y:
+            points = self.prepare(self.as_rows(as_matching_floats(x=x)[0]))
+            return mirrored_pairs(self.prepared_pairwise, points)
         x, y = (self.prepare(self.as_rows(points)) for points in as_matching_floats(x=x, y=y))
         return tiled_pairs(self.prepared_pairwise, x, y, sources=())
 

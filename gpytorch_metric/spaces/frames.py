@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from ..inputs import as_floats, require_finite, require_rows
 from ..linalg.norms import masked_power
+from ..linalg.recompute import in_pieces
+from ..linalg.sizes import tile_entries
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
@@ -21,8 +24,11 @@ from .matrices import (
     orthonormalised,
     symmetric_coordinates,
 )
-from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .pairing import ALL_PAIRS, MATCHING, ImplicitChordal, PairedSpace, Pairing
 from .projective import ProjectiveSpace
+
+# A squared chord from a product is kept if at most five of its bits have cancelled.
+_LEAST_REMAINDER = 2**-5
 
 
 @dataclass(frozen=True)
@@ -118,9 +124,13 @@ class Grassmann(Frames, PairedSpace, Manifold):
     def chordal(self) -> Space:
         return Chordal(self) if self.n <= LARGEST_PROJECTOR else ImplicitChordal(self)
 
+    def prepare(self, x: Tensor) -> Tensor:
+        """The vectors of the basis, one after another."""
+        return self.to_matrix(x).mT.flatten(-2)
+
     def _decompose(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
         """``X'Y``, and the part of ``Y`` outside the span of ``X``, which is exactly zero at ``Y = X``."""
-        x, y = (side.unflatten(-1, (self.n, self.k)) for side in pairing.align(x, y))
+        x, y = (side.unflatten(-1, (self.k, self.n)).mT for side in pairing.align(x, y))
         step = y - x
         inside = x.mT @ step
         return inside + torch.eye(self.k, dtype=x.dtype, device=x.device), step - x @ inside
@@ -133,18 +143,37 @@ class Grassmann(Frames, PairedSpace, Manifold):
             overlaps, residuals = self._decompose(x, y, pairing)
             return torch.linalg.vector_norm(torch.atan2(_sines(residuals), _cosines(overlaps)), dim=-1)
 
-        return pairing.in_tiles(angles, x, y, 4 * self.width)
+        return pairing.in_tiles(angles, x, y, 8 * self.width)
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         if self.k == 1:
             return self._lines.measure_chord(x, y, pairing)
-        return pairing.in_tiles(
-            lambda x, y: torch.linalg.matrix_norm(self._decompose(x, y, pairing)[1]), x, y, 4 * self.width
-        )
+        # Finding the close pairs would make a GPU wait for its host in every tile.
+        if pairing is ALL_PAIRS and x.is_cpu:
+            return pairing.in_tiles(self._chords_from_products, x, y, 2 * self.k**2)
+        return pairing.in_tiles(partial(self._chords, pairing=pairing), x, y, 8 * self.width)
+
+    def _chords(self, x: Tensor, y: Tensor, pairing: Pairing = MATCHING) -> Tensor:
+        return torch.linalg.matrix_norm(self._decompose(x, y, pairing)[1])
+
+    def _chords_from_products(self, x: Tensor, y: Tensor) -> Tensor:
+        """``sqrt(k - |X'Y|^2)`` from one matrix product, and from residuals where that cancels."""
+        rows, columns = (side.unflatten(-1, (self.k, self.n)).flatten(-3, -2) for side in (x, y))
+        overlaps = (rows @ columns.mT).square().unflatten(-2, (x.shape[-2], self.k)).sum(-2)
+        squares = self.k - overlaps.unflatten(-1, (y.shape[-2], self.k)).sum(-1)
+        close = (squares < self.k * _LEAST_REMAINDER).nonzero()
+        x, y = (side.expand(*squares.shape[:-2], -1, -1) for side in (x, y))
+
+        def recompute(part: slice) -> Tensor:
+            *batch, row, column = close[part].unbind(-1)
+            return self._chords(x[*batch, row], y[*batch, column])
+
+        exact = in_pieces(recompute, len(close), tile_entries(x.device) // self.width, 0, (x, y))
+        return masked_power(squares, 0.5).index_put(close.unbind(-1), exact)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
-        bases = x.unflatten(-1, (self.n, self.k))
-        return symmetric_coordinates(bases @ bases.mT) * math.sqrt(0.5)
+        vectors = x.unflatten(-1, (self.k, self.n))
+        return symmetric_coordinates(vectors.mT @ vectors) * math.sqrt(0.5)
 
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from any matrices, ``(..., n, k)``, whose independent columns span the subspaces."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..inputs import as_matching_floats
 from ..linalg.norms import masked_power
-from ..linalg.recompute import tiled_pairs
+from ..linalg.recompute import needing_gradients, tiled_pairs
 from ..validity import Validity
 from . import geoopt_factors as kinds
 from .base import Space
@@ -27,6 +27,31 @@ Shape = tuple[int, ...] | None
 
 # geoopt stores its numbers in float32, some through a softplus.
 _STORAGE_ERROR = 4e-7
+
+
+class PicklableScaled(geoopt.Scaled):
+    """A ``Scaled`` with the scale of another. geoopt's own recurses without end when it is unpickled."""
+
+    def __init__(self, base: geoopt.Manifold, scale: Tensor) -> None:
+        learnable = isinstance(scale, nn.Parameter)
+        super().__init__(base, learnable=learnable)
+        setattr(self, "_log_scale" if learnable else "_scale", scale)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PicklableScaled, (self.base, _stored_scale(self))
+
+
+def _stored_scale(scaled: geoopt.Scaled) -> Tensor:
+    return next(scaled.parameters(recurse=False), scaled.scale)
+
+
+def _picklable(manifold: Any) -> Any:
+    """The same manifold with the same parameters, in a form that pickles."""
+    if type(manifold) is geoopt.Scaled:
+        return PicklableScaled(_picklable(manifold.base), _stored_scale(manifold))
+    if type(manifold) in (geoopt.ProductManifold, geoopt.StereographicProductManifold):
+        return type(manifold)(*zip(map(_picklable, manifold.manifolds), manifold.shapes, strict=True))
+    return manifold
 
 
 def _number(value: Tensor, owner: nn.Module) -> Any:
@@ -67,7 +92,7 @@ def _single_factor(manifold: Any, shape: Shape, scale: Any) -> Factor | None:
 
 def _factors(manifold: Any, shape: Shape, scale: Any = 1.0) -> list[Factor | None]:
     """The factors of a manifold in the order of their columns, with ``None`` for any that is not known."""
-    if type(manifold) is geoopt.Scaled:
+    if type(manifold) in (geoopt.Scaled, PicklableScaled):
         return _factors(manifold.base, shape, scale * _number(manifold.scale, manifold))
     if _is(manifold, geoopt.Euclidean):
         return [kinds.EuclideanFactor(shape, scale)]
@@ -136,7 +161,7 @@ class GeooptSpace(PairedSpace):
             lambda x, y: self.measure_each(x.split(widths, -1), y.split(widths, -1), pairing),
             x,
             y,
-            4 * len(widths) if x.requires_grad or y.requires_grad else 1,
+            4 * len(widths) if needing_gradients((x, y)) else 1,
         )
 
     def random(self, n: int, **options: Any) -> Tensor:
@@ -158,7 +183,7 @@ class ManifoldModule(Space, nn.Module):
 
     def __init__(self, manifold: Any, shape: Shape, name: str) -> None:
         super().__init__()
-        self.manifold, self.shape, self.name = manifold, shape, name
+        self.manifold, self.shape, self.name = _picklable(manifold), shape, name
 
     def __repr__(self) -> str:
         return self.name
@@ -246,7 +271,7 @@ def _as_shape(shape: Any, manifold: Any) -> Shape:
 
 
 def _has_distance(manifold: Any) -> bool:
-    if type(manifold) is geoopt.Scaled:
+    if type(manifold) in (geoopt.Scaled, PicklableScaled):
         return _has_distance(manifold.base)
     if _is(manifold, geoopt.ProductManifold):
         return all(map(_has_distance, manifold.manifolds))

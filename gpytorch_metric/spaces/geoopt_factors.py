@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from ..inputs import require_finite
@@ -22,6 +23,10 @@ from .sphere import Sphere
 
 # Distances between prepared points are found alike at every size, and this width suits every factor.
 _ANY_WIDTH = 4
+
+
+class CurvatureError(ValueError, NanError):
+    """The points do not exist at this curvature. As a ``NanError``, it makes ``fit`` take a shorter step."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,9 @@ class LorentzFactor(Factor):
 
     def to_ours(self, x: Tensor) -> Tensor:
         if not self.k > 0:
-            raise ValueError(f"geoopt.Lorentz needs a positive k, not {float(self.k):g}. Use smaller steps.")
+            raise CurvatureError(
+                f"geoopt.Lorentz needs a positive k, not {self.k:g}. Train in smaller steps."
+            )
         x = x / self.k**0.5
         # Fixed data cannot stay on a hyperboloid that is being learned: as in `projx`, time follows space.
         return lift(x[..., 1:]) if isinstance(self.k, Tensor) else x
@@ -178,9 +185,13 @@ class StereographicFactor(Factor):
         require_finite(x, "the points", row_dims=1)
         unit = x.double().contiguous() * abs(self.k) ** 0.5
         if self.k < 0:
-            return (
-                Hyperbolic(x.shape[-1]).from_poincare(unit).view(*x.shape[:-1], x.shape[-1] + 1).to(x.dtype)
-            )
+            try:
+                lifted = Hyperbolic(x.shape[-1]).from_poincare(unit)
+            except ValueError as error:
+                raise CurvatureError(
+                    f"{error} At curvature {self.k:g} the radius is {(-self.k) ** -0.5:g}."
+                ) from None
+            return lifted.view(*x.shape[:-1], x.shape[-1] + 1).to(x.dtype)
         squared = unit.square().sum(-1, keepdim=True)
         return (torch.cat((1 - squared, 2 * unit), -1) / (1 + squared)).to(x.dtype)
 

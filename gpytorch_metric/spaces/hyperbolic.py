@@ -15,6 +15,9 @@ from .base import Space
 from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .sphere import TOLERANCE
 
+# Far out, neighbours differ so little in direction that the square of the difference would underflow.
+_MAGNIFICATION = 2.0**32
+
 
 def lift(spatial: Tensor) -> Tensor:
     """The points of the hyperboloid above spatial coordinates."""
@@ -71,9 +74,8 @@ class Hyperbolic(PairedSpace):
         cosh = (1 + sinh * sinh).sqrt()
         self._check_times(x, cosh.detach().squeeze(-1), largest=math.sqrt(limits.max) / 4)
         growth = sinh + sinh * sinh / (1 + cosh)  # exp(r) - 1
-        return torch.cat(
-            (growth, (2 + 2 * growth).sqrt().reciprocal(), (sinh / 2).sqrt(), spatial / sinh), -1
-        )
+        decay, spread = (2 + 2 * growth).sqrt().reciprocal(), (sinh / (2 * _MAGNIFICATION)).sqrt()
+        return torch.cat((growth, decay, spread, spatial / sinh * _MAGNIFICATION), -1)
 
     def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
         times = x[..., 0].detach()

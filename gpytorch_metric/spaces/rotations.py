@@ -80,7 +80,7 @@ class SpecialOrthogonal(PairedSpace, Manifold):
             halves = torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))
             return torch.linalg.vector_norm(halves, dim=-1) * math.sqrt(2)
 
-        return pairing.in_tiles(from_singular_values, x, y, 4 * self.width)
+        return pairing.in_tiles(from_singular_values, x, y, 8 * self.width)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         if self.n == 2:

@@ -6,6 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
+from ..linalg.norms import masked_power
 from .base import Space
 from .circle import Circle
 from .euclidean import Chordal, Euclidean
@@ -145,6 +146,16 @@ class Rotations(geoopt.EuclideanStiefel):
         return torch.cat((left[..., :-1], left[..., -1:] * sign), -1) @ right
 
 
+class Hyperboloid(geoopt.Lorentz):
+    """The unit hyperboloid, on which a step of zero stays in place. geoopt's drifts outwards."""
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        length = masked_power(self.inner(x, u, keepdim=True), 0.5).clamp_min(torch.finfo(x.dtype).eps)
+        return length.cosh() * x + length.sinh() / length * u
+
+    retr = expmap
+
+
 def to_geoopt(space: Space) -> FlatManifold:
     """The geoopt manifold of a space's rows."""
     points = space.manifold if isinstance(space, (Chordal, ImplicitChordal)) else space
@@ -157,7 +168,7 @@ def to_geoopt(space: Space) -> FlatManifold:
         case Simplex():
             return FlatSimplex(space, geoopt.Sphere(), row)
         case Hyperbolic():
-            return FlatManifold(space, geoopt.Lorentz(), row)
+            return FlatManifold(space, Hyperboloid(), row)
         case SpecialOrthogonal(n=n):
             return FlatManifold(space, Rotations(), (n, n))
         case SpecialEuclidean(n=n):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..linalg.norms import masked_power
+from ..linalg.recompute import needing_gradients
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
 from .circle import signed_arc
@@ -70,7 +71,7 @@ class Torus(PairedSpace, Manifold):
             return total
 
         # Only autograd keeps the arcs.
-        depth = self.dim if x.requires_grad or y.requires_grad else 1
+        depth = self.dim if needing_gradients((x, y)) else 1
         return masked_power(pairing.in_tiles(squared, x, y, depth), 0.5)
 
     def embed_prepared(self, x: Tensor) -> Tensor:

@@ -1,0 +1,84 @@
+"""The matrix of a symmetric function of pairs of points, from the tiles on and above its diagonal."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations_with_replacement
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batches import broadcast
+from .recompute import accumulate_gradients, needing_gradients
+from .sizes import require_memory, spans, tile_entries
+
+#: Rows, columns, and a function that gives the values there.
+Tile = tuple[slice, slice, Callable[[], Tensor]]
+
+
+class Mirrored(torch.autograd.Function):
+    """Assemble tiles and their mirror images, and recompute each tile in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, tiles: Sequence[Tile], size: int, *sources: Tensor) -> Any:
+        ctx.tiles, ctx.sources = tiles, sources
+        whole = None
+        for rows, columns, tile in tiles:
+            values = tile()
+            if whole is None:
+                whole = values.new_empty(*values.shape[:-2], size, size)
+            whole[..., rows, columns] = values
+            if rows != columns:
+                whole[..., columns, rows] = values.mT
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        def weight(rows: slice, columns: slice) -> Tensor:
+            own = gradient[..., rows, columns]
+            return own if rows == columns else own + gradient[..., columns, rows].mT
+
+        pieces = ((tile, weight(rows, columns)) for rows, columns, tile in ctx.tiles)
+        return None, None, *accumulate_gradients(pieces, ctx.sources)
+
+
+def mirrored_pairs(
+    pairs: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    then: Callable[[Tensor], Tensor] = lambda values: values,
+    batch_shape: Sequence[int] = (),
+    sources: Sequence[Tensor] = (),
+) -> Tensor:
+    """``then(pairs(x, x))``, of shape ``(..., N, N)``, for half the work of ``tiled_pairs``.
+
+    :param pairs: Symmetric, and differentiable in nothing but the points.
+    :param then: An elementwise function.
+    :param batch_shape: The batch shape that ``then`` adds to that of the points.
+    :param sources: What else ``then`` is differentiable in.
+    """
+    size, batch = x.shape[-2], broadcast(x.shape[:-2], batch_shape).numel()
+    side = max(math.isqrt(tile_entries(x.device) // max(batch, 1)), 1)
+    if side >= size:
+        return then(pairs(x, x))
+    # Where only `then` has a gradient, keeping half a matrix saves calling `pairs` twice.
+    keep = bool(needing_gradients(sources)) and not x.requires_grad
+    require_memory(
+        batch * size**2 * (1.5 if keep else 1),
+        x,
+        f"A matrix of {size:,} x {size:,} pairs of points",
+        "Pass fewer points at a time.",
+    )
+    side = math.ceil(size / math.ceil(size / side))
+    # Each block is a source of its own: the gradient of a slice would be as large as all the points.
+    blocks = x.split(side, -2)
+
+    def whole_tile(first: Tensor, second: Tensor) -> Tensor:
+        return then(pairs(first, second))
+
+    sides = combinations_with_replacement(zip(spans(0, size, side), blocks, strict=True), 2)
+    tiles = [
+        (rows, columns, partial(then, pairs(first, second)) if keep else partial(whole_tile, first, second))
+        for (rows, first), (columns, second) in sides
+    ]
+    return Mirrored.apply(tiles, size, *needing_gradients((*blocks, *sources)))
