@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .linalg import spectral_laws as laws
+from .linalg.bessel import matern_correlation
 from .linalg.norms import masked_power
 from .validity import Validity
 
@@ -25,7 +28,7 @@ __all__ = [
     "Wendland",
 ]
 
-# The closed form's polynomial overflows float32 beyond this; the profile is then close to the Gaussian.
+# The closed form's polynomial overflows float32 beyond this.
 _LARGEST_CLOSED_FORM_NU = 15.5
 
 
@@ -41,12 +44,24 @@ class Profile(ABC):
     def __call__(self, r: Tensor) -> Tensor:
         """The correlation at scaled distances ``r >= 0``, elementwise and differentiably."""
 
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        """Random ``w``, ``(count, dim)``, for which the mean of ``cos(w . x)`` is the profile of ``|x|``."""
+        raise NotImplementedError(
+            f"{self!r} has no random features in {dim} dimensions. Use Matern, Gaussian or another built-in "
+            "profile, give it a `frequencies` method, or sample at fixed points with model(x).sample()."
+        )
+
 
 class CompactProfile(Profile):
     """A profile that is zero from ``r = 1`` on, so that the lengthscale is the radius of its support."""
 
     #: It is positive definite on Euclidean spaces up to this dimension.
     max_dimension: int = 3
+
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        if dim > min(self.max_dimension, laws.LARGEST_TRANSFORM_DIMENSION):
+            return super().frequencies(count, dim, rng)
+        return laws.compact_frequencies(self, count, dim, rng)
 
 
 def _require_positive(profile: Profile, name: str, largest: float = math.inf) -> None:
@@ -80,6 +95,9 @@ class Gaussian(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(r * r, 0.5)
 
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((count, dim))
+
 
 @dataclass(frozen=True)
 class Exponential(Profile):
@@ -91,6 +109,9 @@ class Exponential(Profile):
 
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(r)
+
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return Matern(0.5).frequencies(count, dim, rng)
 
 
 @cache
@@ -104,18 +125,14 @@ def _matern_coefficients(order: int) -> tuple[float, ...]:
 class Matern(Profile):
     """``2^(1 - nu) z^nu K_nu(z) / Gamma(nu)`` with ``z = sqrt(2 nu) r``, as in GPyTorch's ``MaternKernel``.
 
-    :param nu: The smoothness: 0.5, 1.5, ..., 15.5, or ``math.inf`` for the Gaussian.
+    :param nu: Any smoothness above 0, or ``math.inf`` for the Gaussian. 0.5, 1.5, ..., 15.5 have closed
+        forms; the others come from a table.
     """
 
     nu: float = 2.5
 
     def __post_init__(self) -> None:
         _require_positive(self, "nu")
-        if self.nu != math.inf and (self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU):
-            raise ValueError(
-                f"Matern takes nu = 0.5, 1.5, ..., {_LARGEST_CLOSED_FORM_NU} or math.inf, not {self.nu}. "
-                "Use the nearest of these, or PoweredExponential for a roughness below nu = 1."
-            )
 
     @property
     def requires(self) -> Validity:
@@ -126,11 +143,18 @@ class Matern(Profile):
             return Gaussian()(r)
         if self.nu == 0.5:
             return Exponential()(r)
+        if self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU:
+            return matern_correlation(self.nu, r)
         z = r * math.sqrt(2 * self.nu)
         if self.nu > 1.5:
             # Where the exponential has underflowed, the polynomial must not overflow: inf * 0 is NaN.
             z = z.clamp_max(8 - math.log(torch.finfo(z.dtype).tiny))
         return _polynomial(_matern_coefficients(int(self.nu)), z) * _decay(z)
+
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        if self.nu == math.inf:
+            return Gaussian().frequencies(count, dim, rng)
+        return laws.normal_mixture(1 / laws.gamma_variables(self.nu, count, rng), dim, rng)
 
 
 @dataclass(frozen=True)
@@ -149,6 +173,9 @@ class PoweredExponential(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(masked_power(r, self.power))
 
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return laws.normal_mixture(2 * laws.stable_variables(self.power / 2, count, rng), dim, rng)
+
 
 @dataclass(frozen=True)
 class RationalQuadratic(Profile):
@@ -165,6 +192,9 @@ class RationalQuadratic(Profile):
 
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
+
+    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return laws.normal_mixture(laws.gamma_variables(self.alpha, count, rng), dim, rng)
 
 
 @dataclass(frozen=True)

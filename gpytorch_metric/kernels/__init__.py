@@ -1,7 +1,9 @@
 """GPyTorch kernels on spaces, and the check that a kernel is one."""
 
+from ..spaces.spectra.base import UnresolvedLengthscaleError
 from .check import DefinitenessReport, check_positive_definite
 from .extrinsic import ExtrinsicKernel
+from .intrinsic import IntrinsicMaternKernel
 from .invariant import InvariantKernel
 from .metric import ChordalKernel, GeodesicKernel, MetricKernel
 
@@ -10,7 +12,9 @@ __all__ = [
     "DefinitenessReport",
     "ExtrinsicKernel",
     "GeodesicKernel",
+    "IntrinsicMaternKernel",
     "InvariantKernel",
     "MetricKernel",
+    "UnresolvedLengthscaleError",
     "check_positive_definite",
 ]

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..inputs import as_floats, require_finite
 from . import rules
 from .metric import MetricKernel
+from .point_search import moved_trials
 from .theorems import guarantees, parts_with_columns
 from .witnesses import Subject, Trial
 
@@ -92,7 +93,7 @@ def _some(points: Tensor, count: int, subject: Subject) -> Tensor:
 
 
 def _search(subject: Subject, given: Tensor | None, optimise: bool) -> list[Trial]:
-    """Trials on ever more demanding point sets, up to the first set that refutes the kernel."""
+    """The trials on the first set of points that refutes the kernel, or else all trials."""
     own_lengthscales, precision, trials = subject.lengthscales(), subject.precision, list[Trial]()
     start = None
     for points in (given, subject.random_points(_SCANNED_POINTS)):
@@ -102,10 +103,11 @@ def _search(subject: Subject, given: Tensor | None, optimise: bool) -> list[Tria
         subject.set_lengthscales(own_lengthscales)
         start = _some(points, _SCANNED_POINTS, subject)
         found = [subject.trial(_some(points, _MOST_POINTS, subject)), *subject.scan(start)]
-        trials += [trial for trial in found if trial is not None]
-        if any(trial.refutes for trial in trials):
-            return trials
-    return trials + (subject.optimised(start) if optimise and start is not None else [])
+        own = [trial for trial in found if trial is not None]
+        if any(trial.refutes for trial in own):
+            return own
+        trials += own
+    return (moved_trials(subject, start) if optimise and start is not None else []) or trials
 
 
 def _as_points(points: Any, subject: Subject) -> Tensor:

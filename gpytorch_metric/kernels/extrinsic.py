@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inference.covariances import Covariance
-from ..inference.module_copies import snapshot
+from ..inference.covariances import Covariance, Features
+from ..inference.module_copies import independent_copy, snapshot
 from ..linalg.norms import pairwise_l2, rowwise_l2
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
@@ -31,7 +31,7 @@ class Embedding(Space, nn.Module):
         return None if self.dim is None else Euclidean(self.dim).compact_support
 
     def frozen(self, dtype: torch.dtype) -> tuple["Embedding", list[Tensor]]:
-        """A copy, and its tensors, in which neither dropout nor batch statistics make a point's image vary."""
+        """A copy, and its tensors, in which no dropout or batch statistics make a point's image vary."""
         copy, tensors = snapshot(self, dtype)
         return copy.eval(), tensors
 
@@ -56,17 +56,20 @@ class Embedding(Space, nn.Module):
         return pairwise_l2(self.embed(x), self.embed(y))
 
     def check_points(self, x: Tensor) -> None:
-        (super() if self.domain is None else self.domain).check_points(x)
+        if self.domain is None:
+            super().check_points(x)
+        else:
+            self.domain.check_points(x)
 
     def random(self, n: int, **options: Any) -> Tensor:
-        return (super() if self.domain is None else self.domain).random(n, **options)
+        return super().random(n) if self.domain is None else self.domain.random(n, **options)
 
     def __repr__(self) -> str:
         return f"the embedding {getattr(self.function, '__name__', type(self.function).__name__)}"
 
 
 class ExtrinsicCovariance(Covariance):
-    """A covariance on Euclidean space, of embedded points. ``prepare`` may not use the embedding's weights."""
+    """A covariance of embedded points. Each tile embeds its own, as ``prepare`` may use no weights."""
 
     opaque = True
 
@@ -95,6 +98,16 @@ class ExtrinsicCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.flat.variance(self.embedding.coordinates(x)) if self.flat.opaque else x.new_ones(1)
+
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        """Random Fourier features of the embedded points, at the embedding's present weights."""
+        embedding = independent_copy(self.embedding)
+        for tensor in (*embedding.parameters(), *embedding.buffers()):
+            tensor.detach_()
+        flat = self.flat.random_features(count, generator, embedding.coordinates(prepared_like[..., :1, :]))
+        return lambda x: flat(embedding.coordinates(x))
 
 
 class ExtrinsicKernel(SpaceKernel):

@@ -9,7 +9,7 @@ from gpytorch import kernels
 from torch import Tensor
 
 from ..inference.binding import active_columns, bind
-from ..inference.covariances import Covariance, ForeignCovariance
+from ..inference.covariances import Covariance, Features, ForeignCovariance
 from ..inputs import as_floats
 from .base import CovarianceKernel
 
@@ -48,7 +48,7 @@ def _multiply(matrix: Tensor, x: Tensor) -> Tensor:
 
 
 class InvariantCovariance(Covariance):
-    """The mean of another covariance over the images of both points. A prepared point holds all its images."""
+    """The mean of another covariance over the images of both points. A prepared point holds them all."""
 
     def __init__(self, base: Covariance, columns: list[int] | None, kernel: "InvariantKernel") -> None:
         self.base, self.columns = base, columns
@@ -99,16 +99,23 @@ class InvariantCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x)
 
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        """The mean of the base's features over a point's images."""
+        base = self.base.random_features(count, generator, prepared_like.chunk(self.order, -1)[0])
+        return lambda x: torch.stack([base(image) for image in x.chunk(self.order, -1)]).mean(0)
+
 
 class InvariantKernel(CovarianceKernel):
-    """The mean of ``base_kernel(g x, h y)`` over a finite group, so that every function has ``f(g x) = f(x)``.
+    """The mean of ``base_kernel(g x, h y)`` over a finite group, so that functions have ``f(g x) = f(x)``.
 
     It is valid wherever ``base_kernel`` is. Its variance is the base's at points that the group fixes, and
     lower elsewhere.
 
     :param base_kernel: Any pointwise kernel.
-    :param symmetries: Matrices ``(D, D)`` or ``(G, D, D)`` that generate the group; or functions of the points
-        ``(..., D)``, one for each element but the identity.
+    :param symmetries: Matrices ``(D, D)`` or ``(G, D, D)`` that generate the group; or functions of
+        points ``(..., D)``, one for each element but the identity.
     :param isometric: Whether ``base_kernel(g x, g y) == base_kernel(x, y)`` at all hyperparameters, so that
         the mean over ``h`` is enough.
     :param active_dims: The columns that make a point.

@@ -1,14 +1,16 @@
 """Kernels that are a profile of a distance."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from gpytorch.constraints import Interval
 from torch import Tensor
 
-from ..inference.covariances import Covariance
+from ..inference.covariances import Covariance, Features
 from ..inference.module_copies import snapshot
+from ..linalg.sampling import host_generator, plane_waves, wave_count
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import BuiltinSpace
@@ -47,6 +49,22 @@ class MetricCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x) if self.opaque else x.new_ones(1)
+
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        """Random Fourier features of the embedded points."""
+        if not isinstance(self.space, EmbeddedSpace):
+            raise NotImplementedError(
+                f"The distance on {self.space!r} is not that of finitely many coordinates, so there are no "
+                "random features. Use IntrinsicMaternKernel, ExtrinsicKernel, or ChordalKernel on a space "
+                "with a finite embedding; or sample at fixed points with model(x).sample()."
+            )
+        drawn = self.profile.frequencies(
+            wave_count(count), prepared_like.shape[-1], host_generator(generator)
+        )
+        frequencies = torch.as_tensor(drawn.T, device=prepared_like.device)
+        return partial(plane_waves, frequencies * self.inverse_lengthscale.detach().mT)
 
 
 class AnisotropicCovariance(MetricCovariance):

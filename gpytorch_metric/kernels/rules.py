@@ -5,7 +5,7 @@ import math
 import torch
 from gpytorch.constraints import Interval
 
-from ..profiles import CompactProfile, Profile
+from ..profiles import CompactProfile, Gaussian, Profile
 from ..spaces import Space
 from ..validity import InvalidKernelError, Validity
 
@@ -47,6 +47,25 @@ def _reason(space: Space, profile: Profile) -> str:
     )
 
 
+def smooth_alternative(space: Space) -> str:
+    """A valid Matern kernel on the points of ``space``."""
+    if space.validity == Validity.HILBERTIAN:
+        return f"MetricKernel({space!r}, Matern(nu))"
+    try:
+        _ = space.chordal
+    except NotImplementedError:
+        return "ExtrinsicKernel(embedding, Matern(nu)) with an embedding of your own"
+    return f"ChordalKernel({space!r}, Matern(nu))"
+
+
+def has_intrinsic_kernel(space: Space) -> bool:
+    """Whether the space supplies the spectrum of its Laplacian."""
+    try:
+        return hasattr(space, "spectrum") and space.spectrum() is not None
+    except NotImplementedError:
+        return False
+
+
 def alternatives(space: Space, profile: Profile) -> list[str]:
     """Valid kernels that are close to the pair."""
     found = []
@@ -55,6 +74,9 @@ def alternatives(space: Space, profile: Profile) -> list[str]:
             found.append(f"ChordalKernel({space!r}, {profile!r})")
     except NotImplementedError:
         pass
+    if has_intrinsic_kernel(space):
+        nu = "math.inf" if isinstance(profile, Gaussian) else max(getattr(profile, "nu", 0.5), 0.5)
+        found.append(f"IntrinsicMaternKernel({space!r}, nu={nu})")
     if space.validity >= Validity.NEGATIVE_TYPE:
         found.append("Exponential() or PoweredExponential(power <= 1) on this metric")
     if isinstance(profile, CompactProfile) and space.compact_support is not None:

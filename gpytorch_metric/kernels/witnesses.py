@@ -1,4 +1,4 @@
-"""The search for points and lengthscales at which a kernel's Gram matrix has a negative eigenvalue."""
+"""The search for lengthscales at which a kernel's Gram matrix has a negative eigenvalue."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from .theorems import parts_with_columns
 #: Multiples of the median distance. Most invalid kernels fail only at long lengthscales.
 FACTORS = tuple(2.0**power for power in range(-5, 9))
 _SAFETY = 16
-_MOVED_POINTS, _MOVES, _MOVE_RATE, _MOVES_PER_LOOK = 32, 240, 0.1, 20
 
 
 class Trial(NamedTuple):
@@ -56,7 +55,7 @@ class Subject:
             constraint = part.raw_lengthscale_constraint
             if constraint.enforced:
                 value = value.clamp(constraint.lower_bound * (1 + 1e-6), constraint.upper_bound * (1 - 1e-6))
-            part.raw_lengthscale.copy_(constraint.inverse_transform(value))
+            part.raw_lengthscale.data = constraint.inverse_transform(value.detach())
 
     def typical_lengthscales(self, points: Tensor) -> list[Tensor]:
         """The median distance that each lengthscale divides, keeping the ratios within one kernel."""
@@ -100,7 +99,7 @@ class Subject:
             row, column = (~gram.isfinite()).nonzero()[0, -2:].tolist()
             raise ValueError(
                 f"The kernel is not finite between the points {points[row].tolist()} and "
-                f"{points[column].tolist()}. Look for a root or an arccosine of a rounded value in its distance."
+                f"{points[column].tolist()}. Look for a root or an arccosine of a rounded value."
             )
         eigenvalues = torch.linalg.eigvalsh((gram + gram.mT) / 2)
         single = torch.finfo(torch.float32).eps if gram.float().double().equal(gram) else 0
@@ -152,50 +151,5 @@ class Subject:
                 1e3 * smaller.rounding, -witness.eigenvalue / 100
             ):
                 break
-            witness = smaller
+            witness = smaller._replace(lengthscales=witness.lengthscales)
         return witness
-
-    def _manifold(self) -> Any:
-        """The geoopt manifold of the points, if one space takes them whole."""
-        for part, columns in self.parts:
-            if isinstance(part, SpaceKernel) and columns is None and hasattr(part.space, "to_geoopt"):
-                try:
-                    return part.space.to_geoopt().to(self.device)
-                except NotImplementedError:
-                    continue
-        return None
-
-    def optimised(self, points: Tensor) -> list[Trial]:
-        """Move some of the points along their manifold to lower the smallest eigenvalue, until one refutes."""
-        manifold = self._manifold()
-        if manifold is None or len(points) < 3:
-            return []
-        import geoopt
-
-        moved = geoopt.ManifoldParameter(points[:_MOVED_POINTS].clone(), manifold=manifold)
-        optimiser = geoopt.optim.RiemannianAdam([moved], lr=_MOVE_RATE)
-        for _ in range(0, _MOVES, _MOVES_PER_LOOK):
-            self.set_lengthscales([value * 16 for value in self.typical_lengthscales(moved.detach())])
-            try:
-                for _ in range(_MOVES_PER_LOOK):
-                    with torch.enable_grad():
-                        loss = _indefiniteness(self.gram(moved))
-                        if not loss.requires_grad:
-                            return []
-                        (moved.grad,) = torch.autograd.grad(loss, moved)
-                    optimiser.step()
-                trials = self.scan(moved.detach().clone(), FACTORS[-8::2])
-            except (ValueError, NotPSDError, torch.linalg.LinAlgError):
-                # The points have run out of the range that the space can represent.
-                return []
-            if any(trial.refutes for trial in trials):
-                return trials
-        return []
-
-
-def _indefiniteness(gram: Tensor) -> Tensor:
-    """The smallest eigenvalue over the mean one, both among weights that sum to zero."""
-    size = gram.shape[-1]
-    contrasts = torch.linalg.qr(gram.new_ones(size, 1), mode="complete").Q[:, 1:]
-    values = torch.linalg.eigvalsh(contrasts.mT @ gram @ contrasts)
-    return (values[..., 0] / values.mean(-1)).min()

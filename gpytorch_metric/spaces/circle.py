@@ -10,6 +10,7 @@ from torch import Tensor
 from ..validity import CompactSupport, Validity
 from .arguments import require_length
 from .euclidean import Manifold
+from .spectra.round import CircleSpectrum, Round
 
 
 def signed_arc(x: Tensor, y: Tensor, period: float) -> Tensor:
@@ -53,6 +54,10 @@ class Circle(Manifold):
         radius = self.period / (2 * math.pi)
         angle = x / radius
         return torch.cat((angle.cos(), angle.sin()), -1) * radius
+
+    def spectrum(self) -> CircleSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        return CircleSpectrum(self, Round(1, antipodal=False), self.period / (2 * math.pi))
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.rand(n, 1, **options) * self.period

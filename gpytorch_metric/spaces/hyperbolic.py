@@ -13,6 +13,7 @@ from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
 from .base import Space
 from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .spectra.hyperbolic import HyperbolicSpectrum, Saddle
 from .sphere import TOLERANCE
 
 # Far out, neighbours differ so little in direction that the square of the difference would underflow.
@@ -110,6 +111,10 @@ class Hyperbolic(PairedSpace):
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         log_cosh = torch.log1p(2 * _squared_half_sinh(x, y, pairing))
         return masked_power(log_cosh, 0.5) * (math.sqrt(2) * self.radius)
+
+    def spectrum(self) -> HyperbolicSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        return HyperbolicSpectrum(self, Saddle(self.dim), self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
         tangents = torch.randn(n, self.dim, **options) / math.sqrt(self.dim)

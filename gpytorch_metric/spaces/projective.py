@@ -13,6 +13,7 @@ from .base import Space
 from .euclidean import Chordal, Manifold
 from .matrices import LARGEST_PROJECTOR, symmetric_coordinates
 from .pairing import ImplicitChordal, PairedSpace, Pairing
+from .spectra.round import Round, RoundSpectrum
 from .sphere import Sphere, unit_vectors
 
 
@@ -66,6 +67,10 @@ class ProjectiveSpace(PairedSpace, Manifold):
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return symmetric_coordinates(x.unsqueeze(-1) * x.unsqueeze(-2)) * math.sqrt(0.5)
+
+    def spectrum(self) -> RoundSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        return RoundSpectrum(self, Round(self.dim, antipodal=True))
 
     def random(self, n: int, **options: Any) -> Tensor:
         return Sphere(self.dim).random(n, **options)

@@ -15,6 +15,7 @@ from .euclidean import Manifold
 from .matrices import flat_rows, orthonormal_columns, orthonormalised
 from .pairing import PairedSpace, Pairing
 from .projective import half_line_angle
+from .spectra.round import Round, RoundSpectrum
 from .sphere import half_angle, unit_vectors
 
 
@@ -86,6 +87,15 @@ class SpecialOrthogonal(PairedSpace, Manifold):
         if self.n == 2:
             return x
         return (quaternions.to_rotations(x) if self.n == 3 else x) * math.sqrt(0.5)
+
+    def spectrum(self) -> RoundSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        if self.n > 3:
+            raise NotImplementedError("its heat kernel depends on more than one angle")
+        if self.n == 2:
+            return RoundSpectrum(self, Round(1, antipodal=False))
+        # A rotation turns by twice the angle between its quaternions.
+        return RoundSpectrum(self, Round(3, antipodal=True), radius=2.0)
 
     def random(self, n: int, **options: Any) -> Tensor:
         matrices = orthonormalised(torch.randn(n, self.n, self.n, **options))

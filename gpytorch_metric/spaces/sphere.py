@@ -13,6 +13,7 @@ from ..linalg.norms import pairwise_l2, rowwise_l2
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
 from .euclidean import Manifold
+from .spectra.round import Round, RoundSpectrum
 
 #: How far a point may lie from its manifold: well above what rounding to five decimals does.
 TOLERANCE = 1e-3
@@ -82,6 +83,10 @@ class Sphere(Manifold):
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return x if self.radius == 1 else x * self.radius
+
+    def spectrum(self) -> RoundSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        return RoundSpectrum(self, Round(self.dim, antipodal=False), self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.nn.functional.normalize(torch.randn(n, self.dim + 1, **options), dim=-1)

@@ -15,6 +15,7 @@ from .arguments import require_count, require_positive
 from .circle import signed_arc
 from .euclidean import Manifold
 from .pairing import PairedSpace, Pairing
+from .spectra.torus import TorusSpectrum
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ class Torus(PairedSpace, Manifold):
         radii = x.new_tensor(self.periods) / (2 * math.pi)
         angles = x / radii
         return torch.stack((angles.cos() * radii, angles.sin() * radii), -1).flatten(-2)
+
+    def spectrum(self) -> TorusSpectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        return TorusSpectrum(self, self.periods)
 
     def random(self, n: int, **options: Any) -> Tensor:
         fractions = torch.rand(n, self.dim, **options)

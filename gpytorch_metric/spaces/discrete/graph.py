@@ -14,6 +14,7 @@ from ...inputs import require_rows
 from ...linalg.sizes import spans
 from ...validity import Validity
 from ..base import Space
+from ..spectra.finite import GraphSpectrum
 from .adjacency import require_entries, shortest_edges, symmetric_matrix, upper_triangle
 from .indexed import TabulatedSpace, host_floats, require_indices
 
@@ -112,6 +113,10 @@ class Graph(TabulatedSpace):
     @cached_property
     def chordal(self) -> Space:
         return RootResistance(self)
+
+    def spectrum(self, normalized: bool = False, eigenpairs: int | None = None) -> GraphSpectrum:
+        """The Laplacian of the weights, for ``IntrinsicMaternKernel``."""
+        return GraphSpectrum(self, eigenpairs, normalized)
 
     @cached_property
     def _lengths(self) -> Any:

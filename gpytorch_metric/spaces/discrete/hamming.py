@@ -11,6 +11,7 @@ from torch import Tensor
 from ...validity import Validity
 from ..arguments import require_count
 from ..euclidean import Manifold
+from ..spectra.hamming import HammingSpectrum
 from .indexed import require_indices
 
 
@@ -50,6 +51,10 @@ class HammingGraph(Manifold):
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.cdist(x, y, p=0)
+
+    def spectrum(self, normalized: bool = True) -> HammingSpectrum:
+        """The graph's Laplacian, for ``IntrinsicMaternKernel``."""
+        return HammingSpectrum(self, normalized)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         if self.symbols == 2:

@@ -13,6 +13,7 @@ from ...inputs import require_finite, require_rows
 from ...linalg.sizes import require_memory
 from ...validity import Validity
 from ..euclidean import Manifold
+from ..spectra.finite import MeshSpectrum
 from .adjacency import symmetric_matrix
 from .indexed import TabulatedSpace, host_floats, require_indices
 from .unfolding import sides, straight_lines
@@ -71,6 +72,10 @@ class Mesh(TabulatedSpace, Manifold):
     def validity(self) -> Validity:  # type: ignore[override]
         """Exact for up to 2,500 vertices. A larger mesh is refuted on a sample, or unknown."""
         return self._classified()
+
+    def spectrum(self, eigenpairs: int | None = None) -> MeshSpectrum:
+        """The Laplacian of the surface, for ``IntrinsicMaternKernel``."""
+        return MeshSpectrum(self, eigenpairs)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return self.vertices.to(x)[x[..., 0].long()]

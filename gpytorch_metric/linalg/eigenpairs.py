@@ -1,0 +1,119 @@
+"""The lowest eigenpairs of a sparse Laplacian, and an estimate of the eigenvalues above them."""
+
+from typing import Any
+
+import numpy as np
+
+#: Up to this size a dense solver, which finds everything, is the faster one.
+DENSE_LIMIT = 4000
+# Lanczos costs the square of the number of eigenpairs, so they are found in slices of the spectrum.
+_SLICE = 120
+# Eigenvalues closer than this, relatively, belong to one eigenspace, which is kept or dropped whole.
+_SAME_EIGENVALUE = 1e-6
+_PROBES, _LANCZOS_STEPS = 3, 100
+
+
+def _gaps(values: np.ndarray) -> np.ndarray:
+    """The numbers of leading eigenvalues that split no eigenspace."""
+    return 1 + np.flatnonzero(np.diff(values) > _SAME_EIGENVALUE * values[1:])
+
+
+def _dense(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
+    return np.linalg.eigh(matrix.toarray())
+
+
+def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest eigenpairs of a connected graph, past the first ``count`` if an eigenspace ends there."""
+    from scipy.sparse.linalg import eigsh
+
+    size, rng = matrix.shape[0], np.random.default_rng(0)
+    values, vectors = [], []
+    known, width, batch, found = -np.inf, 0.0, min(_SLICE, count + 8), 0
+    while found <= count:
+        if 3 * batch > size:
+            return _dense(matrix)
+        shift = known + 0.43 * width if found else -1e-9 * np.median(matrix.diagonal())
+        near, modes = eigsh(matrix.tocsc(), batch, sigma=shift, v0=rng.standard_normal(size), tol=1e-12)
+        order = np.argsort(near)
+        near, modes, radius = near[order], modes[:, order], abs(near - shift).max()
+        # The slice holds every eigenvalue within its radius; an eigenspace on the rim may be incomplete.
+        rim = shift + radius * (1 - _SAME_EIGENVALUE)
+        new = (near > known) & (near < rim)
+        if found and shift - radius >= known:
+            width = min(2 * radius, width / 2)
+        elif not new.any():
+            if found + batch > count + 1:
+                # The next eigenspace is too large to keep.
+                break
+            batch *= 2
+        else:
+            values.append(near[new])
+            vectors.append(modes[:, new])
+            found += new.sum()
+            known, width = (near[new][-1] + rim) / 2, 2 * radius if found > new.sum() else radius
+    return np.concatenate(values), np.concatenate(vectors, 1)
+
+
+def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest ``count`` eigenvalues, less any that would split an eigenspace, and orthonormal vectors.
+
+    Each component has one eigenvalue of exactly zero, and each vector lies within one component.
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    labels = connected_components(laplacian != 0, directed=False)[1]
+    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+    parts = []
+    for nodes in members:
+        block = laplacian[nodes][:, nodes]
+        dense = len(nodes) <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
+        own, modes = _dense(block) if dense else _sliced(block, count)
+        own[0] = 0
+        # Only rounding can make an eigenvalue of a Laplacian negative.
+        parts.append((own[: count + 1].clip(0), modes[:, : count + 1]))
+    values = np.concatenate([own for own, _ in parts])
+    order = np.argsort(values, kind="stable")[: count + 1]
+    if len(order) > count:
+        gaps = _gaps(values[order])
+        order = order[: gaps[-1] if len(gaps) else count]
+    places = np.full(len(values), -1)
+    places[order] = np.arange(len(order))
+    vectors, start = np.zeros((len(labels), len(order))), 0
+    for nodes, (own, modes) in zip(members, parts, strict=True):
+        columns = places[start : start + len(own)]
+        vectors[np.ix_(nodes, columns[columns >= 0])] = modes[:, columns >= 0]
+        start += len(own)
+    return values[order], vectors
+
+
+def remaining_eigenvalues(laplacian: Any, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and counts that stand for the eigenvalues outside ``vectors``: stochastic Lanczos quadrature."""
+    from scipy.linalg import eigh_tridiagonal
+
+    size, missing = len(vectors), len(vectors) - vectors.shape[1]
+    if not missing:
+        return np.zeros(0), np.zeros(0)
+
+    def outside(block: np.ndarray) -> np.ndarray:
+        return block - (block @ vectors) @ vectors.T
+
+    current = outside(np.random.default_rng(0).choice((-1.0, 1.0), (_PROBES, size)))
+    current /= np.linalg.norm(current, axis=1, keepdims=True)
+    previous, length, diagonal, beside = np.zeros_like(current), np.zeros((_PROBES, 1)), [], []
+    for _ in range(min(_LANCZOS_STEPS, missing)):
+        step = (laplacian @ current.T).T - length * previous
+        diagonal.append((step * current).sum(1, keepdims=True))
+        step = outside(step - diagonal[-1] * current)
+        length = np.linalg.norm(step, axis=1, keepdims=True)
+        if (length <= 1e-10 * diagonal[0]).any():
+            break
+        beside.append(length)
+        previous, current = current, step / length
+    rules = [
+        eigh_tridiagonal(
+            np.array(diagonal)[:, probe, 0], np.array([b[probe, 0] for b in beside[: len(diagonal) - 1]])
+        )
+        for probe in range(_PROBES)
+    ]
+    nodes = np.concatenate([own for own, _ in rules]).clip(0)
+    return nodes, np.concatenate([modes[0] ** 2 for _, modes in rules]) * missing / _PROBES

@@ -1,0 +1,1 @@
+"""What each kind of space knows about its Laplacian: heat kernels, or eigenvalues and eigenvectors."""

@@ -1,0 +1,106 @@
+"""What a space hands to an intrinsic kernel."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...linalg.cholesky import FactorizationError
+
+if TYPE_CHECKING:
+    from ..pairing import Pairing
+
+Features = Callable[[Tensor], Tensor]
+
+
+class UnresolvedLengthscaleError(FactorizationError, ValueError):
+    """An intrinsic kernel cannot be computed accurately at this lengthscale. ``fit`` backs off from it."""
+
+
+class MaternWeights(NamedTuple):
+    """The weights ``(2 nu / l^2 + eigenvalue)^-(nu + dimension / 2)``, or ``exp(-l^2 eigenvalue / 2)``.
+
+    Both tensors are float64 and have the kernel's batch shape. ``nu`` is ``None`` for the heat kernel.
+    """
+
+    lengthscale: Tensor
+    nu: Tensor | None
+
+    def in_units_of(self, length: float) -> MaternWeights:
+        return MaternWeights(self.lengthscale / length, self.nu)
+
+    def detached(self) -> MaternWeights:
+        return MaternWeights(self.lengthscale.detach(), None if self.nu is None else self.nu.detach())
+
+    @property
+    def time(self) -> Tensor:
+        """``l^2 / 2``, with a last dimension of one: the time of the heat kernel."""
+        return self.lengthscale.square().unsqueeze(-1) / 2
+
+    def log(self, eigenvalues: Tensor, dimension: int) -> Tensor:
+        """The log-weights ``(*batch, K)``, relative to that of the eigenvalue zero."""
+        if self.nu is None:
+            return -self.time * eigenvalues
+        nu = self.nu.unsqueeze(-1)
+        return -(nu + dimension / 2) * torch.log1p(eigenvalues * (self.time / nu))
+
+    def host_log(self, eigenvalues: np.ndarray, dimension: int) -> np.ndarray:
+        """:meth:`log`, for drawing frequencies."""
+        return on_host(self.log(on_device(eigenvalues, self.lengthscale), dimension))
+
+
+class Matern(ABC):
+    """One Matern kernel of a spectrum, with all that depends only on its hyperparameters computed."""
+
+    #: All that the values depend on differentiably. None is computed from another.
+    tables: Sequence[Tensor]
+
+    @abstractmethod
+    def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """The kernel at each pair of prepared points: ``(..., N, M)``, or ``(..., N)`` for matching rows."""
+
+    def variance(self, x: Tensor) -> Tensor:
+        return x.new_ones(1)
+
+
+class Spectrum(ABC):
+    """A space's Laplacian, in the form that its Matern kernels need. It is immutable, and cheap to make."""
+
+    space: Any
+    #: The kernel is accurate from this smoothness on.
+    smallest_nu: ClassVar[float] = 0.0
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """Check points, and put them in the form that the kernel's values and features take."""
+        return self.space.prepare(x)
+
+    @abstractmethod
+    def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        """The kernel with these weights and unit variance."""
+
+    @abstractmethod
+    def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
+        """About ``count`` features of prepared points, whose inner product has the kernel as its mean."""
+
+    def distances(self, x: Tensor) -> Tensor:
+        """Distances between points in the lengthscale's units."""
+        return self.space.pairwise(x, x)
+
+    def dropped_variance(self, weights: MaternWeights) -> Tensor:
+        """The share of the variance in eigenvectors that are left out."""
+        return torch.zeros_like(weights.lengthscale)
+
+
+def on_device(array: np.ndarray, like: Tensor) -> Tensor:
+    """A constant in float64 on the device of ``like``. It may be kept, whatever autograd's mode is now."""
+    with torch.inference_mode(False):
+        return torch.as_tensor(np.ascontiguousarray(array), dtype=torch.float64, device=like.device)
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()

@@ -1,0 +1,171 @@
+"""Flat tori. Until the heat has gone round, its kernel is radial; later it is a product over the axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...linalg.sampling import choose, plane_waves, wave_count
+from ...linalg.sizes import tile_entries
+from ...linalg.spline import polynomial_table
+from ..circle import signed_arc
+from ..pairing import MATCHING, Pairing
+from .base import Features, Matern, MaternWeights, on_device, on_host
+from .radial import Geometry, RadialMatern, RadialSpectrum, mixture
+
+LARGEST_DIMENSION = 50
+# On the unit circle, only the nearest image counts before this time, and only this many modes after it.
+_ROUND_TRIP, _MODES = 0.1, 16
+_NEGLIGIBLE = 1e-13
+
+
+def _mode_weights(times: np.ndarray, modes: int = _MODES) -> np.ndarray:
+    """The weights of ``cos(m t)`` in the unit circle's heat kernel, ``(..., modes)``."""
+    degrees = np.arange(modes)
+    return np.exp((-times[..., None] * degrees**2).clip(-80)) * np.where(degrees > 0, 2, 1)
+
+
+@dataclass(frozen=True)
+class Flat(Geometry):
+    """A product of circles, the smallest of radius one. Its table holds the radial times only."""
+
+    radii: tuple[float, ...]
+
+    reach = math.pi * 1.25
+
+    @property
+    def dimension(self) -> int:  # type: ignore[override]
+        return len(self.radii)
+
+    @property
+    def settled(self) -> float:  # type: ignore[override]
+        return 30 * max(self.radii) ** 2
+
+    def log_diagonal(self, times: np.ndarray) -> np.ndarray:
+        own = (times[..., None] / np.square(self.radii)).clip(_ROUND_TRIP)
+        return np.log(_mode_weights(own).sum(-1) * np.sqrt(own / np.pi)).sum(-1)
+
+    def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        gaussians = np.exp(-(distances**2) / (4 * times[:, None]))
+        return self.log_diagonal(times), gaussians * (times[:, None] < _ROUND_TRIP)
+
+
+class Axis(NamedTuple):
+    """One circle's heat kernels at the later times, as sums of a few Gaussians and cosines."""
+
+    #: Minus the rate, in base two, of the Gaussian at each time before this circle's round trip, ``(G, 1)``.
+    rates: Tensor
+    #: The weight of each Gaussian and each cosine at each time, ``(times, G + modes)``.
+    weights: Tensor
+
+    @staticmethod
+    def at(times: np.ndarray, like: Tensor) -> "Axis":
+        from scipy.linalg import block_diag
+
+        early, modes = times[times < _ROUND_TRIP], _mode_weights(times[times >= _ROUND_TRIP])
+        weights = block_diag(np.eye(len(early)), modes / modes.sum(1, keepdims=True))
+        return Axis(
+            *(on_device(part, like).to(like) for part in (-1 / math.log(16) / early[:, None], weights))
+        )
+
+    def basis(self, gaps: Tensor) -> Tensor:
+        """The Gaussians and cosines, ``(..., G + modes, P)``, of differences of angles ``(..., P)``."""
+        # Chebyshev's recurrence is several times as fast as a cosine for each mode.
+        cosines = [torch.ones_like(gaps), gaps.cos()]
+        for mode in range(2, _MODES):
+            half = mode // 2
+            cosines.append(torch.addcmul(-cosines[mode % 2], cosines[half], cosines[mode - half], value=2))
+        stacked = torch.stack(cosines, -2)
+        if not len(self.rates):
+            return stacked
+        squares = signed_arc(gaps, gaps.new_zeros(()), 2 * math.pi).square().unsqueeze(-2)
+        return torch.cat((torch.exp2((squares * self.rates).clamp_min(-100)), stacked), -2)
+
+
+@dataclass(frozen=True)
+class TorusMatern(RadialMatern):
+    """The tables are the radial part and the weights of the later times."""
+
+    axes: tuple[Axis, ...]
+
+    def _later(self, gaps: Sequence[Tensor]) -> Tensor:
+        """The weighted sum over the later times of the product over the axes."""
+        *others, last = (axis.basis(gap) for axis, gap in zip(self.axes, gaps, strict=True))
+        weighted = self.axes[-1].weights.mT * self.tables[1].unsqueeze(-2)
+        if len(others) == 1:
+            # Summing over the times first leaves a small matrix between the two bases.
+            return ((weighted @ self.axes[0].weights) @ others[0] * last).sum(-2)
+        factors = (axis.weights @ basis for axis, basis in zip(self.axes, others, strict=False))
+        return (weighted @ math.prod(factors, start=last.new_ones(weighted.shape[-1], 1)) * last).sum(-2)
+
+    def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        radial = super().values(x, y, pairing)
+        if not (self.tables[1].shape[-1] and radial.numel()):
+            return radial
+        gaps = [own - other for own, other in zip(*pairing.columns(x, y), strict=True)]
+        # A row for each mode and pair of a whole tile would fall out of the cache.
+        size = tile_entries(x.device) // 4
+        pieces = zip(
+            *(gap.flatten(-1 if pairing is MATCHING else -2).split(size, -1) for gap in gaps), strict=True
+        )
+        return radial + torch.cat([self._later(piece) for piece in pieces], -1).view_as(radial)
+
+
+@dataclass(frozen=True)
+class TorusSpectrum(RadialSpectrum):
+    """A prepared point holds angles in radians."""
+
+    space: Any
+    periods: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.periods) > LARGEST_DIMENSION:
+            raise NotImplementedError(f"its heat kernel is accurate only up to dimension {LARGEST_DIMENSION}")
+
+    @property
+    def radius(self) -> float:  # type: ignore[override]
+        return min(self.periods) / (2 * math.pi)
+
+    @property
+    def geometry(self) -> Flat:
+        return Flat(tuple(period / min(self.periods) for period in self.periods))
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return self.space.prepare(x) * (2 * math.pi / x.new_tensor(self.periods))
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        lengths = x.new_tensor(self.periods) / (2 * math.pi)
+        return self.space.measure(x * lengths, y * lengths, pairing) / self.radius
+
+    def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        table, rows = self.mixed_rows(weights)
+        times = np.exp(table.first + table.step * np.arange(rows.shape[-1]))
+        used = on_host(rows.abs().reshape(-1, len(times)).amax(0)) > _NEGLIGIBLE
+        late = np.flatnonzero(used & (times >= _ROUND_TRIP))
+        radial, later = (
+            polynomial_table(table.mixed(rows)).to(dtype),
+            rows[..., on_device(late, rows).long()].to(dtype),
+        )
+        axes = tuple(Axis.at(times[late] / radius**2, later) for radius in self.geometry.radii)
+        return TorusMatern(self, table.grid, (radial, later), axes)
+
+    def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
+        geometry, count = self.geometry, wave_count(count)
+        log_times, log_weights = map(on_host, mixture(weights.in_units_of(self.radius), geometry.dimension))
+        nodes = choose(log_weights + geometry.log_diagonal(np.exp(log_times)), count, rng)
+        times = (
+            np.exp(np.take_along_axis(log_times, nodes, -1))[..., None, :]
+            / np.square(geometry.radii)[:, None]
+        )
+        # Each axis has a discrete Gaussian. A wide one is a rounded normal, to about one part in a million.
+        totals = _mode_weights(times.clip(0.02), 40).cumsum(-1)
+        narrow = (totals < rng.random((*times.shape, 1)) * totals[..., -1:]).sum(-1) * rng.choice(
+            (-1, 1), times.shape
+        )
+        wide = np.round(rng.standard_normal(times.shape) * np.sqrt(1 / (2 * times.clip(max=0.02)) - 1 / 12))
+        return partial(plane_waves, on_device(np.where(times > 0.02, narrow, wide), weights.lengthscale))

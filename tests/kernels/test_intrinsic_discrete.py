@@ -1,0 +1,177 @@
+"""Intrinsic kernels on graphs and meshes."""
+
+import itertools
+import math
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+from scipy import linalg, sparse, spatial
+
+import gpytorch_metric as gm
+from gpytorch_metric.linalg.eigenpairs import lowest_eigenpairs
+
+from ..processes import ROOT, run_python
+from . import series
+from .test_intrinsic import intrinsic
+
+
+def gram(kernel, size):
+    return kernel(torch.arange(size, dtype=torch.float64)).to_dense().detach().numpy()
+
+
+def by_matrix_function(laplacian, lengthscale, nu, dimension=0):
+    if nu == math.inf:
+        matrix = linalg.expm(-(lengthscale**2) / 2 * laplacian)
+    else:
+        shifted = np.eye(len(laplacian)) + laplacian * lengthscale**2 / (2 * nu)
+        matrix = linalg.fractional_matrix_power(shifted, -nu - dimension / 2).real
+    return matrix / matrix.diagonal().mean()
+
+
+def periodic_grid(side):
+    ring = sparse.diags([1.0, 1.0, 1.0, 1.0], [1, -1, side - 1, 1 - side], (side, side))
+    own = 2 - 2 * np.cos(2 * np.pi * np.arange(side) / side)
+    return sparse.csr_array(sparse.kronsum(ring, ring)), np.sort(np.add.outer(own, own), axis=None)
+
+
+def globe(count):
+    heights, turns = 1 - (2 * np.arange(count) + 1) / count, np.arange(count) * np.pi * (3 - 5**0.5)
+    vertices = np.stack((np.cos(turns), np.sin(turns)), 1) * np.sqrt(1 - heights**2)[:, None]
+    vertices = np.column_stack((vertices, heights))
+    return vertices, spatial.ConvexHull(vertices).simplices
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("nu", [0.2, 2, math.inf])
+def test_graphs_against_matrix_functions(nu, normalized, dtype, device):
+    weights = np.triu(np.random.default_rng(0).random((12, 12)), 1)
+    weights[:7, 7:] = weights[:, 11] = 0
+    weights += weights.T
+    degrees = weights.sum(1)
+    laplacian = np.diag(degrees) - weights
+    if normalized:
+        laplacian /= np.sqrt(np.outer(degrees, degrees)).clip(1e-30)
+    kernel = intrinsic(gm.Graph(weights=weights), nu, 0.8, normalized=normalized).to(device, dtype)
+    found = kernel(torch.arange(12, dtype=dtype, device=device)).to_dense()
+    torch.testing.assert_close(found, torch.as_tensor(by_matrix_function(laplacian, 0.8, nu)).to(found))
+    assert not found[:7, 7:].any() and kernel.dropped_variance == 0
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("space", [gm.Hypercube(5), gm.HammingGraph(3, 4)], ids=repr)
+def test_hamming_graphs_against_their_listed_nodes(space, normalized):
+    words = torch.tensor(list(itertools.product(range(space.symbols), repeat=space.dim)), dtype=torch.float64)
+    adjacent = ((words.unsqueeze(1) != words).sum(-1) == 1).double().numpy()
+    degree = adjacent[0].sum()
+    laplacian = (degree * np.eye(len(words)) - adjacent) / (degree if normalized else 1)
+    for nu, lengthscale in itertools.product((0.1, 1.5, 50, math.inf), (0.01, 1.0, 30.0)):
+        found = intrinsic(space, nu, lengthscale, normalized=normalized)(words).to_dense().detach()
+        np.testing.assert_allclose(
+            found, by_matrix_function(laplacian, lengthscale, nu, space.dim), atol=1e-9
+        )
+
+
+def test_a_hypercube_too_large_to_list():
+    import mpmath
+
+    dim, lengthscale, nu = 200, 1.5, 1.5
+    with mpmath.workdps(80):
+        weights = [
+            (2 * nu / mpmath.mpf(lengthscale) ** 2 + mpmath.mpf(2 * j) / dim) ** -(nu + dim / 2)
+            for j in range(dim + 1)
+        ]
+        sums = [
+            sum(
+                w * sum((-1) ** i * math.comb(h, i) * math.comb(dim - h, j - i) for i in range(min(h, j) + 1))
+                for j, w in enumerate(weights)
+            )
+            for h in range(8)
+        ]
+    words = torch.ones(8, dim).tril(-1).double()
+    found = intrinsic(gm.Hypercube(dim), nu, lengthscale)(words).to_dense()[0]
+    assert found.tolist() == pytest.approx([float(value / sums[0]) for value in sums], abs=1e-9)
+
+
+def test_sliced_eigenpairs_miss_no_copy_of_a_repeated_eigenvalue():
+    weights, exact = periodic_grid(66)
+    laplacian = sparse.csr_array(4 * sparse.identity(66**2) - weights)
+    values, vectors = lowest_eigenpairs(laplacian, 250)
+    assert 240 < len(values) <= 250 and exact[len(values)] > values[-1] + 1e-6
+    np.testing.assert_allclose(values, exact[: len(values)], atol=1e-10)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(len(values)), atol=1e-8)
+    np.testing.assert_allclose(laplacian @ vectors, vectors * values, atol=1e-8)
+
+
+def test_a_truncated_graph_says_what_it_dropped_and_refuses_what_it_cannot_resolve():
+    weights, exact = periodic_grid(36)
+    graph = gm.Graph(weights=weights)
+    for nu, lengthscale in ((1.5, 10.0), (2.5, 3.0), (math.inf, 3.0)):
+        variances = series.weight(exact, lengthscale, nu, 0)
+        kernel = intrinsic(graph, nu, lengthscale, eigenpairs=61)
+        assert kernel.dropped_variance.item() == pytest.approx(
+            variances[61:].sum() / variances.sum(), rel=0.2
+        )
+
+    kernel = intrinsic(graph, 2.5, 3.0, eigenpairs=61)
+    with pytest.raises(gm.UnresolvedLengthscaleError, match=r"hold \d+.\d% .* at least ([\d.]+)") as refusal:
+        gram(kernel, 5)
+    kernel.lengthscale = 1.01 * float(str(refusal.value).split("at least ")[1].split(",")[0])
+    assert 0.04 < kernel.dropped_variance <= 0.05
+    assert gram(kernel, 5).diagonal() == pytest.approx(1)
+    assert gram(
+        intrinsic(graph, 2.5, 3.0, eigenpairs=61, max_dropped_variance=1), 5
+    ).diagonal() == pytest.approx(1)
+
+
+def test_a_mesh_of_the_sphere_approaches_the_sphere_in_any_units():
+    errors = []
+    for count, unit, eigenpairs in ((225, 1.0, None), (900, 1e-3, None), (900, 1e3, 40)):
+        vertices, faces = globe(count)
+        expected = intrinsic(gm.Sphere(2), 2.5, 0.7)(vertices[:200]).to_dense().detach().numpy()
+        kernel = intrinsic(gm.Mesh(vertices * unit, faces), 2.5, 0.7 * unit, eigenpairs=eigenpairs)
+        errors.append(abs(gram(kernel, 200) - expected).max())
+    # Linear elements converge with the area of a triangle.
+    assert errors[1] < errors[0] / 3 < 0.02 and errors[2] < errors[1] + kernel.dropped_variance
+    saved = pickle.dumps(kernel)
+    assert len(saved) < 100_000
+    np.testing.assert_allclose(gram(pickle.loads(saved), 200), gram(kernel, 200), atol=1e-12)
+
+
+def test_flat_meshes_with_separate_pieces_and_unused_vertices():
+    square = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]])
+    mesh = gm.Mesh(np.concatenate((square, [[9, 9]], square)), [[0, 1, 2], [1, 3, 2], [5, 6, 7], [6, 8, 7]])
+    found = gram(intrinsic(mesh, 1.5, 1.0), 9)
+    np.testing.assert_allclose(found[:4, :4], found[5:, 5:], atol=1e-12)
+    assert (found[:4, :4] > 0).all() and not found[:4, 4:].any() and found[4, 4] > 0
+
+
+def test_fit_starts_from_a_refused_lengthscale():
+    vertices, faces = globe(900)
+    kernel = gm.IntrinsicMaternKernel(gm.Mesh(100 * vertices, faces), 2.5, eigenpairs=40)
+    seen, y = np.arange(0, 900, 9), np.sin(2 * vertices[:, 0]) + vertices[:, 1]
+    model = gm.MetricGP(
+        seen, y[seen] + 0.05 * np.random.default_rng(0).standard_normal(100), ScaleKernel(kernel)
+    )
+    assert kernel.dropped_variance > 0.5
+    assert gm.fit(model).converged
+    assert abs(model(torch.arange(900)).mean.detach().numpy() - y).max() < 0.15
+
+
+def test_road_speeds(data_folder):
+    nodes, edges = (pd.read_csv(data_folder / f"graph_pems_{name}.csv") for name in ("nodes", "edges"))
+    graph = gm.Graph.from_edges(edges[["node_a", "node_b"]], weights=edges.weight)
+    train, test = (nodes[nodes.split == split] for split in ("train", "test"))
+    model = gm.MetricGP(train.node, train.speed_mph, ScaleKernel(gm.IntrinsicMaternKernel(graph, 1.5)))
+    gm.fit(model)
+    errors = model(test.node).mean.detach().numpy() - test.speed_mph
+    assert np.sqrt(np.mean(errors**2)) <= 11.0
+
+
+def test_the_mesh_example(tmp_path):
+    printed = run_python(ROOT / "examples" / "folded_sheet.py", cwd=tmp_path)
+    along, through = (float(line.split()[-1]) for line in printed.splitlines() if "RMSE" in line)
+    assert 3 * along < through and (tmp_path / "folded_sheet.png").stat().st_size > 10_000
