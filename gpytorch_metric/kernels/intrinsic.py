@@ -19,6 +19,9 @@ from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLen
 from . import rules
 from .base import SpaceKernel
 
+# From this smoothness on, the kernel differs from the heat kernel by less than its tables' error.
+_HEAT_NU = 1e14
+
 
 class IntrinsicCovariance(Covariance):
     """The Matern kernel of a spectrum. Its parameters are the tables that the hyperparameters give."""
@@ -84,7 +87,7 @@ def _spectrum_of(space: Space, options: dict[str, Any]) -> Spectrum:
     except NotImplementedError as error:
         raise ValueError(
             f"There is no intrinsic kernel on {space!r}: {error}. Use {rules.smooth_alternative(space)}. "
-            "Intrinsic kernels exist on Circle, Torus, Sphere, ProjectiveSpace, SpecialOrthogonal(2) and (3), "
+            "Intrinsic kernels exist on Circle, Torus, Sphere, ProjectiveSpace, SpecialOrthogonal(2 or 3), "
             "Hyperbolic, Graph, HammingGraph, Hypercube and Mesh; multiply kernels for a product of spaces."
         ) from None
 
@@ -196,8 +199,8 @@ class IntrinsicMaternKernel(SpaceKernel):
     def _weights(self) -> MaternWeights:
         lengthscale, nu = self.lengthscale[..., 0, 0].double(), self.nu
         if isinstance(nu, Tensor):
-            return MaternWeights(lengthscale, nu.double().expand_as(lengthscale))
-        return MaternWeights(lengthscale, None if nu == math.inf else torch.full_like(lengthscale, nu))
+            return MaternWeights(lengthscale, nu.double().clamp_max(_HEAT_NU).expand_as(lengthscale))
+        return MaternWeights(lengthscale, None if nu >= _HEAT_NU else torch.full_like(lengthscale, nu))
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
         return IntrinsicCovariance(self.spectrum, self._weights(), dtype, self.max_dropped_variance)

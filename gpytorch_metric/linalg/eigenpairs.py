@@ -10,6 +10,8 @@ DENSE_LIMIT = 4000
 _SLICE = 120
 # Eigenvalues closer than this, relatively, belong to one eigenspace, which is kept or dropped whole.
 _SAME_EIGENVALUE = 1e-6
+# A sparse factor holds a dense block as wide as the graph, and there is one factor for each slice.
+_WIDEST = 5000
 _PROBES, _LANCZOS_STEPS = 3, 100
 
 
@@ -22,10 +24,24 @@ def _dense(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.eigh(matrix.toarray())
 
 
+def _require_narrow(matrix: Any) -> None:
+    from scipy.sparse.csgraph import shortest_path
+
+    hops = shortest_path(abs(matrix), directed=False, unweighted=True, indices=0)
+    width, cycles = np.bincount(hops.astype(int)).max(), (matrix.nnz - 3 * matrix.shape[0]) // 2
+    if min(width, cycles) > _WIDEST:
+        raise ValueError(
+            f"This graph is too widely connected for a sparse eigensolver: {width:,} nodes lie at one number "
+            f"of hops from the first, and the limit is {_WIDEST:,}. Pass eigenpairs={matrix.shape[0]} for a "
+            "dense solver, or embed the nodes and use ExtrinsicKernel."
+        )
+
+
 def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest eigenpairs of a connected graph, past the first ``count`` if an eigenspace ends there."""
     from scipy.sparse.linalg import eigsh
 
+    _require_narrow(matrix)
     size, rng = matrix.shape[0], np.random.default_rng(0)
     values, vectors = [], []
     known, width, batch, found = -np.inf, 0.0, min(_SLICE, count + 8), 0
@@ -66,6 +82,7 @@ def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarra
     parts = []
     for nodes in members:
         block = laplacian[nodes][:, nodes]
+        block.eliminate_zeros()
         dense = len(nodes) <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
         own, modes = _dense(block) if dense else _sliced(block, count)
         own[0] = 0

@@ -261,6 +261,24 @@ def test_refusals_name_the_alternative(arguments, message):
         gm.IntrinsicMaternKernel(**{"space": SPHERE, **arguments})
 
 
+@pytest.mark.parametrize("space", [SPHERE, gm.Torus(2), gm.Hypercube(30)], ids=repr)
+def test_extreme_hyperparameters_reach_their_limits(space):
+    x = space.random(4, dtype=torch.float64)
+    for nu in (0.5, 1e11, 1e300):
+        torch.testing.assert_close(intrinsic(space, nu, 2e-12)(x).to_dense(), torch.eye(4).double())
+        torch.testing.assert_close(intrinsic(space, nu, 1e90)(x).to_dense(), torch.ones(4, 4).double())
+    torch.testing.assert_close(*(intrinsic(space, nu, 2.0)(x).to_dense() for nu in (1e11, math.inf)))
+
+
+def test_hyperparameters_at_rest_give_the_same_values_as_under_autograd(device):
+    kernel, x = intrinsic(SPHERE, 1.5, 0.5, learn_nu=True).to(device), SPHERE.random(5, device=device)
+    for nu, lengthscale in ((1.5, 0.5), (2.5, 0.5), (2.5, 0.7), (1.5, 0.5)):
+        kernel.nu, kernel.lengthscale = nu, lengthscale
+        with torch.no_grad(), strict_devices():
+            remembered = kernel.forward(x, x)
+        assert remembered.equal(kernel(x).to_dense())
+
+
 def test_a_lengthscale_out_of_range_is_refused():
     with pytest.raises(gm.UnresolvedLengthscaleError, match="from 1e-12"):
         intrinsic(SPHERE, 1.5, 1e-13)(SPHERE.random(3)).to_dense()

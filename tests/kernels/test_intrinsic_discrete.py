@@ -106,6 +106,19 @@ def test_sliced_eigenpairs_miss_no_copy_of_a_repeated_eigenvalue():
     np.testing.assert_allclose(laplacian @ vectors, vectors * values, atol=1e-8)
 
 
+def test_an_eigenspace_too_large_to_keep_is_dropped_whole():
+    star = gm.Graph.from_edges([(0, leaf) for leaf in range(1, 1000)])
+    variances = series.weight(np.array([0, *[1] * 998, 1000]), 10.0, 2.5, 0)
+    dropped = intrinsic(star, 2.5, 10.0, eigenpairs=20).dropped_variance.item()
+    assert dropped == pytest.approx(1 - 1 / variances.sum(), rel=0.01)
+
+
+def test_a_graph_whose_factor_would_be_dense_is_refused():
+    graph = gm.Graph.from_edges(np.random.default_rng(0).integers(30_000, size=(150_000, 2)))
+    with pytest.raises(ValueError, match="too widely connected"):
+        gram(intrinsic(graph, 1.5, 1.0, eigenpairs=20), 3)
+
+
 def test_a_truncated_graph_says_what_it_dropped_and_refuses_what_it_cannot_resolve():
     weights, exact = periodic_grid(36)
     graph = gm.Graph(weights=weights)

@@ -106,5 +106,5 @@ def test_features_are_a_fixed_differentiable_function(kernel, dtype, device):
 
 
 def test_a_geodesic_kernel_names_the_kernels_that_have_features():
-    with pytest.raises(NotImplementedError, match=r"ChordalKernel.*IntrinsicMaternKernel"):
+    with pytest.raises(NotImplementedError, match=r"IntrinsicMaternKernel.*ChordalKernel"):
         largest_error(gm.GeodesicKernel(SPHERE, gm.Exponential()), SPHERE.random(3), 10)

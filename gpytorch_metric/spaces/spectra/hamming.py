@@ -50,9 +50,10 @@ class HammingSpectrum(Spectrum):
         times, log_weights = weights.time * self._rate, torch.zeros_like(weights.time)
         if weights.nu is not None:
             shape = weights.nu + self.space.dim / 2
-            nodes, log_weights = gamma_nodes(
-                shape, earlier=(times[..., 0] * self.space.dim / weights.nu).log1p()
-            )
+            # The highest eigenvalue draws weight to earlier times, by no more than the words' number can.
+            pull = self.space.dim * math.log(self.space.symbols) / shape
+            earlier = (times[..., 0] * self.space.dim / weights.nu).log1p().minimum(pull + (2 * pull).sqrt())
+            nodes, log_weights = gamma_nodes(shape, earlier=earlier)
             times = times * (shape / weights.nu).unsqueeze(-1) * nodes.exp()
         odds = (self.space.symbols - 1) * torch.exp(-times)
         return times, odds, log_weights + self.space.dim * odds.log1p()
