@@ -71,9 +71,8 @@ def main():
         start = time.perf_counter()
         for cell in streamed:
             model.observe(x[cell], y[cell])
-        print(
-            f"Streamed {STREAMED:,} more at {(time.perf_counter() - start) / STREAMED * 1e3:.2f} ms per update"
-        )
+        milliseconds = (time.perf_counter() - start) / STREAMED * 1e3
+        print(f"Streamed {STREAMED:,} more at {milliseconds:.2f} ms per update")
         report(f"{FITTED + STREAMED:,} cells", model, x[held_out], y[held_out])
         draw(lat, lon, ocean, model(x))
     print(f"Saved {PICTURE}")

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import kernels, models, profiles, spaces
+from . import design, kernels, models, profiles, spaces
 from .kernels import *  # noqa: F403
 from .linalg.cholesky import FactorizationError
 from .models import *  # noqa: F403
@@ -13,14 +13,14 @@ from .validity import CompactSupport, InvalidKernelError, Validity
 
 __version__ = "0.1.0"
 
-__all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity"]
+__all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity", "design"]
 __all__ += kernels.__all__
 __all__ += models.__all__
 __all__ += profiles.__all__
 __all__ += spaces.__all__
 
 # These load on first use, so that importing the package imports none of their dependencies.
-_EXTRAS = ("botorch", "testing")
+_EXTRAS = ("botorch", "diagnostics", "plot", "testing", "tracking")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,6 +4,7 @@ A GPyTorch kernel looks up its hyperparameters, and checks its points, at every 
 once per tile, in another precision, and sometimes after the user has changed it.
 """
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,12 +16,16 @@ import torch
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..linalg.batches import broadcast
+from ..linalg.batches import broadcast, concatenate
+from ..linalg.random import standard_normal
 from ..linalg.recompute import hidden_sources, tiled_pairs
 from ..linalg.sizes import tile_entries
 from .module_copies import snapshot
 
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 256
+_SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256
+
+#: A fixed function from prepared points ``(..., N, D)`` to features ``(..., N, F)``.
+Features = Callable[[Tensor], Tensor]
 
 
 class Covariance(ABC):
@@ -58,9 +63,19 @@ class Covariance(ABC):
             self.between, x, y, self.batch_shape, sources=None if self.opaque else self.parameters
         )
 
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        """About ``count`` features whose inner products estimate ``between`` without bias."""
+        raise NotImplementedError(
+            "Function samples need features of the kernel, which only this library's kernels and their "
+            "multiples, sums and products have. Use ChordalKernel(Euclidean(dim), profile) in place of a "
+            "stock kernel, or sample at fixed points with model(x).rsample()."
+        )
+
     def sample(self, x: Tensor) -> Tensor:
         """Values that show whether an opaque covariance has changed, and what it is differentiable in."""
-        return self.between(x[..., :_SAMPLE_ROWS, :], x[..., :_SAMPLE_COLUMNS, :])
+        return self.between(x[..., :_SAMPLE_ROWS, :], x[..., :SAMPLE_COLUMNS, :])
 
 
 class ScaledCovariance(Covariance):
@@ -81,6 +96,15 @@ class ScaledCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.base.variance(x) * self.scale.unsqueeze(-1)
+
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        base, root = (
+            self.base.random_features(count, generator, prepared_like),
+            self.scale.sqrt()[..., None, None],
+        )
+        return lambda x: base(x) * root
 
 
 class CombinedCovariance(Covariance):
@@ -121,6 +145,26 @@ class CombinedCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         sides = zip(self.parts, x.split(self.widths, -1), strict=True)
         return reduce(self.combine, (part.variance(own_x) for part, own_x in sides))
+
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        examples = prepared_like[..., :1, :].split(self.widths, -1)
+        maps = [
+            part.random_features(count, generator, x) for part, x in zip(self.parts, examples, strict=True)
+        ]
+
+        def each(x: Tensor) -> list[Tensor]:
+            return [features(own) for features, own in zip(maps, x.split(self.widths, -1), strict=True)]
+
+        if self.combine is SUM:
+            return lambda x: concatenate(each(x), -1, 2)
+        # A product of independent draws of the parts has the product of their covariances.
+        draws = [
+            standard_normal((features.shape[-1], count), prepared_like, generator)
+            for features in each(prepared_like[..., :1, :])
+        ]
+        return lambda x: reduce(PRODUCT, map(torch.matmul, each(x), draws)) / math.sqrt(count)
 
 
 SUM, PRODUCT = operator.add, operator.mul

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
@@ -15,6 +15,7 @@ from ..inputs import as_floats, require_finite
 from ..linalg.batches import broadcast
 from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import square_root
+from .covariances import NoisyGram
 from .gpytorch_internals import OperatorOnDemand, initialize_lazily
 from .moments import Moments, OperatorMoments
 
@@ -65,10 +66,19 @@ class ExactCovariance(OperatorOnDemand):
             self.moments, shape, self.dtype, noise if self.noise is None else self.noise + noise
         )
 
+    def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
+        matrix = self._matrix()
+        points, noise = matrix.points[..., observed, :], matrix.noise[..., observed]
+        density = log_density(NoisyGram(matrix.covariance, points, noise), residual.to(points.dtype))
+        return density.to(residual.dtype)
+
+    def _matrix(self) -> NoisyGram:
+        noise = self.moments.like.new_zeros(self.shape[-1]) if self.noise is None else self.noise
+        return self.moments.with_noise(noise)
+
     def log_density(self, residual: Tensor) -> Tensor:
         """The log-density of a zero-mean normal with this covariance."""
-        noise = self.moments.like.new_zeros(self.shape[-1]) if self.noise is None else self.noise
-        return log_density(self.moments.with_noise(noise), residual)
+        return log_density(self._matrix(), residual)
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         if self.shape[-1] == 0:
@@ -102,13 +112,13 @@ class ExactNormal(MultivariateNormal):
     @property
     def variance(self) -> Tensor:
         """The marginal variances, without GPyTorch's absolute floor."""
-        return self.lazy_covariance_matrix.variances().expand(self.batch_shape + self.event_shape)
+        return self.lazy_covariance_matrix.variances().expand(self.batch_shape + self.loc.shape[-1:])
 
     def log_prob(self, value: Any) -> Tensor:
         value = as_floats(value, "the targets", self.loc.device)
-        if value.shape[-1:] != self.event_shape:
+        if value.shape[-1:] != self.loc.shape[-1:]:
             raise ValueError(
-                f"The targets have shape {tuple(value.shape)}, but there are {self.event_shape[0]} points. "
+                f"The targets have shape {tuple(value.shape)}, but there are {self.loc.shape[-1]} points. "
                 "Pass one target per point, along the last dimension."
             )
         require_finite(value, "the targets")
@@ -118,3 +128,18 @@ class ExactNormal(MultivariateNormal):
         shape = broadcast(density.shape, self.batch_shape)
         # The marginal likelihood adds its priors in place.
         return density.expand(shape).to(torch.promote_types(value.dtype, self.loc.dtype), copy=True)
+
+
+class ExactMultitaskNormal(MultitaskMultivariateNormal, ExactNormal):
+    """The same for several outputs at each point."""
+
+
+def exact_normal(
+    mean: Tensor, moments: Moments, batch_shape: torch.Size, dtype: torch.dtype, tasks: int | None
+) -> ExactNormal:
+    """A distribution from a flat ``mean`` and ``moments``, in which each point's tasks lie together."""
+    shape = broadcast(mean.shape[:-1], moments.shape[:-1], batch_shape) + mean.shape[-1:]
+    mean, covariance = mean.to(dtype).expand(shape), ExactCovariance(moments, shape, dtype)
+    if tasks is None:
+        return ExactNormal(mean, covariance)
+    return ExactMultitaskNormal(mean.unflatten(-1, (-1, tasks)), covariance)

@@ -1,5 +1,6 @@
 """Every use of a private name of GPyTorch, linear_operator or torch.nn. Their versions are bounded for it."""
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.module import Module
-from linear_operator.operators import DenseLinearOperator, LinearOperator
+from linear_operator.operators import DenseLinearOperator, LinearOperator, MaskedLinearOperator
 from torch import Tensor
 from torch.nn.modules.module import _WrappedHook
 
@@ -65,6 +67,15 @@ def noise_operator(likelihood: _GaussianLikelihoodBase, shape: torch.Size, input
     return likelihood._shaped_noise_covar(shape, list(inputs))
 
 
+def task_noise(likelihood: _GaussianLikelihoodBase) -> Tensor:
+    """The covariance of a multitask likelihood's noise at one point, ``(..., T, T)``."""
+    batches = [parameter.shape[:-1] for name, parameter in likelihood.named_parameters() if "raw_" in name]
+    batches += [likelihood.task_noise_covar_factor.shape[:-2]] if likelihood.rank else []
+    return likelihood._shaped_noise_covar(
+        torch.Size((*broadcast(*batches), 1, likelihood.num_tasks))
+    ).to_dense()
+
+
 def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -> MultivariateNormal:
     """Call a model's ``forward`` once."""
     prior = model._get_train_prior_distribution(inputs, **options)
@@ -98,6 +109,35 @@ def _on_dense(name: str) -> Callable[..., Any]:
     return method
 
 
+class _MaskedForLikelihood(MaskedLinearOperator):
+    """What ``MultivariateNormal.log_prob`` needs of the observed part of one of our operators."""
+
+    def evaluate_kernel(self) -> LinearOperator:
+        return self
+
+    def repeat(self, *sizes: int) -> LinearOperator:
+        return self
+
+    def inv_quad_logdet(self, inv_quad_rhs: Tensor, logdet: bool = True) -> tuple[Tensor, float]:
+        """The sum of the two terms as the first, since ``log_prob`` only adds them."""
+        residual = inv_quad_rhs.squeeze(-1)
+        density = self.base.observed_log_density(residual, self.row_mask)
+        return -2 * density - residual.shape[-1] * math.log(2 * math.pi), 0.0
+
+
+def _claim_mask(frame: Any) -> None:
+    """Keep the stock marginal likelihood exact under ``observation_nan_policy("mask")``.
+
+    It wraps our operator in a masked one inside a plain distribution, which would go to conjugate
+    gradients. Neither has a hook, but the wrapper asks for our size while that distribution is built.
+    """
+    wrapper = frame.f_locals["self"]
+    while frame is not None and frame.f_code is not ExactMarginalLogLikelihood.forward.__code__:
+        frame = frame.f_back
+    if frame is not None:
+        wrapper.__class__ = _MaskedForLikelihood
+
+
 class OperatorOnDemand(LinearOperator):
     """A symmetric operator that becomes a dense matrix for whatever its subclass does not do itself."""
 
@@ -110,6 +150,15 @@ class OperatorOnDemand(LinearOperator):
 
     def principal_block(self, rows: slice) -> LinearOperator:
         raise NotImplementedError
+
+    def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
+        """The log-density of a zero-mean normal at the rows that are ``observed``."""
+        raise NotImplementedError
+
+    def size(self, dim: int | None = None) -> Any:
+        if (caller := sys._getframe(1)).f_code is MaskedLinearOperator._size.__code__:
+            _claim_mask(caller)
+        return self._shape if dim is None else self._shape[dim]
 
     @property
     def dtype(self) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
-from ..linalg.batches import broadcast, inner
+from ..linalg.batches import broadcast, column_squares, inner
 from ..linalg.recompute import in_pieces
 from ..linalg.semidefinite import without_rounding
 from ..linalg.sizes import chunk_entries, require_memory
@@ -18,6 +18,9 @@ from .posterior import Posterior
 
 # Up to this many points, reading the factor from memory is the whole cost, and it is read once.
 _FEW_POINTS = 16
+
+#: From rows, as a slice or as indices, and a slice of columns to that block of a covariance matrix.
+Blocks = Callable[[slice | Tensor, slice], Tensor]
 
 
 class Moments(ABC):
@@ -44,6 +47,11 @@ class Moments(ABC):
     def at(self, rows: slice) -> Moments:
         """The moments at some of the points."""
 
+    def blocks(self) -> Blocks:
+        """A function that gives any block of the covariance, after one preparation for all."""
+        matrix = self.covariance()
+        return lambda rows, columns: matrix[..., rows, columns]
+
     def prior_variance(self) -> Tensor:
         """The size of the numbers whose rounding the covariance carries."""
         return self.variance()
@@ -69,6 +77,10 @@ class PriorMoments(Moments):
 
     def at(self, rows: slice) -> Moments:
         return PriorMoments(self.function, self.points[..., rows, :])
+
+    def blocks(self) -> Blocks:
+        function, points = self.function, self.points
+        return lambda rows, columns: function.matrix(points[..., rows, :], points[..., columns, :])
 
     def with_noise(self, noise: Tensor) -> NoisyGram:
         return NoisyGram(self.function, self.points, noise)
@@ -97,9 +109,9 @@ class OperatorMoments(Moments):
 
 def _mean_and_explained(posterior: Posterior, crosses: Sequence[Tensor]) -> Tensor:
     mean, roots = posterior.explain(crosses)
-    explained = roots[0].square().sum(-2)
+    explained = column_squares(roots[0])
     for root in roots[1:]:
-        explained = explained + root.square().sum(-2)
+        explained = explained + column_squares(root)
     return torch.stack((mean, explained.expand_as(mean)))
 
 
@@ -172,3 +184,14 @@ class PosteriorMoments(Moments):
 
     def at(self, rows: slice) -> Moments:
         return PosteriorMoments(self.posterior, self.prior.at(rows), self.source[..., rows, :], self.crosses)
+
+    def blocks(self) -> Blocks:
+        prior, roots = self.prior.blocks(), self.posterior.explain(self.crosses(self.source))[1]
+
+        def block(rows: slice | Tensor, columns: slice) -> Tensor:
+            matrix = prior(rows, columns)
+            for root in roots:
+                matrix = matrix - inner(root[..., rows], root[..., columns])
+            return matrix
+
+        return block

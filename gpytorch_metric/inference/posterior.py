@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,13 +65,6 @@ class Cache:
     solution: Solution
     #: The branch's prepared points, and the whitened covariance of the trunk with them.
     branch: tuple[Tensor, Tensor] | None = None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Cache:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A saved model holds its data, from which the factor is rebuilt, and nothing of this class.
-        return type(None), ()
 
 
 class Posterior:

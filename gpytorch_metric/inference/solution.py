@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,10 +13,14 @@ from torch import Tensor
 from ..inputs import require_finite
 from ..linalg.batches import fits_in
 from ..linalg.cholesky import CholeskyFactor
-from .covariances import Covariance, NoisyGram
+from ..linalg.removal import Removal
+from .covariances import SAMPLE_COLUMNS, Covariance, NoisyGram
 
 # Vectorised code rounds a point's result differently by its position in the batch.
 _ROUNDINGS = 32
+# Removing one row takes about as long as factoring this many again.
+_ROWS_PER_REMOVAL = 128
+_REMOVALS_KEPT = 16
 
 
 class Observations(NamedTuple):
@@ -27,7 +31,7 @@ class Observations(NamedTuple):
     #: Targets minus the prior mean.
     residual: Tensor
 
-    def rows(self, rows: slice) -> Observations:
+    def rows(self, rows: slice | Tensor) -> Observations:
         return Observations(self.points[..., rows, :], self.noise[..., rows], self.residual[..., rows])
 
 
@@ -61,20 +65,37 @@ def leading(tensor: Tensor, dim: int, count: int) -> Tensor:
     return tensor if tensor.shape[dim] == count else tensor.narrow(dim, 0, count)
 
 
+class Lineage(NamedTuple):
+    """How a factor came about, for those who follow one model's factor from call to call."""
+
+    #: The same object for as long as rows are only appended or removed one by one.
+    origin: object
+    removed: int = 0
+    latest: tuple[Removal, ...] = ()
+
+    def removals_since(self, earlier: Lineage) -> tuple[Removal, ...] | None:
+        """The removals after an earlier state, or ``None`` if they are not known."""
+        count = self.removed - earlier.removed
+        known = self.origin is earlier.origin and 0 <= count <= len(self.latest)
+        return self.latest[len(self.latest) - count :] if known else None
+
+
 @dataclass(frozen=True)
 class Solution:
     """A factorised set of observations. It is immutable and holds no graph, so models can share it."""
 
     definition: Any
     parameters: Sequence[Tensor]
-    sample: Tensor | None
+    #: Some prepared points, and an opaque covariance's values on them.
+    sample: tuple[Tensor, Tensor] | None
     observations: Observations
     prepared_points: Tensor
     factor: CholeskyFactor
     #: ``L^-1 residual``, ``(..., n, 1)``.
     whitened: Tensor
-    #: Whether no earlier factor could be used.
-    from_scratch: bool
+    lineage: Lineage
+    #: Whether the points are row numbers, which mean nothing once a row is gone.
+    stored: bool
 
     @cached_property
     def weights(self) -> Tensor:
@@ -95,7 +116,40 @@ class Solution:
             and all(map(torch.equal, self.parameters, parameters))
             and agree(old.points, leading(points, -2, count), slack.points, (-2,))
             and agree(old.noise, leading(noise, -1, count), slack.noise)
+            and (self.sample is None or _same_sample(covariance, *self.sample))
         )
+
+    @torch.no_grad()
+    def without(self, rows: Sequence[int]) -> Solution:
+        """The solution for the other rows, or for those before the first if refactoring is faster."""
+        factor, whitened, lineage = self.factor, self.whitened, self.lineage
+        first = min(rows)
+        kept = torch.ones(factor.size, dtype=torch.bool, device=whitened.device)
+        if len(rows) > 2 + (factor.size - first) // _ROWS_PER_REMOVAL:
+            kept[first:] = False
+            factor, whitened, lineage = factor.leading(first), whitened[..., :first, :], Lineage(object())
+        else:
+            for row in sorted(rows, reverse=True):
+                kept[row] = False
+                removal = Removal.of(factor, row)
+                factor, whitened = removal.from_factor(factor), whitened.clone()
+                whitened = whitened[..., : removal.apply_in_place(whitened), :]
+                lineage = Lineage(
+                    lineage.origin, lineage.removed + 1, (*lineage.latest[-_REMOVALS_KEPT:], removal)
+                )
+        index = kept.nonzero().squeeze(-1)
+        return replace(
+            self,
+            observations=self.observations.rows(index),
+            prepared_points=self.prepared_points[..., index, :],
+            factor=factor,
+            whitened=whitened,
+            lineage=lineage,
+        )
+
+
+def _same_sample(covariance: Covariance, points: Tensor, values: Tensor) -> bool:
+    return agree(values, covariance.sample(points), Slack.of(values.dtype), (-2, -1))
 
 
 @torch.no_grad()
@@ -118,12 +172,6 @@ def solve(
     else:
         prepared, points = previous.prepared_points, previous.observations.points
 
-    sample = covariance.sample(prepared) if covariance.opaque else None
-    if previous is not None and previous.sample is not None and sample is not None:
-        rows, columns = previous.sample.shape[-2:]
-        if not agree(previous.sample, sample[..., :rows, :columns], Slack.of(sample.dtype), (-2, -1)):
-            return solve(covariance, observations, None, slack)
-
     whitened = None
     if previous is not None and agree(previous.observations.residual, leading(residual, -1, known)):
         if not grown:
@@ -131,6 +179,10 @@ def solve(
         whitened = previous.whitened
     require_finite(residual, "the targets minus the prior mean")
 
+    sample = None if previous is None else previous.sample
+    if covariance.opaque and (sample is None or covariance.stored or known < SAMPLE_COLUMNS):
+        sampled = prepared if covariance.stored else prepared[..., :SAMPLE_COLUMNS, :]
+        sample = sampled, covariance.sample(sampled)
     matrix = NoisyGram(covariance, prepared, noise)
     factor = (CholeskyFactor(matrix.batch_shape) if previous is None else previous.factor).extended(matrix)
     parameters = [] if covariance.stored else [parameter.detach() for parameter in covariance.parameters]
@@ -142,5 +194,6 @@ def solve(
         prepared,
         factor,
         factor.solve(residual.unsqueeze(-1), whitened),
-        previous is None,
+        Lineage(object()) if previous is None else previous.lineage,
+        covariance.stored,
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..inference.covariances import Covariance, Features
 from ..inference.module_copies import snapshot
+from ..linalg.mirrored import mirrored_pairs
 from ..linalg.sampling import host_generator, plane_waves, wave_count
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
@@ -42,7 +43,16 @@ class MetricCovariance(Covariance):
         return self.space.prepare(points)
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.profile(self.space.prepared_pairwise(x, y) * self.inverse_lengthscale)
+        return self._correlate(self.space.prepared_pairwise(x, y))
+
+    def _correlate(self, distances: Tensor) -> Tensor:
+        return self.profile(distances * self.inverse_lengthscale)
+
+    def matrix(self, x: Tensor, y: Tensor) -> Tensor:
+        if y is not x or self.opaque or type(self).between is not MetricCovariance.between:
+            return super().matrix(x, y)
+        distances = self.space.prepared_pairwise
+        return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
         return self.profile(self.space.prepared_distance(x, y) * self.inverse_lengthscale.squeeze(-1))

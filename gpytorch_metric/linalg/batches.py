@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .sizes import tile_entries
 
 
 def broadcast(*shapes: Sequence[int]) -> torch.Size:
@@ -59,6 +62,18 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
     if left.shape[:-2] == right.shape[:-2]:
         return left.mT @ right
     return torch.einsum("...ki,...kj->...ij", left, right)
+
+
+def column_squares(matrix: Tensor) -> Tensor:
+    """``matrix.square().sum(-2)``, without a second matrix of that size."""
+    if matrix.stride(-2) == 1 or matrix.numel() == 0:
+        return (
+            matrix.square().sum(-2)
+            if matrix.requires_grad
+            else torch.linalg.vector_norm(matrix, dim=-2).square()
+        )
+    rows = max(tile_entries(matrix.device) // matrix[..., 0, :].numel(), 32)
+    return reduce(torch.add, (block.square().sum(-2) for block in matrix.split(rows, -2)))
 
 
 def _batches_behind_rows(matrix: Tensor, batch_shape: torch.Size) -> tuple[Tensor, list[int]]:

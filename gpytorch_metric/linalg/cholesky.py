@@ -34,6 +34,14 @@ class Panel(NamedTuple):
     #: The rows' triangle on the diagonal.
     corner: Tensor
 
+    def rows_from(self, row: int) -> Panel:
+        """The part of the panel at and after ``row``."""
+        cut = row - self.start
+        if cut <= 0:
+            return self
+        left = torch.cat((self.left[..., cut:, :], self.corner[..., cut:, :cut]), -1)
+        return Panel(row, self.stop, left, self.corner[..., cut:, cut:])
+
 
 def require_factor_memory(size: int, batch_shape: torch.Size, like: Tensor, triangles: float = 1) -> None:
     """Refuse a matrix when ``triangles`` triangles of its size do not fit in memory."""
@@ -125,7 +133,7 @@ class CholeskyFactor:
         factor, verdicts = self, []
         for rows in spans(self.size, matrix.size, limit):
             panel, sound = factor._next_panel(matrix, rows)
-            factor = factor._with_panel(panel, limit)
+            factor = factor.with_panel(panel)
             verdicts.append(sound)
         # One read of the verdicts at the end keeps a GPU from waiting at every panel.
         require_sound(
@@ -147,9 +155,9 @@ class CholeskyFactor:
         corner, sound = factor_corner(block - left @ above, block.diagonal(dim1=-2, dim2=-1))
         return Panel(rows.start, rows.stop, left, corner), sound
 
-    def _with_panel(self, panel: Panel, limit: int) -> CholeskyFactor:
+    def with_panel(self, panel: Panel) -> CholeskyFactor:
         """Append a panel. Merging like a binary counter keeps panels few and copies each row rarely."""
-        panels = self.panels
+        panels, limit = self.panels, panel_rows(panel.corner.device, panel.stop)
         while panels:
             rows = panel.stop - panels[-1].start
             alike = rows <= 2 * (panel.stop - panel.start)
@@ -157,6 +165,20 @@ class CholeskyFactor:
                 break
             panels, panel = panels[:-1], _merge(panels[-1], panel)
         return CholeskyFactor(self.batch_shape, (*panels, panel))
+
+    def leading(self, size: int) -> CholeskyFactor:
+        """The factor of the matrix's first ``size`` rows and columns."""
+        panels = [panel for panel in self.panels if panel.start < size]
+        if panels and panels[-1].stop > size:
+            start, _, left, corner = panels.pop()
+            kept = size - start
+            panels.append(Panel(start, size, left[..., :kept, :].clone(), corner[..., :kept, :kept].clone()))
+        return CholeskyFactor(self.batch_shape, tuple(panels))
+
+    def substitute_rows(self, columns: Tensor, known_rows: int) -> None:
+        """Turn ``columns`` into ``L^-1 columns`` in place, where the first ``known_rows`` are done."""
+        later = tuple(panel.rows_from(known_rows) for panel in self.panels if panel.stop > known_rows)
+        CholeskyFactor(self.batch_shape, later)._substitute_forward(columns)
 
     def _substitute_forward(self, columns: Tensor, known_rows: int = 0) -> Tensor:
         """Overwrite ``columns`` with ``L^-1 columns``, skipping the panels within ``known_rows``."""
@@ -208,16 +230,26 @@ class CholeskyFactor:
         pivots = [panel.corner.diagonal(dim1=-2, dim2=-1) for panel in self.panels]
         return 2 * torch.cat(pivots, -1).log().sum(-1)
 
+    def _inverse_transposed(self) -> Iterator[Tensor]:
+        """For each panel, its columns of the upper-triangular ``L^-T``, down to the diagonal."""
+        for start, stop, _, corner in self.panels:
+            unit = corner.new_zeros(*self.batch_shape, stop - start, stop).mT
+            unit.diagonal(-start, -2, -1).fill_(1)
+            yield self._substitute_backward(unit)
+
+    def inverse_diagonal(self) -> Tensor:
+        """The diagonal of ``(L @ L.mT)^-1``."""
+        diagonal = self.panels[0].corner.new_zeros(*self.batch_shape, self.size)
+        for columns in self._inverse_transposed():
+            diagonal[..., : columns.shape[-2]] += columns.square().sum(-1)
+        return diagonal
+
     def inverse_columns(self) -> Iterator[tuple[slice, Tensor]]:
         """The upper triangle of ``(L @ L.mT)^-1``, as pairs of ``columns`` and ``[:columns.stop, columns]``.
 
         This holds one more triangle, ``L^-T``, and releases it as the columns are handed out.
         """
-        transposed = []
-        for start, stop, _, corner in self.panels:
-            unit = corner.new_zeros(*self.batch_shape, stop - start, stop).mT
-            unit.diagonal(-start, -2, -1).fill_(1)
-            transposed.append(self._substitute_backward(unit))
+        transposed = list(self._inverse_transposed())
         for start, stop, _, _ in self.panels:
             own = transposed.pop(0)
             block = own @ own[..., start:stop, :].mT

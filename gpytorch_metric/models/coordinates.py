@@ -62,6 +62,9 @@ def _coordinate(
             unit = unit / columns.square().mean(-1, keepdim=True).sqrt().where(
                 columns.any(-1, keepdim=True), 1
             )
+    if name in ("covar_factor", "task_noise_covar_factor"):
+        lengths = parameter.detach().double().norm(dim=-1, keepdim=True)
+        unit = lengths.where(lengths > 0, 1)
     coordinate = Coordinate(parameter, unit)
     if constraint is not None:
         lower, upper = (-_LOGIT_RANGE, _LOGIT_RANGE) if constraint.enforced else constraint

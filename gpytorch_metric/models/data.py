@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import gpytorch
 import torch
 from torch import Tensor
 
@@ -57,12 +58,16 @@ def like_inputs(inputs: Inputs, known: Sequence[Tensor]) -> Inputs:
     )
 
 
-def as_targets(targets: Any, x: Tensor, name: str = "y", tasks: int | None = None) -> Tensor:
+def as_targets(
+    targets: Any, x: Tensor, name: str = "y", tasks: int | None = None, allow_missing: bool = False
+) -> Tensor:
     """Finite floats, one for each row of ``x``, or one row of ``tasks`` for each."""
     y = torch.atleast_1d(as_floats(targets, name, x.device))
     count = x.shape[-2]
     if tasks is None and count != 1 and y.shape[-2:] == (count, 1):
         y = y.squeeze(-1)
+    if tasks is not None and count == 1 and y.shape == (tasks,):
+        y = y.unsqueeze(0)
     event = (count,) if tasks is None else (count, tasks)
     if y.shape[-len(event) :] != event:
         first = min(count, y.shape[-1] if y.dim() == 1 else count)
@@ -73,7 +78,8 @@ def as_targets(targets: Any, x: Tensor, name: str = "y", tasks: int | None = Non
         )
     if y.device != x.device:
         raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")
-    require_finite(y, name, row_dims=len(event) - 1)
+    missing_allowed = allow_missing or (name == "y" and masks_missing())
+    require_finite(y.masked_fill(y.isnan(), 0) if missing_allowed else y, name, row_dims=len(event) - 1)
     return y
 
 
@@ -94,9 +100,32 @@ def common_batch(*shapes: Sequence[int]) -> torch.Size:
         ) from None
 
 
-def is_one_number(values: Any) -> bool:
-    """Whether the targets are a single value, so that a flat ``x`` is a single point."""
-    return as_tensor(values, "y").numel() == 1
+def as_observations(
+    x: Any, y: Any, known: Sequence[Tensor] | None, device: torch.device | None, tasks: int | None = None
+) -> tuple[Inputs, Tensor]:
+    """New inputs and targets for a model that holds the ``known`` inputs."""
+    inputs = as_inputs(separate_inputs(x, None if known is None else len(known)), known, device)
+    if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
+        # With nothing to compare it with, a flat x beside a single target is a single point.
+        inputs = tuple(column.mT for column in inputs)
+    return inputs, as_targets(y, inputs[0], tasks=tasks)
+
+
+def masks_missing() -> bool:
+    """Whether the user has told GPyTorch to take a NaN target as a missing one."""
+    return gpytorch.settings.observation_nan_policy.value() != "ignore"
+
+
+def observed_rows(targets: Tensor) -> Tensor | None:
+    """The places of the flat targets that are present in every batch, if missing ones are to be skipped."""
+    if not masks_missing():
+        return None
+    missing = targets.isnan().reshape(-1, targets.shape[-1])
+    if gpytorch.settings.observation_nan_policy.value() == "fill" and not missing.equal(
+        missing[:1].expand_as(missing)
+    ):
+        raise NotImplementedError("Batches with different missing targets need one model each.")
+    return (~missing.any(0)).nonzero().squeeze(-1)
 
 
 def values_at(function: Callable[[Tensor], Any], x: Tensor, name: str) -> Tensor:

@@ -14,8 +14,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..inference.distribution import ExactNormal
+from ..inference.module_copies import independent_copy
+from . import data
+from .conditioned import task_count
 from .coordinates import Coordinates
 from .exact import ExactGP
+from .metric_gp import MetricGP
+from .recursive import RecursiveGP
 from .starting_values import Guess, guesses_for, spread
 
 # Multiples of the typical distance. From too long a lengthscale, fine structure is mistaken for noise.
@@ -28,7 +33,10 @@ _STALLED_TOLERANCE = 1e-2
 # data can always be added, duplicates included.
 _LEAST_NOISE, _LEAST_NOISE_ROUNDINGS = 1e-9, 2e3
 _GPYTORCH_NOISE_FLOOR = 1e-4
+# A scale this many powers of ten from the data's may be on a plateau, and is left for this gain per point.
+_PLATEAU_DECADES, _PLATEAU_GAIN, _RESTARTS = 2, 1e-6, 3
 _PROGRESS_DELAY_SECONDS = 2.0
+_RECURSIVE_FIT_POINTS = 3000
 
 
 class ConvergenceWarning(UserWarning):
@@ -55,7 +63,11 @@ class _Objective:
     def __init__(self, model: gpytorch.models.ExactGP, guesses: list[Guess], bar: tqdm) -> None:
         self.model, self.bar = model, bar
         self.noises = [
-            guess for guess in guesses if guess.name == "raw_noise" and guess.parameter.requires_grad
+            guess
+            for guess in guesses
+            if guess.name == "raw_noise"
+            and guess.parameter.requires_grad
+            and not task_count(model.likelihood)
         ]
         rounding = torch.finfo(getattr(model, "solve_dtype", torch.float64)).eps
         self.least_noise = max(_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS * rounding)
@@ -64,6 +76,7 @@ class _Objective:
         self.targets = model.train_targets.detach().double()
         self.offset = spread(self.targets.flatten()).log().item()
         self.evaluations = self.failures = 0
+        self.last_failure = ""
         self.log_likelihood = math.nan
 
     def __call__(self) -> Tensor:
@@ -86,15 +99,15 @@ class _Objective:
         """Zero, until noise-free data drives a learned noise towards the rounding of the prior variance."""
         if len(self.noises) != 1 or not isinstance(prior, ExactNormal):
             return 0.0
-        least = self.least_noise * prior.variance.double().mean(-1, keepdim=True)
+        least = self.least_noise * prior.lazy_covariance_matrix.diagonal().double().mean(-1, keepdim=True)
         return (least / self.noises[0].module.noise).clamp_min(1).log().square().mean()
 
     def or_infinity(self, compute: Callable[[], float]) -> float:
         """The result of ``compute``, or infinity where the covariance cannot be factored."""
         try:
             return compute()
-        except (NotPSDError, NanError):
-            self.failures += 1
+        except (NotPSDError, NanError) as error:
+            self.failures, self.last_failure = self.failures + 1, str(error)
             return math.inf
 
 
@@ -115,6 +128,35 @@ def _choose_start(guesses: list[Guess], objective: _Objective) -> None:
     best = min(_LENGTHSCALE_TRIALS, key=loss_at)
     for guess in lengthscales:
         guess.apply(best)
+
+
+@torch.no_grad()
+def _leave_plateau(guesses: list[Guess], objective: _Objective) -> bool:
+    """Move scales that lie far from the data's back towards them, if that is better, and say so.
+
+    In logarithms the likelihood is flat where a scale is negligible, whether or not it should grow. A
+    model that was first fitted to a few points would otherwise keep a noise of zero for good.
+    """
+    far = [(guess, ratio) for guess in guesses if abs(ratio := guess.log_ratio()) > _PLATEAU_DECADES]
+    moves = [[(guess, 0.0) for guess, _ in far]] if len(far) > 1 else []
+    for guess, ratio in far:
+        moves += [
+            [(guess, math.copysign(decades, ratio))] for decades in range(0, min(int(abs(ratio)), 6), 2)
+        ]
+    if not moves:
+        return False
+    reached = [(guess.parameter, guess.parameter.clone()) for guess, _ in far]
+
+    def loss_after(move: list[tuple[Guess, float]]) -> float:
+        for parameter, value in reached:
+            parameter.copy_(value)
+        for guess, decades in move:
+            guess.apply(10**decades)
+        return objective.or_infinity(lambda: objective().item())
+
+    best = min([[], *moves], key=lambda move: loss_after(move) + _PLATEAU_GAIN * bool(move))
+    loss_after(best)
+    return bool(best)
 
 
 def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: int) -> FitResult:
@@ -167,10 +209,9 @@ def _minimize(coordinates: Coordinates, objective: _Objective, max_iterations: i
     elif out_of_steps:
         message = f"stopped after {result.nit} iterations; call fit again, or raise max_iterations"
     else:
-        message = (
-            f"stalled with a gradient of {slope:.2g} per point; the likelihood may rise towards a covariance "
-            "that cannot be factored, so try a rougher kernel or a larger fixed noise"
-        )
+        message = f"stalled with a gradient of {slope:.2g} per point"
+        if objective.failures:
+            message += f", before values that cannot be factored ({objective.last_failure})"
     return FitResult(converged, likelihood, result.nit, objective.evaluations, objective.failures, message)
 
 
@@ -183,10 +224,16 @@ def _fit(model: gpytorch.models.ExactGP, bar: tqdm, max_iterations: int) -> FitR
         objective()
         return FitResult(True, objective.log_likelihood, 0, 1, 0, "nothing to fit")
     result = _minimize(coordinates, objective, max_iterations)
+    for _ in range(_RESTARTS):
+        if not (result.converged and _leave_plateau(guesses, objective)):
+            break
+        again = _minimize(Coordinates(model, guesses), objective, max_iterations)
+        result = replace(again, iterations=result.iterations + again.iterations)
     if any(map(_held_by_default_floor, objective.noises)):
         message = (
-            f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large for data in these "
-            "units; build the likelihood with noise_constraint=gpytorch.constraints.Positive(), or use MetricGP"
+            f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large for data "
+            "in these units; build the likelihood with noise_constraint=gpytorch.constraints.Positive(), "
+            "or use MetricGP"
         )
         return replace(result, converged=False, message=message)
     return result
@@ -198,22 +245,47 @@ def _held_by_default_floor(noise: Guess) -> bool:
     return is_default and bool(((noise.module.noise < 1.1 * floor) & (noise.value < 10 * floor)).any())
 
 
-def fit(model: Any, *, max_iterations: int = 200, progress: bool = True) -> FitResult:
+def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitResult:
+    if model.count:
+        raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
+    if x is None or y is None:
+        raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
+    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = order[:_RECURSIVE_FIT_POINTS].sort().values.to(x.device)
+    trial = independent_copy(model)
+    exact = MetricGP(x[rows].to(model.basis), y[rows].to(model.basis), trial.covar_module, trial.mean_module)
+    exact.likelihood = trial.likelihood
+    result = fit(exact, **options)
+    model.load_checkpoint(trial.observe(x, y).checkpoint()).eval()
+    return result
+
+
+def fit(
+    model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
+) -> FitResult:
     """Fit the trainable hyperparameters of an exact GP, and leave it in evaluation mode.
 
     Hyperparameters that are still at GPyTorch's defaults start from the data's scales, and the search runs
     on logarithms, so the result does not depend on units. If it raises, the model is as it was.
 
-    :param model: Any ``ExactGP``, ours or GPyTorch's.
+    :param model: Any ``ExactGP``, ours or GPyTorch's, or a ``RecursiveGP`` that has not streamed yet.
+    :param x: With ``y``, the first data of a ``RecursiveGP``. The exact likelihood of up to 3,000 of these
+        points is maximised, and then the model observes them all.
     :param max_iterations: The most L-BFGS-B steps to take.
     :param progress: Whether to show a progress bar once the fit has taken two seconds.
     """
+    if isinstance(model, RecursiveGP):
+        return _fit_recursive(model, x, y, max_iterations=max_iterations, progress=progress)
+    if x is not None or y is not None:
+        raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
     if not isinstance(model, gpytorch.models.ExactGP):
         raise TypeError(
             f"fit takes an ExactGP, not a {type(model).__name__}. Train it with a torch optimiser."
         )
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
+    data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
     saved = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
     modes = [(module, module.training) for module in model.modules()]
     bar = tqdm(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from gpytorch.constraints import Positive
+from gpytorch.constraints import GreaterThan
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from linear_operator.operators import DiagLinearOperator, LinearOperator
@@ -51,7 +51,8 @@ class LearnedNoise(KnownNoise, GaussianLikelihood):
     """One variance for all points, as a hyperparameter."""
 
     def __init__(self) -> None:
-        GaussianLikelihood.__init__(self, noise_constraint=Positive())
+        # Unlike `Positive`, this honours the bound that comes with a stock model's state_dict.
+        GaussianLikelihood.__init__(self, noise_constraint=GreaterThan(0.0))
 
     @property
     def noise(self) -> Tensor:

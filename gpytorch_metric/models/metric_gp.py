@@ -18,6 +18,7 @@ from ..inputs import as_matching_floats
 from ..linalg.cholesky import require_factor_memory
 from . import data
 from .data import Inputs
+from .dataset import Dataset
 from .exact import ExactGP
 from .likelihoods import likelihood_for
 from .means import mean_for
@@ -35,6 +36,7 @@ class MetricGP(ExactGP):
     :param mean: ``None`` for a learned constant, a number, a function of the points, or a GPyTorch mean.
     :param noise: The noise *variance*: ``None`` to learn it, a number, one number for each point, or a
         function of the points.
+    :param window: The most observations to keep. The oldest are dropped, from ``x`` and ``y`` too.
     :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
     """
 
@@ -46,6 +48,7 @@ class MetricGP(ExactGP):
         mean: Any = None,
         noise: Any = None,
         *,
+        window: int | None = None,
         solve_dtype: torch.dtype = torch.float64,
     ) -> None:
         if not isinstance(kernel, Kernel):
@@ -55,44 +58,50 @@ class MetricGP(ExactGP):
         if x is not None and y is not None:
             x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
             x = data.as_inputs((x,), None, None)[0]
-        super().__init__(x, y, likelihood_for(noise, x), solve_dtype=solve_dtype)
+            y = data.as_targets(y, x)
+        super().__init__(x, y, likelihood_for(noise, x), window=window, solve_dtype=solve_dtype)
         self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
         self.covar_module = kernel
         if x is not None:
             self._check_new_points((x,))
             self.to(x.device, x.dtype)
             with torch.no_grad():
-                training_noise(self.likelihood, (x,))
+                training_noise(self.likelihood, self.train_inputs or ())
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The prior at ``x``."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
-    def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
+    def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
         # Building GPyTorch's lazy distribution, only to take it apart, would be a third of a small update.
         if type(self).forward is MetricGP.forward and len(inputs) == 1 and not options:
             with suppress(NotPointwiseError):
                 return pointwise_prior(self.mean_module, self.covar_module, inputs[0], self.solve_dtype)
-        return super()._prior(inputs, options)
+        return super()._prior(inputs, options, noisy_points)
 
     def _float_tensors(self) -> list[Tensor]:
         tensors = (*self.parameters(), *self.buffers(), *(self.train_inputs or ()))
         return [tensor for tensor in tensors if tensor.is_floating_point()]
 
-    def _append(self, inputs: Inputs, targets: Tensor, noise: Tensor | None, options: dict[str, Any]) -> None:
-        if self.train_inputs is None or self.train_inputs[0].shape[-2] == 0:
-            # The first data decides the float type, as in the constructor. A copy tries it out first,
-            # because a cast cannot be taken back.
-            x, targets = as_matching_floats(x=inputs[0], y=targets)
-            inputs = (x,)
+    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
+        if not self._has_data():
+            # The first data decides the float type, as in the constructor.
+            x, targets = as_matching_floats(x=new.inputs[0], y=new.targets)
+            new = new._replace(inputs=(x,), targets=targets)
             if any(tensor.dtype != x.dtype or tensor.device != x.device for tensor in self._float_tensors()):
-                ExactGP._append(independent_copy(self).to(x.device, x.dtype), inputs, targets, noise, options)
+                # A cast cannot be taken back, so a copy tries the data first.
+                ExactGP._append(independent_copy(self).to(x.device, x.dtype), new, options)
                 self.to(x.device, x.dtype)
-        super()._append(inputs, targets, noise, options)
+        super()._append(new, options)
 
-    @torch.no_grad()
     def _check_new_points(self, inputs: Inputs) -> None:
-        with suppress(NotPointwiseError):
-            covariance, points, _ = bound_at(self.covar_module, inputs[0], self.solve_dtype)
-            covariance.prepare(points)
-            require_factor_memory(points.shape[-2], points.shape[:-2], points)
+        check_training_points(self.covar_module, inputs[0], self.solve_dtype, self.window)
+
+
+@torch.no_grad()
+def check_training_points(kernel: Kernel, x: Tensor, dtype: torch.dtype, window: int | None = None) -> None:
+    """Refuse points that the kernel does not take, or too many of them for an exact GP."""
+    with suppress(NotPointwiseError):
+        covariance, points, _ = bound_at(kernel, x, dtype)
+        covariance.prepare(points)
+        require_factor_memory(min(x.shape[-2], window or x.shape[-2]), x.shape[:-2], points)

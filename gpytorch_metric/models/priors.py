@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..inference.binding import NotPointwiseError, active_columns, bind, bind_terms, gram_terms, is_pointwise
 from ..inference.covariances import Covariance, StoredCovariance
-from ..inference.gpytorch_internals import prior_of
+from ..inference.gpytorch_internals import is_interleaved, prior_of, task_noise
 from ..inference.module_copies import snapshot
+from ..inference.tasks import bind_tasks
 
 
 class Prior(NamedTuple):
@@ -26,6 +27,10 @@ class Prior(NamedTuple):
     #: Whether the points are the first input as it is, or some of its ``columns``.
     direct: bool = False
     columns: list[int] | None = None
+    #: The outputs at each input, if there are several. Each has its own row, and an input's lie together.
+    tasks: int | None = None
+    #: Whether the points are free of rounding, although they are not direct.
+    exact_points: bool = False
 
     def points_of(self, x: Tensor) -> Tensor:
         """The points for some rows of a direct prior's input, free of the other rows' batches and graph."""
@@ -66,29 +71,68 @@ def pointwise_prior(mean: Mean, kernel: Kernel, x: Tensor, dtype: torch.dtype) -
     return Prior(mean.constant.expand(x.shape[:-1]) if plain else mean(x), covariance, points, True, columns)
 
 
-def read_prior(
-    model: gpytorch.Module, inputs: Sequence[Tensor], dtype: torch.dtype, options: dict[str, Any]
-) -> Prior:
-    """The model's prior at ``inputs``, with the covariance in ``dtype``."""
-    output = _forward(model, inputs, options)
+def _bind_output(output: MultivariateNormal, x: Tensor, dtype: torch.dtype) -> Prior | None:
+    """The prior from an unevaluated covariance of a known structure."""
+    operator = output.lazy_covariance_matrix
     if isinstance(output, MultitaskMultivariateNormal):
-        raise UnsupportedPriorError(output)
-    terms = gram_terms(output.lazy_covariance_matrix)
-    if terms is not None:
-        try:
-            covariance, points = bind_terms(terms, dtype)
-        except NotPointwiseError:
-            raise UnsupportedPriorError(output) from None
-        columns = active_columns(terms[0].kernel)
-        direct = len(terms) == 1 and _selects(terms[0].x1, inputs[0], columns)
-        return Prior(output.mean, covariance, points, direct, columns)
+        bound = bind_tasks(operator, output.num_tasks, dtype) if is_interleaved(output) else None
+        if bound is None:
+            return None
+        exact = bound[1][..., :: output.num_tasks, :-1].equal(x.to(dtype))
+        return Prior(output.loc, *bound, tasks=output.num_tasks, exact_points=exact)
+    if (terms := gram_terms(operator)) is None:
+        return None
+    columns = active_columns(terms[0].kernel)
+    direct = len(terms) == 1 and _selects(terms[0].x1, x, columns)
+    return Prior(output.mean, *bind_terms(terms, dtype), direct, columns)
 
+
+def _interleaved_matrix(output: MultivariateNormal) -> Tensor:
+    matrix = output.lazy_covariance_matrix.to_dense()
+    if not isinstance(output, MultitaskMultivariateNormal) or is_interleaved(output):
+        return matrix
+    order = torch.arange(matrix.shape[-1], device=matrix.device).view(output.num_tasks, -1).T.flatten()
+    return matrix[..., order, :][..., order]
+
+
+def _noise_between_tasks(likelihood: Any, noisy_points: int, like: Tensor) -> Tensor:
+    """The off-diagonal noise of the first points, as a matrix of ``like``'s size."""
+    block = task_noise(likelihood).to(like.dtype)
+    block = block - torch.diag_embed(block.diagonal(dim1=-2, dim2=-1))
+    noisy = torch.arange(like.shape[-1] // block.shape[-1], device=like.device) < noisy_points
+    return torch.kron(torch.diag(noisy.to(like.dtype)), block.contiguous())
+
+
+def read_prior(
+    model: gpytorch.Module,
+    inputs: Sequence[Tensor],
+    dtype: torch.dtype,
+    options: dict[str, Any],
+    noisy_points: int = 0,
+) -> Prior:
+    """The model's prior at ``inputs``, with the covariance in ``dtype``.
+
+    :param noisy_points: How many leading inputs are observed. The solver takes independent noise only,
+        so their covariance includes whatever the noise of their tasks has in common.
+    """
+    output = _forward(model, inputs, options)
+    tasks = output.num_tasks if isinstance(output, MultitaskMultivariateNormal) else None
+    correlated = bool(tasks and noisy_points and getattr(model.likelihood, "rank", 0))
+    try:
+        if not correlated and (prior := _bind_output(output, inputs[0], dtype)) is not None:
+            return prior
+    except NotPointwiseError:
+        raise UnsupportedPriorError(output) from None
     if not is_pointwise(model):
         raise UnsupportedPriorError(output)
-    mean = output.mean
+
+    mean = output.mean.flatten(-2) if tasks else output.mean
     if output.lazy_covariance_matrix.dtype != dtype and dtype == torch.float64:
-        # `forward` has evaluated its kernels itself, in a precision that can leave the matrix indefinite.
+        # `forward` evaluates its kernels itself, in a precision that can leave the matrix indefinite.
         wide_inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
         output = _forward(snapshot(model, dtype)[0], wide_inputs, options)
-    stored = StoredCovariance(output.lazy_covariance_matrix.to_dense().to(dtype))
-    return Prior(mean, stored, stored.all_points())
+    matrix = _interleaved_matrix(output).to(dtype)
+    if correlated:
+        matrix = matrix + _noise_between_tasks(model.likelihood, noisy_points, matrix)
+    stored = StoredCovariance(matrix)
+    return Prior(mean, stored, stored.all_points(), tasks=tasks, exact_points=True)

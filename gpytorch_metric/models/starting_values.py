@@ -1,5 +1,6 @@
 """Starting values from the data's scales, for the hyperparameters that the user has not set."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch import kernels, means
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise, MultitaskHomoskedasticNoise
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor, nn
 
 from ..inference.binding import active_columns, gram_terms
+from ..inference.module_copies import snapshot
 from ..kernels.base import SpaceKernel
+from ..kernels.theorems import child_kernels
 from ..linalg.norms import pairwise_l2
 
 # Distances among this many points give their scale closely enough.
 _SAMPLE_SIZE = 256
 _NOISE_SHARE = 0.1
+_FAR_RATIO = 30
 # Terms of a sum that start alike stay alike, so each starts at this multiple of the last one's lengthscale.
 _NEXT_TERM = 0.25
 # Their lengthscale is a ratio, not a distance.
@@ -45,6 +50,16 @@ class Guess:
         return self.name == "raw_lengthscale"
 
     @torch.no_grad()
+    def log_ratio(self) -> float:
+        """The farthest that a positive scale now lies from the value, in powers of ten; zero for others."""
+        constraint = self.module.constraint_for_parameter_name(self.name)
+        if constraint is None or not self.parameter.requires_grad or isinstance(self.module, means.Mean):
+            return 0.0
+        ratios = (constraint.transform(self.parameter) / self.value).log10().flatten()
+        # One long lengthscale among several is how a coordinate is found irrelevant.
+        return 0.0 if len(ratios) > 1 and ratios.abs().min() < 1 else ratios[ratios.abs().argmax()].item()
+
+    @torch.no_grad()
     def apply(self, factor: float = 1.0) -> None:
         """Set the parameter to ``factor`` times the value, or as near to it as its constraint allows."""
         value = (self.value * factor).expand_as(self.parameter)
@@ -58,7 +73,8 @@ class Guess:
 
 def spread(values: Tensor) -> Tensor:
     """The standard deviation along the last dimension; failing that the size, or else one."""
-    deviation, size = values.std(-1, correction=0), values.abs().amax(-1)
+    squares = (values - values.nanmean(-1, keepdim=True)).square()
+    deviation, size = squares.nanmean(-1).sqrt(), values.nan_to_num().abs().amax(-1)
     varies = deviation > size * torch.finfo(torch.float32).eps ** 2
     return torch.where(varies, deviation, torch.where(size > 0, size, 1))
 
@@ -67,6 +83,16 @@ def _per_batch(statistic: Tensor, parameter: Tensor, event_dims: int) -> Tensor:
     """A statistic for each batch of the data, averaged unless the parameter has the same batches."""
     matches = statistic.shape == parameter.shape[: parameter.dim() - event_dims]
     return statistic[(..., *[None] * event_dims)] if matches else statistic.mean()
+
+
+def _rescale_rows(factor: Tensor, variance: Tensor) -> bool:
+    """A task covariance starts at random, in no units. Bring its factor to the data's, if far from them."""
+    current = factor.square().sum(-1)
+    ratio = _per_batch(variance, factor, 1).squeeze(-1) / current.where(current > 0, 1)
+    far = factor.requires_grad and bool((ratio.log().abs() > math.log(_FAR_RATIO)).any())
+    if far:
+        factor.mul_(ratio.sqrt().unsqueeze(-1))
+    return far
 
 
 def _typical(distances: Tensor) -> Tensor:
@@ -78,7 +104,7 @@ def _typical_distance(kernel: kernels.Kernel, points: Tensor, count: int) -> Ten
     """The median distance between points, along each of ``count`` coordinates if there are several."""
     if isinstance(kernel, SpaceKernel):
         if count == 1:
-            return _typical(kernel.distances(points))
+            return _typical(snapshot(kernel, points.dtype)[0].distances(points))
         points = kernel.space.embed(points)
     if count == 1:
         return _typical(pairwise_l2(points, points))
@@ -98,6 +124,10 @@ def _kernel_guesses(
     if isinstance(kernel, kernels.LinearKernel):
         size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
         yield Guess(kernel, "raw_variance", _per_batch(variance, kernel.raw_variance, 2) / size)
+    elif isinstance(kernel, kernels.IndexKernel):
+        own = Guess(kernel, "raw_var", _per_batch(variance, kernel.raw_var, 0) / 2)
+        own.unset = _rescale_rows(kernel.covar_factor, own.value) and kernel.raw_var.requires_grad
+        yield own
     elif isinstance(kernel, kernels.ConstantKernel):
         yield Guess(kernel, "raw_constant", variance.mean())
     elif isinstance(kernel, (kernels.PeriodicKernel, kernels.CosineKernel)):
@@ -107,8 +137,8 @@ def _kernel_guesses(
         distance = _typical_distance(kernel, points, kernel.raw_lengthscale.shape[-1])
         yield Guess(kernel, "raw_lengthscale", distance * reach)
 
-    parts = list(_child_kernels(kernel))
-    is_sum = isinstance(kernel, kernels.AdditiveKernel)
+    parts = list(child_kernels(kernel))
+    is_sum = isinstance(kernel, (kernels.AdditiveKernel, kernels.LCMKernel))
     for index, part in enumerate(parts):
         if is_sum:
             share = variance / len(parts)
@@ -119,16 +149,8 @@ def _kernel_guesses(
         )
 
 
-def _child_kernels(module: nn.Module) -> Iterator[kernels.Kernel]:
-    for child in module.children():
-        if isinstance(child, kernels.Kernel):
-            yield child
-        else:
-            yield from _child_kernels(child)
-
-
 def _has_scale(kernel: kernels.Kernel) -> bool:
-    scaled = (kernels.ScaleKernel, kernels.LinearKernel, kernels.ConstantKernel)
+    scaled = (kernels.ScaleKernel, kernels.LinearKernel, kernels.ConstantKernel, kernels.IndexKernel)
     return any(isinstance(part, scaled) for part in kernel.modules())
 
 
@@ -149,12 +171,12 @@ def _flatten_linear_means(model: nn.Module, targets: Tensor, mean: Tensor) -> bo
         for module in model.modules()
         if isinstance(module, means.LinearMean) and all(p.requires_grad for p in module.parameters())
     ]
-    if not linear or (targets - mean).square().mean() < targets.var(correction=0):
+    if not linear or (targets - mean).square().nanmean() < spread(targets.flatten()).square():
         return False
     for module in linear:
         module.weights.zero_()
         if module.bias is not None:
-            module.bias.copy_(targets.mean() / len(linear))
+            module.bias.copy_(targets.nanmean() / len(linear))
     return True
 
 
@@ -166,7 +188,8 @@ def guesses_for(model: Any) -> list[Guess]:
         prior = model.forward(*inputs)
         if _flatten_linear_means(model, targets, prior.mean):
             prior = model.forward(*inputs)
-    residual = (targets - prior.mean).flatten(-len(prior.event_shape))
+    # Tasks count as the last batch dimension.
+    residual = (targets - prior.mean).mT if len(prior.event_shape) == 2 else targets - prior.mean
     variance = spread(residual).square()
 
     terms = gram_terms(prior.lazy_covariance_matrix)
@@ -175,19 +198,33 @@ def guesses_for(model: Any) -> list[Guess]:
     else:
         # `forward` evaluates its kernels itself, so what it passes them can only be assumed.
         roots = [
-            (kernel, _own_columns(kernel, inputs[0])) for kernel in _child_kernels(model) if len(inputs) == 1
+            (kernel, _own_columns(kernel, inputs[0])) for kernel in child_kernels(model) if len(inputs) == 1
         ]
     guesses: list[Guess] = []
     for index, (kernel, points) in enumerate(roots):
         guesses += _kernel_guesses(kernel, _sample(points), variance / len(roots), _NEXT_TERM**index)
 
+    offsets = residual.nanmean(-1)
+    task_offsets = {
+        mean: offsets[..., task]
+        for module in model.modules()
+        if isinstance(module, means.MultitaskMean)
+        for task, mean in enumerate(module.base_means)
+    }
     for module in model.modules():
-        if isinstance(module, (HomoskedasticNoise, MultitaskHomoskedasticNoise)):
+        if isinstance(module, means.ConstantMean):
+            offset = _per_batch(task_offsets.get(module, offsets), module.raw_constant, 0)
+            guesses.append(Guess(module, "raw_constant", offset))
+        elif isinstance(module, HomoskedasticNoise):
             guesses.append(
                 Guess(module, "raw_noise", _per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
             )
-        elif isinstance(module, means.ConstantMean):
-            guesses.append(
-                Guess(module, "raw_constant", _per_batch(residual.mean(-1), module.raw_constant, 0))
-            )
+        elif isinstance(module, MultitaskGaussianLikelihood):
+            if hasattr(module, "raw_noise"):
+                guesses.append(Guess(module, "raw_noise", variance.min() * _NOISE_SHARE))
+            if hasattr(module, "raw_task_noises"):
+                noises = _per_batch(variance, module.raw_task_noises, 0) * _NOISE_SHARE
+                guesses.append(Guess(module, "raw_task_noises", noises))
+            if hasattr(module, "task_noise_covar_factor"):
+                _rescale_rows(module.task_noise_covar_factor, variance * _NOISE_SHARE)
     return guesses

@@ -14,11 +14,14 @@ def build(request):
 def factored_rows(monkeypatch):
     """The number of rows of each matrix that is factored from now on."""
     rows = []
-    for name in ("cholesky", "cholesky_ex"):
 
-        def counting(matrix, *arguments, original=getattr(torch.linalg, name), **options):
+    def counting(original):
+        def factor(matrix, *arguments, **options):
             rows.append(matrix.shape[:-1].numel())
             return original(matrix, *arguments, **options)
 
-        monkeypatch.setattr(torch.linalg, name, counting)
+        return factor
+
+    for name in ("cholesky", "cholesky_ex"):
+        monkeypatch.setattr(torch.linalg, name, counting(getattr(torch.linalg, name)))
     return rows

@@ -121,7 +121,8 @@ def test_import_loads_no_extras_and_a_fresh_process_is_exact():
 import sys, gpytorch, torch
 def state():
     flags = [getattr(gpytorch.settings, name) for name in gpytorch.settings.__all__]
-    return [(getattr(f, "_state", None), getattr(f, "_global_value", None)) for f in flags], torch.get_default_dtype()
+    values = [(getattr(f, "_state", None), getattr(f, "_global_value", None)) for f in flags]
+    return values, torch.get_default_dtype()
 before = state()
 from tests.oracle import *
 model = SubclassGP(*sphere_data(900)).eval().observe(*sphere_data(5))

@@ -88,6 +88,16 @@ def test_noise_free_data_leaves_a_model_that_takes_duplicates(target):
     assert_close(model.observe(x, target(x))(test).mean, target(test), 1e-3)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_an_early_fit_to_a_few_points_does_not_trap_later_ones(seed):
+    torch.manual_seed(seed)
+    x, y = sphere_data(120)
+    model = gm.MetricGP(x[: 2 + seed], y[: 2 + seed], fresh_kernel())
+    gm.fit(model)
+    again = gm.fit(model.observe(x[2 + seed :], y[2 + seed :]))
+    assert again.log_likelihood == pytest.approx(fitted(x, y)[1].log_likelihood, abs=1e-2)
+
+
 def test_survives_a_failed_factorisation():
     x = torch.linspace(0, 1, 40, dtype=torch.float64)
     model = gm.MetricGP(x, torch.sin(3 * x), fresh_kernel(gm.Euclidean(1), gm.Gaussian()), noise=0.0)

@@ -1,0 +1,68 @@
+"""BoTorch's standard model on this library's exact inference."""
+
+from typing import Any
+
+import botorch
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..inputs import as_matching_floats
+from ..models import ExactGP, data
+from ..models.metric_gp import check_training_points
+
+
+class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
+    """``botorch.models.SingleTaskGP``, with the predictions, likelihood and fantasies of ``gm.ExactGP``.
+
+    :param train_X: Points ``(..., n, D)``.
+    :param train_Y: Outcomes ``(..., n, outputs)``; for one output, ``(n,)`` will do.
+    :param train_Yvar: Their noise variances, if they are known.
+    :param covar_module: The kernel. BoTorch's default is for the unit cube, so there is none here.
+    :param options: BoTorch's other arguments. As there, outcomes are standardised by default.
+    """
+
+    def __init__(
+        self, train_X: Any, train_Y: Any, train_Yvar: Any = None, *, covar_module: Kernel, **options: Any
+    ) -> None:
+        named = {"train_X": train_X, "train_Y": train_Y} | (
+            {} if train_Yvar is None else {"train_Yvar": train_Yvar}
+        )
+        x, *outcomes = as_matching_floats(**named)
+        x = data.as_inputs((x,), None, None)[0]
+        outcomes = [values.unsqueeze(-1) if values.dim() < x.dim() else values for values in outcomes]
+        data.as_targets(outcomes[0], x, "train_Y", tasks=outcomes[0].shape[-1])
+        if options.get("input_transform") is None:
+            check_training_points(covar_module, x, self.solve_dtype)
+        super().__init__(x, *outcomes, covar_module=covar_module, **options)
+
+    def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
+        """``condition_on_observations`` in place: outcomes and their noise are in the user's units."""
+        points = data.as_inputs((x,), self.train_inputs, self._device())[0].to(self.train_targets.dtype)
+        with torch.no_grad():
+            outcomes, variances = (self._as_outcomes(values, points) for values in (y, noise))
+            if variances is not None and hasattr(self, "outcome_transform"):
+                variances = self.eval().outcome_transform(outcomes, variances, X=points)[1]
+            known = {} if variances is None else {"noise": variances}
+            grown = self.eval().condition_on_observations(points, outcomes, **known, **options)
+        self._store(grown._dataset())
+        carried = ("_cache", "_fork", "_original_train_inputs")
+        self.__dict__.update({name: vars(grown)[name] for name in carried if name in vars(grown)})
+        return self
+
+    def _as_outcomes(self, values: Any, points: Tensor) -> Any:
+        if values is None:
+            return None
+        tensor = as_matching_floats(y=values)[0].to(points)
+        return tensor.reshape(*points.shape[:-1], -1) if tensor.dim() < points.dim() else tensor
+
+    def forget(self, indices: Any) -> Any:
+        """See ``gm.ExactGP.forget``."""
+        originals = self._original_train_inputs if self._has_transformed_inputs else None
+        rows = self._dataset().positions(indices)  # type: ignore[union-attr]
+        super().forget(rows)
+        if originals is not None:
+            self._original_train_inputs = originals[
+                ..., sorted(set(range(originals.shape[-2])) - set(rows)), :
+            ]
+        return self

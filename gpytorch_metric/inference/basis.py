@@ -1,0 +1,93 @@
+"""A process on basis points: ``f(x) = features(x) @ w + rest(x)``, with whitened weights ``w``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..linalg.recompute import in_pieces
+from ..linalg.semidefinite import without_rounding
+from ..linalg.sizes import chunk_entries, require_memory
+from .covariances import Covariance
+from .moments import Blocks, Moments, PriorMoments
+
+# Directions with a smaller share of the largest eigenvalue are mostly rounding, and go to `rest`.
+_SMALLEST_EIGENVALUE = 1e-12
+
+
+class WhitenedBasis:
+    """Features from the eigenvectors of the basis's Gram matrix, which is never inverted.
+
+    :param points: Prepared basis points.
+    :param projection: The result of an earlier decomposition, to keep its choice of directions.
+    """
+
+    def __init__(self, covariance: Covariance, points: Tensor, projection: Tensor | None = None) -> None:
+        self.covariance, self.points = covariance, points
+        if projection is None:
+            values, vectors = torch.linalg.eigh(covariance.matrix(points, points))
+            values = without_rounding(values, values[-1], torch.finfo(values.dtype).eps)
+            kept = values > _SMALLEST_EIGENVALUE * values[-1]
+            projection = vectors[:, kept] * values[kept].rsqrt()
+        self.projection = projection
+
+    def features(self, points: Tensor) -> Tensor:
+        """``(..., m, N)`` for prepared points."""
+        return self.covariance.matrix(points, self.points) @ self.projection
+
+    def rest(self, points: Tensor, features: Tensor) -> Tensor:
+        """The prior variance that the features do not carry."""
+        prior = self.covariance.variance(points)
+        return without_rounding(
+            prior - features.square().sum(-1), prior, torch.finfo(prior.dtype).eps ** 0.75
+        )
+
+    def chunk_rows(self, points: Tensor) -> int:
+        """How many points to take at a time."""
+        return chunk_entries(points.device) // max(len(self.points) * points.shape[:-2].numel(), 1)
+
+
+class BasisMoments(Moments):
+    """The process at prepared points when the weights have covariance ``root @ root.mT``."""
+
+    def __init__(self, basis: WhitenedBasis, root: Tensor, points: Tensor) -> None:
+        self.basis, self.root, self.points, self.like = basis, root, points, points
+        self.prior, self.shape = PriorMoments(basis.covariance, points), points.shape[:-1]
+
+    def mean(self, weights: Tensor) -> Tensor:
+        basis, points, combined = self.basis, self.points, self.basis.projection @ weights
+
+        def piece(rows: slice) -> Tensor:
+            return basis.covariance.matrix(points[..., rows, :], basis.points) @ combined
+
+        return in_pieces(piece, self.shape[-1], basis.chunk_rows(points), -1, (points,))
+
+    def variance(self) -> Tensor:
+        basis, points, root = self.basis, self.points, self.root
+
+        def piece(rows: slice) -> Tensor:
+            features = basis.features(points[..., rows, :])
+            return basis.rest(points[..., rows, :], features) + (features @ root).square().sum(-1)
+
+        return in_pieces(piece, self.shape[-1], basis.chunk_rows(points), -1, (points,))
+
+    def prior_variance(self) -> Tensor:
+        return self.prior.variance()
+
+    def blocks(self) -> Blocks:
+        prior, features = self.prior.blocks(), self.basis.features(self.points)
+        spread = features @ self.root
+
+        def block(rows: slice | Tensor, columns: slice) -> Tensor:
+            rest = prior(rows, columns) - features[..., rows, :] @ features[..., columns, :].mT
+            return rest + spread[..., rows, :] @ spread[..., columns, :].mT
+
+        return block
+
+    def covariance(self) -> Tensor:
+        purpose = f"The joint covariance of {self.shape[-1]:,} points"
+        require_memory(3 * self.shape.numel() * self.shape[-1], self.like, purpose, "Pass fewer points.")
+        return self.blocks()(slice(None), slice(None)).diagonal_scatter(self.variance(), 0, -2, -1)
+
+    def at(self, rows: slice) -> Moments:
+        return BasisMoments(self.basis, self.root, self.points[..., rows, :])

@@ -1,0 +1,68 @@
+"""Kalman updates of a Gaussian that is kept as a mean and a square root of its covariance."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class RootGaussian(NamedTuple):
+    """``N(mean, root @ root.mT)``, which rounding cannot make indefinite."""
+
+    #: ``(..., N)``
+    mean: Tensor
+    #: ``(..., N, N)``
+    root: Tensor
+
+
+def _gram_factor(matrix: Tensor) -> Tensor:
+    """The Cholesky factor of ``I + matrix' matrix``, which exists whatever the scale of ``matrix``."""
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    lower, failed_at = torch.linalg.cholesky_ex(identity + matrix.mT @ matrix)
+    pivots = lower.diagonal(dim1=-2, dim2=-1)
+    # Forming the product rounds away the identity once the data is a million times more precise.
+    if not (failed_at.any() | (matrix.square().sum(-2) > 1e6 * pivots.square()).any()):
+        return lower
+    stacked = torch.cat((matrix, identity.expand(*matrix.shape[:-2], -1, -1)), -2)
+    upper = torch.linalg.qr(stacked, mode="reduced" if matrix.requires_grad else "r").R
+    return upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+
+
+def information_update(
+    state: RootGaussian, design: Tensor, residual: Tensor, noise: Tensor
+) -> tuple[RootGaussian, Tensor]:
+    """Condition on ``m`` linear measurements with independent noise, in ``O(m N^2)``.
+
+    :param design: The measurements' rows ``H``, ``(..., m, N)``.
+    :param residual: The measurements minus ``H @ mean``, ``(..., m)``.
+    :param noise: Their variances, above zero.
+    :return: The new state, and the log-density of the measurements under the old one.
+    """
+    scale = noise.rsqrt().expand_as(residual).unsqueeze(-1)
+    rows, errors = (design * scale) @ state.root, residual.unsqueeze(-1) * scale
+    count, size = rows.shape[-2:]
+    if count >= size:
+        lower = _gram_factor(rows)
+        root = torch.linalg.solve_triangular(lower.mT, state.root, upper=True, left=False)
+        projected = torch.linalg.solve_triangular(lower, rows.mT @ errors, upper=False)
+        step, misfit = root @ projected, errors.square().sum(-2) - projected.square().sum(-2)
+    else:
+        # The same update through the smaller Gram matrix, in Andrews' square-root form.
+        lower = _gram_factor(rows.mT)
+        gain = torch.linalg.solve_triangular(lower.mT, state.root @ rows.mT, upper=True, left=False)
+        whitened = torch.linalg.solve_triangular(lower, errors, upper=False)
+        shifted = lower + torch.eye(count, dtype=lower.dtype, device=lower.device)
+        root = state.root - gain @ torch.linalg.solve_triangular(shifted, rows, upper=False)
+        step, misfit = gain @ whitened, whitened.square().sum(-2)
+    log_determinant = 2 * (lower.diagonal(dim1=-2, dim2=-1).log().sum(-1) - scale.log().sum((-2, -1)))
+    log_density = -(misfit.squeeze(-1) + log_determinant + count * math.log(2 * math.pi)) / 2
+    return RootGaussian(state.mean + step.squeeze(-1), root), log_density
+
+
+def relaxed(state: RootGaussian, decay: float) -> RootGaussian:
+    """Let a whitened state drift back to ``N(0, I)``: its mean shrinks by ``exp(-decay)``."""
+    if decay == 0:
+        return state
+    kept, renewed = math.exp(-decay), math.sqrt(-math.expm1(-2 * decay))
+    return RootGaussian(state.mean * kept, _gram_factor(state.root.mT * (kept / renewed)) * renewed)

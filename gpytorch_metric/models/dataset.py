@@ -1,0 +1,82 @@
+"""A model's observations as one value, so that a change of them is made whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..inputs import as_tensor
+from ..linalg.batches import concatenate, unexpand
+from . import data
+from .data import Inputs
+
+
+class Dataset(NamedTuple):
+    """Inputs ``(..., n, D)``, targets ``(..., n)`` or ``(..., n, tasks)``, and per-point noise if any."""
+
+    inputs: Inputs
+    targets: Tensor
+    noise: Tensor | None
+    tasks: int | None
+
+    @property
+    def size(self) -> int:
+        return self.inputs[0].shape[-2]
+
+    @property
+    def event_dims(self) -> int:
+        return 1 if self.tasks is None else 2
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return data.common_batch(*(x.shape[:-2] for x in self.inputs), self.targets.shape[: -self.event_dims])
+
+    def detached(self) -> Dataset:
+        noise = None if self.noise is None else self.noise.detach()
+        return Dataset(tuple(x.detach() for x in self.inputs), self.targets.detach(), noise, self.tasks)
+
+    def followed_by(self, new: Dataset) -> Dataset:
+        """Both sets, in this one's float types, with inputs and targets expanded to the common batch."""
+        batch, event = data.common_batch(self.batch_shape, new.batch_shape), self.event_dims
+        pairs = zip(self.inputs, data.like_inputs(new.inputs, self.inputs), strict=True)
+        inputs = tuple(concatenate((unexpand(old, 2), unexpand(x, 2)), -2, 2) for old, x in pairs)
+        targets = concatenate((self.targets, new.targets.to(self.targets.dtype)), -event, event)
+        if batch:
+            inputs = tuple(x.expand(*batch, -1, -1) for x in inputs)
+            targets = targets.expand(*batch, *targets.shape[-event:])
+        noise = self.noise
+        if noise is not None and new.noise is not None:
+            noise = concatenate((noise, new.noise.to(noise.dtype)), -1, 1)
+        return Dataset(inputs, targets, noise, self.tasks)
+
+    def select(self, rows: slice | Tensor) -> Dataset:
+        inputs = tuple(unexpand(x, 2)[..., rows, :].expand(*x.shape[:-2], -1, -1) for x in self.inputs)
+        targets = self.targets[..., rows] if self.tasks is None else self.targets[..., rows, :]
+        return Dataset(inputs, targets, None if self.noise is None else self.noise[..., rows], self.tasks)
+
+    def without(self, rows: Sequence[int]) -> Dataset:
+        kept = torch.ones(self.size, dtype=torch.bool, device=self.targets.device)
+        kept[torch.tensor(rows, dtype=torch.long, device=kept.device)] = False
+        return self.select(kept.nonzero().squeeze(-1))
+
+    def positions(self, indices: Any) -> list[int]:
+        """The distinct rows that a number, a list, a slice or a mask stands for."""
+        if isinstance(indices, slice):
+            return sorted(range(self.size)[indices])
+        is_mask = str(getattr(indices, "dtype", "")).endswith("bool") or (
+            isinstance(indices, list) and bool(indices) and all(type(index) is bool for index in indices)
+        )
+        values = as_tensor(indices, "indices", torch.device("cpu")).flatten().tolist()
+        if is_mask:
+            if len(values) != self.size:
+                raise IndexError(f"The mask has {len(values)} entries for {self.size} observations.")
+            return [row for row, chosen in enumerate(values) if chosen]
+        for value in values:
+            if not -self.size <= value < self.size or value % 1:
+                raise IndexError(
+                    f"There is no observation {value}: the model holds {self.size}, counted from 0."
+                )
+        return sorted({int(value) % self.size for value in values})

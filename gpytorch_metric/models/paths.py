@@ -1,0 +1,89 @@
+"""Posterior functions by Matheron's rule: a prior draw, plus the posterior mean of its misfit."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inference.module_copies import independent_copy
+from ..linalg.batches import broadcast, inner
+from ..linalg.random import standard_normal
+from ..linalg.recompute import in_pieces
+from ..linalg.sizes import chunk_entries
+from .conditioned import ConditionedGP
+from .priors import UnsupportedPriorError
+
+
+class SamplePaths:
+    """Fixed random functions. ``paths(x)`` has shape ``(n, ..., m)`` and is differentiable in ``x``.
+
+    They belong to the model as it was when they were drawn, and do not follow it.
+    """
+
+    def __init__(
+        self, model: ConditionedGP, count: int, features: int, generator: torch.Generator | None
+    ) -> None:
+        for name, value in (("n", count), ("features", features)):
+            if not isinstance(value, Integral) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        self.count, self.feature_count = count, features
+        self.model = independent_copy(model, shared=(model._cache,)).eval().requires_grad_(False)
+        device = model._device() if generator is None else generator.device
+        # All draws come from one seed, so that the paths can be copied and saved.
+        self.seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        self._drawn: tuple[Any, ...] | None = None
+        if self.model._has_data():
+            self(*(x[..., :1, :] for x in self.model.train_inputs or ()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_drawn": None}
+
+    @torch.no_grad()
+    def _draw(self, covariance: Any, example: Tensor) -> tuple[Any, ...]:
+        model, generator = self.model, torch.Generator(example.device).manual_seed(self.seed)
+        features = covariance.random_features(self.feature_count, generator, example)
+        width = features(example[..., :1, :]).shape[-1]
+        if not model._has_data():
+            return (
+                features,
+                standard_normal((*covariance.batch_shape, width, self.count), example, generator),
+                None,
+            )
+        posterior = model._posterior(model._training_prior({}), forked=False)
+        solution, points = posterior.solution, posterior.points
+        weights = standard_normal((*posterior.batch_shape, width, self.count), example, generator)
+        _, noise, residual = solution.observations
+        errors = standard_normal((*posterior.batch_shape, posterior.size, self.count), example, generator)
+        step = chunk_entries(points.device) // width
+        drawn = in_pieces(lambda rows: features(points[..., rows, :]) @ weights, posterior.size, step, -2, ())
+        misfit = residual.unsqueeze(-1) - drawn - errors * noise.sqrt().unsqueeze(-1)
+        return features, weights, (points, solution.factor.solve_transposed(solution.factor.solve(misfit)))
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        given, test = self.model._test_inputs(inputs)
+        try:
+            prior = self.model._prior(test, {})
+        except UnsupportedPriorError:
+            raise NotImplementedError(
+                "Function samples need a pointwise kernel. Use model(x).rsample()."
+            ) from None
+        covariance = prior.covariance
+        points = covariance.prepare(prior.points)
+        if self._drawn is None:
+            self._drawn = self._draw(covariance, points.detach())
+        features, weights, update = self._drawn
+
+        def piece(rows: slice) -> Tensor:
+            values = inner(features(points[..., rows, :]).mT, weights)
+            if update is None:
+                return values
+            return values + inner(covariance.matrix(update[0], points[..., rows, :]), update[1])
+
+        per_point = max(weights.shape[-2], self.count, 0 if update is None else update[0].shape[-2])
+        step = chunk_entries(points.device) // (
+            per_point * broadcast(points.shape[:-2], weights.shape[:-2]).numel()
+        )
+        values = in_pieces(piece, points.shape[-2], step, -2, (points,)) + prior.mean.unsqueeze(-1)
+        values = values.movedim(-1, 0).to(self.model._output_dtype(given))
+        return values.unflatten(-1, (-1, prior.tasks)) if prior.tasks else values
