@@ -14,8 +14,17 @@ from .batches import column_squares
 _ROUNDINGS = 256
 
 
-def _informative(total: Tensor, prior: Tensor) -> Tensor:
-    return total > prior * (_ROUNDINGS * torch.finfo(total.dtype).eps)
+def _floor(prior: Tensor) -> Tensor:
+    return prior * (_ROUNDINGS * torch.finfo(prior.dtype).eps)
+
+
+def _divisor(variance: Tensor, noise_above_floor: Tensor, floor: Tensor) -> Tensor:
+    """``variance + noise``, or infinity where that is only rounding. ``where`` would take twice as long."""
+    return torch.nn.functional.threshold(variance + noise_above_floor, 0, torch.inf) + floor
+
+
+def _squares(cross: Tensor) -> Tensor:
+    return cross.squeeze(-2).square() if cross.shape[-2] == 1 else column_squares(cross)
 
 
 def reductions(cross: Tensor, variance: Tensor, noise: Tensor, prior: Tensor) -> Tensor:
@@ -24,9 +33,8 @@ def reductions(cross: Tensor, variance: Tensor, noise: Tensor, prior: Tensor) ->
     :param cross: Covariances of targets and candidates, ``(..., T, N)``.
     :param prior: The candidates' prior variances, whose rounding ``variance`` carries.
     """
-    total = variance + noise
-    informative = _informative(total, prior)
-    return torch.where(informative, column_squares(cross) / total.where(informative, 1), 0)
+    floor = _floor(prior)
+    return _squares(cross) / _divisor(variance, noise - floor, floor)
 
 
 class GreedySelection:
@@ -42,8 +50,9 @@ class GreedySelection:
     def __init__(
         self, variance: Tensor, noise: Tensor, prior: Tensor, steps: int, cross: Tensor | None = None
     ) -> None:
-        self.variance, self.noise, self.cross = variance, noise.expand_as(variance), cross
-        self.prior = prior.expand_as(variance)
+        self.variance, self.cross = variance, cross
+        floor = _floor(prior)
+        self.floors = (noise - floor).expand_as(variance), floor.expand_as(variance)
         self.rows = variance.new_empty(*variance.shape[:-1], steps, variance.shape[-1])
         self.count = 0
 
@@ -51,7 +60,7 @@ class GreedySelection:
         """What each candidate would remove now; without targets, its own variance."""
         if self.cross is None:
             return self.variance.clamp_min(0)
-        return reductions(self.cross, self.variance, self.noise, self.prior)
+        return _squares(self.cross) / _divisor(self.variance, *self.floors)
 
     def pick(self, index: Tensor, covariance: Tensor) -> None:
         """Condition on one candidate in each search.
@@ -59,14 +68,16 @@ class GreedySelection:
         :param index: The candidates, ``(..., 1)``.
         :param covariance: Their covariances with all candidates before any pick, ``(..., N)``.
         """
-        total = (self.variance + self.noise).gather(-1, index)
-        scale = torch.where(_informative(total, self.prior.gather(-1, index)), total.rsqrt(), 0)
+        scale = _divisor(*(part.gather(-1, index) for part in (self.variance, *self.floors))).rsqrt()
         earlier = self.rows[..., : self.count, :]
-        own = earlier.take_along_dim(index.unsqueeze(-1), -1)
-        row = (covariance - (own.mT @ earlier).squeeze(-2)) * scale
-        self.rows[..., self.count, :] = row
+        own = _column(earlier, index).squeeze(-1).unsqueeze(-2)
+        row = self.rows[..., self.count, :]
+        torch.mul(covariance - (own @ earlier).squeeze(-2), scale, out=row)
         self.count += 1
         self.variance.addcmul_(row, row, value=-1)
         if self.cross is not None:
-            column = self.cross.take_along_dim(index.unsqueeze(-1), -1) * scale.unsqueeze(-1)
-            self.cross.addcmul_(column, row.unsqueeze(-2), value=-1)
+            self.cross.addcmul_(_column(self.cross, index) * scale.unsqueeze(-1), row.unsqueeze(-2), value=-1)
+
+
+def _column(matrix: Tensor, index: Tensor) -> Tensor:
+    return matrix.gather(-1, index.unsqueeze(-1).expand(*matrix.shape[:-1], 1))

@@ -49,6 +49,11 @@ class Guess:
     def is_lengthscale(self) -> bool:
         return self.name == "raw_lengthscale"
 
+    @property
+    def factor_if_noisy(self) -> float:
+        """What the value is multiplied by if signal and noise trade their shares of the variance."""
+        return {"raw_noise": 1 / _NOISE_SHARE, "raw_outputscale": _NOISE_SHARE}.get(self.name, 1.0)
+
     @torch.no_grad()
     def log_ratio(self) -> float:
         """The farthest that a positive scale now lies from the value, in powers of ten; zero for others."""

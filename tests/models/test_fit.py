@@ -183,3 +183,12 @@ def test_argo(data_folder):
     errors = predicted.mean - y[8::16]
     assert errors.square().mean().sqrt() <= 1.62
     assert 0.93 <= (errors.abs() < 1.96 * predicted.stddev).double().mean() <= 0.97
+
+
+def test_a_weak_signal_is_not_lost_to_a_kernel_that_imitates_the_noise(data_folder):
+    nodes = np.genfromtxt(data_folder / "graph_pems_nodes.csv", delimiter=",", names=True, dtype=None)
+    train = nodes[nodes["split"] == "train"]
+    x = SPHERE.from_latlon(lat=train["lat_deg"], lon=train["lon_deg"])
+    model = gm.MetricGP(x, train["speed_mph"], ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5))))
+    # The other optimum, with next to no noise and no correlation, is at -1066.76.
+    assert gm.fit(model).log_likelihood == pytest.approx(-1064.347, abs=1e-2)
