@@ -16,11 +16,13 @@ LENGTHSCALE, OUTPUTSCALE, NOISE = 0.5, 1.0, 0.01
 SPHERE = gm.Sphere(2)
 
 
-def arguments(description, sizes=None, data=False):
+def arguments(description, sizes=None, data=False, parts=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu", type=torch.device)
     if sizes:
         parser.add_argument("--sizes", type=int, nargs="+", default=sizes)
+    if parts:
+        parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     if data:
         parser.add_argument("--data", type=Path, required=True, help="the folder with the data files")
     options = parser.parse_args()

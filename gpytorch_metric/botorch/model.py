@@ -22,6 +22,8 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
     :param options: BoTorch's other arguments. As there, outcomes are standardised by default.
     """
 
+    _original_train_inputs: Any
+
     def __init__(
         self, train_X: Any, train_Y: Any, train_Yvar: Any = None, *, covar_module: Kernel, **options: Any
     ) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
 
 import torch
 from linear_operator.operators import LinearOperator
@@ -107,12 +108,13 @@ class OperatorMoments(Moments):
         return OperatorMoments(self.operator[..., rows, rows], self.like.dtype)
 
 
+def _explained(roots: Sequence[Tensor]) -> Tensor:
+    return reduce(torch.add, map(column_squares, roots))
+
+
 def _mean_and_explained(posterior: Posterior, crosses: Sequence[Tensor]) -> Tensor:
     mean, roots = posterior.explain(crosses)
-    explained = column_squares(roots[0])
-    for root in roots[1:]:
-        explained = explained + column_squares(root)
-    return torch.stack((mean, explained.expand_as(mean)))
+    return torch.stack((mean, _explained(roots).expand_as(mean)))
 
 
 class PosteriorMoments(Moments):
@@ -132,7 +134,9 @@ class PosteriorMoments(Moments):
         self.posterior, self.prior, self.source, self.crosses = posterior, prior, source, crosses
         self.shape = broadcast(posterior.batch_shape, prior.shape[:-1]) + prior.shape[-1:]
         self.like = source
-        self._explained: Tensor | None = None
+        self.step = chunk_entries(source.device) // max(self.shape[:-1].numel() * posterior.size, 1)
+        # Gradients in the points are seldom asked for idly, and recomputing would double their cost.
+        self.at_once = self.step >= self.shape[-1] and (source.requires_grad or not torch.is_grad_enabled())
 
     @property
     def rounding(self) -> float:
@@ -145,25 +149,34 @@ class PosteriorMoments(Moments):
         def piece(rows: slice) -> Tensor:
             return function(posterior, crosses(source.narrow(-2, rows.start, rows.stop - rows.start)))
 
-        count = self.shape[-1]
-        step = chunk_entries(source.device) // max(self.shape[:-1].numel() * posterior.size, 1)
-        if step >= count and (source.requires_grad or not torch.is_grad_enabled()):
-            # Gradients in the points are seldom asked for idly, and recomputing would double their cost.
-            return function(posterior, crosses(source))
-        return in_pieces(piece, count, step, -1, (source, *posterior.sources))
+        return in_pieces(piece, self.shape[-1], self.step, -1, (source, *posterior.sources))
+
+    @cached_property
+    def _crosses(self) -> Sequence[Tensor]:
+        return self.crosses(self.source)
+
+    @cached_property
+    def _whole(self) -> tuple[Tensor, list[Tensor]]:
+        return self.posterior.explain(self._crosses)
+
+    @cached_property
+    def _chunked(self) -> Tensor:
+        return self._in_chunks(_mean_and_explained)
+
+    def _roots(self) -> list[Tensor]:
+        return self._whole[1] if self.at_once else self.posterior.explain(self.crosses(self.source))[1]
 
     def mean(self) -> Tensor:
         """The posterior mean, less the prior's."""
-        if self.shape.numel() > _FEW_POINTS and self.posterior.branch is None:
-            return self._in_chunks(Posterior.mean)
-        mean, self._explained = self._in_chunks(_mean_and_explained).unbind()
-        return mean
+        if self.shape.numel() <= _FEW_POINTS or self.posterior.branch is not None:
+            return self._whole[0] if self.at_once else self._chunked[0]
+        return self.posterior.mean(self._crosses) if self.at_once else self._in_chunks(Posterior.mean)
 
     def prior_variance(self) -> Tensor:
         return self.prior.variance()
 
     def variance(self) -> Tensor:
-        explained = self._in_chunks(_mean_and_explained)[1] if self._explained is None else self._explained
+        explained = _explained(self._whole[1]) if self.at_once else self._chunked[1]
         prior = self.prior.variance()
         return without_rounding(prior - explained, prior, self.rounding)
 
@@ -176,7 +189,7 @@ class PosteriorMoments(Moments):
             "The mean and the variance need little memory; for joint samples, pass fewer points.",
         )
         matrix = self.prior.covariance()
-        for root in self.posterior.explain(self.crosses(self.source))[1]:
+        for root in self._roots():
             matrix = matrix - inner(root, root)
         diagonal = matrix.diagonal(dim1=-2, dim2=-1)
         variances = without_rounding(diagonal, self.prior.variance(), self.rounding)
@@ -186,7 +199,7 @@ class PosteriorMoments(Moments):
         return PosteriorMoments(self.posterior, self.prior.at(rows), self.source[..., rows, :], self.crosses)
 
     def blocks(self) -> Blocks:
-        prior, roots = self.prior.blocks(), self.posterior.explain(self.crosses(self.source))[1]
+        prior, roots = self.prior.blocks(), self._roots()
 
         def block(rows: slice | Tensor, columns: slice) -> Tensor:
             matrix = prior(rows, columns)

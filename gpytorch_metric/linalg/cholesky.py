@@ -11,7 +11,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from .batches import as_columns, concatenate
-from .sizes import panel_rows, require_memory, spans
+from .sizes import memory_streams, panel_rows, require_memory, spans
 from .symmetric import SymmetricMatrix, tiles_above
 
 # A pivot within this many roundings of zero has about two correct digits left.
@@ -81,10 +81,15 @@ def require_sound(sound: Tensor, first_row: int, dtype: torch.dtype) -> None:
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor, sign: int) -> None:
-    if target.dim() == 2:
-        target.addmm_(left, right, alpha=sign)
-    else:
+    if target.dim() != 2:
         target.add_(left @ right, alpha=sign)
+        return
+    if len(left) == 1 and (parts := memory_streams(right)) > 1:
+        shared = len(right) // parts * parts
+        products = left[:, :shared].reshape(parts, 1, -1) @ right[:shared].unflatten(0, (parts, -1))
+        target.add_(products.sum(0), alpha=sign)
+        left, right = left[:, shared:], right[shared:]
+    target.addmm_(left, right, alpha=sign)
 
 
 def _merge(upper: Panel, lower: Panel) -> Panel:

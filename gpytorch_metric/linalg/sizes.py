@@ -26,6 +26,12 @@ def panel_rows(device: torch.device, size: int) -> int:
     return 384 if size <= 384 else 192
 
 
+def memory_streams(matrix: torch.Tensor) -> int:
+    """Into how many batches to cut the product of a row and a matrix, which a CPU's BLAS gives one core."""
+    large = matrix.numel() > 2**21 and matrix.device.type == "cpu"
+    return min(torch.get_num_threads(), len(matrix)) if large else 1
+
+
 def spans(start: int, stop: int, step: int) -> Iterator[slice]:
     """Cut ``start:stop`` into slices of at most ``step``, and at least one, index."""
     step = max(step, 1)

@@ -37,7 +37,7 @@ class _Stream(NamedTuple):
     weights_mean: Tensor
     weights_root: Tensor
     log_likelihood: Tensor
-    count: int
+    observed: int
     #: The model's parameters and buffers when it began to stream.
     hyperparameters: list[Tensor]
 
@@ -87,7 +87,7 @@ class RecursiveGP(gpytorch.models.GP):
     @property
     def count(self) -> int:
         """The number of observations so far."""
-        return 0 if self._stream is None else self._stream.count
+        return 0 if self._stream is None else self._stream.observed
 
     @property
     def log_likelihood(self) -> float:
@@ -140,12 +140,12 @@ class RecursiveGP(gpytorch.models.GP):
                 state, features, residual[rows] - features @ state.mean, variances
             )
             total = total + log_density
-        if stream.count + len(y):
+        if stream.observed + len(y):
             self._stream = stream._replace(
                 weights_mean=state.mean,
                 weights_root=state.root,
                 log_likelihood=total,
-                count=stream.count + len(y),
+                observed=stream.observed + len(y),
             )
         return self
 
@@ -214,7 +214,7 @@ class RecursiveGP(gpytorch.models.GP):
             kernel.load_state_dict(saved["kernel"])
             tensors = {name: saved[name].to(self.basis.device, copy=True) for name in _TENSORS}
             values = [tensor.detach().clone() for tensor in self._hyperparameters()]
-            self._stream = _Stream(kernel, count=saved["count"], hyperparameters=values, **tensors)
+            self._stream = _Stream(kernel, observed=saved["count"], hyperparameters=values, **tensors)
 
     @torch.no_grad()
     def _current(self) -> _Stream:
@@ -248,7 +248,7 @@ def _plain(stream: _Stream) -> dict[str, Any]:
     kernel = {name: checkpoints.stored(value) for name, value in stream.kernel.state_dict().items()}
     return {
         "kernel": kernel,
-        "count": stream.count,
+        "count": stream.observed,
         **{name: checkpoints.stored(getattr(stream, name)) for name in _TENSORS},
     }
 

@@ -26,12 +26,12 @@ class _WhitenedCross:
         self.points, self.lineage = points, solution.lineage
         batch_shape = broadcast(solution.factor.batch_shape, points.shape[:-2])
         self.buffer = points.new_empty(*batch_shape, 0, points.shape[-2])
-        self.count = 0
+        self.count, self.residual = 0, solution.observations.residual
         self._restart_sums(solution)
 
     def _restart_sums(self, solution: Solution) -> None:
-        rows, self.residual = self.buffer[..., : self.count, :], solution.whitened[..., : self.count, :]
-        self.mean, self.explained = inner(rows, self.residual), column_squares(rows)
+        rows = self.buffer[..., : self.count, :]
+        self.mean, self.explained = inner(rows, solution.whitened[..., : self.count, :]), column_squares(rows)
 
     def _make_room(self, size: int) -> None:
         if size > self.buffer.shape[-2]:
@@ -51,7 +51,9 @@ class _WhitenedCross:
             return False
         for removal in removals:
             self.count = removal.apply_in_place(self.buffer[..., : self.count, :])
-        if removals or not agree(self.residual, solution.whitened[..., : self.count, :]):
+        if removals or not agree(
+            self.residual[..., : self.count], solution.observations.residual[..., : self.count]
+        ):
             self._restart_sums(solution)
         known, size = self.count, solution.factor.size
         if known < size:
@@ -61,7 +63,7 @@ class _WhitenedCross:
             solution.factor.substitute_rows(self.buffer[..., :size, :], known)
             self.mean = self.mean + inner(added, solution.whitened[..., known:, :])
             self.explained = self.explained + column_squares(added)
-        self.count, self.lineage, self.residual = size, solution.lineage, solution.whitened
+        self.count, self.lineage, self.residual = size, solution.lineage, solution.observations.residual
         return True
 
 

@@ -1,0 +1,150 @@
+"""Design, knowledge gradient and whole fits, against BoTorch and scikit-learn."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import botorch
+import gpytorch
+import harness as h
+import torch
+from botorch.acquisition import (
+    qKnowledgeGradient,
+    qLogNoisyExpectedImprovement,
+    qNegIntegratedPosteriorVariance,
+)
+from botorch.sampling import SobolQMCNormalSampler
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+import gpytorch_metric as gm
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.memory import PeakMemory
+
+
+def single_task(kind):
+    def make(x, y, kernel):
+        likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        return kind(x, y[:, None], covar_module=kernel, likelihood=likelihood, outcome_transform=None)
+
+    return make
+
+
+OURS, STOCK = single_task(gm.botorch.SingleTaskGP), single_task(botorch.models.SingleTaskGP)
+
+
+def models(n, device):
+    x, y = h.sphere_data(n, device)
+    return h.build(OURS, x, y, h.our_kernel()).eval(), h.build(STOCK, x, y, h.stock_kernel()).eval()
+
+
+@torch.no_grad()
+def design(table, device, n=100, count=5000, target_count=500, picks=100, timed=20):
+    ours, stock = models(n, device)
+    candidates, targets = h.sphere_data(count, device, 1)[0], h.sphere_data(target_count, device, 2)[0]
+    criterion = qNegIntegratedPosteriorVariance(stock, targets)
+
+    def peer():
+        return torch.cat([criterion(chunk[:, None]) for chunk in candidates[:timed].split(20)]).flatten()
+
+    expected = peer() + stock.posterior(targets).variance.mean()
+    error = h.largest_error([gm.design.variance_reduction(ours, candidates[:timed], targets)], [expected])
+    # Its later picks only get slower, as the model grows.
+    peer_ms = h.median_ms(peer, device) * count / timed * picks
+    our_ms = h.median_ms(lambda: gm.design.by_variance_reduction(ours, candidates, picks, targets), device)
+    job = f"{picks} of {count:,} candidates, {target_count} targets (peer: {timed} scores, scaled)"
+    table.row(job, our_ms, peer_ms, f"{peer_ms / our_ms:,.0f}x", "", "", error)
+
+
+def compare(table, job, acquisition, n, x, device):
+    def run(model):
+        function = acquisition(model)
+
+        def step():
+            value = function(x)
+            return value.detach(), torch.autograd.grad(value.sum(), x)[0]
+
+        milliseconds = h.median_ms(step, device)
+        with PeakMemory() as memory:
+            value, _ = step()
+        return milliseconds, memory.peak / 1e6, value
+
+    (our_ms, our_mb, found), (peer_ms, peer_mb, expected) = map(run, models(n, device))
+    table.row(
+        job,
+        our_ms,
+        peer_ms,
+        f"{peer_ms / our_ms:.1f}x",
+        our_mb,
+        peer_mb,
+        h.largest_error([found], [expected]),
+    )
+
+
+def acquisitions(table, device):
+    def knowledge_gradient(model):
+        return qKnowledgeGradient(model, 64, SobolQMCNormalSampler(torch.Size([64]), seed=0))
+
+    def improvement(model):
+        sampler = SobolQMCNormalSampler(torch.Size([128]), seed=0)
+        return qLogNoisyExpectedImprovement(model, model.train_inputs[0][:20], sampler, prune_baseline=False)
+
+    x = h.sphere_data(65, device, 1)[0][None].requires_grad_()
+    compare(table, "qKG, n = 1,000, 64 fantasies", knowledge_gradient, 1000, x, device)
+    for n in (30, 1000):
+        x = h.sphere_data(16, device, 1)[0].view(8, 2, 3).requires_grad_()
+        compare(table, f"qLogNEI, n = {n:,}, 8 pairs at once", improvement, n, x, device)
+
+
+def fits(device, sizes):
+    print()
+    table = h.Table("n", "fit", "seconds", "ratio", "log-likelihood")
+    gm.fit(gm.MetricGP(*h.sphere_data(20, device), h.our_kernel()))
+    for n in sizes:
+        (x, y), times = h.sphere_data(n, device), []
+        for name, prepare in (
+            ("gm.fit", our_fit),
+            ("fit_gpytorch_mll", botorch_fit),
+            ("scikit-learn", sklearn_fit),
+        ):
+            work, likelihood = prepare(x, y)
+            times.append(h.seconds(work, device))
+            table.row(n, name, times[-1], f"{times[-1] / times[0]:.1f}x", f"{likelihood():.3f}")
+
+
+def total_likelihood(model):
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    return mll(model.train()(*model.train_inputs), model.train_targets).item() * len(model.train_targets)
+
+
+def our_fit(x, y):
+    model = gm.MetricGP(x, y, h.our_kernel())
+    return lambda: gm.fit(model, progress=False), lambda: total_likelihood(model)
+
+
+def botorch_fit(x, y):
+    model = STOCK(x, y, h.stock_kernel())
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    return lambda: botorch.fit_gpytorch_mll(mll), lambda: total_likelihood(model)
+
+
+def sklearn_fit(x, y):
+    model = GaussianProcessRegressor(
+        kernels.ConstantKernel() * kernels.Matern(nu=1.5) + kernels.WhiteKernel()
+    )
+    return lambda: model.fit(x.cpu().numpy(), y.cpu().numpy()), lambda: model.log_marginal_likelihood_value_
+
+
+def main():
+    options = h.arguments(__doc__, sizes=[200, 2000], parts=["acquisitions", "fits"])
+    warnings.simplefilter("ignore", botorch.exceptions.BotorchWarning)
+    if "acquisitions" in options.parts:
+        table = h.Table("job", "ours, ms", "BoTorch, ms", "ratio", "our MB", "its MB", "difference")
+        design(table, options.device)
+        acquisitions(table, options.device)
+    if "fits" in options.parts:
+        fits(options.device, options.sizes)
+
+
+if __name__ == "__main__":
+    main()
