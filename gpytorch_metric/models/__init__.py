@@ -1,9 +1,11 @@
 """Gaussian-process models for any pointwise GPyTorch kernel."""
 
 from .exact import ExactGP
-from .fitting import ConvergenceWarning, FitResult, fit
+from .fitting import ConvergenceWarning, fit
 from .leave_one_out import LeaveOneOut
+from .local import LocalDesigns, LocalGP, MarginalNormal
 from .metric_gp import MetricGP
+from .optimization import FitResult
 from .paths import SamplePaths
 from .recursive import RecursiveGP
 from .watch import Watch
@@ -13,6 +15,9 @@ __all__ = [
     "ExactGP",
     "FitResult",
     "LeaveOneOut",
+    "LocalDesigns",
+    "LocalGP",
+    "MarginalNormal",
     "MetricGP",
     "RecursiveGP",
     "SamplePaths",

@@ -10,6 +10,8 @@ from tqdm.auto import tqdm
 from ..inference.module_copies import independent_copy
 from . import data
 from .conditioned import task_count
+from .local import LocalGP
+from .local.vecchia import VecchiaObjective
 from .metric_gp import MetricGP
 from .objectives import ExactObjective
 from .optimization import FitResult, optimize
@@ -22,6 +24,17 @@ _RECURSIVE_FIT_POINTS = 3000
 
 class ConvergenceWarning(UserWarning):
     """``fit`` stopped before it reached an optimum."""
+
+
+def _fit(model: Any, bar: tqdm, max_iterations: int) -> FitResult:
+    if not isinstance(model, LocalGP):
+        guesses = guesses_for(model)
+        return optimize(ExactObjective(model, guesses, bar), guesses, max_iterations)
+    ranks, guesses = model.ranks(), guesses_for(model)
+    bar.disable |= ranks.rank > 0
+    result = optimize(VecchiaObjective(model, guesses, bar, ranks), guesses, max_iterations)
+    ranks.agree_on(model.parameters())
+    return result
 
 
 def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitResult:
@@ -43,12 +56,13 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitRes
 def fit(
     model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
 ) -> FitResult:
-    """Fit the trainable hyperparameters of an exact GP, and leave it in evaluation mode.
+    """Fit the trainable hyperparameters of a GP, and leave it in evaluation mode.
 
     Hyperparameters that are still at GPyTorch's defaults start from the data's scales, and the search runs
     on logarithms, so the result does not depend on units. If it raises, the model is as it was.
 
-    :param model: Any ``ExactGP``, ours or GPyTorch's, or a ``RecursiveGP`` that has not streamed yet.
+    :param model: Any ``ExactGP``, ours or GPyTorch's; a ``RecursiveGP`` that has not streamed yet; or a
+        ``LocalGP``, for which the likelihood is Vecchia's, estimated from ``model.fit_terms`` of its terms.
     :param x: With ``y``, the first data of a ``RecursiveGP``. The exact likelihood of up to 3,000 of these
         points is maximised, and then the model observes them all.
     :param max_iterations: The most L-BFGS-B steps to take.
@@ -58,9 +72,10 @@ def fit(
         return _fit_recursive(model, x, y, max_iterations=max_iterations, progress=progress)
     if x is not None or y is not None:
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
-    if not isinstance(model, gpytorch.models.ExactGP):
+    if not isinstance(model, (gpytorch.models.ExactGP, LocalGP)):
         raise TypeError(
-            f"fit takes an ExactGP, not a {type(model).__name__}. Train it with a torch optimiser."
+            f"fit takes an ExactGP, a RecursiveGP or a LocalGP, not a {type(model).__name__}. Train it "
+            "with a torch optimiser."
         )
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
@@ -73,8 +88,7 @@ def fit(
     try:
         model.train()
         with bar, torch.enable_grad():
-            guesses = guesses_for(model)
-            result = optimize(ExactObjective(model, guesses, bar), guesses, max_iterations)
+            result = _fit(model, bar, max_iterations)
     except BaseException:
         with torch.no_grad():
             for tensor, value in saved:

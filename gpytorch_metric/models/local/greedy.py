@@ -1,0 +1,56 @@
+"""Designs by greedy variance reduction: Proposition 1 of Sung, Gramacy and Haaland."""
+
+import torch
+from torch import Tensor
+
+from ...linalg.selection import GreedySelection
+from ...linalg.sizes import chunk_entries, require_memory, spans
+from .pool import Pool
+
+# Gains are compared without their lowest bits, and then the lowest row wins. Rounding differs with the
+# number of candidates, and would otherwise decide between the equally good points of a grid.
+_LOW_BITS = 2**28 - 1
+_TAKEN = -(2**63)
+
+
+def queries_per_search(candidates: int, size: int, device: torch.device) -> int:
+    """How many searches to run at once."""
+    return max(chunk_entries(device) // (candidates * size), 1)
+
+
+def greedy_designs(pool: Pool, queries: Tensor, size: int, candidates: Tensor | None) -> Tensor:
+    """The rows ``(Q, size)`` that each query picks in turn from its ``candidates``, or from all points."""
+    count = len(pool) if candidates is None else candidates.shape[-1]
+    purpose = f"A greedy search for {size} of {count:,} points"
+    require_memory(count * (size + 8), queries, purpose, "Pass fewer candidates, or a smaller size.")
+    designs = queries.new_empty(len(queries), size, dtype=torch.long)
+    for part in spans(0, len(queries), queries_per_search(count, size, queries.device)):
+        designs[part] = _search(pool, queries[part], size, None if candidates is None else candidates[part])
+    return designs
+
+
+def _search(pool: Pool, queries: Tensor, size: int, rows: Tensor | None) -> Tensor:
+    if rows is None:
+        rows = torch.arange(len(pool), device=queries.device).expand(len(queries), -1)
+        points, noise = pool.points, pool.noise
+    else:
+        points, noise = pool.points[rows], pool.noise[rows]
+
+    def with_candidates(own: Tensor) -> Tensor:
+        return pool.covariance.between(own if points.dim() == 2 else own.unsqueeze(-2), points).reshape(
+            rows.shape
+        )
+
+    prior = pool.covariance.variance(points)
+    variance = prior.expand(rows.shape).clone(memory_format=torch.contiguous_format)
+    search = GreedySelection(variance, noise, prior, size, with_candidates(queries).unsqueeze(-2).clone())
+    precedence, picks = _LOW_BITS - (rows & _LOW_BITS), []
+    while True:
+        # Floats of at least zero are ordered as their bits are.
+        keys = search.gains().view(torch.int64).bitwise_and_(~_LOW_BITS).bitwise_or_(precedence)
+        best = keys.max(-1, keepdim=True).indices
+        picks.append(rows.gather(-1, best))
+        if len(picks) == size:
+            return torch.cat(picks, -1)
+        precedence.scatter_(-1, best, _TAKEN)
+        search.pick(best, with_candidates(pool.points[picks[-1].squeeze(-1)]))

@@ -1,0 +1,87 @@
+"""The closest points in a metric: from k-d trees where it is Euclidean, and else from a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...linalg.sizes import chunk_entries, spans, tile_entries
+from .geometry import TREE_WIDTH, Geometry
+
+Pairs = Callable[[Tensor, Tensor], Tensor]
+
+# A tree is merged with the newer points once they are a share of one in this many of its own.
+_MERGE_RATIO = 4
+
+
+def _scan(pairs: Pairs, queries: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """``pairs(queries, points)``, for a few queries at a time."""
+    for rows in spans(0, len(queries), chunk_entries(points.device) // len(points)):
+        own = queries[rows]
+        tiles = spans(0, len(points), tile_entries(points.device) // len(own))
+        yield rows, torch.cat([pairs(own, points[columns]) for columns in tiles], -1)
+
+
+def smallest(pairs: Pairs, queries: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The ``count`` smallest values of ``pairs`` for each query, in order, and the rows that have them."""
+    found = [values.topk(count, largest=False) for _, values in _scan(pairs, queries, points)]
+    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+class Forest:
+    """K-d trees over consecutive rows, each several times the size of the next, so that adding is cheap."""
+
+    def __init__(self) -> None:
+        self.trees: list[Any] = []
+
+    def covering(self, located: Tensor) -> list[Any]:
+        """The trees, after adding the rows of ``located`` that they do not hold yet."""
+        from scipy.spatial import KDTree
+
+        trees, start = list(self.trees), sum(tree.n for tree in self.trees)
+        if start < len(located):
+            while trees and trees[-1].n <= _MERGE_RATIO * (len(located) - start):
+                start -= trees.pop().n
+            self.trees = [*trees, KDTree(located[start:].cpu().numpy(), leafsize=16, balanced_tree=False)]
+        return self.trees
+
+
+class MetricIndex:
+    """Searches among ``located`` points, for located queries."""
+
+    def __init__(self, geometry: Geometry, located: Tensor, forest: Forest) -> None:
+        self.geometry, self.located, self._forest = geometry, located, forest
+        self.has_trees = geometry.flat and located.shape[-1] <= TREE_WIDTH
+
+    def closest(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The distances to the ``count`` closest points, in order, and their rows."""
+        if not self.has_trees:
+            return smallest(self.geometry.distance, queries, self.located, count)
+        on_host, found, start = queries.cpu().numpy(), [], 0
+        for tree in self._forest.covering(self.located):
+            own = tree.query(on_host, min(count, tree.n), workers=torch.get_num_threads())
+            found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
+            start += tree.n
+        distances, rows = (
+            torch.from_numpy(np.hstack(parts)).to(queries.device) for parts in zip(*found, strict=True)
+        )
+        if len(found) == 1:
+            return distances, rows
+        distances, order = distances.topk(count, largest=False)
+        return distances, rows.gather(-1, order)
+
+    def count_within(self, queries: Tensor, radii: Tensor) -> Tensor:
+        """How many points lie within its radius of each query."""
+        if not self.has_trees:
+            scan = _scan(self.geometry.distance, queries, self.located)
+            return torch.cat([(distances <= radii[rows, None]).sum(-1) for rows, distances in scan])
+        balls = queries.cpu().numpy(), radii.cpu().numpy()
+        counts = [
+            tree.query_ball_point(*balls, return_length=True, workers=torch.get_num_threads())
+            for tree in self._forest.covering(self.located)
+        ]
+        return torch.from_numpy(sum(counts)).to(queries.device)

@@ -1,0 +1,67 @@
+"""The exact GP on each of a batch of small designs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...inference.covariances import Covariance
+from ...linalg.cholesky import factor_corner, require_sound
+from ...linalg.semidefinite import without_rounding
+from ...linalg.sizes import tile_entries
+
+
+class Neighbourhoods(NamedTuple):
+    """The data of a batch of designs."""
+
+    #: Rows of the training data, ``(B, m)``.
+    rows: Tensor
+    points: Tensor
+    noise: Tensor
+    #: The targets less the prior mean.
+    residual: Tensor
+
+    def select(self, chosen: Tensor) -> "Neighbourhoods":
+        return Neighbourhoods(*(part[chosen] for part in self))
+
+
+def designs_per_tile(size: int, device: torch.device) -> int:
+    """How many designs to factor at once."""
+    return max(4 * tile_entries(device) // size**2, 1)
+
+
+def noisy_factor(gram: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors of ``gram + diag(noise)``, and whether each pivot is sound."""
+    noisy = gram.clone()
+    diagonal = noisy.diagonal(dim1=-2, dim2=-1).add_(noise)
+    return factor_corner(noisy, diagonal)
+
+
+def require_sound_rows(sound: Tensor, rows: Tensor) -> None:
+    """Raise the exact model's error, with the row of the training data at which a design broke down."""
+    if not sound.all():
+        require_sound(sound.new_zeros(1), int(rows[~sound][0]), torch.float64)
+
+
+def whiten(lower: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(lower, columns, upper=False)
+
+
+def log_likelihoods(covariance: Covariance, data: Neighbourhoods) -> Tensor:
+    """The log-density of each design's targets up to a constant; minus infinity where it is singular."""
+    lower, sound = noisy_factor(covariance.matrix(data.points, data.points), data.noise)
+    terms = whiten(lower, data.residual.unsqueeze(-1)).squeeze(-1).square() / 2
+    return (terms + lower.diagonal(dim1=-2, dim2=-1).log()).sum(-1).neg().where(sound.all(-1), -torch.inf)
+
+
+def posterior(covariance: Covariance, data: Neighbourhoods, queries: Tensor) -> Tensor:
+    """The mean, less the prior's, and the variance, ``(B, q, 2)``, at each design's queries ``(B, q, D)``."""
+    with torch.no_grad():
+        whole = covariance.matrix if len(queries) == 1 else covariance.between
+        lower, sound = noisy_factor(whole(data.points, data.points), data.noise)
+        require_sound_rows(sound, data.rows)
+    solved = whiten(lower, torch.cat((data.residual.unsqueeze(-1), whole(queries, data.points).mT), -1))
+    residual, cross = solved[..., :1], solved[..., 1:]
+    prior = covariance.variance(queries)
+    variance = without_rounding(prior - cross.square().sum(-2), prior, torch.finfo(prior.dtype).eps)
+    return torch.stack(((cross * residual).sum(-2), variance), -1)

@@ -1,0 +1,69 @@
+"""A prediction that has a variance at each point, and no covariance between points."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import DiagLinearOperator, LinearOperator
+from torch import Tensor
+
+from ...inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
+
+
+class _UnknownCovariance(OperatorOnDemand):
+    """A matrix of which only the diagonal is known."""
+
+    def __init__(self, variances: Tensor) -> None:
+        super().__init__(variances.shape + variances.shape[-1:], variances.dtype, variances.device)
+        self._variances = variances
+
+    def variances(self) -> Tensor:
+        return self._variances
+
+    def principal_block(self, rows: slice) -> LinearOperator:
+        return _UnknownCovariance(self._variances[..., rows])
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if not isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        return _UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
+
+    def to_dense(self) -> Tensor:
+        if self.shape[-1] > 1:
+            raise NotImplementedError(
+                "A LocalGP predicts each point from its own design, so it has no covariance between points, "
+                "no joint samples and no joint density. Use .mean and .variance; .marginals() to sample or "
+                "score each point on its own; or a MetricGP on the training points near the queries."
+            )
+        return torch.diag_embed(self._variances)
+
+
+class MarginalNormal(MultivariateNormal):
+    """What a ``LocalGP`` returns. Whatever needs the covariance between points raises."""
+
+    #: The inputs that the model was called on, for likelihoods whose noise depends on them.
+    inputs: tuple[Tensor, ...] | None = None
+
+    def __init__(self, mean: Tensor, covariance: LinearOperator, validate_args: bool = False) -> None:
+        initialize_lazily(self, mean, covariance)
+
+    @classmethod
+    def from_moments(cls, mean: Tensor, variance: Tensor) -> MarginalNormal:
+        return cls(mean, _UnknownCovariance(variance))
+
+    @property
+    def variance(self) -> Tensor:
+        """The marginal variances, without GPyTorch's absolute floor."""
+        return self.lazy_covariance_matrix.diagonal()
+
+    def marginals(self) -> torch.distributions.Normal:
+        """One normal distribution for each point."""
+        return torch.distributions.Normal(self.mean, self.stddev, validate_args=False)
+
+    def __getitem__(self, index: Any) -> MarginalNormal:
+        return self.from_moments(*torch.atleast_1d(self.mean[index], self.variance[index]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_moments, (self.mean, self.variance), {"inputs": self.inputs}

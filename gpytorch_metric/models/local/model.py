@@ -1,0 +1,272 @@
+"""A GP that predicts each point from a small design of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, Mean
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...inference.binding import is_pointwise
+from ...inference.noise import check_new_noise, training_noise
+from ...inputs import as_matching_floats, require_finite
+from ...linalg.batches import unexpand
+from ...linalg.sizes import chunk_entries, require_memory, spans
+from .. import data
+from ..likelihoods import PerPointNoise, likelihood_for
+from ..means import mean_for
+from ..priors import bound_at
+from . import kriging
+from .kriging import Neighbourhoods
+from .lengthscales import LocalLengthscales
+from .marginals import MarginalNormal
+from .pool import Pool
+from .ranks import Ranks
+from .searches import Search, check_search, require_count
+from .storage import Storage, prepared
+
+_PROGRESS_DELAY_SECONDS = 2.0
+_SETTINGS = ("size", "search", "candidates", "local_lengthscale", "fit_neighbours", "fit_terms", "seed")
+
+
+class LocalDesigns(NamedTuple):
+    """The design of each query."""
+
+    #: Rows of the training data, ``(..., size)``, in the order of their choice.
+    indices: Tensor
+    #: How many candidates each design was chosen from with the exact kernel.
+    examined: Tensor
+    #: What the kernel's lengthscales are multiplied by; one without ``local_lengthscale``.
+    lengthscale_factors: Tensor
+
+
+class LocalGP(gpytorch.models.GP):
+    """A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
+
+    ``x``, ``y``, ``kernel``, ``mean`` and ``noise`` are as for ``MetricGP``, without batches. The other
+    arguments are attributes too, and may be changed between calls.
+
+    :param size: The points in each design. With ``size >= n`` the model is the exact GP.
+    :param search: ``"nearest"`` takes the most correlated points. ``"greedy"`` picks, one at a time, the
+        candidate that most lowers the variance at the query. ``"max_distance"`` gives the designs of a
+        greedy search among all points, skipping those that a bound rules out. ``"features"`` shortlists
+        the candidates with a low-rank copy of the kernel.
+    :param candidates: For ``"greedy"`` and ``"features"``: a number, or ``"all"``; by default ``8 * size``.
+    :param local_lengthscale: Whether to refit the lengthscale on each design.
+    :param fit_neighbours: The points that each term of the likelihood in ``fit`` is conditioned on.
+    :param fit_terms: About how many terms ``fit`` samples; ``None`` for all.
+    :param seed: Decides the order and the sample of those terms, and the landmarks of ``"features"``.
+    :param distributed: Whether the ranks of ``torch.distributed`` share the work. Every rank must then hold
+        the same model and make the same calls. A lone process works alone.
+    :param progress: Whether to show a progress bar once a prediction has taken two seconds.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        kernel: Kernel,
+        mean: Any = None,
+        noise: Any = None,
+        size: int = 50,
+        search: str = "nearest",
+        *,
+        candidates: int | str | None = None,
+        local_lengthscale: bool = False,
+        fit_neighbours: int = 30,
+        fit_terms: int | None = 4000,
+        seed: int = 0,
+        distributed: bool = False,
+        progress: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(kernel, Kernel) or kernel.batch_shape or not is_pointwise(kernel):
+            raise TypeError(
+                "LocalGP takes one pointwise kernel without batches, such as ChordalKernel(space, "
+                f"Matern(1.5)), but got {kernel!r}."
+            )
+        self.size, self.search, self.candidates = size, search, candidates
+        self.local_lengthscale, self.distributed, self.progress = local_lengthscale, distributed, progress
+        self.fit_neighbours, self.fit_terms, self.seed = fit_neighbours, fit_terms, seed
+        self._check_settings()
+        if x is None or y is None:
+            raise ValueError("LocalGP starts from at least one observation. Pass x and y.")
+        x, y = (tensor.detach().clone() for tensor in as_matching_floats(x=x, y=y))
+        x = data.as_inputs((x,), None, None)[0]
+        self.train_inputs, self.train_targets = (x,), data.as_targets(y, x)
+        _check_observations(x, self.train_targets)
+        if len(x) == 0:
+            raise ValueError("LocalGP starts from at least one observation, but x has no rows.")
+        self.likelihood = likelihood_for(noise, x)
+        self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
+        self.covar_module, self._storage = kernel, Storage()
+        self.to(x.device, x.dtype).eval()
+        self.pool()
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior at ``x``."""
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    def __call__(self, x: Any) -> MarginalNormal:
+        """The mean and variance of the latent function. With the designs held fixed, gradients reach ``x``."""
+        given = self._as_queries(x)
+        own = given.to(self.train_targets.dtype)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and given.requires_grad):
+            moments = self._for_each(given, designs=False)
+            mean = moments[..., 0] + self.mean_module(own)
+        dtype = given.dtype if given.is_floating_point() else own.dtype
+        prediction = MarginalNormal.from_moments(mean.to(dtype), moments[..., 1].to(dtype).contiguous())
+        prediction.inputs = (own,)
+        return prediction
+
+    @torch.no_grad()
+    def designs(self, x: Any) -> LocalDesigns:
+        """The training points that the prediction at each of ``x`` rests on."""
+        found = self._for_each(self._as_queries(x), designs=True)
+        factors = found[..., -1].to(self.train_targets.dtype, copy=True)
+        return LocalDesigns(found[..., :-2].long(), found[..., -2].long(), factors)
+
+    @torch.no_grad()
+    def observe(self, x: Any, y: Any, noise: Any = None) -> Self:
+        """Add observations in place. The next prediction indexes only these, and a few recent ones.
+
+        :param noise: Their noise variances, if and only if the model has one for each point.
+        """
+        (known,) = self.train_inputs
+        (x,), y = data.as_observations(x, y, self.train_inputs, known.device)
+        x, noise = x.to(known.dtype), None if noise is None else data.as_noise(noise, x)
+        _check_observations(x, y, noise)
+        check_new_noise(self.likelihood, noise)
+        self._preparer()(x)
+        self.mean_module(x)
+        storage = self._storage
+        if noise is None:
+            training_noise(self.likelihood, (x,))
+        else:
+            self.likelihood.noise_covar.noise = storage.appended("noise", self.likelihood.noise, noise)
+        self.train_targets = storage.appended("y", self.train_targets, y)
+        self.train_inputs = (storage.extend_inputs(known, x),)
+        return self
+
+    @torch.no_grad()
+    def pool(self) -> Pool:
+        """The training points under the current hyperparameters. For the searches and ``fit``."""
+        (x,) = self.train_inputs
+        covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
+        noise = training_noise(self.likelihood, (x,))
+        _check_observations(x[:0], self.train_targets[:0], noise)
+        return self._storage.pool(covariance, columns, x, unexpand(noise, 0).double().expand(len(x)))
+
+    def neighbourhoods(self, points: Tensor, rows: Tensor) -> Neighbourhoods:
+        """The data in some ``rows``, given all prepared ``points``. For predictions and ``fit``."""
+        x = self.train_inputs[0][rows.flatten()]
+        per_point = isinstance(self.likelihood, PerPointNoise)
+        noise = self.likelihood.noise[rows] if per_point else training_noise(self.likelihood, (x,))
+        residual = self.train_targets[rows].double() - self.mean_module(x).reshape(rows.shape)
+        return Neighbourhoods(rows, points[rows], noise.double().reshape(rows.shape), residual)
+
+    def ranks(self, *queries: Tensor) -> Ranks:
+        """The processes that share a job, once they are known to have the same one."""
+        self._check_settings()
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
+        ranks = Ranks(self.distributed and not tracked, self.train_targets.device)
+        noise = [self.likelihood.noise] if isinstance(self.likelihood, PerPointNoise) else []
+        values = (*queries, *self.train_inputs, self.train_targets, *noise, *self.state_dict().values())
+        ranks.require_same(values, [getattr(self, name) for name in _SETTINGS])
+        return ranks
+
+    def _check_settings(self) -> None:
+        check_search(self.search, self.size, self.candidates)
+        require_count(self.fit_neighbours, "fit_neighbours")
+        require_count(self.seed, "seed", least=0)
+        if self.fit_terms is not None:
+            require_count(self.fit_terms, "fit_terms, unless it is None,")
+
+    def _as_queries(self, x: Any) -> Tensor:
+        return data.as_inputs((x,), self.train_inputs, self.train_targets.device)[0]
+
+    @torch.no_grad()
+    def _preparer(self) -> Callable[[Tensor], Tensor]:
+        covariance, _, columns = bound_at(self.covar_module, self.train_inputs[0][:1], torch.float64)
+        return partial(prepared, covariance, columns)
+
+    def _for_each(self, x: Tensor, designs: bool) -> Tensor:
+        """For each query, the mean less the prior's and the variance; or its ``LocalDesigns`` in a row."""
+        ranks, prepare, flat = self.ranks(x), self._preparer(), x.flatten(0, -2)
+        try:
+            for part in spans(0, len(flat), chunk_entries(x.device) // (32 * x.shape[-1])):
+                prepare(flat[part].detach())
+        except ValueError:
+            # Name the row among all the queries, not within a chunk.
+            prepare(x.detach())
+            raise
+
+        def own_share() -> Tensor:
+            search = Search(self.pool(), self.search, self.size, self.candidates, self.seed)
+            require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
+            refit = self.local_lengthscale and LocalLengthscales(self.covar_module, self.train_inputs[0][:1])
+            results = flat.new_zeros(len(flat), search.size + 2 if designs else 2, dtype=torch.float64)
+            work = self._describe if designs else self._predict
+            for part in self._chunks(ranks, len(flat), search.queries_per_chunk):
+                results[part] = work(search, refit or None, prepare(flat[part]))
+            return results
+
+        return ranks.total(own_share).unflatten(0, x.shape[:-1])
+
+    def _chunks(self, ranks: Ranks, count: int, step: int) -> Iterator[slice]:
+        own = ranks.share(count)
+        with tqdm(
+            total=own.stop - own.start,
+            desc="Predicting",
+            unit=" points",
+            delay=_PROGRESS_DELAY_SECONDS,
+            leave=False,
+            disable=not self.progress or ranks.rank > 0,
+        ) as bar:
+            for part in spans(own.start, own.stop, step):
+                yield part
+                bar.update(part.stop - part.start)
+
+    def _tiles(self, search: Search, rows: Tensor) -> Iterator[tuple[slice, Neighbourhoods]]:
+        """The data of some designs at a time; or of just one, if all are the same."""
+        step = len(rows) if search.takes_all else kriging.designs_per_tile(search.size, rows.device)
+        for part in spans(0, len(rows), step):
+            with torch.no_grad():
+                own = self.neighbourhoods(search.pool.points, rows[:1] if search.takes_all else rows[part])
+            yield part, own
+
+    def _predict(self, search: Search, refit: LocalLengthscales | None, queries: Tensor) -> Tensor:
+        posterior = refit.posterior if refit else partial(kriging.posterior, search.pool.covariance)
+        moments = [
+            posterior(own, queries[part].unflatten(0, (len(own.rows), -1))).flatten(0, 1)
+            for part, own in self._tiles(search, search(queries.detach())[0])
+        ]
+        return torch.cat(moments)
+
+    def _describe(self, search: Search, refit: LocalLengthscales | None, queries: Tensor) -> Tensor:
+        rows, examined = search(queries)
+        factors = queries.new_ones(len(queries))
+        if refit:
+            for part, own in self._tiles(search, rows):
+                factors[part] = refit.factors(own)
+        return torch.column_stack((rows, examined, factors))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
+        self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
+        self._storage = Storage()
+        return super()._apply(fn, *arguments, **options)
+
+
+def _check_observations(x: Tensor, y: Tensor, noise: Tensor | None = None) -> None:
+    if x.dim() > 2 or y.dim() > 1 or (noise is not None and noise.dim() > 1):
+        raise ValueError(
+            "LocalGP takes points of shape (n, D), and targets and noise of shape (n,): no batch."
+        )
+    require_finite(y, "y")

@@ -1,0 +1,78 @@
+"""The four ways to choose a design, behind one call."""
+
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...linalg.sizes import chunk_entries
+from .features import FeatureSearch
+from .greedy import greedy_designs
+from .max_distance import pruned_designs
+from .pool import Pool
+
+SEARCHES = ("nearest", "greedy", "max_distance", "features")
+_CANDIDATES_PER_PICK = 8
+# A search through all points takes long enough for each query to move a progress bar.
+_SLOW_QUERIES = 64
+
+
+def require_count(value: Any, name: str, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_search(search: str, size: int, candidates: int | str | None) -> None:
+    """Refuse settings that do not go together."""
+    require_count(size, "size")
+    if search not in SEARCHES:
+        raise ValueError(f"search must be one of {', '.join(map(repr, SEARCHES))}, not {search!r}.")
+    if candidates is not None and search not in ("greedy", "features"):
+        raise ValueError(f'search={search!r} takes no candidates. Leave them out, or use search="greedy".')
+    if candidates not in (None, "all"):
+        require_count(candidates, 'candidates, unless it is "all",', size)
+
+
+class Search:
+    """Chooses ``size`` points of a pool for each query."""
+
+    def __init__(self, pool: Pool, name: str, size: int, candidates: int | str | None, seed: int) -> None:
+        check_search(name, size, candidates)
+        self.pool, self.name, self.size, self.seed = pool, name, min(size, len(pool)), seed
+        wanted = len(pool) if candidates == "all" else int(candidates or _CANDIDATES_PER_PICK * size)
+        self.candidates = self.size if name == "nearest" else min(wanted, len(pool))
+        self.takes_all = self.size == len(pool)
+
+    @property
+    def queries_per_chunk(self) -> int:
+        entries = chunk_entries(self.pool.points.device)
+        if self.takes_all:
+            return max(entries // self.size, self.size)
+        if self.name in ("max_distance", "features") or self.candidates == len(self.pool):
+            return _SLOW_QUERIES
+        return max(entries // (8 * self.candidates), 1)
+
+    @cached_property
+    def _features(self) -> FeatureSearch:
+        return FeatureSearch(self.pool, self.seed)
+
+    @torch.no_grad()
+    def __call__(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows ``(Q, size)`` for prepared queries, and how many points each search examined."""
+        pool, size, count = self.pool, self.size, self.candidates
+        examined = queries.new_full((len(queries),), count, dtype=torch.long)
+        if self.takes_all:
+            return torch.arange(size, device=queries.device).expand(len(queries), -1), examined
+        if self.name == "nearest":
+            return pool.most_correlated(queries, size), examined
+        if self.name == "max_distance":
+            return pruned_designs(pool, queries, size)
+        if count == len(pool):
+            rows = None
+        elif self.name == "features":
+            rows = self._features.survivors(queries, size, count)
+        else:
+            rows = pool.most_correlated(queries, count)
+        return greedy_designs(pool, queries, size, rows), examined

@@ -1,0 +1,95 @@
+"""What a local GP keeps between calls: room to append to, prepared points and their trees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inference.covariances import Covariance
+from .geometry import Geometry, geometry_of
+from .index import Forest, MetricIndex
+from .pool import Pool
+
+_GROWTH = 1.25
+# The rows that show whether a user's own space or embedding has changed.
+_WITNESS_ROWS = 32
+
+
+def prepared(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Tensor:
+    """Checked points in float64, as the covariance takes them."""
+    return covariance.prepare((x if columns is None else x[..., columns]).double())
+
+
+def _same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
+    return len(old) == len(new) and all(map(torch.equal, old, new))
+
+
+class Storage:
+    """A cache. A copy or a pickle of it is empty, and it notices when what it was made from has changed."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[str, Tensor] = {}
+        self._x: Tensor | None = None
+        self._version = 0
+        self._definition: Any = None
+        self._witness: list[Tensor] = []
+        self._points: Tensor | None = None
+        self._settings: list[Tensor] = []
+        self._located: Tensor | None = None
+        self._forest = Forest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, ()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def appended(self, name: str, old: Tensor, new: Tensor) -> Tensor:
+        """``torch.cat((old, new))``, without a copy of ``old`` if that was the last result for ``name``."""
+        room, total = self._rooms.get(name), len(old) + len(new)
+        if room is None or room.data_ptr() != old.data_ptr() or len(room) < total:
+            room = self._rooms[name] = old.new_empty(int(total * _GROWTH), *old.shape[1:])
+            room[: len(old)] = old
+        room[len(old) : total] = new
+        return room[:total]
+
+    def extend_inputs(self, x: Tensor, new: Tensor) -> Tensor:
+        """More inputs, for which all that is known about ``x`` stays valid."""
+        known = self._holds(x)
+        longer = self.appended("x", x, new)
+        if known:
+            self._x, self._version = longer, longer._version
+        return longer
+
+    def _holds(self, x: Tensor) -> bool:
+        return x is self._x and (x.is_inference() or x._version == self._version)
+
+    @torch.no_grad()
+    def pool(self, covariance: Covariance, columns: list[int] | None, x: Tensor, noise: Tensor) -> Pool:
+        """The points ``x`` under the current hyperparameters."""
+        definition, witness = (
+            (covariance.definition, columns),
+            prepared(covariance, columns, x[:_WITNESS_ROWS]),
+        )
+        valid = self._holds(x) and definition == self._definition and _same(self._witness, [witness])
+        if self._points is None or not valid:
+            self._points, self._located = prepared(covariance, columns, x), None
+            self._x, self._version = x, 0 if x.is_inference() else x._version
+            self._definition, self._witness = definition, [witness.clone()]
+        elif len(self._points) < len(x):
+            new = prepared(covariance, columns, x[len(self._points) :])
+            self._points = self.appended("points", self._points, new)
+        geometry = geometry_of(covariance, witness)
+        return Pool(covariance, self._points, noise, geometry and self._index(geometry, self._points))
+
+    def _index(self, geometry: Geometry, points: Tensor) -> MetricIndex:
+        settings = [*geometry.settings, geometry.locate(points[:_WITNESS_ROWS])]
+        if self._located is None or not _same(self._settings, settings):
+            self._located, self._forest = geometry.locate(points), Forest()
+            self._settings = [tensor.clone() for tensor in settings]
+        elif len(self._located) < len(points):
+            new = geometry.locate(points[len(self._located) :])
+            self._located = self.appended("located", self._located, new)
+        return MetricIndex(geometry, self._located, self._forest)

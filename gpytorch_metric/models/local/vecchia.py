@@ -1,0 +1,175 @@
+"""Vecchia's likelihood: in a random order, each point given its most correlated predecessors."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...inference.covariances import Covariance, NoisyGram
+from ...linalg.gaussian import log_density
+from ...linalg.recompute import accumulate_gradients, needing_gradients
+from ...linalg.sizes import chunk_entries, spans
+from ..objectives import Objective
+from ..priors import bound_at
+from ..starting_values import Guess
+from .kriging import Neighbourhoods, designs_per_tile, noisy_factor, require_sound_rows, whiten
+from .model import LocalGP
+from .pool import Pool
+from .ranks import Ranks
+
+# The fit is repeated if more than this share of the neighbours has changed with the hyperparameters.
+_STALE_SHARE = 0.15
+
+
+def sampled_terms(count: int, first: int, terms: int) -> Iterator[tuple[Tensor, int, float]]:
+    """Places in the order, in strata that double in size; each with the stratum's end and their weight.
+
+    The early terms are few, but only they reach far enough to tell the lengthscale and the mean. So a
+    stratum's share goes with the root of its size, and the weights keep the sum unbiased.
+    """
+    ends = [count]
+    while ends[0] > first:
+        ends.insert(0, max(ends[0] // 2, first))
+    sizes = [stop - start for start, stop in pairwise(ends)]
+    for stratum, size in enumerate(sizes):
+        share = math.sqrt(size) / sum(map(math.sqrt, sizes[stratum:]))
+        taken = min(size, max(math.ceil(terms * share), 1))
+        terms -= taken
+        yield (
+            ends[stratum] + torch.arange(taken, device="cpu") * size // taken,
+            ends[stratum + 1],
+            size / taken,
+        )
+
+
+def predecessors(pool: Pool, places: Tensor, count: int) -> Tensor:
+    """For points in the later half of a pool, the ``count`` most correlated of those before them."""
+    found = places.new_empty(len(places), count)
+    pending, width = torch.arange(len(places), device=places.device), 2 * count
+    while len(pending):
+        width, short = min(width, len(pool)), []
+        for part in spans(0, len(pending), chunk_entries(places.device) // width):
+            own = pending[part]
+            rows = pool.most_correlated(pool.points[places[own]], width)
+            later = rows >= places[own].unsqueeze(-1)
+            found[own] = rows.gather(-1, later.argsort(dim=-1, stable=True)[:, :count])
+            short.append(own[later.sum(-1) > width - count])
+        pending, width = torch.cat(short), 2 * width
+    return found
+
+
+def conditional_log_densities(covariance: Covariance, data: Neighbourhoods) -> Tensor:
+    """The log-density of each design's last target given the others, with its first derivatives.
+
+    The derivative in the Gram matrix has rank one, so autograd need not go through the factorisation.
+    """
+    gram = covariance.between(data.points, data.points)
+    with torch.no_grad():
+        lower, sound = noisy_factor(gram, data.noise)
+        require_sound_rows(sound, data.rows)
+        whitened = whiten(lower, data.residual.unsqueeze(-1))
+        error = whitened[:, -1].clone()
+        values = -(error[:, 0].square() + math.log(2 * math.pi)) / 2 - lower[:, -1, -1].log()
+    if not torch.is_grad_enabled():
+        return values
+    sides = torch.nn.functional.pad(whitened, (1, 0))
+    sides[:, -1, 0], sides[:, -1, 1] = 1, 0
+    contrast, solved = torch.linalg.solve_triangular(lower.mT, sides, upper=True).unbind(-1)
+    left = contrast * (error.square() - 1) / 2 + error * solved
+    applied = (contrast.unsqueeze(-2) @ gram).squeeze(-2) + data.noise * contrast
+    linear = (left * applied - error * contrast * data.residual).sum(-1)
+    return values + (linear - linear.detach())
+
+
+class VecchiaObjective(Objective):
+    """An estimate of the likelihood from a fixed sample of its terms, which the ranks share."""
+
+    def __init__(self, model: LocalGP, guesses: list[Guess], bar: tqdm, ranks: Ranks) -> None:
+        super().__init__(model, guesses, bar)
+        self.ranks, self.count = ranks, len(self.targets)
+        self.neighbours = self.count if model.size >= self.count else model.fit_neighbours
+        generator = torch.Generator().manual_seed(model.seed)
+        self.order = torch.randperm(self.count, generator=generator, device="cpu").to(self.targets.device)
+        #: These have too few predecessors to leave any out, and are taken jointly.
+        self.first_rows = self.order[: self.neighbours + 1].sort().values
+        self.rows: Tensor | None = None
+
+    @torch.no_grad()
+    def adapt(self) -> bool:
+        """Find the neighbours, unless those that are known are still about the most correlated."""
+        self.ranks.agree_on(self.model.parameters())
+        pool = self.model.pool()
+        fixed = pool.index and pool.index.geometry.ranks and not pool.index.geometry.settings
+        if self.rows is not None and fixed:
+            return False
+        found: list[Tensor] = []
+
+        def changes() -> Tensor:
+            found.extend(self._terms(pool))
+            rows = found[0]
+            if self.rows is None:
+                return rows.new_tensor([1, 0])
+            both = torch.cat((rows, self.rows), -1).sort().values
+            return rows.new_tensor([rows.numel() - int((both.diff() == 0).sum()), rows.numel()])
+
+        changed, total = self.ranks.total(changes).tolist()
+        if stale := changed > _STALE_SHARE * total:
+            self.points, (self.rows, self.weights) = pool.points, found
+        return stale
+
+    def _terms(self, pool: Pool) -> tuple[Tensor, Tensor]:
+        """This rank's terms, as the rows of the neighbours and then the point's own; and their weights."""
+        rows, weights = [self.order.new_empty(0, self.neighbours + 1)], [self.targets[:0]]
+        terms = self.model.fit_terms or self.count
+        for places, stop, weight in sampled_terms(self.count, len(self.first_rows), terms):
+            own = places[self.ranks.share(len(places))].to(self.order.device)
+            earlier = predecessors(pool.subset(self.order[:stop]), own, self.neighbours)
+            rows.append(self.order[torch.cat((earlier, own.unsqueeze(-1)), -1)])
+            weights.append(self.targets.new_full(own.shape, weight))
+        return torch.cat(rows), torch.cat(weights)
+
+    def _joint_log_density(self, covariance: Covariance) -> Tensor:
+        data = self.model.neighbourhoods(self.points, self.first_rows)
+        if len(self.first_rows) < self.count:
+            with torch.no_grad():
+                gram = covariance.matrix(data.points, data.points)
+                require_sound_rows(noisy_factor(gram, data.noise)[1], data.rows)
+        return log_density(NoisyGram(covariance, data.points, data.noise.clone()), data.residual)
+
+    def _own_terms(self, covariance: Covariance, parameters: list[Tensor]) -> Tensor:
+        """The sum of this rank's terms, followed by its gradient. One tile's graph is held at a time."""
+        assert self.rows is not None
+        rows, total, one = self.rows, self.targets.new_zeros(1), self.targets.new_ones(())
+
+        def piece(part: slice | None) -> Tensor:
+            with torch.set_grad_enabled(bool(parameters)):
+                if part is None:
+                    value = self._joint_log_density(covariance)
+                else:
+                    data = self.model.neighbourhoods(self.points, rows[part])
+                    value = conditional_log_densities(covariance, data) @ self.weights[part]
+            total.add_(value.detach())
+            return value
+
+        parts: list[slice | None] = [None] if self.ranks.rank == 0 else []
+        parts += spans(0, len(rows), designs_per_tile(self.neighbours + 1, rows.device))
+        with torch.no_grad():
+            gradients = accumulate_gradients(((partial(piece, part), one) for part in parts), parameters)
+        filled = (torch.zeros_like(p) if g is None else g for p, g in zip(parameters, gradients, strict=True))
+        return torch.cat([total, *(gradient.double().flatten() for gradient in filled)])
+
+    def evaluate(self) -> tuple[Tensor, int, Tensor]:
+        model = self.model
+        covariance = bound_at(model.covar_module, model.train_inputs[0][:1], torch.float64)[0]
+        parameters = needing_gradients(model.parameters())
+        summed = self.ranks.total(lambda: self._own_terms(covariance, parameters))
+        total, *gradients = summed.split([1, *(parameter.numel() for parameter in parameters)])
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            total = total + (parameter - parameter.detach()).double().flatten() @ gradient
+        for _, module, prior, value_of, _ in model.named_priors():
+            total = total + prior.log_prob(value_of(module)).sum()
+        return total / self.count, self.count, covariance.variance(self.points[self.first_rows])
