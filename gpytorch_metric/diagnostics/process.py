@@ -1,0 +1,139 @@
+"""A kernel's prior or a model's posterior at a set of points, and the checks of the usual arguments."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.models import GP
+from torch import Tensor, nn
+
+from ..inference.binding import NotPointwiseError
+from ..inference.distribution import ExactNormal
+from ..inference.moments import Moments, OperatorMoments, PosteriorMoments, PriorMoments
+from ..inputs import as_floats
+from ..kernels.base import SpaceKernel
+from ..kernels.theorems import parts_with_columns
+from ..linalg.sizes import require_memory
+from ..models import data
+from ..models.priors import bound_at
+from ..spaces import Space
+
+
+def require_whole(value: Any, name: str, least: int = 1) -> None:
+    """Refuse anything but a whole number from ``least`` on."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_level(level: Any) -> None:
+    """Refuse anything but a probability strictly between 0 and 1."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
+
+
+def device_of(owner: Any) -> torch.device | None:
+    """Where a model's or a kernel's tensors are."""
+    if not isinstance(owner, nn.Module):
+        return None
+    tensors = getattr(owner, "train_inputs", None) or (*owner.parameters(), *owner.buffers())
+    return next((tensor.device for tensor in tensors), None)
+
+
+def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:
+    """One set of points ``(N, D)``, not empty, for a space, a kernel or a model."""
+    rows = as_floats(points, name, device_of(owner)).detach()
+    if rows.numel() == 0:
+        raise ValueError(f"{name} is empty. Pass at least one point, in shape (N, D).")
+    if rows.dim() == 1 and len(rows) == getattr(owner, "width", None):
+        rows = rows.unsqueeze(0)
+    rows = data.as_inputs((rows,), getattr(owner, "train_inputs", None), None)[0]
+    if rows.dim() != 2:
+        raise ValueError(f"{name} has shape {tuple(rows.shape)}. Pass one set of shape (N, D), and no batch.")
+    return rows
+
+
+def values_on(values: Any, points: Tensor, name: str) -> Tensor:
+    """One number for each point, from a function of the points, from one number, or from one each."""
+    if callable(values):
+        return data.values_at(values, points, name).detach().expand(len(points))
+    found = as_floats(values, name, points.device).detach()
+    found = data.as_targets(found.expand(len(points)) if found.dim() == 0 else found, points, name)
+    if found.dim() > 1:
+        raise ValueError(f"{name} has shape {tuple(found.shape)}. Pass one number for each point.")
+    return found
+
+
+def space_of(source: Any) -> Space | None:
+    """The one space that a kernel, or a model's ``covar_module``, reads all its columns as."""
+    kernel = getattr(source, "covar_module", source)
+    if not isinstance(kernel, Kernel):
+        return None
+    found = [
+        part.space if columns is None else None
+        for part, columns in parts_with_columns(kernel)
+        if isinstance(part, SpaceKernel)
+    ]
+    return found[0] if found and all(space == found[0] for space in found) else None
+
+
+def point_set(space: Space) -> Space:
+    """The manifold that a chordal space takes its points from, or else the space itself."""
+    manifold = getattr(space, "manifold", None)
+    return manifold if isinstance(manifold, Space) else space
+
+
+def predict(model: Any, points: Tensor) -> MultivariateNormal:
+    """The posterior of one model with one output."""
+    if not isinstance(model, GP):
+        raise TypeError(f"Expected a GP model such as MetricGP(x, y, kernel), but got {model!r}.")
+    if model.training:
+        raise RuntimeError("The model is in training mode. Call model.eval() first.")
+    if not hasattr(model, "observe"):
+        # GPyTorch's own models take nothing but their own float type.
+        points = points.to(next(model.parameters(), points).dtype)
+    posterior = model(points)
+    if posterior.batch_shape or isinstance(posterior, MultitaskMultivariateNormal):
+        raise ValueError("This is for one model with one output. Pass a model without batches or tasks.")
+    return posterior
+
+
+class Process:
+    """The ``mean``, ``variance`` and other ``moments`` at ``points``, in the precision of the solve.
+
+    :param source: A kernel for its prior, or a model for its posterior.
+    """
+
+    def __init__(self, source: Any, points: Any) -> None:
+        self.points = points = as_points(points, source)
+        self.size = len(points)
+        if isinstance(source, Kernel):
+            self.moments, mean = _prior_moments(source, points), points.new_zeros(self.size)
+        else:
+            posterior = predict(source, points)
+            mean = posterior.mean
+            self.moments = ExactNormal(mean, posterior.lazy_covariance_matrix).lazy_covariance_matrix.moments
+        if self.moments.shape != (self.size,):
+            raise ValueError("This is for one kernel with one output. Pass one without batches or tasks.")
+        self.variance = self.moments.variance().expand(self.size)
+        self.mean = mean.to(self.variance.dtype)
+        #: The size of the numbers whose rounding the covariances carry.
+        self.scale = self.moments.prior_variance().max()
+
+    def require_room_for_blocks(self) -> None:
+        """A posterior's blocks keep one number for each pair of an observation and a point."""
+        if isinstance(self.moments, PosteriorMoments):
+            count = self.moments.posterior.size
+            purpose = f"Comparing {self.size:,} points under {count:,} observations"
+            require_memory(2 * count * self.size, self.variance, purpose, "Pass fewer points.")
+
+
+def _prior_moments(kernel: Kernel, points: Tensor) -> Moments:
+    try:
+        covariance, own, _ = bound_at(kernel, points, torch.float64)
+    except NotPointwiseError:
+        return OperatorMoments(kernel(points), torch.float64)
+    if kernel.num_outputs_per_input(points, points) != 1:
+        raise ValueError("This is for a kernel with one output. Pass the kernel of a single task.")
+    return PriorMoments(covariance, covariance.prepare(own))

@@ -1,0 +1,112 @@
+"""Norms in the reproducing kernel Hilbert space (Definition A.1)."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..inference.moments import Moments
+from ..inference.posterior import Posterior
+from ..linalg.cholesky import CholeskyFactor, FactorizationError, require_factor_memory
+from ..linalg.sizes import chunk_entries, spans
+from ..models import ExactGP
+from ..models.priors import UnsupportedPriorError
+from .process import Process, values_on
+
+_RIDGE_STEP = 30
+
+
+class NormGrowth(NamedTuple):
+    """Lower bounds on a function's RKHS norm. No finite set can bound it from above."""
+
+    #: The bound from all points.
+    lower_bound: float
+    #: ``bounds[n - 1]`` is the bound from the first ``n`` points. They never fall.
+    bounds: Tensor
+    #: The factor by which the second half of the points raised the bound. It tends to 1 in the RKHS.
+    growth: float
+    #: The variance that stood for rounding on the Gram matrix's diagonal. It can only lower the bounds.
+    ridge: float
+
+
+def require_kernel(kernel: Any) -> None:
+    """Refuse anything but a kernel."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"Expected a kernel, such as model.covar_module, but got a {type(kernel).__name__}.")
+
+
+def noisy_factor(moments: Moments, noise: Tensor) -> CholeskyFactor:
+    """The Cholesky factor of a covariance plus noise, whose leading rows are that of the first points."""
+    require_factor_memory(len(noise), torch.Size(), noise)
+    return CholeskyFactor(torch.Size()).extended(moments.with_noise(noise))
+
+
+def exact_posterior(model: Any) -> Posterior | None:
+    """The posterior behind one of this library's exact models, or ``None`` if it holds no data."""
+    if not isinstance(model, ExactGP):
+        raise TypeError(
+            f"This needs the observations' weights, which a {type(model).__name__} does not give. Pass a "
+            "MetricGP, or another subclass of gpytorch_metric.ExactGP."
+        )
+    if not model._has_data():
+        return None
+    try:
+        posterior = model._posterior(model._training_prior({}), forked=False)
+    except UnsupportedPriorError:
+        raise TypeError("This needs a pointwise kernel, without inducing points or a grid.") from None
+    if posterior.batch_shape:
+        raise ValueError("This is for one model. Pass one without batches.")
+    return posterior
+
+
+@torch.no_grad()
+def posterior_mean_norm(model: Any) -> float:
+    """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``."""
+    posterior = exact_posterior(model)
+    if posterior is None:
+        return 0.0
+    points, weights = posterior.points, posterior.solution.weights.squeeze(-1)
+    # `a' (y - m) - a' noise a` would be cheaper, but cancels where the noise outweighs the signal.
+    square = sum(
+        weights[rows] @ posterior.covariance.matrix(points[rows], points) @ weights
+        for rows in spans(0, len(points), chunk_entries(points.device) // len(points))
+    )
+    return math.sqrt(max(float(square), 0))
+
+
+@torch.no_grad()
+def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) -> NormGrowth:
+    """Lower bounds on the RKHS norm of ``function - mean``, as the points are added in order.
+
+    :param function: A function of the points, or its values there, free of noise.
+    :param mean: The prior mean: a number, a function, or its values.
+    """
+    require_kernel(kernel)
+    process = Process(kernel, points)
+    given = values_on(function, process.points, "function")
+    values = given.double() - values_on(mean, process.points, "mean").double()
+    scale, rounding = float(process.scale), process.moments.rounding
+    if not scale > 0:
+        raise ValueError("The kernel is zero at all these points. Pass points at which it has a variance.")
+    # Without a ridge, rounding in the values or the matrix would pass for roughness and void the bound.
+    coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (given, process.points))
+    ridge = max(16 * coarsest, 16 * process.size * rounding)
+    while True:
+        try:
+            # Factoring with half the ridge shows that the whole outweighs any error in the matrix.
+            noisy_factor(process.moments, values.new_full(values.shape, ridge * scale / 2))
+            break
+        except FactorizationError:
+            # Tabulated kernels are less exact than their float type.
+            if (ridge := ridge * _RIDGE_STEP) > rounding**0.4:
+                raise FactorizationError(
+                    "The kernel is not positive definite on these points, so it has no RKHS. "
+                    "check_positive_definite(kernel) names valid ones."
+                ) from None
+    factor = noisy_factor(process.moments, values.new_full(values.shape, ridge * scale))
+    bounds = factor.solve(values.unsqueeze(-1)).squeeze(-1).square().cumsum(0).sqrt()
+    half, whole = bounds[(process.size - 1) // 2].item(), bounds[-1].item()
+    growth = whole / half if half else math.inf if whole else 1.0
+    return NormGrowth(whole, bounds.to(process.points.dtype), growth, ridge * scale)

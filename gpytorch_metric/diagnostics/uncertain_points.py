@@ -1,0 +1,108 @@
+"""Sampling points that are known only roughly: to first order, their error is more noise in the targets."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inference.module_copies import independent_copy
+from ..inference.noise import require_variances, training_noise
+from ..inputs import require_rows
+from ..linalg.sizes import chunk_entries, spans
+from ..models import MetricGP
+from ..spaces import Circle, Euclidean, Space, Torus, as_space
+from .process import as_points, point_set, predict, require_whole, space_of, values_on
+
+# A step in the manifold's own scale. Central differences make its error about its square.
+_STEP = 1e-4
+
+
+def _tangent_basis(manifold: Any, x: Tensor) -> Tensor:
+    """Vectors ``(N, d, D)`` that are orthonormal for geoopt, whose metric need not be the space's."""
+    width = x.shape[-1]
+    axes = torch.eye(width, dtype=x.dtype, device=x.device).expand(len(x), -1, -1)
+    x = x.unsqueeze(1)
+    # The singular values of a projection are zero, or at least one.
+    _, values, vectors = torch.linalg.svd(manifold.proju(x.expand_as(axes), axes).nan_to_num(0, 0, 0))
+    basis = vectors[:, : int((values > 0.5).sum(-1).max())]
+    x = x.expand_as(basis)
+    gram = torch.stack([manifold.inner(x, basis, row.expand_as(basis)) for row in basis.split(1, 1)], -1)
+    lower, failed = torch.linalg.cholesky_ex(gram)
+    fault = "lies on the boundary of the space, where there is no gradient along it. Move it inside."
+    require_rows((failed == 0) & gram.isfinite().all(-1).all(-1), "the points", lambda _: fault)
+    return torch.linalg.solve_triangular(lower, basis, upper=False)
+
+
+def _squared_slopes(space: Space, x: Tensor, gradient: Tensor) -> Tensor:
+    """The squared length of the gradient along the manifold, per unit of the space's distance."""
+    manifold = space.to_geoopt()
+    x = manifold.projx(x)
+    basis = _tangent_basis(manifold, x)
+    start = x.unsqueeze(1).expand_as(basis)
+
+    def squared_lengths(vectors: Tensor) -> Tensor:
+        ends = (manifold.retr(start, vectors * step) for step in (_STEP, -_STEP))
+        return (space.distance(*ends) / (2 * _STEP)).square()
+
+    rows = [squared_lengths(basis + row) - squared_lengths(basis - row) for row in basis.split(1, 1)]
+    along = basis @ gradient.unsqueeze(-1)
+    # Some directions, such as a change of basis within a subspace, do not move the point.
+    inverse = torch.linalg.pinv(torch.stack(rows, -1) / 4, rtol=1e-12, hermitian=True)
+    return (along.mT @ inverse @ along).flatten()
+
+
+def input_noise(model: Any, variance: Any, points: Any = None, *, space: Any = None) -> Tensor:
+    """The variance that an error in a point's position adds to its target, to first order.
+
+    It is ``variance`` times the squared gradient of the posterior mean along the manifold.
+
+    :param variance: That of the position, in each direction, in the squared units of the space's distance:
+        a number, one for each point, or a function of the points.
+    :param points: By default the model's own.
+    :param space: The manifold; by default that of the model's kernel.
+    """
+    if points is None and not getattr(model, "train_inputs", None):
+        raise ValueError("The model holds no points. Pass points=.")
+    x = as_points(model.train_inputs[0] if points is None else points, model)
+    space = space_of(model) if space is None else as_space(space)
+    if space is None:
+        raise ValueError("The model's kernel is not on one space. Pass the manifold of its points as space=.")
+    variances = values_on(variance, x, "variance")
+    require_variances(variances, "variance")
+    with torch.enable_grad():
+        moving = x.clone().requires_grad_()
+        mean = predict(model, moving).mean.sum()
+        gradient = torch.autograd.grad(mean, moving, allow_unused=True)[0] if mean.requires_grad else None
+    gradient = torch.zeros_like(x) if gradient is None else gradient
+    if isinstance(point_set(space), (Euclidean, Circle, Torus)):
+        return gradient.square().sum(-1) * variances.to(x)
+    with torch.no_grad():
+        slopes = [
+            _squared_slopes(space, x[rows].double(), gradient[rows].double())
+            for rows in spans(0, len(x), chunk_entries(x.device) // x.shape[-1] ** 2)
+        ]
+    return (torch.cat(slopes) * variances).to(x)
+
+
+def with_uncertain_points(
+    model: MetricGP, variance: Any, *, space: Any = None, iterations: int = 3
+) -> MetricGP:
+    """A new model in which each observation's noise has grown by its :func:`input_noise`.
+
+    The model's own noise is taken to be that of the targets alone. Its hyperparameters are copied.
+
+    :param iterations: How often the gradient is taken, each time from the latest posterior.
+    """
+    if type(model).forward is not MetricGP.forward or not model._has_data():
+        raise TypeError(
+            "Pass a MetricGP with data. For another model, add input_noise to its noise yourself."
+        )
+    require_whole(iterations, "iterations")
+    (x,), result = model.train_inputs or (), model
+    own = training_noise(model.likelihood, (x,)).detach()
+    kernel, mean = independent_copy(model.covar_module), independent_copy(model.mean_module)
+    options: dict[str, Any] = {"window": model.window, "solve_dtype": model.solve_dtype}
+    for _ in range(iterations):
+        noise = own + input_noise(result, variance, space=space)
+        result = MetricGP(x, model.train_targets, kernel, mean, noise, **options).eval()
+    return result

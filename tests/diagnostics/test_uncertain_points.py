@@ -1,0 +1,72 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gpytorch_metric as gm
+from gpytorch_metric.diagnostics import input_noise, with_uncertain_points
+
+from ..devices import strict_devices
+from ..spaces.manifold_catalogue import MANIFOLDS
+from .problems import SPHERE, matern, model_at, points_on
+
+
+@pytest.mark.parametrize("space", [*MANIFOLDS, SPHERE.chordal], ids=repr)
+def test_a_distance_has_slope_one(space):
+    """The eikonal equation, in each space's own units. Stiefel's chord is no geodesic distance."""
+    origin, x = points_on(space, 7).split((1, 6))
+    model = gm.MetricGP(None, None, matern(space), mean=lambda z: 3 * space.distance(z, origin)).eval()
+    found = input_noise(model, 0.5, x, space=space)
+    if isinstance(space, gm.Stiefel):
+        assert ((found > 0) & (found < 4.5)).all()
+    elif space == SPHERE.chordal:
+        assert_close(found, 4.5 * (1 - space.distance(x, origin).square() / 4))
+    else:
+        assert_close(found, torch.full_like(found, 4.5), rtol=1e-4, atol=0)
+
+
+def test_it_is_the_variance_of_the_mean_at_shaken_points():
+    earth = gm.Sphere(2, radius=6371.0)
+    x, kernel = points_on(earth, 60), matern(earth)
+    kernel.base_kernel.lengthscale = 5000.0
+    model = gm.MetricGP(x, x[:, 0] * x[:, 1], kernel, noise=1e-3).eval()
+    shaken = torch.nn.functional.normalize(x[:4] + 5 / 6371 * torch.randn(20_000, 4, 3).double(), dim=-1)
+    with torch.no_grad():
+        simulated = model(shaken.flatten(0, 1)).mean.view(-1, 4).var(0)
+        assert_close(input_noise(model, 25.0)[:4], simulated, rtol=0.04, atol=0)
+
+
+def test_the_correction_restores_the_intervals():
+    """The second-order bias at the peaks, 9 * 0.04^2 / 2, is below the targets' own noise."""
+    circle, coverages = gm.Circle(), []
+    grid = torch.linspace(0, 2 * math.pi, 200).double()
+    for _ in range(10):
+        x = points_on(circle, 200)
+        y = torch.sin(3 * (x[:, 0] + 0.04 * torch.randn(200))) + 0.02 * torch.randn(200)
+        naive = gm.MetricGP(x, y, matern(circle), noise=0.02**2).eval()
+        posteriors = [model(grid) for model in (naive, with_uncertain_points(naive, 0.04**2))]
+        coverages.append(
+            [((p.mean - (3 * grid).sin()).abs() < 1.96 * p.stddev).double().mean() for p in posteriors]
+        )
+    before, after = torch.tensor(coverages).mean(0)
+    assert before < 0.6 and after > 0.88
+    assert naive.likelihood.noise.item() == 0.02**2
+
+
+def test_types_and_devices(device, dtype):
+    model = model_at(points_on(SPHERE, 10).to(device, dtype))
+    with strict_devices():
+        noise = input_noise(model, 0.01)
+    assert (noise.device, noise.dtype) == (device, dtype)
+    assert with_uncertain_points(model, lambda x: x[:, 0].square()).likelihood.noise.dtype == dtype
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="negative"):
+        input_noise(model_at(points_on(SPHERE, 5)), -1.0)
+    with pytest.raises(ValueError, match="holds no points"):
+        input_noise(gm.MetricGP(None, None, matern()).eval(), 1.0)
+    path = gm.Graph.from_edges([(0, 1), (1, 2)])
+    with pytest.raises(NotImplementedError, match="manifold"):
+        input_noise(gm.MetricGP([0, 1], [0.0, 1.0], matern(path)).eval(), 1.0)
