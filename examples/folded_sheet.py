@@ -13,8 +13,7 @@ import gpytorch_metric as gm
 turn, height = (grid.ravel() for grid in np.meshgrid(np.linspace(0, 4 * np.pi, 100), np.linspace(0, 2, 12)))
 radius = 1 + 0.025 * turn
 vertices = np.column_stack((radius * np.cos(turn), radius * np.sin(turn), height))
-unrolled = Triangulation(turn, height)
-mesh = gm.Mesh(vertices, unrolled.triangles)
+mesh = gm.Mesh(vertices, Triangulation(turn, height).triangles)
 
 rng = np.random.default_rng(0)
 truth = np.sin(1.5 * turn) + 0.5 * np.cos(2 * height + 0.5 * turn)
@@ -35,20 +34,12 @@ for name, kernel in {
 
 figure = plt.figure(figsize=(11, 4.5), layout="constrained")
 grid = figure.add_gridspec(3, 2, width_ratios=(1, 2))
-colours = {"cmap": "RdBu_r", "vmin": -1.5, "vmax": 1.5}
-rolled = figure.add_subplot(grid[:, 0], projection="3d", title="The mesh")
-rolled.plot_trisurf(*vertices.T, triangles=unrolled.triangles, **colours).set_array(
-    truth[unrolled.triangles].mean(1)
-)
-rolled.view_init(elev=55, azim=-40)
-rolled.set_axis_off()
-panels = [
-    figure.add_subplot(grid[row, 1], title=title, xticks=[], yticks=[]) for row, title in enumerate(fields)
-]
-for panel, values in zip(panels, fields.values(), strict=True):
-    image = panel.tripcolor(unrolled, values, shading="gouraud", **colours)
-    panel.margins(0)
-panels[0].plot(turn[seen], height[seen], "k.", markersize=4)
+style = {"cmap": "RdBu_r", "vmin": -1.5, "vmax": 1.5, "colorbar": False}
+rolled = figure.add_subplot(grid[:, 0], projection="3d", elev=55, azim=-40)
+gm.plot.mesh(mesh, truth, ax=rolled, title="The mesh", **style)
+flat, panels = np.column_stack((turn, height)), [figure.add_subplot(grid[row, 1]) for row in range(3)]
+for panel, (title, values), marks in zip(panels, fields.items(), (seen, False, False), strict=True):
+    gm.plot.mesh(mesh, values, ax=panel, positions=flat, samples=marks, title=title, **style)
 panels[-1].set_xlabel("the sheet, unrolled")
-figure.colorbar(image, ax=panels)
+figure.colorbar(panels[0].collections[0], ax=panels)
 figure.savefig("folded_sheet.png", dpi=110)

@@ -43,9 +43,7 @@ def draw(lat, lon, ocean, posterior):
         grid = np.full(ocean.shape, np.nan)
         grid[ocean] = values.numpy()
         top = np.nanpercentile(grid, 99.5)
-        image = axis.pcolormesh(lon, lat, grid, cmap=colours, vmax=top)
-        axis.set(title=title, xlabel="Longitude", ylabel="Latitude", aspect="equal", facecolor="0.85")
-        figure.colorbar(image, label="°C", shrink=0.9, extend="max")
+        gm.plot.sphere_map(grid, ax=axis, lat=lat, lon=lon, title=title, label="°C", cmap=colours, vmax=top)
     figure.suptitle(f"Sea-surface temperature from {FITTED + STREAMED:,} of {ocean.sum():,} ocean cells")
     figure.savefig(PICTURE, dpi=110)
 

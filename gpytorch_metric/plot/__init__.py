@@ -1,0 +1,20 @@
+"""Pictures of posteriors, diagnostics and tracks. Each function takes ``ax=`` and returns the axes."""
+
+from . import tracks
+from .curves import calibration, convergence, smallest_eigenvalue
+from .discrete import graph, mesh
+from .manifolds import circle, globe, sphere_map, torus
+from .tracks import *  # noqa: F403
+
+__all__ = [
+    "calibration",
+    "circle",
+    "convergence",
+    "globe",
+    "graph",
+    "mesh",
+    "smallest_eigenvalue",
+    "sphere_map",
+    "torus",
+]
+__all__ += tracks.__all__

@@ -1,0 +1,204 @@
+"""A posterior, or any function, on the circle, the sphere and the torus."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..diagnostics.bounds import normal_multiplier
+from ..diagnostics.process import require_level, require_whole
+from ..spaces import Circle, Sphere, Torus
+from .canvas import array, axes, colour_bar, legend, mark_samples, surface
+from .sources import manifold_of, sample_points, values_at
+
+_GLOBE = Sphere(2)
+
+
+def _cell_centres(start: float, stop: float, count: int) -> np.ndarray:
+    require_whole(count, "resolution", 2)
+    return start + (np.arange(count) + 0.5) * (stop - start) / count
+
+
+def circle(
+    model: Any,
+    *,
+    ax: Any = None,
+    space: Circle | None = None,
+    level: float = 0.95,
+    truth: Any = None,
+    samples: bool = True,
+    resolution: int = 400,
+    title: str | None = None,
+    label: str | None = None,
+) -> Any:
+    """The posterior mean and its pointwise interval over one period; on polar axes, round the circle.
+
+    :param space: The circle, if the model's kernel does not name it.
+    :param truth: A function of the points to draw beside the mean.
+    :param samples: Whether to draw the model's observations.
+    :param label: What the values are.
+    """
+    require_level(level)
+    require_whole(resolution, "resolution", 2)
+    period = manifold_of(model, space, Circle, Circle()).period
+    grid = np.linspace(0, period, resolution + 1)
+    points = torch.from_numpy(grid).unsqueeze(-1)
+    mean, width = values_at(model, points), values_at(model, points, "stddev") * normal_multiplier(level)
+    ax = axes(ax, title)
+    unit = 2 * np.pi / period if ax.name == "polar" else 1
+    (line,) = ax.plot(grid * unit, mean, label="posterior mean")
+    style = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0, "label": f"{100 * level:g}% interval"}
+    handles = [line, ax.fill_between(grid * unit, mean - width, mean + width, **style)]
+    if truth is not None:
+        handles += ax.plot(grid * unit, values_at(truth, points), "k--", linewidth=1, label="truth")
+    if len(seen := sample_points(model, samples, 1)):
+        mark_samples(ax, seen[:, 0] % period * unit, array(model.train_targets))
+    ax.set_xlim(0, period * unit)
+    if unit != 1:
+        ticks = np.arange(8) * period / 8
+        ax.set_xticks(ticks * unit, [f"{tick:g}" for tick in ticks])
+    if label is not None:
+        ax.set_ylabel(label, parse_math=False)
+    legend(ax, handles)
+    return ax
+
+
+def sphere_map(
+    source: Any,
+    quantity: str = "mean",
+    *,
+    ax: Any = None,
+    lat: Any = None,
+    lon: Any = None,
+    mask: Any = None,
+    samples: Any = False,
+    title: str | None = None,
+    label: str | None = None,
+    colorbar: bool = True,
+    **style: Any,
+) -> Any:
+    """A map in latitude and longitude; on ``"mollweide"`` or other geographic axes, in their projection.
+
+    :param source: A model, a function of the points, or values of shape ``(len(lat), len(lon))``.
+    :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
+    :param lat: The degrees of the grid's rows, and ``lon`` of its columns; by default 2 degrees apart.
+    :param mask: True at the cells to draw.
+    :param samples: Points to mark, or ``True`` for the model's own.
+    :param label: The text beside the colour bar.
+    :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of ``pcolormesh``.
+    """
+    manifold_of(source, None, Sphere, _GLOBE)
+    lat = _cell_centres(-90, 90, 90) if lat is None else array(lat, "lat")
+    lon = _cell_centres(-180, 180, 180) if lon is None else array(lon, "lon")
+    if lat.ndim != 1 or lon.ndim != 1 or not lat.size * lon.size:
+        raise ValueError(f"lat and lon are the grid's two axes, but have shapes {lat.shape} and {lon.shape}.")
+    values = values_at(source, _GLOBE.from_latlon(lat=lat[:, None], lon=lon[None, :]), quantity)
+    if mask is not None:
+        shown = array(mask, "mask") != 0
+        if shown.shape != values.shape or not shown.any():
+            raise ValueError(f"mask must have shape {values.shape}, and be true somewhere.")
+        values = np.where(shown, values, np.nan)
+    ax = axes(ax, title)
+    flat = ax.name == "rectilinear"
+    unit, west = (1, (lon.min() + lon.max()) / 2 - 180) if flat else (np.pi / 180, -180)
+    if not flat:
+        lon, columns = np.unique((lon + 180) % 360 - 180, return_index=True)
+        values = values[:, columns]
+    image = ax.pcolormesh(lon * unit, lat * unit, values, **{"rasterized": True, **style})
+    ax.set_facecolor("0.85")
+    if flat:
+        ax.set(xlabel="Longitude", ylabel="Latitude", aspect="equal", xlim=ax.get_xlim(), ylim=ax.get_ylim())
+    else:
+        ax.set_xticklabels([])
+    if len(seen := sample_points(source, samples, 3)):
+        north, east = map(array, _GLOBE.to_latlon(seen))
+        mark_samples(ax, ((east - west) % 360 + west) * unit, north * unit)
+    return colour_bar(ax, image, label, colorbar)
+
+
+def globe(
+    source: Any,
+    quantity: str = "mean",
+    *,
+    ax: Any = None,
+    lat: float = 20.0,
+    lon: float = 0.0,
+    resolution: int = 200,
+    samples: Any = False,
+    title: str | None = None,
+    label: str | None = None,
+    colorbar: bool = True,
+    **style: Any,
+) -> Any:
+    """The half of the sphere that is seen from far above ``lat`` and ``lon``, on ordinary axes.
+
+    :param source: A model or a function of the points. The rest is as for :func:`sphere_map`.
+    """
+    manifold_of(source, None, Sphere, _GLOBE)
+    towards = array(_GLOBE.from_latlon(lat=float(lat), lon=float(lon)))[0]
+    east = array(_GLOBE.from_latlon(lat=0.0, lon=lon + 90.0))[0]
+    frame = np.stack((east, np.cross(towards, east), towards))
+    across, up = np.meshgrid(*[_cell_centres(-1, 1, resolution)] * 2)
+    # Pixels outside the disc take the value at its rim, so that the clipped edge is smooth.
+    local = np.stack((across, up, np.sqrt(np.maximum(1 - across**2 - up**2, 0))), -1)
+    local /= np.linalg.norm(local, axis=-1, keepdims=True)
+    values = values_at(source, torch.from_numpy(local @ frame), quantity)
+    ax = axes(ax, title)
+    image = ax.imshow(values, extent=(-1, 1, -1, 1), origin="lower", **style)
+    turn = np.linspace(0, 2 * np.pi, 361)
+    (rim,) = ax.fill(np.cos(turn), np.sin(turn), fill=False, linewidth=0.8)
+    image.set_clip_path(rim)
+
+    def visible(points: np.ndarray) -> np.ndarray:
+        seen = points @ frame.T
+        return np.where(seen[:, 2:] >= 0, seen[:, :2], np.nan).T
+
+    degrees = np.degrees(turn)
+    lines = [_GLOBE.from_latlon(lat=float(north), lon=degrees) for north in range(-60, 90, 30)]
+    lines += [_GLOBE.from_latlon(lat=degrees / 2 - 90, lon=float(side)) for side in range(0, 360, 30)]
+    for line in lines:
+        ax.plot(*visible(array(line)), color="k", alpha=0.25, linewidth=0.5)
+    if len(seen := sample_points(source, samples, 3)):
+        mark_samples(ax, *visible(seen))
+    ax.set(xlim=(-1.02, 1.02), ylim=(-1.02, 1.02))
+    ax.set_axis_off()
+    return colour_bar(ax, image, label, colorbar)
+
+
+def torus(
+    source: Any,
+    quantity: str = "mean",
+    *,
+    ax: Any = None,
+    space: Torus | None = None,
+    resolution: int = 80,
+    samples: Any = False,
+    title: str | None = None,
+    label: str | None = None,
+    colorbar: bool = True,
+    **style: Any,
+) -> Any:
+    """The two-dimensional torus as a rectangle whose opposite sides are joined; on 3-D axes, as a ring.
+
+    :param space: The torus, if the model's kernel does not name it. The rest is as for :func:`sphere_map`.
+    """
+    periods = np.array(manifold_of(source, space, Torus, Torus(2)).periods)
+    centres = np.stack(np.meshgrid(*(_cell_centres(0, period, resolution) for period in periods)), -1)
+    values = values_at(source, torch.from_numpy(centres), quantity)
+    seen, ax = sample_points(source, samples, 2) % periods, axes(ax, title)
+    if ax.name != "3d":
+        extent = (0, periods[0], 0, periods[1])
+        image = ax.imshow(values, extent=extent, origin="lower", **{"aspect": "auto", **style})
+        ax.set(xlabel="first coordinate", ylabel="second coordinate")
+        mark_samples(ax, *seen.T)
+        return colour_bar(ax, image, label, colorbar)
+
+    def ring(around: np.ndarray, through: np.ndarray) -> np.ndarray:
+        reach = 2.2 + np.cos(through)
+        return np.stack((reach * np.cos(around), reach * np.sin(around), np.sin(through)), -1)
+
+    corners = ring(*np.meshgrid(*[np.linspace(0, 2 * np.pi, resolution + 1)] * 2))
+    cells = np.stack((corners[:-1, :-1], corners[:-1, 1:], corners[1:, 1:], corners[1:, :-1]), -2)
+    image = surface(ax, cells.reshape(-1, 4, 3), values.ravel(), style)
+    mark_samples(ax, *ring(*(seen * 2 * np.pi / periods).T).T)
+    return colour_bar(ax, image, label, colorbar)
