@@ -50,7 +50,14 @@ def as_matching_floats(**named: Any) -> list[Tensor]:
         if tensor.is_floating_point() and not isinstance(value, float)
     }
     dtype = torch.float32 if types and torch.float64 not in types else torch.float64
+    if dtype == torch.float32 and any(map(_exceeds_float32, tensors)):
+        dtype = torch.float64
     return [tensor.to(dtype) for tensor in tensors]
+
+
+def _exceeds_float32(tensor: Tensor) -> bool:
+    """Whether these are whole numbers, such as Unix times, that float32 would round."""
+    return tensor.dtype in (torch.int32, torch.int64) and bool((tensor.abs() > 2**24).any())
 
 
 def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], str]) -> None:

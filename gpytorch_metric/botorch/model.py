@@ -7,7 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..inputs import as_matching_floats
+from ..inference.module_copies import independent_copy
+from ..inputs import as_floats, as_matching_floats
 from ..models import ExactGP, data
 from ..models.metric_gp import check_training_points
 
@@ -39,24 +40,30 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
-        """``condition_on_observations`` in place: outcomes and their noise are in the user's units."""
+        """``condition_on_observations`` in place: outcomes and their noise are in the user's units.
+
+        Like that method, it leaves the model in evaluation mode."""
         points = data.as_inputs((x,), self.train_inputs, self._device())[0].to(self.train_targets.dtype)
+        outcomes, known = self._as_outcomes(y, points, "y"), {}
+        model = independent_copy(self).eval()
         with torch.no_grad():
-            outcomes, variances = (self._as_outcomes(values, points) for values in (y, noise))
-            if variances is not None and hasattr(self, "outcome_transform"):
-                variances = self.eval().outcome_transform(outcomes, variances, X=points)[1]
-            known = {} if variances is None else {"noise": variances}
-            grown = self.eval().condition_on_observations(points, outcomes, **known, **options)
+            if noise is not None:
+                variances = as_floats(noise, "noise", points.device)
+                variances = variances.expand_as(outcomes) if variances.dim() == 0 else variances
+                known["noise"] = self._as_outcomes(variances, points, "noise")
+                if hasattr(model, "outcome_transform"):
+                    known["noise"] = model.outcome_transform(outcomes, known["noise"], X=points)[1]
+            grown = model.condition_on_observations(points, outcomes, **known, **options)
+        self.eval()
         self._store(grown._dataset())
         carried = ("_cache", "_fork", "_original_train_inputs")
         self.__dict__.update({name: vars(grown)[name] for name in carried if name in vars(grown)})
         return self
 
-    def _as_outcomes(self, values: Any, points: Tensor) -> Any:
-        if values is None:
-            return None
-        tensor = as_matching_floats(y=values)[0].to(points)
-        return tensor.reshape(*points.shape[:-1], -1) if tensor.dim() < points.dim() else tensor
+    def _as_outcomes(self, values: Any, points: Tensor, name: str) -> Tensor:
+        if self.num_outputs == 1:
+            return data.as_targets(values, points, name).to(points.dtype).unsqueeze(-1)
+        return data.as_targets(values, points, name, tasks=self.num_outputs).to(points.dtype)
 
     def forget(self, indices: Any) -> Any:
         """See ``gm.ExactGP.forget``."""

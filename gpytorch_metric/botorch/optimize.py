@@ -7,6 +7,7 @@ import torch
 from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction
 from torch import Tensor
 
+from ..inputs import as_floats
 from ..spaces import Space, as_space
 
 # Batches of this many candidate sets keep Monte Carlo acquisition functions within memory.
@@ -50,7 +51,7 @@ def optimize_acqf(
     raw_samples: int = 512,
     *,
     steps: int = 80,
-    candidates: Tensor | None = None,
+    candidates: Any = None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The ``q`` points of ``space`` that maximise an acquisition function, ``(q, D)``, and its value there.
@@ -70,19 +71,19 @@ def optimize_acqf(
     size = acq_function.get_augmented_q_batch_size(q) if one_shot else q
     source = like.device if generator is None else generator.device
 
+    pool = None if candidates is None else as_floats(candidates, "candidates", like.device).to(like)
+
     def draw(count: int) -> Tensor:
-        if candidates is None:
+        if pool is None:
             return space.random(count, generator=generator, dtype=like.dtype, device=source).to(like.device)
-        return candidates[torch.randint(len(candidates), (count,), generator=generator, device=source)].to(
-            like
-        )
+        return pool[torch.randint(len(pool), (count,), generator=generator, device=source)]
 
     with torch.no_grad():
         sets = draw(raw_samples * size).unflatten(0, (raw_samples, size))
         if one_shot:
             # Each fantasy's own maximiser starts at the best posterior mean, not at random.
-            pool = sets[:, :1]
-            sets[:, q:] = pool[acq_function.model.posterior(pool).mean.flatten(1).mean(-1).argmax()]
+            singles = sets[:, :1]
+            sets[:, q:] = singles[acq_function.model.posterior(singles).mean.flatten(1).mean(-1).argmax()]
         starts = sets[_values(acq_function, sets).topk(num_restarts).indices]
         sample = draw(64)
         reach = space.pairwise(sample, sample).median().item()

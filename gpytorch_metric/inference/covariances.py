@@ -4,7 +4,6 @@ A GPyTorch kernel looks up its hyperparameters, and checks its points, at every 
 once per tile, in another precision, and sometimes after the user has changed it.
 """
 
-import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,12 +16,14 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from ..linalg.batches import broadcast, concatenate
-from ..linalg.random import standard_normal
+from ..linalg.random import weighted_indices
 from ..linalg.recompute import hidden_sources, tiled_pairs
 from ..linalg.sizes import tile_entries
 from .module_copies import snapshot
 
 _SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256
+# Choosing among products of features adds an error of its own, which this many times more make up for.
+_PRODUCT_FEATURES = 4
 
 #: A fixed function from prepared points ``(..., N, D)`` to features ``(..., N, F)``.
 Features = Callable[[Tensor], Tensor]
@@ -149,7 +150,7 @@ class CombinedCovariance(Covariance):
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
-        examples = prepared_like[..., :1, :].split(self.widths, -1)
+        examples = prepared_like.split(self.widths, -1)
         maps = [
             part.random_features(count, generator, x) for part, x in zip(self.parts, examples, strict=True)
         ]
@@ -159,12 +160,17 @@ class CombinedCovariance(Covariance):
 
         if self.combine is SUM:
             return lambda x: concatenate(each(x), -1, 2)
-        # A product of independent draws of the parts has the product of their covariances.
-        draws = [
-            standard_normal((features.shape[-1], count), prepared_like, generator)
-            for features in each(prepared_like[..., :1, :])
-        ]
-        return lambda x: reduce(PRODUCT, map(torch.matmul, each(x), draws)) / math.sqrt(count)
+        # The product has a feature for each choice of one from every part. Large ones are chosen more often.
+        size, choices, weights = _PRODUCT_FEATURES * count, [], prepared_like.new_ones(())
+        for features in each(prepared_like[..., :SAMPLE_COLUMNS, :]):
+            energy = features.detach().square().flatten(0, -2).sum(0)
+            chances = (energy / energy.sum() + 1 / len(energy)) / 2
+            choices.append(weighted_indices(chances, size, generator))
+            weights = weights / chances[choices[-1]]
+        weights = (weights / size).sqrt()
+        return lambda x: reduce(
+            PRODUCT, (own[..., chosen] for own, chosen in zip(each(x), choices, strict=True)), weights
+        )
 
 
 SUM, PRODUCT = operator.add, operator.mul

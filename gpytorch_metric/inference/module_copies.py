@@ -7,6 +7,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any, TypeVar
 
 import torch
+from gpytorch.mlls import AddedLossTerm
+from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .gpytorch_internals import WrappedHook, copy_wrapped_hook
@@ -81,7 +83,10 @@ class _IndependentCopier(_TreeCopier):
         return self.copy_other(tensor)
 
     def copy_other(self, value: Any) -> Any:
-        return copy.deepcopy(value, self.memo)
+        # GPyTorch's caches hold graphs, which cannot be copied, and are replaced rather than changed.
+        return (
+            value if isinstance(value, (LinearOperator, AddedLossTerm)) else copy.deepcopy(value, self.memo)
+        )
 
 
 class _Snapshotter(_TreeCopier):

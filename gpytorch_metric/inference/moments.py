@@ -164,7 +164,9 @@ class PosteriorMoments(Moments):
         return self._in_chunks(_mean_and_explained)
 
     def _roots(self) -> list[Tensor]:
-        return self._whole[1] if self.at_once else self.posterior.explain(self.crosses(self.source))[1]
+        if self.at_once or self.posterior.branch is not None:
+            return self._whole[1]
+        return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0])]
 
     def mean(self) -> Tensor:
         """The posterior mean, less the prior's."""

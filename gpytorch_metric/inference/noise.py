@@ -12,6 +12,11 @@ from ..linalg.batches import unexpand
 from .gpytorch_internals import noise_operator
 
 
+def per_point_noise(likelihood: Any) -> Tensor | None:
+    """The fixed variances of a likelihood that keeps one for each training point."""
+    return likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
+
+
 def training_noise(likelihood: Any, inputs: Sequence[Tensor]) -> Tensor:
     """One variance for each training point, ``(..., n)``, with no batch dimension that it does not need.
 

@@ -24,9 +24,10 @@ class Fork(NamedTuple):
     """Where fantasies begin that have batches or gradients which the earlier observations lack.
 
     The earlier rows, the trunk, keep one factor for all batches. The later rows, the branch, are
-    conditioned on under autograd. A fork that does not fit the data costs time, never correctness.
+    conditioned on under autograd. A batch shape that does not fit the data only costs time.
     """
 
+    #: Counted in the data, missing targets included.
     rows: int
     batch_shape: torch.Size
     #: Whether the trunk's points need no gradient, although the tensor that holds all points may.
@@ -35,19 +36,20 @@ class Fork(NamedTuple):
 
 def next_fork(
     fork: Fork | None,
+    rows: int,
     solution: Solution,
     inputs: Sequence[Tensor],
     noise: Tensor | None,
     constant_inputs: bool,
 ) -> Fork | None:
-    """The fork after new ``inputs`` and ``noise`` join the observations that ``solution`` was made for."""
+    """The fork after new ``inputs`` and ``noise`` join the ``rows`` that ``solution`` was made for."""
     if fork is not None:
         return fork
     batch_shape = solution.factor.batch_shape
     batches = [x.shape[:-2] for x in inputs] + ([] if noise is None else [noise.shape[:-1]])
     if all(fits_in(batch, batch_shape) for batch in batches) and not needing_gradients(inputs):
         return None
-    return Fork(solution.factor.size, batch_shape, constant_inputs)
+    return Fork(rows, batch_shape, constant_inputs)
 
 
 def without_repeats(tensor: Tensor, batch_shape: Sequence[int], event_dims: int, slack: float) -> Tensor:
@@ -66,11 +68,15 @@ class Cache:
     #: The branch's prepared points, and the whitened covariance of the trunk with them.
     branch: tuple[Tensor, Tensor] | None = None
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Cache:
+        return self
+
 
 class Posterior:
     """A zero-mean process with the given covariance, conditioned on observations.
 
     :param previous: The cache of any earlier posterior. Whatever still holds in it is used again.
+    :param observed: The rows to condition on, if not all.
     """
 
     def __init__(
@@ -80,8 +86,12 @@ class Posterior:
         previous: Cache | None,
         slack: Slack,
         fork: Fork | None = None,
+        observed: Tensor | None = None,
     ) -> None:
-        self.covariance = covariance
+        self.covariance, self.observed = covariance, observed
+        if observed is not None:
+            observations = observations.rows(observed)
+            fork = fork and fork._replace(rows=int((observed < fork.rows).sum()))
         trunk, branch = _split(observations, fork, slack)
         self.solution = solution = solve(covariance, trunk, previous.solution if previous else None, slack)
 
@@ -144,7 +154,7 @@ class Posterior:
 
     def split_rows(self, cross: Tensor) -> list[Tensor]:
         """``cross_covariances`` from the covariances with all observations, ``(..., n, m)``."""
-        rows = self.matrix.size
+        rows, cross = self.matrix.size, cross if self.observed is None else cross[..., self.observed, :]
         return [cross] if self.branch is None else [cross[..., :rows, :], cross[..., rows:, :]]
 
     def explain(self, crosses: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..linalg.batches import broadcast, unexpand
 from .binding import bind
 from .distribution import ExactCovariance
+from .missing import observed_rows
 from .moments import OperatorMoments, PosteriorMoments
 from .noise import check_new_noise, training_noise
 from .posterior import Cache, Fork, Posterior, next_fork
@@ -52,7 +53,8 @@ class ExactStrategy:
         residual = self.train_labels.to(_DTYPE) - unexpand(self.train_prior_dist.mean, 1)
         observations = Observations(points, noise.to(_DTYPE, copy=True), residual)
         slack = Slack(noise=Slack.of(noise.dtype))
-        posterior = Posterior(bind(gram.kernel, points), observations, self.cache, slack, self.fork)
+        observed = observed_rows(self.train_labels)
+        posterior = Posterior(bind(gram.kernel, points), observations, self.cache, slack, self.fork, observed)
         self.cache = posterior.cache
         return posterior
 
@@ -86,7 +88,9 @@ class ExactStrategy:
         noise = options.get("noise")
         check_new_noise(self.likelihood, noise)
         gram = self.train_prior_dist.lazy_covariance_matrix
-        fork = next_fork(self.fork, self.detached.solution, inputs, noise, not gram.x1.requires_grad)
+        fork = next_fork(
+            self.fork, self.num_train, self.detached.solution, inputs, noise, not gram.x1.requires_grad
+        )
         likelihood = self.likelihood.get_fantasy_likelihood(**options)
         return ExactStrategy(full_inputs, full_output, full_targets, likelihood, self.cache, fork)
 
@@ -105,7 +109,7 @@ def prediction_strategy(
     gram = train_prior_dist.lazy_covariance_matrix
     special = (
         isinstance(train_prior_dist, MultitaskMultivariateNormal)
-        or gpytorch.settings.observation_nan_policy.value() != "ignore"
+        or gpytorch.settings.observation_nan_policy.value() == "fill"
         or gram.last_dim_is_batch
         or gram.params
     )

@@ -10,7 +10,11 @@ from torch import Tensor
 from .batches import fold_into_columns
 from .cholesky import CholeskyFactor, require_factor_memory
 from .recompute import needing_gradients
-from .symmetric import SymmetricMatrix, backpropagate
+from .sizes import tile_entries
+from .symmetric import SymmetricMatrix, WholeMatrix, backpropagate
+
+# Up to this size, keeping the matrix's graph is cheaper than evaluating it again.
+_KEPT_TILES = 2
 
 
 def _from_parts(whitened: Tensor, log_determinant: Tensor) -> Tensor:
@@ -68,6 +72,8 @@ def log_density(matrix: SymmetricMatrix, residual: Tensor) -> Tensor:
     """The log-density of ``N(0, matrix)`` at ``residual``, of shape ``(..., n)``."""
     if matrix.size == 0:
         return residual.sum(-1) + residual.new_zeros(matrix.batch_shape)
+    if matrix.batch_shape.numel() * matrix.size**2 <= _KEPT_TILES * tile_entries(matrix.like.device):
+        matrix = WholeMatrix(matrix.corner(slice(0, matrix.size)))
     sources = needing_gradients(matrix.sources)
     require_factor_memory(matrix.size, matrix.batch_shape, matrix.like, triangles=2 if sources else 1)
     return LogDensity.apply(matrix, residual.view_as(residual), *sources)

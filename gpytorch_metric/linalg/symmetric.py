@@ -33,10 +33,39 @@ class SymmetricMatrix(Protocol):
         """The rows from ``start`` on in a new tensor, if one call gives them faster than blocks do."""
 
 
+class WholeMatrix:
+    """A ``SymmetricMatrix`` that is at hand, with its graph."""
+
+    stored = True
+
+    def __init__(self, values: Tensor) -> None:
+        self.like, self.size, self.batch_shape = values, values.shape[-1], values.shape[:-2]
+        self.sources: Sequence[Tensor] = (values,)
+
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        return self.like[..., rows, columns]
+
+    def corner(self, rows: slice) -> Tensor:
+        return self.like if rows == slice(0, self.size) else self.block(rows, rows)
+
+    def last_rows(self, start: int) -> None:
+        return None
+
+
 def tiles_above(matrix: SymmetricMatrix, columns: slice) -> list[slice]:
     """The rows above the diagonal block at ``columns``, cut into tiles."""
     width = matrix.batch_shape.numel() * (columns.stop - columns.start)
     return list(spans(0, columns.start, tile_entries(matrix.like.device) // max(width, 1)))
+
+
+def _mirrored(matrix: SymmetricMatrix, weights: Sequence[tuple[slice, Tensor]]) -> Tensor:
+    if len(weights) == 1:
+        return weights[0][1]
+    whole = matrix.like.new_empty(*matrix.batch_shape, matrix.size, matrix.size)
+    for columns, weight in weights:
+        whole[..., : columns.stop, columns] = weight
+        whole[..., columns, : columns.start] = weight[..., : columns.start, :].mT
+    return whole
 
 
 def backpropagate(
@@ -48,10 +77,10 @@ def backpropagate(
     """
 
     if matrix.stored:
-        upper = matrix.like.new_zeros(*matrix.batch_shape, matrix.size, matrix.size)
-        for columns, weight in weights:
-            upper[..., : columns.stop, columns] = weight
-        weights = [(slice(0, matrix.size), upper.triu() + upper.triu(1).mT)]
+        whole = _mirrored(matrix, list(weights))
+        if isinstance(matrix, WholeMatrix):
+            return [whole / 2]
+        weights = [(slice(0, matrix.size), whole)]
 
     def pieces() -> Iterator[tuple[Callable[[], Tensor], Tensor]]:
         for columns, weight in weights:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor, nn
 
 from ..inference.module_copies import independent_copy
-from ..inference.noise import training_noise
+from ..inference.noise import per_point_noise, training_noise
 from .conditioned import ConditionedGP, task_count
 from .data import Inputs
 from .dataset import Dataset
@@ -17,6 +16,8 @@ FORMAT_VERSION = 1
 _WITNESS_POINTS = 16
 # Far above what another device or release rounds differently, and far below any other kernel.
 _WITNESS_TOLERANCE = 1e-4
+# Correlations below this make no difference to a prediction.
+_WITNESS_FLOOR = 1e-6
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def load_whole(model: Any, state: Any, kind: str, apply: Callable[[Any], None]) 
     try:
         if state["kind"] != kind:
             raise ValueError(f"it was saved by a model of kind {state['kind']!r}, not {kind!r}")
-        apply(independent_copy(model, shared=(getattr(model, "_cache", None),)))
+        apply(independent_copy(model))
     except (KeyError, RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
         raise ValueError(
@@ -82,11 +83,14 @@ def require_same_values(saved: Mapping[str, Tensor], found: Mapping[str, Tensor]
 def witness(model: Any, inputs: Inputs, prior_at: Callable[..., Any]) -> dict[str, Tensor]:
     """Values at a few points that tell kernels, means and noise functions apart, which no state_dict does."""
     rows = tuple(x[..., :_WITNESS_POINTS, :] for x in inputs)
-    prior = prior_at(*rows)
-    covariance = prior.lazy_covariance_matrix.to_dense()
-    values = {"mean": prior.mean, "kernel": covariance}
+    few, everywhere = prior_at(*rows), prior_at(*inputs).lazy_covariance_matrix
+    covariances = everywhere[..., : few.loc.shape[-1], :].to_dense().double().abs()
+    variances = covariances.diagonal(dim1=-2, dim2=-1)
+    # At a short lengthscale only a point's nearest neighbours, wherever they are, show the kernel's shape.
+    others = covariances.diagonal_scatter(variances * _WITNESS_FLOOR, 0, -2, -1).sum(-1)
+    values = {"mean": few.mean, "variance": variances, "kernel": others}
     likelihood = model.likelihood
-    if not isinstance(likelihood, FixedNoiseGaussianLikelihood) and task_count(likelihood) is None:
+    if per_point_noise(likelihood) is None and task_count(likelihood) is None:
         values["noise"] = training_noise(likelihood, rows)
     return {name: stored(value).double() for name, value in values.items()}
 
@@ -95,14 +99,14 @@ def _exact_witness(model: ConditionedGP) -> dict[str, Tensor]:
     if not model._has_data():
         return {}
     # In evaluation mode, so that saving draws no dropout and moves no running statistics.
-    quiet = independent_copy(model, shared=(model._cache,)).eval()
+    quiet = independent_copy(model).eval()
     return witness(quiet, tuple(quiet.train_inputs or ()), quiet.forward)
 
 
 def save(model: Any) -> dict[str, Any]:
     """See ``ExactGP.checkpoint``."""
     # BoTorch's models hold their inputs untransformed only in training mode.
-    dataset = independent_copy(model, shared=(model._cache,)).train()._dataset()
+    dataset = independent_copy(model).train()._dataset()
     return {
         **header("exact", model),
         "inputs": None if dataset is None else [stored(x) for x in dataset.inputs],
@@ -118,7 +122,7 @@ def load(model: Any, state: Mapping[str, Any]) -> None:
 
     def apply(target: Any) -> None:
         device = target._device()
-        per_point = isinstance(target.likelihood, FixedNoiseGaussianLikelihood)
+        per_point = per_point_noise(target.likelihood) is not None
         if state["inputs"] is not None and per_point != (state["noise"] is not None):
             raise ValueError("one of the two has a noise variance for each point, and the other has not")
         load_hyperparameters(target.train(), state)

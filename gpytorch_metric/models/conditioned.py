@@ -8,16 +8,18 @@ from typing import Any, Self
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
 from ..inference.distribution import exact_normal
 from ..inference.gpytorch_internals import task_noise
+from ..inference.missing import observed_rows
 from ..inference.moments import Moments, PosteriorMoments, PriorMoments
-from ..inference.noise import training_noise
+from ..inference.noise import per_point_noise, training_noise
 from ..inference.posterior import Cache, Fork, Posterior, without_repeats
 from ..inference.solution import Observations, Slack, leading
 from ..linalg.batches import broadcast, concatenate, unexpand
+from ..linalg.precision import safe_dtype
 from . import data
 from .data import Inputs
 from .dataset import Dataset
@@ -73,9 +75,8 @@ class ConditionedGP(gpytorch.models.ExactGP):
     def _dataset(self) -> Dataset | None:
         if self.train_inputs is None:
             return None
-        likelihood = self.likelihood
-        noise = likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
-        return Dataset(tuple(self.train_inputs), self.train_targets, noise, task_count(likelihood))
+        noise = per_point_noise(self.likelihood)
+        return Dataset(tuple(self.train_inputs), self.train_targets, noise, task_count(self.likelihood))
 
     def _store(self, dataset: Dataset) -> None:
         self.__dict__.update(train_inputs=dataset.inputs, prediction_strategy=None)
@@ -111,7 +112,7 @@ class ConditionedGP(gpytorch.models.ExactGP):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
         """The prior at ``inputs``, of which the first ``noisy_points`` are to be conditioned on."""
-        return read_prior(self, inputs, self.solve_dtype, options, noisy_points)
+        return read_prior(self, inputs, safe_dtype(self.solve_dtype, inputs[0].device), options, noisy_points)
 
     def _prior_moments(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Moments, Prior]:
         prior = self._prior(inputs, options)
@@ -166,9 +167,11 @@ class ConditionedGP(gpytorch.models.ExactGP):
             fork = fork and fork._replace(constant_inputs=False)
         residual = targets.to(points.dtype) - leading(unexpand(prior.mean, 1), -1, rows)
         observations = Observations(points, noise.to(points.dtype, copy=True), residual)
-        if (observed := data.observed_rows(targets)) is not None:
-            observations = observations.rows(observed)
-        posterior = Posterior(prior.covariance, observations, self._cache, slack, fork)
+        if fork is not None and prior.tasks:
+            fork = fork._replace(rows=fork.rows * prior.tasks)
+        posterior = Posterior(
+            prior.covariance, observations, self._cache, slack, fork, observed_rows(targets)
+        )
         self._remember(posterior.cache)
         return posterior
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 
+from ..inference.missing import masks_missing
 from ..inputs import as_floats, as_tensor, require_finite
 from ..linalg.batches import broadcast
 
@@ -59,12 +59,21 @@ def like_inputs(inputs: Inputs, known: Sequence[Tensor]) -> Inputs:
 
 
 def as_targets(
-    targets: Any, x: Tensor, name: str = "y", tasks: int | None = None, allow_missing: bool = False
+    targets: Any,
+    x: Tensor,
+    name: str = "y",
+    tasks: int | None = None,
+    allow_missing: bool = False,
+    batch_of_one: bool = False,
 ) -> Tensor:
-    """Finite floats, one for each row of ``x``, or one row of ``tasks`` for each."""
+    """Finite floats, one for each row of ``x``, or one row of ``tasks`` for each.
+
+    :param batch_of_one: Whether a tensor of shape ``(1, 1)`` is a batch of one target, and not a column.
+    """
     y = torch.atleast_1d(as_floats(targets, name, x.device))
     count = x.shape[-2]
-    if tasks is None and count != 1 and y.shape[-2:] == (count, 1):
+    one_row_table = y.dim() == x.dim() and not (batch_of_one and isinstance(targets, Tensor))
+    if tasks is None and y.shape[-2:] == (count, 1) and (count != 1 or one_row_table):
         y = y.squeeze(-1)
     if tasks is not None and count == 1 and y.shape == (tasks,):
         y = y.unsqueeze(0)
@@ -101,31 +110,20 @@ def common_batch(*shapes: Sequence[int]) -> torch.Size:
 
 
 def as_observations(
-    x: Any, y: Any, known: Sequence[Tensor] | None, device: torch.device | None, tasks: int | None = None
+    x: Any,
+    y: Any,
+    known: Sequence[Tensor] | None,
+    device: torch.device | None,
+    tasks: int | None = None,
+    count: int | None = 1,
+    batch_of_one: bool = False,
 ) -> tuple[Inputs, Tensor]:
-    """New inputs and targets for a model that holds the ``known`` inputs."""
-    inputs = as_inputs(separate_inputs(x, None if known is None else len(known)), known, device)
+    """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``."""
+    inputs = as_inputs(separate_inputs(x, count if known is None else len(known)), known, device)
     if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)
-    return inputs, as_targets(y, inputs[0], tasks=tasks)
-
-
-def masks_missing() -> bool:
-    """Whether the user has told GPyTorch to take a NaN target as a missing one."""
-    return gpytorch.settings.observation_nan_policy.value() != "ignore"
-
-
-def observed_rows(targets: Tensor) -> Tensor | None:
-    """The places of the flat targets that are present in every batch, if missing ones are to be skipped."""
-    if not masks_missing():
-        return None
-    missing = targets.isnan().reshape(-1, targets.shape[-1])
-    if gpytorch.settings.observation_nan_policy.value() == "fill" and not missing.equal(
-        missing[:1].expand_as(missing)
-    ):
-        raise NotImplementedError("Batches with different missing targets need one model each.")
-    return (~missing.any(0)).nonzero().squeeze(-1)
+    return inputs, as_targets(y, inputs[0], tasks=tasks, batch_of_one=batch_of_one)
 
 
 def values_at(function: Callable[[Tensor], Any], x: Tensor, name: str) -> Tensor:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import as_tensor
 from ..linalg.batches import concatenate, unexpand
 from . import data
 from .data import Inputs
@@ -38,6 +38,16 @@ class Dataset(NamedTuple):
         noise = None if self.noise is None else self.noise.detach()
         return Dataset(tuple(x.detach() for x in self.inputs), self.targets.detach(), noise, self.tasks)
 
+    def with_batch_dims(self, dims: int) -> Dataset:
+        """Without the leading batch dimensions beyond ``dims``, which must have size one."""
+
+        def trimmed(tensor: Tensor, event_dims: int) -> Tensor:
+            return tensor.reshape(tensor.shape[-dims - event_dims :])
+
+        noise = None if self.noise is None else trimmed(self.noise, 1)
+        inputs = tuple(trimmed(x, 2) for x in self.inputs)
+        return Dataset(inputs, trimmed(self.targets, self.event_dims), noise, self.tasks)
+
     def followed_by(self, new: Dataset) -> Dataset:
         """Both sets, in this one's float types, with inputs and targets expanded to the common batch."""
         batch, event = data.common_batch(self.batch_shape, new.batch_shape), self.event_dims
@@ -66,16 +76,15 @@ class Dataset(NamedTuple):
         """The distinct rows that a number, a list, a slice or a mask stands for."""
         if isinstance(indices, slice):
             return sorted(range(self.size)[indices])
-        is_mask = str(getattr(indices, "dtype", "")).endswith("bool") or (
-            isinstance(indices, list) and bool(indices) and all(type(index) is bool for index in indices)
-        )
-        values = as_tensor(indices, "indices", torch.device("cpu")).flatten().tolist()
+        entries = indices if isinstance(indices, Tensor) else np.asarray(indices, dtype=object)
+        values = [entry.item() if hasattr(entry, "item") else entry for entry in entries.flatten().tolist()]
+        is_mask = bool(values) and all(type(value) is bool for value in values)
         if is_mask:
             if len(values) != self.size:
                 raise IndexError(f"The mask has {len(values)} entries for {self.size} observations.")
             return [row for row, chosen in enumerate(values) if chosen]
         for value in values:
-            if not -self.size <= value < self.size or value % 1:
+            if type(value) not in (int, float) or not -self.size <= value < self.size or value % 1:
                 raise IndexError(
                     f"There is no observation {value}: the model holds {self.size}, counted from 0."
                 )

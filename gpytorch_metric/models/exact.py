@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Self
 
 import torch
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 
+from ..inference.missing import observed_rows
 from ..inference.module_copies import independent_copy
-from ..inference.noise import check_new_noise
+from ..inference.noise import check_new_noise, per_point_noise
 from ..inference.posterior import Cache, next_fork
 from ..linalg.batches import fits_in
 from . import checkpoints, data
@@ -19,6 +21,7 @@ from .conditioned import ConditionedGP, task_count
 from .data import Inputs
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, leave_one_out
+from .likelihoods import PerPointNoise
 from .paths import SamplePaths
 from .watch import Watch
 
@@ -54,7 +57,7 @@ class ExactGP(ConditionedGP):
         if (inputs is None) != (targets is None):
             raise ValueError("Pass both inputs and targets, or None for both to start without data.")
         if inputs is not None:
-            inputs = data.as_inputs(data.separate_inputs(inputs, None), None, None)
+            inputs = data.as_inputs(data.separate_inputs(inputs, self._input_count()), None, None)
             # GPyTorch's users build a model first and switch its NaN policy on later; each use checks.
             targets = data.as_targets(targets, inputs[0], tasks=task_count(likelihood), allow_missing=True)
         super().__init__(inputs, targets, likelihood, **aliases)
@@ -76,7 +79,10 @@ class ExactGP(ConditionedGP):
                 f"{tuple(old.batch_shape)}. For that, use get_fantasy_model."
             )
         with self._all_or_nothing():
-            self._append(new.detached(), options)
+            trimmed = old is not None and len(new.batch_shape) > len(old.batch_shape)
+            self._append(
+                (new.with_batch_dims(len(old.batch_shape)) if old and trimmed else new).detached(), options
+            )
         return self
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
@@ -84,14 +90,17 @@ class ExactGP(ConditionedGP):
 
         Batch dimensions in front of the model's make a batch of models. Gradients reach the arguments.
         """
-        new = self._new_data(inputs, targets, noise)
+        new = self._new_data(inputs, targets, noise, batch_of_one=True)
         if self._cache is None:
             self._factorize(options)
         cache = self._cache
         model = independent_copy(self, shared=(cache, self._fork, self.train_inputs, self.train_targets))
-        if cache is not None:
-            constant = not any(x.requires_grad for x in self.train_inputs or ())
-            model.__dict__["_fork"] = next_fork(self._fork, cache.solution, new.inputs, new.noise, constant)
+        if cache is not None and self.train_inputs is not None:
+            constant = not any(x.requires_grad for x in self.train_inputs)
+            rows = self.train_inputs[0].shape[-2]
+            model.__dict__["_fork"] = next_fork(
+                self._fork, rows, cache.solution, new.inputs, new.noise, constant
+            )
         model._append(new, options)
         if (
             cache
@@ -148,9 +157,9 @@ class ExactGP(ConditionedGP):
         self, inputs: Any = None, targets: Any = None, strict: bool = True, noise: Any = None
     ) -> None:
         """Replace the inputs, the targets or both, and with ``noise`` the per-point noise variances."""
+        strict = strict and self._has_data()
         if inputs is not None:
-            count = None if self.train_inputs is None else len(self.train_inputs)
-            given = data.separate_inputs(inputs, count if strict else None)
+            given = data.separate_inputs(inputs, self._input_count())
             inputs = data.as_inputs(given, self.train_inputs if strict else None, self._device())
             self._check_new_points(inputs)
         rows = inputs or self.train_inputs
@@ -159,18 +168,36 @@ class ExactGP(ConditionedGP):
         if noise is not None and rows is not None:
             noise = data.as_noise(noise, rows[0])
             check_new_noise(self.likelihood, noise)
+        elif (
+            isinstance(self.likelihood, PerPointNoise)
+            and rows
+            and rows[0].shape[-2] != self.likelihood.noise.shape[-1]
+        ):
+            check_new_noise(self.likelihood, None)
         super().set_train_data(inputs, targets, strict)
         if noise is not None:
             self.likelihood.noise_covar.noise = noise
         if inputs is not None:
             self._fork = None
+            if targets is not None:
+                self._slide(0)
 
     def _check_new_points(self, inputs: Inputs) -> None:
         """Refuse inputs that are not points of the kernel's space, where the model can know that early."""
 
-    def _new_data(self, x: Any, y: Any, noise: Any) -> Dataset:
+    def _input_count(self) -> int | None:
+        """How many inputs ``forward`` takes, which tells a list of inputs from a list of rows."""
+        if getattr(self, "train_inputs", None) is not None:
+            return len(self.train_inputs or ())
+        parameters = inspect.signature(self.forward).parameters.values()
+        positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        return 1 if len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL else None
+
+    def _new_data(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         known, tasks = self.train_inputs, task_count(self.likelihood)
-        inputs, targets = data.as_observations(x, y, known, self._device(), tasks)
+        inputs, targets = data.as_observations(
+            x, y, known, self._device(), tasks, self._input_count(), batch_of_one
+        )
         noise = None if noise is None else data.as_noise(noise, inputs[0])
         check_new_noise(self.likelihood, noise)
         return Dataset(inputs, targets, noise, tasks)
@@ -178,7 +205,7 @@ class ExactGP(ConditionedGP):
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         likelihood, state = self.likelihood, dict(self.__dict__)
-        noise = likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
+        noise = per_point_noise(likelihood)
         try:
             yield
         except BaseException:
@@ -215,7 +242,8 @@ class ExactGP(ConditionedGP):
             rows = [row for row in _factor_rows(dataset, points) if row < solution.factor.size]
             solution = solution.without(rows) if rows else solution
             self._remember(Cache(solution) if solution.factor.size and not solution.stored else None)
-            self._fork = self._fork and self._fork._replace(rows=self._fork.rows - len(rows))
+        if self._fork is not None:
+            self._fork = self._fork._replace(rows=self._fork.rows - bisect_left(points, self._fork.rows))
         self._store(dataset.without(points))
 
 
@@ -223,7 +251,7 @@ def _factor_rows(dataset: Dataset, points: list[int]) -> list[int]:
     """The rows of the factor that belong to some observations: one for each task that is not missing."""
     tasks = dataset.tasks or 1
     rows = [point * tasks + task for point in points for task in range(tasks)]
-    observed = data.observed_rows(dataset.targets.flatten(-dataset.event_dims))
+    observed = observed_rows(dataset.targets.flatten(-dataset.event_dims))
     if observed is None:
         return rows
     places = {row: place for place, row in enumerate(observed.tolist())}

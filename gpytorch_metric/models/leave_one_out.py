@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..inference.missing import observed_rows
 from ..linalg.semidefinite import without_rounding
-from . import data
 from .conditioned import ConditionedGP
 
 
@@ -32,7 +32,7 @@ def leave_one_out(model: ConditionedGP, options: dict[str, Any]) -> LeaveOneOut:
         predictive - solution.observations.noise, predictive, torch.finfo(predictive.dtype).eps
     )
     targets = dataset.targets.flatten(-dataset.event_dims)
-    observed = data.observed_rows(targets)
+    observed = observed_rows(targets)
     rows = slice(None) if observed is None else observed
     mean = targets[..., rows] - solution.weights.squeeze(-1) * predictive
 

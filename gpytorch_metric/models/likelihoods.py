@@ -50,9 +50,11 @@ class KnownNoise(NoiseHook):
 class LearnedNoise(KnownNoise, GaussianLikelihood):
     """One variance for all points, as a hyperparameter."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_shape: Sequence[int] = ()) -> None:
         # Unlike `Positive`, this honours the bound that comes with a stock model's state_dict.
-        GaussianLikelihood.__init__(self, noise_constraint=GreaterThan(0.0))
+        GaussianLikelihood.__init__(
+            self, noise_constraint=GreaterThan(0.0), batch_shape=torch.Size(batch_shape)
+        )
 
     @property
     def noise(self) -> Tensor:
@@ -141,10 +143,10 @@ class NoiseFunction(KnownNoise):
         return values
 
 
-def likelihood_for(noise: Any, x: Tensor | None) -> KnownNoise:
+def likelihood_for(noise: Any, x: Tensor | None, batch_shape: Sequence[int] = ()) -> KnownNoise:
     """The likelihood for a model's ``noise`` argument, given its training points."""
     if noise is None:
-        return LearnedNoise()
+        return LearnedNoise(batch_shape)
     if callable(noise):
         return NoiseFunction(noise)
     variances = as_floats(noise, "noise", None if x is None else x.device)

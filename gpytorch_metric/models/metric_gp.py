@@ -16,6 +16,7 @@ from ..inference.module_copies import independent_copy
 from ..inference.noise import training_noise
 from ..inputs import as_matching_floats
 from ..linalg.cholesky import require_factor_memory
+from ..linalg.precision import safe_dtype
 from . import data
 from .data import Inputs
 from .dataset import Dataset
@@ -32,7 +33,7 @@ class MetricGP(ExactGP):
 
     :param x: Points ``(..., n, D)``, as a tensor, an array or a data frame; ``None`` to start without data.
     :param y: Targets ``(..., n)``.
-    :param kernel: Any GPyTorch kernel.
+    :param kernel: Any GPyTorch kernel. A learned mean and noise take its batch shape.
     :param mean: ``None`` for a learned constant, a number, a function of the points, or a GPyTorch mean.
     :param noise: The noise *variance*: ``None`` to learn it, a number, one number for each point, or a
         function of the points.
@@ -59,8 +60,12 @@ class MetricGP(ExactGP):
             x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
             x = data.as_inputs((x,), None, None)[0]
             y = data.as_targets(y, x)
-        super().__init__(x, y, likelihood_for(noise, x), window=window, solve_dtype=solve_dtype)
-        self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
+        super().__init__(
+            x, y, likelihood_for(noise, x, kernel.batch_shape), window=window, solve_dtype=solve_dtype
+        )
+        self.mean_module: Mean = (
+            ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
+        )
         self.covar_module = kernel
         if x is not None:
             self._check_new_points((x,))
@@ -76,7 +81,8 @@ class MetricGP(ExactGP):
         # Building GPyTorch's lazy distribution, only to take it apart, would be a third of a small update.
         if type(self).forward is MetricGP.forward and len(inputs) == 1 and not options:
             with suppress(NotPointwiseError):
-                return pointwise_prior(self.mean_module, self.covar_module, inputs[0], self.solve_dtype)
+                dtype = safe_dtype(self.solve_dtype, inputs[0].device)
+                return pointwise_prior(self.mean_module, self.covar_module, inputs[0], dtype)
         return super()._prior(inputs, options, noisy_points)
 
     def _float_tensors(self) -> list[Tensor]:

@@ -12,7 +12,8 @@ from ..linalg.random import standard_normal
 from ..linalg.recompute import in_pieces
 from ..linalg.sizes import chunk_entries
 from .conditioned import ConditionedGP
-from .priors import UnsupportedPriorError
+
+_EXAMPLE_POINTS = 64
 
 
 class SamplePaths:
@@ -28,13 +29,15 @@ class SamplePaths:
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
         self.count, self.feature_count = count, features
-        self.model = independent_copy(model, shared=(model._cache,)).eval().requires_grad_(False)
+        self.model = independent_copy(model).eval().requires_grad_(False)
         device = model._device() if generator is None else generator.device
         # All draws come from one seed, so that the paths can be copied and saved.
         self.seed = int(torch.randint(2**62, (), generator=generator, device=device))
         self._drawn: tuple[Any, ...] | None = None
+        # The features are suited to the first points that they meet, so those belong with the seed.
+        self._example: Tensor | None = None
         if self.model._has_data():
-            self(*(x[..., :1, :] for x in self.model.train_inputs or ()))
+            self(*(x[..., :_EXAMPLE_POINTS, :] for x in self.model.train_inputs or ()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_drawn": None}
@@ -62,16 +65,13 @@ class SamplePaths:
 
     def __call__(self, *inputs: Any) -> Tensor:
         given, test = self.model._test_inputs(inputs)
-        try:
-            prior = self.model._prior(test, {})
-        except UnsupportedPriorError:
-            raise NotImplementedError(
-                "Function samples need a pointwise kernel. Use model(x).rsample()."
-            ) from None
+        prior = self.model._prior(test, {})
         covariance = prior.covariance
         points = covariance.prepare(prior.points)
         if self._drawn is None:
-            self._drawn = self._draw(covariance, points.detach())
+            if self._example is None:
+                self._example = points.detach()[..., :_EXAMPLE_POINTS, :].clone()
+            self._drawn = self._draw(covariance, self._example)
         features, weights, update = self._drawn
 
         def piece(rows: slice) -> Tensor:

@@ -37,16 +37,24 @@ class Prior(NamedTuple):
         return (x if self.columns is None else x[..., self.columns]).to(self.points.dtype, copy=True)
 
 
-class UnsupportedPriorError(Exception):
+class UnsupportedPriorError(NotImplementedError):
     """The prior has to take GPyTorch's own path."""
 
     def __init__(self, prior: MultivariateNormal) -> None:
+        super().__init__("This needs a pointwise kernel, not inducing points, a grid or random features.")
         self.prior = prior
 
 
 def _forward(model: gpytorch.Module, inputs: Sequence[Tensor], options: dict[str, Any]) -> MultivariateNormal:
-    with gpytorch.settings.lazily_evaluate_kernels(True):
-        return prior_of(model, inputs, options)
+    try:
+        with gpytorch.settings.lazily_evaluate_kernels(True):
+            return prior_of(model, inputs, options)
+    except RuntimeError as error:
+        if inputs[0].is_floating_point() and any(p.dtype != inputs[0].dtype for p in model.parameters()):
+            error.add_note(
+                f"The data is {inputs[0].dtype} and a parameter is not. Try model.to({inputs[0].dtype})."
+            )
+        raise
 
 
 def _selects(features: Tensor, x: Tensor, columns: list[int] | None) -> bool:

@@ -12,6 +12,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
+from torch.func import functional_call
 
 from ..inference.basis import BasisMoments, WhitenedBasis
 from ..inference.binding import is_pointwise
@@ -104,7 +105,12 @@ class RecursiveGP(gpytorch.models.GP):
         stream, x = self._current(), given.to(self.basis.dtype)
         basis, points = _bind(stream, given)
         moments = BasisMoments(basis, stream.weights_root, points)
-        mean = self.mean_module(x) + moments.mean(stream.weights_mean)
+        # The weights hold the residuals of a fixed mean, so a gradient in its parameters would be partial.
+        fixed = {name: parameter.detach() for name, parameter in self.mean_module.named_parameters()}
+        prior = (
+            functional_call(self.mean_module, fixed, (x,)) if torch.is_grad_enabled() else self.mean_module(x)
+        )
+        mean = prior + moments.mean(stream.weights_mean)
         distribution = exact_normal(
             mean, moments, x.shape[:-2], given.dtype if given.is_floating_point() else x.dtype, None
         )
@@ -187,6 +193,11 @@ class RecursiveGP(gpytorch.models.GP):
 
         checkpoints.load_whole(self, state, "recursive", apply)
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("covar_module", "mean_module", "likelihood") and self.__dict__.get("_stream"):
+            raise RuntimeError(f"A RecursiveGP keeps no data to apply another {name} to. Call reset() first.")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         stream = self._stream and self._stream._asdict()

@@ -4,16 +4,15 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.inference.covariances import NoisyGram, StoredCovariance
 from gpytorch_metric.linalg import cholesky
 from gpytorch_metric.linalg.cholesky import CholeskyFactor
+from gpytorch_metric.linalg.symmetric import WholeMatrix
 
 from ..oracle import assert_close
 
 
 def leading_block(matrix, size):
-    stored = StoredCovariance(matrix)
-    return NoisyGram(stored, stored.all_points()[:size], matrix.new_zeros(size))
+    return WholeMatrix(matrix[..., :size, :size])
 
 
 @pytest.mark.parametrize("seed", range(6))

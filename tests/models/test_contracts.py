@@ -176,6 +176,12 @@ def test_arrays_and_lists_are_ordinary_input():
     assert_close(model(test.numpy()).mean, dense_posterior(model, test, x, y)[0])
 
 
+def test_unix_times_are_not_rounded_to_the_targets_type():
+    times = 1_700_000_000 + 10 * np.arange(20)
+    model = gm.MetricGP(times, torch.randn(20), gm.ChordalKernel(gm.Euclidean(1), gm.Gaussian()))
+    assert model.train_inputs[0].flatten().tolist() == times.tolist()
+
+
 def test_whole_numbers_on_a_circle():
     model = gm.MetricGP(
         [1, 7, 13, 23], [3, 1, 4, 1], gm.ChordalKernel(gm.Circle(24), gm.Gaussian()), noise=0

@@ -139,6 +139,10 @@ def test_a_batch_fits_each_member():
     model = SubclassGP(x, y, kernel, likelihood, gpytorch.means.ConstantMean(batch_shape=batch))
     expected = sum(fitted(*member)[1].log_likelihood for member in zip(x, y, strict=True))
     assert gm.fit(model).log_likelihood == pytest.approx(expected, abs=1e-3)
+    ready_made = gm.MetricGP(
+        x, y, ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5), batch_shape=batch), batch_shape=batch)
+    )
+    assert gm.fit(ready_made).log_likelihood == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_stock_model_is_fitted_exactly():

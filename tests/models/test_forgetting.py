@@ -44,6 +44,25 @@ def test_forgetting_in_a_batch_and_in_a_batch_of_fantasies():
     assert_refit(parent, test)
 
 
+@pytest.mark.parametrize("form", [list, tuple, np.array, lambda mask: list(mask.numpy()), "pandas"])
+def test_every_form_of_mask(form):
+    x, y = sphere_data(30)
+    mask = (
+        pytest.importorskip("pandas").Series(y.numpy() > 0, dtype="boolean")
+        if form == "pandas"
+        else form(y > 0)
+    )
+    assert metric_gp(x, y).forget(mask).train_targets.equal(y[y <= 0])
+
+
+def test_set_train_data_keeps_to_the_window_and_needs_no_earlier_data():
+    (x, y), model = sphere_data(30), SubclassGP(None, None, window=20).double().eval()
+    model.set_train_data(x, y)
+    assert_refit(model, x[:3], x=x[10:], y=y[10:])
+    with pytest.raises(ValueError, match="Pass noise="):
+        metric_gp(x, y, y.abs()).set_train_data(x[:5], y[:5], strict=False)
+
+
 @pytest.mark.parametrize("indices", [10, -11, 1.5, [True, False]], ids=repr)
 def test_bad_indices_lose_nothing(indices):
     x, y = sphere_data(10)

@@ -76,6 +76,9 @@ def test_it_is_fitted_before_it_streams(dtype):
     assert model(test).mean.dtype == dtype
     with pytest.raises(ValueError, match="reset"):
         gm.fit(model, x, y)
+    assert not model(test).mean.requires_grad
+    with pytest.raises(RuntimeError, match="another covar_module"):
+        model.covar_module = our_kernel(nu=0.5)
     model.likelihood.noise = 0.5
     with pytest.raises(RuntimeError, match="hyperparameter has changed"):
         model(test)

@@ -2,6 +2,7 @@ import io
 import pickle
 from pathlib import Path
 
+import gpytorch
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
@@ -14,6 +15,7 @@ from ..oracle import (
     SubclassGP,
     assert_close,
     assert_refit,
+    log_likelihood,
     metric_gp,
     our_kernel,
     sphere_data,
@@ -92,6 +94,29 @@ def test_a_state_that_does_not_match_is_refused_whole(options, message):
     with pytest.raises(ValueError, match=f"(?s)does not match.*{message}"):
         model.load_checkpoint(state)
     assert model(test).mean.equal(before)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_another_smoothness_is_caught_at_a_short_lengthscale(seed):
+    torch.manual_seed(seed)
+    state = gm.MetricGP(*sphere_data(2000), our_kernel(0.01, nu=2.5)).checkpoint()
+    with pytest.raises(ValueError, match="kernel has other values"):
+        gm.MetricGP(None, None, fresh_kernel()).load_checkpoint(state)
+
+
+def test_a_trained_model_with_inducing_points():
+    def sparse(x, y):
+        likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        return SubclassGP(
+            x, y, gpytorch.kernels.InducingPointKernel(our_kernel(), x[:4].clone(), likelihood), likelihood
+        )
+
+    model, test = sparse(*sphere_data(30)), sphere_data(3)[0]
+    log_likelihood(model).backward()
+    expected = model.eval()(test).mean
+    assert_close(sparse(*sphere_data(5)).load_checkpoint(model.checkpoint())(test).mean, expected)
+    with pytest.raises(NotImplementedError, match="pointwise"):
+        model.leave_one_out()
 
 
 def test_other_things_are_not_taken_for_checkpoints():

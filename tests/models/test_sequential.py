@@ -110,6 +110,24 @@ def test_gradients_reach_the_fantasies(build, batch, count, device):
     assert_same_gradients(found.variance, covariance.diagonal(dim1=-2, dim2=-1), inputs)
 
 
+def test_gradients_reach_the_fantasies_after_the_data_has_shrunk():
+    (x, y), (test, _), (new, targets) = sphere_data(30), sphere_data(4), sphere_data(5)
+    parent = metric_gp(x, y)
+    parent(test)
+    parent.set_train_data(x[:28], y[:28], strict=False)
+    model = parent.get_fantasy_model(new.requires_grad_(), targets)
+    for rows in ([], [0, 1, 2], [0, 1], [-1]):
+        assert_same_gradients(model.forget(rows)(test).mean, dense_posterior(model, test)[0], [new])
+
+
+def test_one_row_of_a_table_and_a_list_of_rows():
+    x, y = sphere_data(6)
+    model = gm.MetricGP(None, None, our_kernel()).eval().observe(list(x[:3]), y[:3])
+    model.observe(x[3:4], y[3:4, None]).observe(x[None, 4:5], y[None, 4:5])
+    model = model.get_fantasy_model(x[5:].numpy(), y[5:, None].numpy())
+    assert model.train_inputs[0].equal(x) and model.train_targets.equal(y)
+
+
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_per_point_noise(batch, device):
     (x, y), (test, _) = sphere_data(30, device=device), sphere_data(4, device=device)

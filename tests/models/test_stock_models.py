@@ -69,6 +69,15 @@ def test_fixed_noise_and_float32():
     assert_refit(fantasy, x[:3], 1e-5, noise=noise)
 
 
+def test_masked_targets():
+    (x, y), seen = sphere_data(40), torch.arange(40) % 5 > 0
+    targets = y.where(seen, torch.nan)
+    model = StockGP(x[:30], targets[:30]).eval()
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model(x[:6])
+        assert_refit(model.get_fantasy_model(x[30:], targets[30:]), x[:6], x=x[seen], y=y[seen])
+
+
 def test_copies_after_predicting():
     model, test = StockGP(*sphere_data(30)).eval(), sphere_data(4)[0]
     expected = model(test).mean
