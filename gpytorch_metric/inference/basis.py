@@ -25,10 +25,17 @@ class WhitenedBasis:
     def __init__(self, covariance: Covariance, points: Tensor, projection: Tensor | None = None) -> None:
         self.covariance, self.points = covariance, points
         if projection is None:
-            values, vectors = torch.linalg.eigh(covariance.matrix(points, points))
+            gram = covariance.matrix(points, points)
+            values, vectors = torch.linalg.eigh(gram.detach())
             values = without_rounding(values, values[-1], torch.finfo(values.dtype).eps)
             kept = values > _SMALLEST_EIGENVALUE * values[-1]
             projection = vectors[:, kept] * values[kept].rsqrt()
+            if gram.requires_grad:
+                # The derivative of `eigh` is infinite at the repeated eigenvalues of a regular grid. Any
+                # change that keeps the weights white will do, and this is the symmetric one.
+                projection = (
+                    projection - projection @ (projection.mT @ (gram - gram.detach()) @ projection) / 2
+                )
         self.projection = projection
 
     def features(self, points: Tensor) -> Tensor:

@@ -16,33 +16,39 @@ class RootGaussian(NamedTuple):
     root: Tensor
 
 
-def _gram_factor(matrix: Tensor) -> Tensor:
-    """The Cholesky factor of ``I + matrix' matrix``, which exists whatever the scale of ``matrix``."""
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    lower, failed_at = torch.linalg.cholesky_ex(identity + matrix.mT @ matrix)
-    pivots = lower.diagonal(dim1=-2, dim2=-1)
-    # Forming the product rounds away the identity once the data is a million times more precise.
-    if not (failed_at.any() | (matrix.square().sum(-2) > 1e6 * pivots.square()).any()):
-        return lower
-    stacked = torch.cat((matrix, identity.expand(*matrix.shape[:-2], -1, -1)), -2)
-    upper = torch.linalg.qr(stacked, mode="reduced" if matrix.requires_grad else "r").R
+def _orthogonal_factor(matrix: Tensor) -> Tensor:
+    """The Cholesky factor of ``matrix' matrix``, without the product."""
+    upper = torch.linalg.qr(matrix, mode="reduced" if matrix.requires_grad else "r").R
     return upper.mT * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
+def _gram_factor(matrix: Tensor) -> Tensor:
+    """The Cholesky factor of ``I + matrix' matrix``, which exists whatever the scale of ``matrix``."""
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    gram = (matrix.mT @ matrix).add_(identity)
+    lower, failed_at = torch.linalg.cholesky_ex(gram)
+    pivots = lower.diagonal(dim1=-2, dim2=-1)
+    # Forming the product rounds away the identity once the data is a million times more precise.
+    if not (failed_at.any() | (gram.diagonal(dim1=-2, dim2=-1) > 1e6 * pivots.square()).any()):
+        return lower
+    return _orthogonal_factor(torch.cat((matrix, identity.expand(*matrix.shape[:-2], -1, -1)), -2))
+
+
 def information_update(
-    state: RootGaussian, design: Tensor, residual: Tensor, noise: Tensor
+    state: RootGaussian, design: Tensor, residual: Tensor, noise: Tensor, *, triangular: bool = False
 ) -> tuple[RootGaussian, Tensor]:
     """Condition on ``m`` linear measurements with independent noise, in ``O(m N^2)``.
 
     :param design: The measurements' rows ``H``, ``(..., m, N)``.
     :param residual: The measurements minus ``H @ mean``, ``(..., m)``.
     :param noise: Their variances, above zero.
+    :param triangular: Keep the zeros of a (block) upper triangular root, at a further ``O(N^3)``.
     :return: The new state, and the log-density of the measurements under the old one.
     """
     scale = noise.rsqrt().expand_as(residual).unsqueeze(-1)
     rows, errors = (design * scale) @ state.root, residual.unsqueeze(-1) * scale
     count, size = rows.shape[-2:]
-    if count >= size:
+    if triangular or count >= size:
         lower = _gram_factor(rows)
         root = torch.linalg.solve_triangular(lower.mT, state.root, upper=True, left=False)
         projected = torch.linalg.solve_triangular(lower, rows.mT @ errors, upper=False)
@@ -60,9 +66,27 @@ def information_update(
     return RootGaussian(state.mean + step.squeeze(-1), root), log_density
 
 
+def updated_mean(state: RootGaussian, spread: Tensor, residual: Tensor, noise: Tensor) -> Tensor:
+    """The mean of ``information_update`` alone, from ``spread = design @ state.root``."""
+    scale = noise.rsqrt().unsqueeze(-1)
+    rows, errors = spread * scale, residual.unsqueeze(-1) * scale
+    if rows.shape[-2] >= rows.shape[-1]:
+        whitened = torch.cholesky_solve(rows.mT @ errors, _gram_factor(rows))
+    else:
+        whitened = rows.mT @ torch.cholesky_solve(errors, _gram_factor(rows.mT))
+    return state.mean + (state.root @ whitened).squeeze(-1)
+
+
 def relaxed(state: RootGaussian, decay: float) -> RootGaussian:
     """Let a whitened state drift back to ``N(0, I)``: its mean shrinks by ``exp(-decay)``."""
     if decay == 0:
         return state
     kept, renewed = math.exp(-decay), math.sqrt(-math.expm1(-2 * decay))
     return RootGaussian(state.mean * kept, _gram_factor(state.root.mT * (kept / renewed)) * renewed)
+
+
+def root_of_sum(*roots: Tensor) -> Tensor:
+    """A lower triangular root of the sum of each ``root @ root.mT``."""
+    stacked = torch.cat(roots, -1)
+    lower, failed_at = torch.linalg.cholesky_ex(stacked @ stacked.mT)
+    return _orthogonal_factor(stacked.mT) if failed_at.any() else lower
