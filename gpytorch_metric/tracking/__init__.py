@@ -1,0 +1,17 @@
+"""Extended object tracking: pose, motion and an unknown star-convex shape from a few points a scan."""
+
+from .estimate import Estimate
+from .recordings import Recording, read_scans
+from .shapes import box, polygon
+from .tracker import ContourTracker, SurfaceTracker, Tracker
+
+__all__ = [
+    "ContourTracker",
+    "Estimate",
+    "Recording",
+    "SurfaceTracker",
+    "Tracker",
+    "box",
+    "polygon",
+    "read_scans",
+]
