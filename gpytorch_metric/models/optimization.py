@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from linear_operator.utils.errors import NanError
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from .coordinates import Coordinates
 from .objectives import Objective
@@ -89,6 +92,12 @@ def _leave_plateau(guesses: list[Guess], objective: Objective) -> bool:
     return bool(best)
 
 
+@cache
+def _scipy_blas() -> Any:
+    """The threads of SciPy's own BLAS. After each small step they would spin, on the cores that torch needs."""
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
 def _minimize(coordinates: Coordinates, objective: Objective, max_iterations: int) -> FitResult:
     # SciPy's optimisers take longer to import than the rest of this library.
     from scipy.optimize import Bounds, minimize
@@ -122,14 +131,15 @@ def _minimize(coordinates: Coordinates, objective: Objective, max_iterations: in
     # A start that cannot be factored is the user's to mend, so its error passes.
     evaluate(best_position)
     options = {"maxiter": max_iterations, "gtol": _GRADIENT_TOLERANCE, "ftol": 1e-10, "maxcor": 20}
-    result = minimize(
-        loss_and_gradient,
-        best_position,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=Bounds(lower, upper),
-        options=options,
-    )
+    with _scipy_blas().limit(limits=1):
+        result = minimize(
+            loss_and_gradient,
+            best_position,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=Bounds(lower, upper),
+            options=options,
+        )
     coordinates.move_to(best_position)
     slope = np.abs(np.clip(best_position - best_gradient, lower, upper) - best_position).max()
     out_of_steps = result.status == 1
@@ -173,5 +183,3 @@ def _held_by_default_floor(noise: Guess) -> bool:
     floor = noise.module.raw_noise_constraint.lower_bound.max().item()
     is_default = math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6)
     return is_default and bool(((noise.module.noise < 1.1 * floor) & (noise.value < 10 * floor)).any())
-
-

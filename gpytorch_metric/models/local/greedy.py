@@ -34,7 +34,7 @@ def _search(pool: Pool, queries: Tensor, size: int, rows: Tensor | None) -> Tens
         rows = torch.arange(len(pool), device=queries.device).expand(len(queries), -1)
         points, noise = pool.points, pool.noise
     else:
-        points, noise = pool.points[rows], pool.noise[rows]
+        points, noise = pool.at(rows), pool.noise[rows]
 
     def with_candidates(own: Tensor) -> Tensor:
         return pool.covariance.between(own if points.dim() == 2 else own.unsqueeze(-2), points).reshape(

@@ -1,5 +1,6 @@
 """The exact GP on each of a batch of small designs."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from ...inference.covariances import Covariance
 from ...linalg.cholesky import factor_corner, require_sound
 from ...linalg.semidefinite import without_rounding
-from ...linalg.sizes import tile_entries
+from ...linalg.sizes import chunk_entries
 
 
 class Neighbourhoods(NamedTuple):
@@ -27,7 +28,16 @@ class Neighbourhoods(NamedTuple):
 
 def designs_per_tile(size: int, device: torch.device) -> int:
     """How many designs to factor at once."""
-    return max(4 * tile_entries(device) // size**2, 1)
+    return max(chunk_entries(device) // (8 * size**2), 1)
+
+
+@cache
+def keep_freed_tiles() -> None:
+    """Spare each tile the page faults that are a third of a fit's time.
+
+    glibc hands memory back to the system once twice the largest block that it has freed lies unused.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def noisy_factor(gram: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,8 +70,10 @@ def posterior(covariance: Covariance, data: Neighbourhoods, queries: Tensor) -> 
         whole = covariance.matrix if len(queries) == 1 else covariance.between
         lower, sound = noisy_factor(whole(data.points, data.points), data.noise)
         require_sound_rows(sound, data.rows)
-    solved = whiten(lower, torch.cat((data.residual.unsqueeze(-1), whole(queries, data.points).mT), -1))
-    residual, cross = solved[..., :1], solved[..., 1:]
+    residual, cross = (
+        whiten(lower, data.residual.unsqueeze(-1)),
+        whiten(lower, whole(queries, data.points).mT),
+    )
     prior = covariance.variance(queries)
     variance = without_rounding(prior - cross.square().sum(-2), prior, torch.finfo(prior.dtype).eps)
     return torch.stack(((cross * residual).sum(-2), variance), -1)

@@ -75,13 +75,13 @@ class LocalGP(gpytorch.models.GP):
         kernel: Kernel,
         mean: Any = None,
         noise: Any = None,
-        size: int = 50,
+        size: int = 60,
         search: str = "nearest",
         *,
         candidates: int | str | None = None,
         local_lengthscale: bool = False,
         fit_neighbours: int = 30,
-        fit_terms: int | None = 4000,
+        fit_terms: int | None = 8000,
         seed: int = 0,
         distributed: bool = False,
         progress: bool = True,
@@ -158,6 +158,7 @@ class LocalGP(gpytorch.models.GP):
     @torch.no_grad()
     def pool(self) -> Pool:
         """The training points under the current hyperparameters. For the searches and ``fit``."""
+        kriging.keep_freed_tiles()
         (x,) = self.train_inputs
         covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
         noise = training_noise(self.likelihood, (x,))

@@ -29,9 +29,13 @@ class Pool:
     def __len__(self) -> int:
         return len(self.points)
 
+    def at(self, rows: Tensor) -> Tensor:
+        """``points[rows]``, in half the time."""
+        return self.points.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
     def subset(self, rows: Tensor) -> Pool:
         """Some of the points, with an index of their own."""
-        points = self.points[rows]
+        points = self.at(rows)
         index = self.index and MetricIndex(self.index.geometry, self.index.geometry.locate(points), Forest())
         return Pool(self.covariance, points, self.noise[rows], index)
 
@@ -58,7 +62,7 @@ class Pool:
     ) -> tuple[Tensor, Tensor]:
         """The most correlated of the ``width`` closest points, and whether no other can beat them."""
         distances, rows = index.closest(index.geometry.locate(queries), width)
-        values = self.covariance.between(queries.unsqueeze(-2), self.points[rows]).squeeze(-2)
+        values = self.covariance.between(queries.unsqueeze(-2), self.at(rows)).squeeze(-2)
         values, order = values.sort(descending=True, stable=True)
         sure = values[:, count - 1] >= index.geometry.envelope(distances[:, -1:]).squeeze(-1)
         return rows.gather(-1, order[:, :count]), sure

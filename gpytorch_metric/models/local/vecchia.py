@@ -23,27 +23,23 @@ from .ranks import Ranks
 
 # The fit is repeated if more than this share of the neighbours has changed with the hyperparameters.
 _STALE_SHARE = 0.15
+# A stratum's share of the sample goes with this power of its size. The early terms are few, but only they
+# reach far enough to tell the lengthscale and the mean. Weights that undid this would let the noise of the
+# late terms swamp them; each term is a valid density, so none are needed.
+_STRATUM_POWER = 0.9
 
 
-def sampled_terms(count: int, first: int, terms: int) -> Iterator[tuple[Tensor, int, float]]:
-    """Places in the order, in strata that double in size; each with the stratum's end and their weight.
-
-    The early terms are few, but only they reach far enough to tell the lengthscale and the mean. So a
-    stratum's share goes with the root of its size, and the weights keep the sum unbiased.
-    """
+def sampled_terms(count: int, first: int, terms: int) -> Iterator[tuple[Tensor, int]]:
+    """Places in the order from ``first`` on, in strata that double in size; each with its stratum's end."""
     ends = [count]
     while ends[0] > first:
         ends.insert(0, max(ends[0] // 2, first))
     sizes = [stop - start for start, stop in pairwise(ends)]
     for stratum, size in enumerate(sizes):
-        share = math.sqrt(size) / sum(map(math.sqrt, sizes[stratum:]))
+        share = size**_STRATUM_POWER / sum(later**_STRATUM_POWER for later in sizes[stratum:])
         taken = min(size, max(math.ceil(terms * share), 1))
         terms -= taken
-        yield (
-            ends[stratum] + torch.arange(taken, device="cpu") * size // taken,
-            ends[stratum + 1],
-            size / taken,
-        )
+        yield ends[stratum] + torch.arange(taken, device="cpu") * size // taken, ends[stratum + 1]
 
 
 def predecessors(pool: Pool, places: Tensor, count: int) -> Tensor:
@@ -76,9 +72,12 @@ def conditional_log_densities(covariance: Covariance, data: Neighbourhoods) -> T
         values = -(error[:, 0].square() + math.log(2 * math.pi)) / 2 - lower[:, -1, -1].log()
     if not torch.is_grad_enabled():
         return values
-    sides = torch.nn.functional.pad(whitened, (1, 0))
-    sides[:, -1, 0], sides[:, -1, 1] = 1, 0
-    contrast, solved = torch.linalg.solve_triangular(lower.mT, sides, upper=True).unbind(-1)
+    last = torch.zeros_like(whitened)
+    last[:, -1], whitened[:, -1] = 1, 0
+    # One column at a time is faster than two: LAPACK would start threads for each small system.
+    contrast, solved = (
+        torch.linalg.solve_triangular(lower.mT, side, upper=True).squeeze(-1) for side in (last, whitened)
+    )
     left = contrast * (error.square() - 1) / 2 + error * solved
     applied = (contrast.unsqueeze(-2) @ gram).squeeze(-2) + data.noise * contrast
     linear = (left * applied - error * contrast * data.residual).sum(-1)
@@ -86,7 +85,7 @@ def conditional_log_densities(covariance: Covariance, data: Neighbourhoods) -> T
 
 
 class VecchiaObjective(Objective):
-    """An estimate of the likelihood from a fixed sample of its terms, which the ranks share."""
+    """The mean of a fixed sample of the likelihood's terms, which the ranks share."""
 
     def __init__(self, model: LocalGP, guesses: list[Guess], bar: tqdm, ranks: Ranks) -> None:
         super().__init__(model, guesses, bar)
@@ -96,6 +95,8 @@ class VecchiaObjective(Objective):
         self.order = torch.randperm(self.count, generator=generator, device="cpu").to(self.targets.device)
         #: These have too few predecessors to leave any out, and are taken jointly.
         self.first_rows = self.order[: self.neighbours + 1].sort().values
+        self.strata = list(sampled_terms(self.count, len(self.first_rows), model.fit_terms or self.count))
+        self.term_count = len(self.first_rows) + sum(len(places) for places, _ in self.strata)
         self.rows: Tensor | None = None
 
     @torch.no_grad()
@@ -109,8 +110,7 @@ class VecchiaObjective(Objective):
         found: list[Tensor] = []
 
         def changes() -> Tensor:
-            found.extend(self._terms(pool))
-            rows = found[0]
+            found.append(rows := self._terms(pool))
             if self.rows is None:
                 return rows.new_tensor([1, 0])
             both = torch.cat((rows, self.rows), -1).sort().values
@@ -118,19 +118,17 @@ class VecchiaObjective(Objective):
 
         changed, total = self.ranks.total(changes).tolist()
         if stale := changed > _STALE_SHARE * total:
-            self.points, (self.rows, self.weights) = pool.points, found
+            self.points, self.rows = pool.points, found[0]
         return stale
 
-    def _terms(self, pool: Pool) -> tuple[Tensor, Tensor]:
-        """This rank's terms, as the rows of the neighbours and then the point's own; and their weights."""
-        rows, weights = [self.order.new_empty(0, self.neighbours + 1)], [self.targets[:0]]
-        terms = self.model.fit_terms or self.count
-        for places, stop, weight in sampled_terms(self.count, len(self.first_rows), terms):
+    def _terms(self, pool: Pool) -> Tensor:
+        """This rank's terms, each as the rows of the neighbours and then the point's own."""
+        rows = [self.order.new_empty(0, self.neighbours + 1)]
+        for places, stop in self.strata:
             own = places[self.ranks.share(len(places))].to(self.order.device)
             earlier = predecessors(pool.subset(self.order[:stop]), own, self.neighbours)
             rows.append(self.order[torch.cat((earlier, own.unsqueeze(-1)), -1)])
-            weights.append(self.targets.new_full(own.shape, weight))
-        return torch.cat(rows), torch.cat(weights)
+        return torch.cat(rows)
 
     def _joint_log_density(self, covariance: Covariance) -> Tensor:
         data = self.model.neighbourhoods(self.points, self.first_rows)
@@ -151,7 +149,7 @@ class VecchiaObjective(Objective):
                     value = self._joint_log_density(covariance)
                 else:
                     data = self.model.neighbourhoods(self.points, rows[part])
-                    value = conditional_log_densities(covariance, data) @ self.weights[part]
+                    value = conditional_log_densities(covariance, data).sum()
             total.add_(value.detach())
             return value
 
@@ -167,6 +165,7 @@ class VecchiaObjective(Objective):
         covariance = bound_at(model.covar_module, model.train_inputs[0][:1], torch.float64)[0]
         parameters = needing_gradients(model.parameters())
         summed = self.ranks.total(lambda: self._own_terms(covariance, parameters))
+        summed *= self.count / self.term_count
         total, *gradients = summed.split([1, *(parameter.numel() for parameter in parameters)])
         for parameter, gradient in zip(parameters, gradients, strict=True):
             total = total + (parameter - parameter.detach()).double().flatten() @ gradient
