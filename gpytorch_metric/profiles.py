@@ -13,6 +13,7 @@ from torch import Tensor
 from .linalg import spectral_laws as laws
 from .linalg.bessel import matern_correlation
 from .linalg.norms import masked_power
+from .linalg.sampling import directions, normal_lengths, stratified, tail_shares
 from .validity import Validity
 
 __all__ = [
@@ -46,6 +47,17 @@ class Profile(ABC):
 
     def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
         """Random ``w``, ``(count, dim)``, for which the mean of ``cos(w . x)`` is the profile of ``|x|``."""
+        return directions(count, dim, rng) * self.frequency_lengths(stratified(count, rng), dim, rng)[:, None]
+
+    def waves(self, count: int, dim: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Frequencies and amplitudes. Where the lengths' law is known, high ones are many and weak."""
+        if type(self).frequencies is not Profile.frequencies:
+            return self.frequencies(count, dim, rng), np.ones(count)
+        tails, amplitudes = tail_shares(count, rng)
+        return directions(count, dim, rng) * self.frequency_lengths(tails, dim, rng)[:, None], amplitudes
+
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        """The lengths of :meth:`frequencies` from uniform ``tails``, long where those are small."""
         raise NotImplementedError(
             f"{self!r} has no random features in {dim} dimensions. Use Matern, Gaussian or another built-in "
             "profile, give it a `frequencies` method, or sample at fixed points with model(x).sample()."
@@ -58,10 +70,10 @@ class CompactProfile(Profile):
     #: It is positive definite on Euclidean spaces up to this dimension.
     max_dimension: int = 3
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         if dim > min(self.max_dimension, laws.LARGEST_TRANSFORM_DIMENSION):
-            return super().frequencies(count, dim, rng)
-        return laws.compact_frequencies(self, count, dim, rng)
+            return super().frequency_lengths(tails, dim, rng)
+        return laws.compact_lengths(self, tails, dim)
 
 
 def _require_positive(profile: Profile, name: str, largest: float = math.inf) -> None:
@@ -95,8 +107,8 @@ class Gaussian(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(r * r, 0.5)
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.standard_normal((count, dim))
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return normal_lengths(tails, dim)
 
 
 @dataclass(frozen=True)
@@ -110,8 +122,8 @@ class Exponential(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(r)
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        return Matern(0.5).frequencies(count, dim, rng)
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return laws.matern_lengths(0.5, tails, dim)
 
 
 @cache
@@ -151,10 +163,8 @@ class Matern(Profile):
             z = z.clamp_max(8 - math.log(torch.finfo(z.dtype).tiny))
         return _polynomial(_matern_coefficients(int(self.nu)), z) * _decay(z)
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        if self.nu == math.inf:
-            return Gaussian().frequencies(count, dim, rng)
-        return laws.normal_mixture(1 / laws.gamma_variables(self.nu, count, rng), dim, rng)
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return laws.matern_lengths(self.nu, tails, dim)
 
 
 @dataclass(frozen=True)
@@ -173,8 +183,8 @@ class PoweredExponential(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(masked_power(r, self.power))
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        return laws.normal_mixture(2 * laws.stable_variables(self.power / 2, count, rng), dim, rng)
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return laws.stable_lengths(self.power, tails, dim, rng)
 
 
 @dataclass(frozen=True)
@@ -193,8 +203,8 @@ class RationalQuadratic(Profile):
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
 
-    def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        return laws.normal_mixture(laws.gamma_variables(self.alpha, count, rng), dim, rng)
+    def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+        return np.sqrt(rng.standard_gamma(self.alpha, len(tails)) / self.alpha) * normal_lengths(tails, dim)
 
 
 @dataclass(frozen=True)

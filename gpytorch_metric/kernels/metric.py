@@ -70,11 +70,9 @@ class MetricCovariance(Covariance):
                 "random features. Use IntrinsicMaternKernel, ExtrinsicKernel, or ChordalKernel on a space "
                 "with a finite embedding; or sample at fixed points with model(x).sample()."
             )
-        drawn = self.profile.frequencies(
-            wave_count(count), prepared_like.shape[-1], host_generator(generator)
-        )
-        frequencies = torch.as_tensor(drawn.T, device=prepared_like.device)
-        return partial(plane_waves, frequencies * self.inverse_lengthscale.detach().mT)
+        drawn = self.profile.waves(wave_count(count), prepared_like.shape[-1], host_generator(generator))
+        frequencies, amplitudes = (torch.as_tensor(part.T, device=prepared_like.device) for part in drawn)
+        return partial(plane_waves, frequencies * self.inverse_lengthscale.detach().mT, amplitudes)
 
 
 class AnisotropicCovariance(MetricCovariance):

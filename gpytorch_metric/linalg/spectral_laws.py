@@ -1,4 +1,7 @@
-"""Random frequencies ``w`` for which the mean of ``cos(w . x)`` is a given function of ``|x|``."""
+"""Lengths of random frequencies ``w`` for which the mean of ``cos(w . x)`` is a given function of ``|x|``.
+
+Each law is a function of ``tails``: uniform numbers, of which the small ones give the high frequencies.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,38 +10,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sampling import directions, stratified
+from .sampling import normal_lengths, stratified
 
 # The transform's terms grow with the dimension, and cancel.
 LARGEST_TRANSFORM_DIMENSION = 8
 # Cosines of higher frequencies than this are noise at any distance, and phases must stay finite.
 _HIGHEST = 1e30
+# From this smoothness on, the Matern is the Gaussian to within one part in a million.
+_GAUSSIAN_NU = 1e6
 
 
-def normal_mixture(variances: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
-    """A normal vector for each variance."""
-    return rng.standard_normal((len(variances), dim)) * np.sqrt(variances).clip(max=_HIGHEST)[:, None]
+def matern_lengths(nu: float, tails: np.ndarray, dim: int) -> np.ndarray:
+    """Those of Student's distribution with ``2 nu`` degrees of freedom."""
+    from scipy.special import fdtri
+
+    if nu >= _GAUSSIAN_NU:
+        return normal_lengths(tails, dim)
+    return np.sqrt(dim / fdtri(2 * nu, dim, tails).clip(_HIGHEST**-2))
 
 
-def gamma_variables(shape: float, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Gamma variables of mean one."""
-    return (rng.standard_gamma(shape, count) / shape).clip(_HIGHEST**-2)
-
-
-def stable_variables(index: float, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Positive ``s`` for which the mean of ``exp(-t s)`` is ``exp(-t^index)``, by Kanter's formula."""
+def stable_lengths(power: float, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+    """Those of ``exp(-r^power)``: normal, with a positive stable variance from Kanter's formula."""
+    index, angles = power / 2, np.pi * (1 - tails)
     if index == 1:
-        return np.ones(count)
-    angles = np.pi * stratified(count, rng)
-    ratios = np.sin((1 - index) * angles) / rng.standard_exponential(count)
+        return math.sqrt(2) * normal_lengths(tails, dim)
+    ratios = np.sin((1 - index) * angles) / rng.standard_exponential(len(tails))
     logs = np.log(np.sin(index * angles)) + ((1 - index) * np.log(ratios) - np.log(np.sin(angles))) / index
-    return np.exp(logs.clip(max=2 * math.log(_HIGHEST)))
+    deviations = math.sqrt(2) * np.exp((logs / 2).clip(max=math.log(_HIGHEST)))
+    return deviations * normal_lengths(stratified(len(tails), rng), dim)
 
 
-def compact_frequencies(
-    profile: Callable[[Tensor], Tensor], count: int, dim: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Frequencies for a profile that is zero from one on, by a numerical Hankel transform."""
+def compact_lengths(profile: Callable[[Tensor], Tensor], tails: np.ndarray, dim: int) -> np.ndarray:
+    """Those of a profile that is zero from one on, by a numerical Hankel transform."""
     from scipy.special import jv, roots_legendre
 
     nodes, weights = roots_legendre(400)
@@ -47,8 +50,6 @@ def compact_frequencies(
     terms = weights / 2 * profile(torch.from_numpy(r)).numpy() * r ** (half - 1)
     below = jv(half, np.outer(lengths, r)) @ terms * lengths**half / (2 ** (half - 1) * math.gamma(half))
     below = np.maximum.accumulate(np.append(0, below)).clip(max=1)
-    shares = stratified(count, rng)
     # A kink at zero leaves a tail that falls like one over the frequency.
-    tail = lengths[-1] * (1 - below[-1]) / (1 - shares)
-    drawn = np.where(shares < below[-1], np.interp(shares, below, np.append(0, lengths)), tail)
-    return directions(count, dim, rng) * drawn[:, None]
+    beyond = lengths[-1] * (1 - below[-1]) / tails
+    return np.where(1 - tails < below[-1], np.interp(1 - tails, below, np.append(0, lengths)), beyond)

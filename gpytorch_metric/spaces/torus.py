@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from ..linalg.norms import masked_power
 from ..linalg.recompute import needing_gradients
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
-from .circle import signed_arc
+from .circle import Circle, signed_arc
 from .euclidean import Manifold
 from .pairing import PairedSpace, Pairing
+from .spectra.rectangle import LONGEST_ASPECT, RectangleSpectrum
+from .spectra.round import CircleSpectrum
 from .spectra.torus import TorusSpectrum
 
 
@@ -80,9 +82,12 @@ class Torus(PairedSpace, Manifold):
         angles = x / radii
         return torch.stack((angles.cos() * radii, angles.sin() * radii), -1).flatten(-2)
 
-    def spectrum(self) -> TorusSpectrum:
+    def spectrum(self) -> TorusSpectrum | CircleSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""
-        return TorusSpectrum(self, self.periods)
+        if self.dim == 1:
+            return replace(Circle(*self.periods).spectrum(), space=self)
+        squat = self.dim == 2 and max(self.periods) <= LONGEST_ASPECT * min(self.periods)
+        return (RectangleSpectrum if squat else TorusSpectrum)(self, self.periods)
 
     def random(self, n: int, **options: Any) -> Tensor:
         fractions = torch.rand(n, self.dim, **options)

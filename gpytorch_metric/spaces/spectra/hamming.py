@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...linalg.gamma_mixture import gamma_nodes
-from ...linalg.sampling import choose, plane_waves, wave_count
+from ...linalg.sampling import choose, plane_waves, tail_shares, wave_count
 from ..pairing import MATCHING, Pairing
-from .base import Features, Matern, MaternWeights, Spectrum, on_device, on_host
+from .base import Features, Matern, MaternWeights, Spectrum, on_device
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,18 @@ class HammingSpectrum(Spectrum):
         return HammingMatern(self.space, ((table / table[..., :1]).to(dtype),))
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
-        _, odds, log_weights = map(on_host, self._mixture(weights))
-        odds = np.take_along_axis(odds, choose(log_weights, wave_count(count), rng), -1)[..., None, :]
-        shape, symbols = (*odds.shape[:-2], self.space.dim, odds.shape[-1]), self.space.symbols
-        modes = (rng.random(shape) < odds / (1 + odds)) * rng.integers(1, symbols, shape)
-        return partial(plane_waves, on_device(modes * (2 * math.pi / symbols), weights.lengthscale))
+        from scipy.special import betaln
+
+        dim, symbols = self.space.dim, self.space.symbols
+        degrees = np.arange(dim, -1, -1.0)
+        log_counts = degrees * math.log(symbols - 1) - betaln(degrees + 1, dim - degrees + 1)
+        tails, amplitudes = tail_shares(wave_count(count), rng)
+        drawn = degrees[choose(log_counts + weights.host_log(degrees * self._rate, dim), tails)]
+        varies = rng.random((dim, len(tails))).argsort(0) < drawn[..., None, :]
+        frequencies = varies * rng.integers(1, symbols, varies.shape) * (2 * math.pi / symbols)
+        return partial(
+            plane_waves, *(on_device(part, weights.lengthscale) for part in (frequencies, amplitudes))
+        )
 
     def distances(self, x: Tensor) -> Tensor:
         # At this lengthscale the heat kernel has fallen to about 1 / e at the distance.

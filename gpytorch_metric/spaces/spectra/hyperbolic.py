@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.sampling import directions, from_density, wave_count, waves
+from ...linalg.sampling import directions, from_density, tail_shares, wave_count, waves
 from ..pairing import Pairing
 from .base import Features, MaternWeights, on_device
 from .radial import Geometry, RadialSpectrum
@@ -86,12 +86,12 @@ class Saddle(Geometry):
         return [decay @ (term * measure) for term in _odd_coefficients(self.dimension // 2, r)]
 
 
-def _horospherical_waves(frequencies: Tensor, ends: Tensor, x: Tensor) -> Tensor:
+def _horospherical_waves(frequencies: Tensor, amplitudes: Tensor, ends: Tensor, x: Tensor) -> Tensor:
     """``(t - x . end)^(i frequency - (n - 1) / 2)``, for ends on the sphere at infinity."""
     dimension = len(ends)
     spatial = x[..., -dimension:].double()
     heights = ((1 + spatial.square().sum(-1, keepdim=True)).sqrt() - spatial @ ends).log()
-    return waves(frequencies * heights, x, torch.exp(heights * ((1 - dimension) / 2)))
+    return waves(frequencies * heights, x, amplitudes * torch.exp(heights * ((1 - dimension) / 2)))
 
 
 @dataclass(frozen=True)
@@ -125,5 +125,7 @@ class HyperbolicSpectrum(RadialSpectrum):
 
         shortest, longest = torch.stack(weights.lengthscale.aminmax()).tolist()
         edges = np.exp(np.arange(math.log(1e-5 / longest), math.log(1e9 / min(shortest, 1)), 0.002))
-        parts = from_density(log_density, edges, count, rng)[..., None, :], directions(count, n, rng).T
+        tails, amplitudes = tail_shares(count, rng)
+        frequencies = from_density(log_density, edges, tails, rng)[..., None, :]
+        parts = frequencies, amplitudes, directions(count, n, rng).T
         return partial(_horospherical_waves, *(on_device(part, weights.lengthscale) for part in parts))

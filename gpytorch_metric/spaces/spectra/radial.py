@@ -41,6 +41,8 @@ class HeatTable(NamedTuple):
     log_diagonal: Tensor
     #: The spline weights of ``P_s / P_s(0)``, in a row for each time.
     shapes: Tensor
+    #: The weights of the eigenfunctions that are to be added to each shape, if any.
+    modes: Tensor
 
     def mixed(self, rows: Tensor) -> Tensor:
         """The spline weights of a sum of the heat kernels. Most have no part in it."""
@@ -102,7 +104,8 @@ def _heat_table(geometry: Any, shortest: float, device: torch.device) -> HeatTab
     # Products with subnormal numbers are slow.
     weights[abs(weights) < 1e-30] = 0
     like = torch.empty(0, device=device)
-    return HeatTable(first, geometry.time_step, grid, on_device(log_diagonal, like), on_device(weights, like))
+    parts = log_diagonal, weights, geometry.modes(times)
+    return HeatTable(first, geometry.time_step, grid, *(on_device(part, like) for part in parts))
 
 
 class Geometry:
@@ -122,6 +125,10 @@ class Geometry:
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``log(P_s(0) s^(n/2))`` up to a constant, and ``P_s(d) / P_s(0)`` with a row for each time."""
         raise NotImplementedError
+
+    def modes(self, times: np.ndarray) -> np.ndarray:
+        """Where the heat kernel is not radial, the weights of the eigenfunctions that make up the rest."""
+        return np.zeros((len(times), 0))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.sampling import directions, from_density, wave_count, waves
+from ...linalg.sampling import from_density, planes, tail_shares, wave_count, waves
 from ..pairing import Pairing
 from .base import Features, MaternWeights, on_device
 from .radial import Geometry, RadialSpectrum
@@ -120,14 +120,13 @@ class RoundSpectrum(RadialSpectrum):
 
         highest = math.log(1e9 / min(weights.lengthscale.min().item(), 1))
         edges = np.unique(np.exp(np.arange(-1, highest, 1 / _SINGLE_DEGREES)).round())
-        degrees = stride * np.floor(from_density(log_density, edges, count, rng))[..., None, :]
+        tails, amplitudes = tail_shares(count, rng)
+        degrees = stride * np.floor(from_density(log_density, edges, tails, rng))[..., None, :]
         # The mean of |x . (first + i second)|^(2 degree) over the sphere is a ratio of beta functions.
         half = (n - 1) / 2
         log_norms = (betaln(1, half) - betaln(degrees + 1, half)) / 2 if half else np.zeros(1)
-        first, second = directions(count, n + 1, rng), directions(count, n + 1, rng)
-        second -= first * (first * second).sum(1, keepdims=True)
-        second /= np.linalg.norm(second, axis=1, keepdims=True)
-        parts = (degrees, log_norms, first.T, second.T)
+        first, second = planes(count, n + 1, rng)
+        parts = (degrees, log_norms + np.log(amplitudes), first.T, second.T)
         return partial(_beams, *(on_device(part, weights.lengthscale) for part in parts))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.sampling import choose, plane_waves, wave_count
+from ...linalg import sampling
 from ...linalg.sizes import tile_entries
 from ...linalg.spline import polynomial_table
 from ..circle import signed_arc
@@ -20,11 +20,11 @@ from .radial import Geometry, RadialMatern, RadialSpectrum, mixture
 
 LARGEST_DIMENSION = 50
 # On the unit circle, only the nearest image counts before this time, and only this many modes after it.
-_ROUND_TRIP, _MODES = 0.1, 16
-_NEGLIGIBLE = 1e-13
+ROUND_TRIP, _MODES = 0.1, 16
+NEGLIGIBLE = 1e-13
 
 
-def _mode_weights(times: np.ndarray, modes: int = _MODES) -> np.ndarray:
+def mode_weights(times: np.ndarray, modes: int = _MODES) -> np.ndarray:
     """The weights of ``cos(m t)`` in the unit circle's heat kernel, ``(..., modes)``."""
     degrees = np.arange(modes)
     return np.exp((-times[..., None] * degrees**2).clip(-80)) * np.where(degrees > 0, 2, 1)
@@ -47,12 +47,12 @@ class Flat(Geometry):
         return 30 * max(self.radii) ** 2
 
     def log_diagonal(self, times: np.ndarray) -> np.ndarray:
-        own = (times[..., None] / np.square(self.radii)).clip(_ROUND_TRIP)
-        return np.log(_mode_weights(own).sum(-1) * np.sqrt(own / np.pi)).sum(-1)
+        own = (times[..., None] / np.square(self.radii)).clip(ROUND_TRIP)
+        return np.log(mode_weights(own).sum(-1) * np.sqrt(own / np.pi)).sum(-1)
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gaussians = np.exp(-(distances**2) / (4 * times[:, None]))
-        return self.log_diagonal(times), gaussians * (times[:, None] < _ROUND_TRIP)
+        return self.log_diagonal(times), gaussians * (times[:, None] < ROUND_TRIP)
 
 
 class Axis(NamedTuple):
@@ -67,7 +67,7 @@ class Axis(NamedTuple):
     def at(times: np.ndarray, like: Tensor) -> "Axis":
         from scipy.linalg import block_diag
 
-        early, modes = times[times < _ROUND_TRIP], _mode_weights(times[times >= _ROUND_TRIP])
+        early, modes = times[times < ROUND_TRIP], mode_weights(times[times >= ROUND_TRIP])
         weights = block_diag(np.eye(len(early)), modes / modes.sum(1, keepdims=True))
         return Axis(
             *(on_device(part, like).to(like) for part in (-1 / math.log(16) / early[:, None], weights))
@@ -140,13 +140,15 @@ class TorusSpectrum(RadialSpectrum):
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         lengths = x.new_tensor(self.periods) / (2 * math.pi)
-        return self.space.measure(x * lengths, y * lengths, pairing) / self.radius
+        angles = slice(len(self.periods))
+        distances = self.space.measure(x[..., angles] * lengths, y[..., angles] * lengths, pairing)
+        return distances if self.radius == 1 else distances / self.radius
 
     def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         table, rows = self.mixed_rows(weights)
         times = np.exp(table.first + table.step * np.arange(rows.shape[-1]))
-        used = on_host(rows.abs().reshape(-1, len(times)).amax(0)) > _NEGLIGIBLE
-        late = np.flatnonzero(used & (times >= _ROUND_TRIP))
+        used = on_host(rows.abs().reshape(-1, len(times)).amax(0)) > NEGLIGIBLE
+        late = np.flatnonzero(used & (times >= ROUND_TRIP))
         radial, later = (
             polynomial_table(table.mixed(rows)).to(dtype),
             rows[..., on_device(late, rows).long()].to(dtype),
@@ -155,17 +157,24 @@ class TorusSpectrum(RadialSpectrum):
         return TorusMatern(self, table.grid, (radial, later), axes)
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
-        geometry, count = self.geometry, wave_count(count)
+        from scipy.special import erf
+
+        geometry, (tails, amplitudes) = self.geometry, sampling.tail_shares(sampling.wave_count(count), rng)
         log_times, log_weights = map(on_host, mixture(weights.in_units_of(self.radius), geometry.dimension))
-        nodes = choose(log_weights + geometry.log_diagonal(np.exp(log_times)), count, rng)
+        log_weights = log_weights + geometry.log_diagonal(np.exp(log_times))
+        # A frequency is high if its time is short or its normal vector is long.
+        early, long = (tails, tails) if weights.nu is None else sampling.split_tails(tails, rng)
+        nodes, dim = sampling.choose(log_weights, early), geometry.dimension
+        normals = sampling.directions(len(tails), dim, rng).T * sampling.normal_lengths(long, dim)
         times = (
             np.exp(np.take_along_axis(log_times, nodes, -1))[..., None, :]
             / np.square(geometry.radii)[:, None]
         )
         # Each axis has a discrete Gaussian. A wide one is a rounded normal, to about one part in a million.
-        totals = _mode_weights(times.clip(0.02), 40).cumsum(-1)
-        narrow = (totals < rng.random((*times.shape, 1)) * totals[..., -1:]).sum(-1) * rng.choice(
-            (-1, 1), times.shape
+        totals = mode_weights(times.clip(0.02), 40).cumsum(-1)
+        narrow = (totals < erf(abs(normals) / math.sqrt(2))[..., None] * totals[..., -1:]).sum(-1)
+        wide = np.round(normals * np.sqrt(1 / (2 * times.clip(max=0.02)) - 1 / 12))
+        modes = np.where(times > 0.02, narrow * np.sign(normals), wide)
+        return partial(
+            sampling.plane_waves, *(on_device(part, weights.lengthscale) for part in (modes, amplitudes))
         )
-        wide = np.round(rng.standard_normal(times.shape) * np.sqrt(1 / (2 * times.clip(max=0.02)) - 1 / 12))
-        return partial(plane_waves, on_device(np.where(times > 0.02, narrow, wide), weights.lengthscale))
