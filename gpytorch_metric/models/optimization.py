@@ -94,7 +94,7 @@ def _leave_plateau(guesses: list[Guess], objective: Objective) -> bool:
 
 @cache
 def _scipy_blas() -> Any:
-    """The threads of SciPy's own BLAS. After each small step they would spin, on the cores that torch needs."""
+    """SciPy's own BLAS, whose threads would spin after each small step on the cores that torch needs."""
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 

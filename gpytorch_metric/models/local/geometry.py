@@ -25,6 +25,7 @@ from ...linalg.norms import pairwise_l2
 from ...linalg.spline import look_up
 from ...spaces.euclidean import EmbeddedSpace, Manifold
 from ...spaces.pairing import ALL_PAIRS, PairedSpace
+from ...spaces.spectra.hyperbolic import HyperbolicSpectrum
 from ...spaces.spectra.radial import RadialMatern
 from ...spaces.spectra.round import RoundSpectrum
 from ...validity import Validity
@@ -105,16 +106,15 @@ def _metric_leaf(covariance: MetricCovariance) -> _Leaf:
 
 
 def _intrinsic_leaf(covariance: IntrinsicCovariance) -> _Leaf:
-    matern = covariance.matern
-    if not isinstance(matern, RadialMatern):
+    matern, spectrum = covariance.matern, covariance.spectrum
+    if not (isinstance(matern, RadialMatern) and isinstance(spectrum, (RoundSpectrum, HyperbolicSpectrum))):
         raise _NoGeometryError
-    spectrum = matern.spectrum
     factor = _Factor(spectrum, spectrum.radius / covariance.weights.lengthscale)
     lines = spaces.ProjectiveSpace(spectrum.geometry.dimension)
-    is_round = isinstance(spectrum, RoundSpectrum)
-    if is_round and spectrum.geometry.antipodal and lines.embedding_width <= TREE_WIDTH:
+    antipodal = isinstance(spectrum, RoundSpectrum) and spectrum.geometry.antipodal
+    if antipodal and lines.embedding_width <= TREE_WIDTH:
         factor.locate = lines.embed_prepared
-    elif not is_round or spectrum.geometry.antipodal:
+    elif antipodal or isinstance(spectrum, HyperbolicSpectrum):
         factor.distance = lambda x, y: spectrum.measure(x, y, ALL_PAIRS)
     return factor, lambda distance: look_up(distance.contiguous(), matern.tables[0], matern.grid).abs()
 

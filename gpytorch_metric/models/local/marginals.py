@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from linear_operator.operators import DiagLinearOperator, LinearOperator
+from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
 from ...inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
@@ -29,6 +29,9 @@ class _UnknownCovariance(OperatorOnDemand):
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
         return _UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        return RootLinearOperator(self.to_dense().sqrt())
 
     def to_dense(self) -> Tensor:
         if self.shape[-1] > 1:

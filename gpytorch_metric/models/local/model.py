@@ -115,7 +115,7 @@ class LocalGP(gpytorch.models.GP):
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
     def __call__(self, x: Any) -> MarginalNormal:
-        """The mean and variance of the latent function. With the designs held fixed, gradients reach ``x``."""
+        """The mean and variance of the latent function, differentiable in ``x`` at fixed designs."""
         given = self._as_queries(x)
         own = given.to(self.train_targets.dtype)
         with torch.set_grad_enabled(torch.is_grad_enabled() and given.requires_grad):

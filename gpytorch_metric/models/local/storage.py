@@ -82,7 +82,8 @@ class Storage:
             new = prepared(covariance, columns, x[len(self._points) :])
             self._points = self.appended("points", self._points, new)
         geometry = geometry_of(covariance, witness)
-        return Pool(covariance, self._points, noise, geometry and self._index(geometry, self._points))
+        index = None if geometry is None else self._index(geometry, self._points)
+        return Pool(covariance, self._points, noise, index)
 
     def _index(self, geometry: Geometry, points: Tensor) -> MetricIndex:
         settings = [*geometry.settings, geometry.locate(points[:_WITNESS_ROWS])]
