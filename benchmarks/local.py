@@ -21,7 +21,8 @@ EARTH = gm.Sphere(2, radius=6371.0)
 LAGP = """
 library(laGP)
 train <- as.matrix(read.table("train.txt")); queries <- as.matrix(read.table("queries.txt"))
-time <- system.time(out <- aGP(train[, 1:2], train[, 3], queries, end = 50, close = 1050, method = "alc",
+time <- system.time(out <- aGP(train[, 1:2], train[, 3], queries,
+    start = 6, end = 50, close = 1050, method = "alc",
     d = list(start = {d}, mle = FALSE), g = list(start = {g}, mle = FALSE), omp.threads = 1, verb = 0))
 cat(time[["elapsed"]], format(out$mean, digits = 15))
 """
@@ -62,7 +63,7 @@ def lagp(options, lengthscale=0.05, noise=1e-4):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     model, x, truth = square_problem(
-        40_000, 1500, lengthscale, noise, options.device, search="greedy", candidates=1050
+        40_000, 1500, lengthscale, noise, options.device, search="greedy", candidates=1050, start=6
     )
     mean, ours = timed(lambda: model(x).mean.cpu())
     torch.set_num_threads(threads)

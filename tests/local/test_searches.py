@@ -15,9 +15,11 @@ def varying_noise(count):
     return 10 ** (-6 + 5 * torch.rand(count, dtype=torch.float64))
 
 
-def assert_exhaustive(x, kernel, noise, queries, size):
+def assert_exhaustive(x, kernel, noise, queries, size, start=0):
     """Returns the share of the points that the pruned search examined."""
-    model = gm.LocalGP(x, torch.zeros(len(x)), kernel, noise=noise, size=size, search="max_distance")
+    model = gm.LocalGP(
+        x, torch.zeros(len(x)), kernel, noise=noise, size=size, search="max_distance", start=start
+    )
     pruned = model.designs(queries)
     model.search, model.candidates = "greedy", "all"
     assert pruned.indices.equal(model.designs(queries).indices)
@@ -44,6 +46,14 @@ def test_greedy_among_the_nearest():
     assert found.examined.tolist() == [20]
 
 
+def test_a_design_can_start_from_the_nearest():
+    (x, y), noise, query = sphere_data(300), varying_noise(300), sphere_data(1)[0][0]
+    model = local_gp(x, y, noise, size=4, search="greedy", candidates="all", start=3)
+    near = (x @ query).topk(3).indices.tolist()
+    last = int(gains(model.covar_module, x, noise, query, near).argmax())
+    assert model.designs(query).indices.tolist() == [[*near, last]]
+
+
 SPACES = [
     (gm.Euclidean(2), gm.Gaussian(), 0.05),
     (gm.Euclidean(1), gm.Wendland(), 0.03),
@@ -63,7 +73,10 @@ def test_max_distance_is_exhaustive_search(space, profile, lengthscale, seed):
     x = (gm.Euclidean(2) if isinstance(space, gm.MetricSpace) else space).random(4012, dtype=torch.float64)
     kernel = ScaleKernel(with_lengthscale(gm.MetricKernel(space, profile), lengthscale * (1 + seed / 2)))
     kernel.double().outputscale = 3.0**seed
-    assert assert_exhaustive(x[12:], kernel, varying_noise(4000), x[:12], size=6 + 3 * seed) < 0.7
+    assert (
+        assert_exhaustive(x[12:], kernel, varying_noise(4000), x[:12], size=6 + 3 * seed, start=2 * seed)
+        < 0.7
+    )
 
 
 @pytest.mark.parametrize("noise", [0.0, 1e-2])
@@ -76,7 +89,7 @@ def test_max_distance_breaks_the_ties_of_a_grid_alike(noise):
 @pytest.mark.parametrize("name", KERNELS)
 def test_max_distance_with_any_kernel(name):
     x = space_time(1000)[0]
-    assert_exhaustive(x[5:], KERNELS[name](), varying_noise(995), x[:5], size=5)
+    assert_exhaustive(x[5:], KERNELS[name](), varying_noise(995), x[:5], size=5, start=2)
 
 
 def test_max_distance_prunes_a_product():
@@ -89,7 +102,7 @@ def test_no_point_gains_more_than_the_bound(lengthscale):
     (x, y), noise, query = sphere_data(1000), varying_noise(1000), sphere_data(1)[0]
     model = local_gp(x, y, noise, lengthscale, size=10, search="max_distance")
     pool, design = model.pool(), model.designs(query).indices
-    bound = GainBound(pool, pool.index, query.expand(1000, -1), design.expand(1000, -1), noise.min())
+    bound = GainBound(pool, pool.index, query.expand(1000, -1), design.expand(1000, -1), 0, noise.min())
     bounds = bound((x - query).norm(dim=-1, keepdim=True))
     for step in range(10):
         true = gains(model.covar_module, x, noise, query[0], design[0, :step].tolist())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...linalg.selection import GreedySelection
+from ...linalg.selection import GreedySelection, reductions
 from ...linalg.sizes import chunk_entries, require_memory, spans
 from .pool import Pool
 
@@ -18,18 +18,23 @@ def queries_per_search(candidates: int, size: int, device: torch.device) -> int:
     return max(chunk_entries(device) // (candidates * size), 1)
 
 
-def greedy_designs(pool: Pool, queries: Tensor, size: int, candidates: Tensor | None) -> Tensor:
-    """The rows ``(Q, size)`` that each query picks in turn from its ``candidates``, or from all points."""
+def greedy_designs(pool: Pool, queries: Tensor, size: int, start: int, candidates: Tensor | None) -> Tensor:
+    """The rows ``(Q, size)`` that each query picks in turn from its ``candidates``, or from all points.
+
+    :param start: This many picks go to the most correlated candidates, whatever they gain.
+    """
     count = len(pool) if candidates is None else candidates.shape[-1]
     purpose = f"A greedy search for {size} of {count:,} points"
     require_memory(count * (size + 8), queries, purpose, "Pass fewer candidates, or a smaller size.")
     designs = queries.new_empty(len(queries), size, dtype=torch.long)
     for part in spans(0, len(queries), queries_per_search(count, size, queries.device)):
-        designs[part] = _search(pool, queries[part], size, None if candidates is None else candidates[part])
+        designs[part] = _search(
+            pool, queries[part], size, start, None if candidates is None else candidates[part]
+        )
     return designs
 
 
-def _search(pool: Pool, queries: Tensor, size: int, rows: Tensor | None) -> Tensor:
+def _search(pool: Pool, queries: Tensor, size: int, start: int, rows: Tensor | None) -> Tensor:
     if rows is None:
         rows = torch.arange(len(pool), device=queries.device).expand(len(queries), -1)
         points, noise = pool.points, pool.noise
@@ -43,11 +48,15 @@ def _search(pool: Pool, queries: Tensor, size: int, rows: Tensor | None) -> Tens
 
     prior = pool.covariance.variance(points)
     variance = prior.expand(rows.shape).clone(memory_format=torch.contiguous_format)
-    search = GreedySelection(variance, noise, prior, size, with_candidates(queries).unsqueeze(-2).clone())
-    precedence, picks = _LOW_BITS - (rows & _LOW_BITS), []
+    cross = with_candidates(queries).unsqueeze(-2).clone()
+    likeness = reductions(cross, variance, variance.new_zeros(()), prior)
+    search = GreedySelection(variance, noise, prior, size, cross)
+    precedence = _LOW_BITS - (rows & _LOW_BITS)
+    picks: list[Tensor] = []
     while True:
+        gains = likeness.clone() if len(picks) < start else search.gains()
         # Floats of at least zero are ordered as their bits are.
-        keys = search.gains().view(torch.int64).bitwise_and_(~_LOW_BITS).bitwise_or_(precedence)
+        keys = gains.view(torch.int64).bitwise_and_(~_LOW_BITS).bitwise_or_(precedence)
         best = keys.max(-1, keepdim=True).indices
         picks.append(rows.gather(-1, best))
         if len(picks) == size:

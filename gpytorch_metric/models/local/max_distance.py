@@ -18,7 +18,7 @@ _FIRST_BALL = 8
 # A ball with more than one in this many points saves too little.
 _LARGEST_BALL = 3
 # A bound must stay under this share of the gain, which is far more room than rounding needs.
-_MARGIN = 0.99
+_MARGIN, _FIRST_MARGIN = 0.99, 1 - 1e-6
 # The next radius is sought within this many doublings, and then stretched, as its design may differ.
 _DOUBLINGS, _BISECTIONS, _STRETCH = 8, 9, 1.08
 
@@ -33,7 +33,13 @@ class GainBound:
     """
 
     def __init__(
-        self, pool: Pool, index: MetricIndex, queries: Tensor, designs: Tensor, least_noise: Tensor
+        self,
+        pool: Pool,
+        index: MetricIndex,
+        queries: Tensor,
+        designs: Tensor,
+        start: int,
+        least_noise: Tensor,
     ) -> None:
         self.geometry: Geometry = index.geometry
         self.least_noise, self.variance = least_noise, self.geometry.envelope(queries.new_zeros(1, 1))
@@ -42,7 +48,10 @@ class GainBound:
         points = pool.points[designs]
         lower, sound = noisy_factor(pool.covariance.between(points, points), pool.noise[designs])
         inverse = whiten(lower, torch.eye(designs.shape[-1], dtype=lower.dtype, device=lower.device))
-        whitened = inverse @ pool.covariance.between(points, queries.unsqueeze(-2))
+        cross = pool.covariance.between(points, queries.unsqueeze(-2))
+        whitened = inverse @ cross
+        #: The first picks are made by their covariance with the query.
+        self.start, self.first_covariances = start, cross[:, :start, 0].abs()
         #: What each pick did gain; zero where rounding leaves that unknown.
         self.gains = whitened.squeeze(-1).square().where(sound.all(-1, keepdim=True), 0)
         self.weights = _sum_of_earlier(whitened * inverse).abs()
@@ -59,7 +68,9 @@ class GainBound:
 
     def excludes(self, radii: Tensor) -> Tensor:
         """Whether no point that far away could have been picked, ``(Q, 1)``."""
-        return (self(radii) < _MARGIN * self.gains).all(-1, keepdim=True)
+        first = self.geometry.envelope(radii) < _FIRST_MARGIN * self.first_covariances
+        later = (self(radii) < _MARGIN * self.gains)[:, self.start :]
+        return torch.cat((first, later), -1).all(-1, keepdim=True)
 
     def least_radius(self, too_small: Tensor) -> Tensor:
         """About the smallest radius that ``excludes``."""
@@ -74,7 +85,7 @@ def _sum_of_earlier(rows: Tensor) -> Tensor:
     return torch.nn.functional.pad(rows[..., :-1, :], (0, 0, 1, 0)).cumsum(-2)
 
 
-def pruned_designs(pool: Pool, queries: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def pruned_designs(pool: Pool, queries: Tensor, size: int, start: int) -> tuple[Tensor, Tensor]:
     """The designs of a greedy search among all points, and how many points each search examined."""
     designs = queries.new_empty(len(queries), size, dtype=torch.long)
     counts = torch.full_like(designs[:, 0], _FIRST_BALL * size)
@@ -89,13 +100,13 @@ def pruned_designs(pool: Pool, queries: Tensor, size: int) -> tuple[Tensor, Tens
         own = queries[group]
         located = index.geometry.locate(own)
         distances, rows = index.closest(located, count)
-        designs[group] = greedy_designs(pool, own, size, rows)
-        bound, edge = GainBound(pool, index, own, designs[group], least_noise), distances[:, -1:]
+        designs[group] = greedy_designs(pool, own, size, start, rows)
+        bound, edge = GainBound(pool, index, own, designs[group], start, least_noise), distances[:, -1:]
         unproven = ~bound.excludes(edge).squeeze(-1)
         pending[group], counts[group] = unproven, count
         if unproven.any():
             radii = _STRETCH * bound.least_radius(edge).squeeze(-1)
             wider = index.count_within(located[unproven], radii[unproven])
             counts[group[unproven]] = wider.clamp_min(count + count // 2)
-    designs[pending] = greedy_designs(pool, queries[pending], size, None)
+    designs[pending] = greedy_designs(pool, queries[pending], size, start, None)
     return designs, counts.masked_fill(pending, len(pool))

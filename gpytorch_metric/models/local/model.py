@@ -33,7 +33,16 @@ from .searches import Search, check_search, require_count
 from .storage import Storage, prepared
 
 _PROGRESS_DELAY_SECONDS = 2.0
-_SETTINGS = ("size", "search", "candidates", "local_lengthscale", "fit_neighbours", "fit_terms", "seed")
+_SETTINGS = (
+    "size",
+    "search",
+    "candidates",
+    "start",
+    "local_lengthscale",
+    "fit_neighbours",
+    "fit_terms",
+    "seed",
+)
 
 
 class LocalDesigns(NamedTuple):
@@ -59,6 +68,7 @@ class LocalGP(gpytorch.models.GP):
         greedy search among all points, skipping those that a bound rules out. ``"features"`` shortlists
         the candidates with a low-rank copy of the kernel.
     :param candidates: For ``"greedy"`` and ``"features"``: a number, or ``"all"``; by default ``8 * size``.
+    :param start: A greedy design begins with this many of the most correlated points; laGP's with 6.
     :param local_lengthscale: Whether to refit the lengthscale on each design.
     :param fit_neighbours: The points that each term of the likelihood in ``fit`` is conditioned on.
     :param fit_terms: About how many terms ``fit`` samples; ``None`` for all.
@@ -79,6 +89,7 @@ class LocalGP(gpytorch.models.GP):
         search: str = "nearest",
         *,
         candidates: int | str | None = None,
+        start: int = 0,
         local_lengthscale: bool = False,
         fit_neighbours: int = 30,
         fit_terms: int | None = 8000,
@@ -92,7 +103,7 @@ class LocalGP(gpytorch.models.GP):
                 "LocalGP takes one pointwise kernel without batches, such as ChordalKernel(space, "
                 f"Matern(1.5)), but got {kernel!r}."
             )
-        self.size, self.search, self.candidates = size, search, candidates
+        self.size, self.search, self.candidates, self.start = size, search, candidates, start
         self.local_lengthscale, self.distributed, self.progress = local_lengthscale, distributed, progress
         self.fit_neighbours, self.fit_terms, self.seed = fit_neighbours, fit_terms, seed
         self._check_settings()
@@ -184,7 +195,7 @@ class LocalGP(gpytorch.models.GP):
         return ranks
 
     def _check_settings(self) -> None:
-        check_search(self.search, self.size, self.candidates)
+        check_search(self.search, self.size, self.candidates, self.start)
         require_count(self.fit_neighbours, "fit_neighbours")
         require_count(self.seed, "seed", least=0)
         if self.fit_terms is not None:
@@ -210,7 +221,7 @@ class LocalGP(gpytorch.models.GP):
             raise
 
         def own_share() -> Tensor:
-            search = Search(self.pool(), self.search, self.size, self.candidates, self.seed)
+            search = Search(self.pool(), self.search, self.size, self.candidates, self.start, self.seed)
             require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
             refit = self.local_lengthscale and LocalLengthscales(self.covar_module, self.train_inputs[0][:1])
             results = flat.new_zeros(len(flat), search.size + 2 if designs else 2, dtype=torch.float64)

@@ -24,9 +24,10 @@ def require_count(value: Any, name: str, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def check_search(search: str, size: int, candidates: int | str | None) -> None:
+def check_search(search: str, size: int, candidates: int | str | None, start: int) -> None:
     """Refuse settings that do not go together."""
     require_count(size, "size")
+    require_count(start, "start", least=0)
     if search not in SEARCHES:
         raise ValueError(f"search must be one of {', '.join(map(repr, SEARCHES))}, not {search!r}.")
     if candidates is not None and search not in ("greedy", "features"):
@@ -38,8 +39,10 @@ def check_search(search: str, size: int, candidates: int | str | None) -> None:
 class Search:
     """Chooses ``size`` points of a pool for each query."""
 
-    def __init__(self, pool: Pool, name: str, size: int, candidates: int | str | None, seed: int) -> None:
-        check_search(name, size, candidates)
+    def __init__(
+        self, pool: Pool, name: str, size: int, candidates: int | str | None, start: int, seed: int
+    ) -> None:
+        self.start = start
         self.pool, self.name, self.size, self.seed = pool, name, min(size, len(pool)), seed
         wanted = len(pool) if candidates == "all" else int(candidates or _CANDIDATES_PER_PICK * size)
         self.candidates = self.size if name == "nearest" else min(wanted, len(pool))
@@ -68,11 +71,11 @@ class Search:
         if self.name == "nearest":
             return pool.most_correlated(queries, size), examined
         if self.name == "max_distance":
-            return pruned_designs(pool, queries, size)
+            return pruned_designs(pool, queries, size, self.start)
         if count == len(pool):
             rows = None
         elif self.name == "features":
             rows = self._features.survivors(queries, size, count)
         else:
             rows = pool.most_correlated(queries, count)
-        return greedy_designs(pool, queries, size, rows), examined
+        return greedy_designs(pool, queries, size, self.start, rows), examined
