@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import RQKernel
 from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 
@@ -15,6 +16,8 @@ from .starting_values import Guess, spread
 # How far, as a factor either way, a scale may move from the data's.
 _SCALE_RANGE = 1e-10
 _LOGIT_RANGE = 30.0
+# By here the rational quadratic is the Gaussian, and GPyTorch's formula rounds by alpha times epsilon.
+_LARGEST_ALPHA = 1e5
 
 
 class Coordinate:
@@ -53,7 +56,10 @@ def _coordinate(
 ) -> Coordinate:
     constraint = module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None
     if isinstance(constraint, GreaterThan) and not isinstance(module, ConstantMean):
-        return LogCoordinate(parameter, constraint, guess)
+        scale = LogCoordinate(parameter, constraint, guess)
+        if isinstance(module, RQKernel) and name == "raw_alpha":
+            scale.upper = (_LARGEST_ALPHA / scale.origin).log().clamp_min(0)
+        return scale
     unit: Tensor | float = 1.0
     if isinstance(module, (ConstantMean, LinearMean)) and (constraint is None or not constraint.enforced):
         unit = spread(model.train_targets.double().flatten())
