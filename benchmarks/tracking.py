@@ -152,15 +152,17 @@ def volume(options):
 
 
 def uncertainty(options):
-    table = Table("100 runs", "Points", "Velocity NEES (2 if calibrated)", "Coverage of the 95% band")
-    for shape in SHAPES:
+    table = Table(
+        "100 runs", "Points", "Velocity NEES", "Band's coverage", "NEES, matched", "Coverage, matched"
+    )
+    for shape in options.shapes:
         for count in (20, 200):
-            runs = [scenes.manoeuvre(shape, count, seed) for seed in range(100)]
-            table.row(
-                shape,
-                count,
-                *scenes.calibration(gm.tracking.ContourTracker(NOISE, objects=100), runs, options.device),
-            )
+            runs, cells = [scenes.manoeuvre(shape, count, seed) for seed in range(100)], []
+            # Matched is the scenario's root mean square acceleration along one axis.
+            for acceleration in (None, 0.05):
+                tracker = gm.tracking.ContourTracker(NOISE, objects=100, acceleration=acceleration)
+                cells += scenes.calibration(tracker, runs, options.device)
+            table.row(shape, count, *cells)
 
 
 def lidar(options):
@@ -181,7 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--data", type=Path, help="the folder with the data files")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for accuracy")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options = parser.parse_args()
     print(f"{machine(options.device)}; torch {torch.__version__}")
     if not HAS_PEER:

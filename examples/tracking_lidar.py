@@ -28,8 +28,6 @@ tracker = gm.tracking.ContourTracker(
     symmetry="mirror",
     interior=0.5,
     motion="nose",
-    acceleration=0.5,
-    angular_acceleration=0.2,
 )
 scans, estimates = [points[:, :2] for points in recording.scans], []
 for points, time, dt in zip(scans, recording.times, recording.dt, strict=True):

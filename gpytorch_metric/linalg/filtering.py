@@ -46,7 +46,7 @@ def information_update(
     :return: The new state, and the log-density of the measurements under the old one.
     """
     scale = noise.rsqrt().expand_as(residual).unsqueeze(-1)
-    rows, errors = (design * scale) @ state.root, residual.unsqueeze(-1) * scale
+    rows, errors = (design @ state.root).mul_(scale), residual.unsqueeze(-1) * scale
     count, size = rows.shape[-2:]
     if triangular or count >= size:
         lower = _gram_factor(rows)

@@ -17,7 +17,7 @@ from .scans import as_points
 from .state import Model, State
 
 # Noise rounds corners off and spreads steep edges, by a share of its deviation that no point shrinks.
-_BLUR = 0.3
+_BLUR = 0.4
 
 
 class Estimate:

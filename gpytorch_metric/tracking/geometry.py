@@ -99,12 +99,12 @@ class Planar(Geometry):
         place = (torch.atan2(y, x) - angle) * per_radian
         cell = place.detach().floor()
         index = cell.long() % _CIRCLE_CELLS
-        start, end = torch.embedding(table, index), torch.embedding(table[1:], index)
-        values = torch.lerp(start, end, (place - cell).unsqueeze(-1))
-        turn = (torch.bmm(start, coefficients) - torch.bmm(end, coefficients)) * per_radian
-        return Reading(
-            values, torch.bmm(values, coefficients).squeeze(-1), turn * torch.stack((y, -x), -1), turn
-        )
+        # Reading the radii first saves passes over the much larger table of features.
+        radii = coefficients.squeeze(-1) @ table.mT
+        start, end, share = radii.gather(1, index), radii[:, 1:].gather(1, index), place - cell
+        values = torch.embedding(table, index).lerp_(torch.embedding(table[1:], index), share.unsqueeze(-1))
+        turn = ((start - end) * per_radian).unsqueeze(-1)
+        return Reading(values, torch.lerp(start, end, share), turn * torch.stack((y, -x), -1), turn)
 
     def rotation(self, angle: Tensor, reference: Tensor) -> Tensor:
         return torch.cat(self.nose(angle, reference), -1)

@@ -18,13 +18,7 @@ STARTS = (
 )
 TYPICAL_CAR = (4.2, 1.8, 1.6)
 NOISE = 0.01
-VEHICLE = {
-    "symmetry": "mirror",
-    "interior": 0.5,
-    "motion": "nose",
-    "acceleration": 0.5,
-    "angular_acceleration": 0.2,
-}
+VEHICLE = {"symmetry": "mirror", "interior": 0.5, "motion": "nose"}
 
 
 def mean_iou(folder, name, dim, start, device="cpu", **changes):
