@@ -50,7 +50,8 @@ def information_update(
     count, size = rows.shape[-2:]
     if triangular or count >= size:
         lower = _gram_factor(rows)
-        root = torch.linalg.solve_triangular(lower.mT, state.root, upper=True, left=False)
+        # With threads, a batch of small solves from the right is ten times slower than from the left.
+        root = torch.linalg.solve_triangular(lower, state.root.mT, upper=False).mT
         projected = torch.linalg.solve_triangular(lower, rows.mT @ errors, upper=False)
         step, misfit = root @ projected, errors.square().sum(-2) - projected.square().sum(-2)
     else:
