@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
-from numbers import Real
+from numbers import Integral, Real
 
 import numpy as np
 import torch
@@ -40,6 +40,11 @@ class Profile(ABC):
     def requires(self) -> Validity | None:
         """The lowest class of metric on which every lengthscale is valid; ``None`` if there is none."""
         return None
+
+    @property
+    def is_builtin(self) -> bool:
+        """False for a subclass, which may compute anything."""
+        return type(self).__module__ == __name__
 
     @abstractmethod
     def __call__(self, r: Tensor) -> Tensor:
@@ -81,6 +86,11 @@ def _require_positive(profile: Profile, name: str, largest: float = math.inf) ->
     if not isinstance(value, Real) or not 0 < float(value) <= largest:
         limit = "" if largest == math.inf else f" and at most {largest:g}"
         raise ValueError(f"{type(profile).__name__} needs a number above 0{limit} as {name}, not {value!r}.")
+
+
+def _require_dimension(profile: CompactProfile) -> None:
+    if not (isinstance(profile.max_dimension, Integral) and profile.max_dimension > 0):
+        raise ValueError(f"{profile!r} needs a whole number above 0 as max_dimension.")
 
 
 def _decay(z: Tensor, rate: float = 1.0) -> Tensor:
@@ -204,7 +214,7 @@ class RationalQuadratic(Profile):
         return _decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
-        return np.sqrt(rng.standard_gamma(self.alpha, len(tails)) / self.alpha) * normal_lengths(tails, dim)
+        return laws.rational_lengths(self.alpha, tails, dim, rng)
 
 
 @dataclass(frozen=True)
@@ -214,7 +224,7 @@ class Askey(CompactProfile):
     max_dimension: int = 3
 
     def __post_init__(self) -> None:
-        _require_positive(self, "max_dimension")
+        _require_dimension(self)
 
     def __call__(self, r: Tensor) -> Tensor:
         return torch.relu(1 - r) ** (self.max_dimension // 2 + 1)
@@ -241,7 +251,7 @@ class Wendland(CompactProfile):
     max_dimension: int = 3
 
     def __post_init__(self) -> None:
-        _require_positive(self, "max_dimension")
+        _require_dimension(self)
         if self.smoothness not in (2, 4):
             raise ValueError(
                 f"Wendland takes smoothness 2 or 4, not {self.smoothness!r}. For 0, use Askey()."

@@ -12,7 +12,7 @@ from ..inputs import as_floats, require_finite
 from . import rules
 from .metric import MetricKernel
 from .point_search import moved_trials
-from .theorems import guarantees, parts_with_columns
+from .theorems import guarantees, parts_with_columns, rests_on_a_declaration
 from .witnesses import Subject, Trial
 
 Lengthscale = float | tuple[float, ...] | None
@@ -81,12 +81,6 @@ def _alternatives(kernel: Kernel) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*found, general]))
 
 
-def _rests_on_a_declaration(kernel: Kernel) -> bool:
-    """Whether a theorem's premise is the word of the user's own space or profile."""
-    parts = (part for part, _ in parts_with_columns(kernel) if isinstance(part, MetricKernel))
-    return any(part.covariance(torch.float64).opaque for part in parts)
-
-
 def _some(points: Tensor, count: int, subject: Subject) -> Tensor:
     chosen = torch.randperm(len(points), generator=subject.generator, device="cpu")[:count]
     return points[chosen.sort().values.to(points.device)]
@@ -136,7 +130,7 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
         raise TypeError(f"Expected a kernel such as MetricKernel(space, profile), but got {kernel!r}.")
     theorems = guarantees(kernel)
     proof = "; ".join(dict.fromkeys(theorems or ()))
-    if theorems and not _rests_on_a_declaration(kernel):
+    if theorems and not rests_on_a_declaration(kernel):
         return DefinitenessReport("guaranteed", proof)
 
     subject = Subject(kernel)
@@ -148,9 +142,7 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
         for values in (failures, set(map(_values, trials)) - failures)
     )
     if theorems and not refuting:
-        return DefinitenessReport(
-            "guaranteed", f"{proof}. That rests on the class that you declared", passed=passed
-        )
+        return DefinitenessReport("guaranteed", f"{proof}. That rests on what you declared", passed=passed)
     if not refuting:
         outcome = "the search found no witness" if trials else "there are no points to test, so pass some"
         reason = f"no theorem covers this kernel, and {outcome}"
@@ -167,7 +159,7 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
         ("" if lengthscale is None else f"at lengthscale {_text(lengthscale)}, ")
         + f"the Gram matrix of {len(witness.points)} points {fault}, where rounding explains "
         + f"{witness.rounding:.0e}"
-        + (". The class that the space or the profile declares is wrong" if theorems else "")
+        + (". What the space, the profile or the symmetry declares is wrong" if theorems else "")
     )
     return DefinitenessReport(
         "refuted",

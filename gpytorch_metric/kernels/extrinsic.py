@@ -27,6 +27,10 @@ class Embedding(Space, nn.Module):
         self.function, self.domain, self.dim = function, domain, dim
 
     @property
+    def is_proven(self) -> bool:
+        return True
+
+    @property
     def compact_support(self) -> CompactSupport | None:
         return None if self.dim is None else Euclidean(self.dim).compact_support
 

@@ -28,7 +28,7 @@ class MetricCovariance(Covariance):
         self.parameters = [self.inverse_lengthscale]
         self.definition = (type(space), type(profile))
         self.batch_shape = lengthscale.shape[:-2]
-        self.opaque = not isinstance(space, BuiltinSpace) or type(profile).__module__ != Profile.__module__
+        self.opaque = not isinstance(space, BuiltinSpace) or not profile.is_builtin
         if not self.opaque:
             self.definition = (space, profile)
         self.space, self.profile = self._fixed(space), self._fixed(profile)

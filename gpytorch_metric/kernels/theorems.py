@@ -7,7 +7,9 @@ from torch import nn
 
 from ..inference.binding import active_columns
 from .base import CovarianceKernel
+from .extrinsic import ExtrinsicKernel
 from .invariant import InvariantKernel
+from .metric import MetricKernel
 
 _CLOSED_UNDER = (kernels.ScaleKernel, kernels.AdditiveKernel, kernels.ProductKernel, InvariantKernel)
 _VALID_ON_COORDINATES = (
@@ -63,10 +65,30 @@ def _can_turn_negative(kernel: kernels.Kernel) -> bool:
     return any(not part.enforced or (part.lower_bound < 0).any() for part in constraints)
 
 
+def _breaks_a_premise(kernel: kernels.Kernel) -> bool:
+    if isinstance(kernel, kernels.PolynomialKernel):
+        return not (kernel.power >= 0 and kernel.power % 1 == 0)
+    if isinstance(kernel, InvariantKernel) and kernel.isometric:
+        # Training moves the lengthscales apart, and then few symmetries keep the kernel's values.
+        parts = (part for part, _ in parts_with_columns(kernel) if part.has_lengthscale)
+        return any(part.lengthscale.shape[-1] > 1 for part in parts)
+    return False
+
+
+def rests_on_a_declaration(kernel: kernels.Kernel) -> bool:
+    """Whether a theorem's premise is the user's word about a space, a profile or a symmetry."""
+    return any(
+        not (part.space.is_proven and part.profile.is_builtin)
+        if isinstance(part, (MetricKernel, ExtrinsicKernel))
+        else isinstance(part, InvariantKernel) and part.isometric
+        for part, _ in parts_with_columns(kernel)
+    )
+
+
 def guarantees(kernel: kernels.Kernel) -> list[str] | None:
     """The theorem for each basic kernel within ``kernel``, or ``None`` unless theorems cover the whole."""
     kind = type(kernel)
-    if _is_altered(kernel):
+    if _is_altered(kernel) or _breaks_a_premise(kernel):
         return None
     if kind in _CLOSED_UNDER:
         found = [guarantees(child) for child in child_kernels(kernel)]

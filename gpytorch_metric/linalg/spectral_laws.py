@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .sampling import normal_lengths, stratified
+from .sampling import normal_lengths, split_tails, stratified
 
 # The transform's terms grow with the dimension, and cancel.
 LARGEST_TRANSFORM_DIMENSION = 8
@@ -27,6 +27,14 @@ def matern_lengths(nu: float, tails: np.ndarray, dim: int) -> np.ndarray:
     if nu >= _GAUSSIAN_NU:
         return normal_lengths(tails, dim)
     return np.sqrt(dim / fdtri(2 * nu, dim, tails).clip(_HIGHEST**-2))
+
+
+def rational_lengths(alpha: float, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+    """Those of the rational quadratic: normal, with a gamma variance of mean one."""
+    from scipy.special import gammainccinv
+
+    wide, long = split_tails(tails, rng)
+    return np.sqrt(gammainccinv(alpha, wide) / alpha) * normal_lengths(long, dim)
 
 
 def stable_lengths(power: float, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:

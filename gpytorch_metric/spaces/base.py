@@ -25,6 +25,11 @@ class Space(ABC):
     validity: Validity = Validity.UNKNOWN
 
     @property
+    def is_proven(self) -> bool:
+        """Whether this library vouches for ``validity``. A class that the user declares gets tested."""
+        return False
+
+    @property
     def width(self) -> int | None:
         """The number ``D`` of coordinates in a point, if it is fixed."""
         return None
@@ -109,6 +114,10 @@ class Space(ABC):
 
 class BuiltinSpace(Space):
     """A space of this library: immutable, and with its metric written on prepared points."""
+
+    @property
+    def is_proven(self) -> bool:
+        return True
 
     @abstractmethod
     def prepare(self, x: Tensor) -> Tensor: ...

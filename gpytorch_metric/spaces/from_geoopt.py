@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any
 
 import geoopt
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,11 @@ from ..validity import Validity
 from . import geoopt_factors as kinds
 from .base import Space
 from .geoopt_factors import Factor
+from .hyperbolic import Hyperbolic
 from .pairing import ALL_PAIRS, MATCHING, PairedSpace, Pairing
+from .spectra.base import Features, Matern, MaternWeights, Spectrum
+from .spectra.radial import RadialSpectrum
+from .sphere import Sphere
 from .to_geoopt import FlatManifold
 
 Shape = tuple[int, ...] | None
@@ -164,6 +169,19 @@ class GeooptSpace(PairedSpace):
             4 * len(widths) if needing_gradients((x, y)) else 1,
         )
 
+    def spectrum(self) -> Spectrum:
+        """The heat kernels of a sphere or a hyperbolic space, for ``IntrinsicMaternKernel``."""
+        factor, *others = self.factors
+        if others or self.is_chordal or not isinstance(factor.space(kinds.ANY_WIDTH), (Sphere, Hyperbolic)):
+            raise NotImplementedError("of geoopt's manifolds, only spheres and hyperbolic spaces have one")
+        if self.width is None:
+            raise NotImplementedError(
+                "it does not know its dimension. Give the number of coordinates of a point, as in "
+                "IntrinsicMaternKernel(as_space(manifold, shape=3))"
+            )
+        ours: Any = factor.space(self.width)
+        return ConvertedSpectrum(self, replace(ours, radius=factor.unit).spectrum())
+
     def random(self, n: int, **options: Any) -> Tensor:
         if self.width is None:
             raise NotImplementedError(
@@ -176,6 +194,26 @@ class GeooptSpace(PairedSpace):
 
     def __repr__(self) -> str:
         return self.name + ".chordal" * self.is_chordal
+
+
+@dataclass(frozen=True)
+class ConvertedSpectrum(Spectrum):
+    """The spectrum of one of our spaces, on geoopt's coordinates."""
+
+    space: GeooptSpace
+    ours: Spectrum
+
+    smallest_nu = RadialSpectrum.smallest_nu
+
+    def prepare(self, x: Tensor) -> Tensor:
+        self.space.check_points(x)
+        return self.ours.prepare(self.space.factors[0].to_ours(x))
+
+    def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        return self.ours.matern(weights, dtype)
+
+    def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
+        return self.ours.features(weights, count, rng)
 
 
 class ManifoldModule(Space, nn.Module):
@@ -202,12 +240,21 @@ class LearnedGeooptSpace(ManifoldModule):
         return GeooptSpace(tuple(factors), self.name, self.is_chordal)
 
     @property
+    def is_proven(self) -> bool:
+        return True
+
+    @property
     def width(self) -> int | None:
         return self._current().width
 
     @property
     def chordal(self) -> Space:
         return LearnedGeooptSpace(self.manifold, self.shape, self.name, is_chordal=True)
+
+    def spectrum(self) -> Spectrum:
+        raise NotImplementedError(
+            "its curvature or scale is learned. Build the manifold with learnable=False"
+        )
 
     def _measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         space = self._current()

@@ -22,7 +22,7 @@ from .spd import SPD, LogEuclideanSPD
 from .sphere import Sphere
 
 # Distances between prepared points are found alike at every size, and this width suits every factor.
-_ANY_WIDTH = 4
+ANY_WIDTH = 4
 
 
 class CurvatureError(ValueError, NanError):
@@ -45,7 +45,7 @@ class Factor(ABC):
 
     @property
     def validity(self) -> Validity:
-        return self.space(self.width or _ANY_WIDTH).validity
+        return self.space(self.width or ANY_WIDTH).validity
 
     @property
     def unit(self) -> Any:
@@ -74,7 +74,7 @@ class Factor(ABC):
         return (space.chordal if chordal else space).prepare(self.to_ours(x))
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor:
-        space = self.space(_ANY_WIDTH)
+        space = self.space(ANY_WIDTH)
         return pairing.distance(space.chordal if chordal else space, x, y) * self.unit
 
 

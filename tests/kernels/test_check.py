@@ -127,6 +127,36 @@ def test_an_altered_stock_kernel_loses_its_theorem():
     assert gm.check_positive_definite(negative, torch.randn(5, 2)).status == "refuted"
 
 
+class Boxy(gm.Gaussian):
+    def __call__(self, r):
+        return torch.exp(-(r**8))
+
+
+def test_no_guarantee_rests_on_an_untested_word():
+    points = torch.rand(40, 2, dtype=torch.float64)
+    squares = gm.MetricSpace.from_objects(range(20), lambda a, b: (a - b) ** 2, gm.Validity.HILBERTIAN)
+    for kernel, given in (
+        (gm.ExtrinsicKernel(torch.sin, Boxy()), points),
+        (gm.MetricKernel(squares, gm.Gaussian()), None),
+        (gm.MetricKernel(gm.MMD(1, 3, 1.0, Boxy()), gm.Gaussian()), None),
+        (gpytorch.kernels.PolynomialKernel(power=-1), points),
+        (gpytorch.kernels.PolynomialKernel(power=torch.tensor(0.5)), points),
+    ):
+        assert gm.check_positive_definite(kernel, given).status == "refuted", kernel
+    assert "declared" not in str(
+        gm.check_positive_definite(gm.MetricKernel(gm.SquareRoot(gm.Sphere(2)), gm.Gaussian()))
+    )
+
+
+def test_an_isometry_is_guaranteed_only_where_training_keeps_it():
+    def swapped(**options):
+        base = gm.MetricKernel(gm.Euclidean(2), gm.Gaussian(), **options)
+        return gm.check_positive_definite(gm.InvariantKernel(base, [[0, 1], [1, 0]], isometric=True))
+
+    assert swapped().status == "guaranteed" and "declared" in swapped().reason
+    assert swapped(ard_num_dims=2).status == "unknown"
+
+
 def test_a_declared_class_is_tested():
     points = torch.randn(60, 2)
     wrong = gm.check_positive_definite(

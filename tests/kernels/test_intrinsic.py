@@ -25,6 +25,7 @@ SPACES = [
     gm.Circle(24.0),
     SPHERE,
     gm.Torus(2, (3.0, 20.0)),
+    gm.Torus(2, (5.0, 4.0)),
     gm.ProjectiveSpace(2),
     gm.SpecialOrthogonal(3),
     gm.Hyperbolic(2),
@@ -106,13 +107,51 @@ def test_rotations_against_their_characters(device):
     assert_accurate(space, points, lambda scale, nu: sphere_series(3)(scale / 2, nu, stride=2)[:17], device)
 
 
-@pytest.mark.parametrize("periods", [(2 * math.pi, 2 * math.pi), (4.0, 100.0), (15.0, 20.0, 25.0)])
+@pytest.mark.parametrize(
+    "periods", [(5.0,), (2 * math.pi, 2 * math.pi), (24.0, 7.0), (4.0, 100.0), (15.0, 20.0, 25.0)]
+)
 def test_tori(periods, device):
     gaps = np.random.default_rng(0).random((10, len(periods))) * np.geomspace(1e-4, 1, 10)[:, None] * periods
     gaps[0], gaps[1] = 0, np.array(periods) / 2
     assert_accurate(
         gm.Torus(len(periods), periods), gaps, lambda *both: series.torus(gaps, periods, *both), device
     )
+
+
+@pytest.mark.parametrize("periods", [(6.0, 6.0), (6.0, 6.5), (9.0, 6.0), (6.0, 24.0)])
+def test_tori_of_two_similar_periods_are_accurate_between_their_fitted_points(periods):
+    gaps = np.random.default_rng(0).random((300, 2)) * periods
+    gaps[0], gaps[1], gaps[2] = 0, (periods[0] / 2, 0), (0, periods[1] / 2)
+
+    def oracle(lengthscale, nu):
+        return series.torus(gaps, periods, lengthscale, nu)
+
+    assert_accurate(gm.Torus(2, periods), gaps, oracle, "cpu", np.geomspace(0.3, 1.5, 15), (math.inf,))
+
+
+def test_geoopt_manifolds_of_known_dimension(device):
+    import geoopt
+
+    ball, sphere = geoopt.PoincareBall(c=0.25).double(), geoopt.Scaled(geoopt.Sphere(), 2.0)
+    for manifold, width in ((ball, 3), (geoopt.Lorentz(4.0).double(), 4), (sphere, 4)):
+        space = gm.as_space(manifold, shape=width)
+        x = space.random(6, dtype=torch.float64)
+        angles = manifold.dist(x[:1], x[1:]).numpy() / 2
+        if manifold is sphere:
+            expected = series.SphereSeries(3, angles, 3000)(0.75, 2.5)
+        else:
+            expected = series.hyperbolic_3(angles, 0.75, 2.5)
+        kernel, x = pickle.loads(pickle.dumps(intrinsic(space, 2.5, 1.5))).to(device), x.to(device)
+        np.testing.assert_allclose(kernel(x[:1], x[1:]).to_dense().detach().cpu()[0], expected, atol=1e-7)
+        model = gm.MetricGP(x, x[:, 1], kernel, noise=1e-8).eval()
+        torch.testing.assert_close(model.sample_paths(1)(x)[0], x[:, 1], atol=1e-3, rtol=0)
+    for manifold, message in (
+        (ball, r"as_space\(manifold, shape="),
+        (geoopt.PoincareBall(learnable=True), "learnable=False"),
+        (geoopt.Stiefel(), "only spheres and hyperbolic"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            gm.IntrinsicMaternKernel(manifold)
 
 
 @pytest.mark.parametrize(("dimension", "oracle"), [(2, series.hyperbolic_2), (3, series.hyperbolic_3)])

@@ -27,7 +27,9 @@ SPACES = [
     gm.Sphere(4),
     gm.ProjectiveSpace(2),
     gm.SpecialOrthogonal(3),
+    gm.Torus(1, 3.0),
     gm.Torus(2, (3.0, 12.0)),
+    gm.Torus(3),
     gm.Hyperbolic(2),
     gm.Hyperbolic(3, radius=0.8),
     gm.HammingGraph(3, 3),
@@ -69,6 +71,48 @@ def test_features_resolve_short_rough_kernels(space):
     kernel = gm.IntrinsicMaternKernel(space, 0.5)
     kernel.lengthscale = 0.01
     assert largest_error(kernel, x, 400_000) < (0.1 if space is SPHERE else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "lengthscale", "tolerance"),
+    [
+        (gm.IntrinsicMaternKernel(SPHERE, 1.5), 0.85, 0.05),
+        (gm.IntrinsicMaternKernel(SPHERE, math.inf), 0.7, 0.15),
+        (gm.IntrinsicMaternKernel(gm.SpecialOrthogonal(3), 1.5), 7, 0.15),
+        (gm.IntrinsicMaternKernel(gm.Torus(2), 2.5), 3, 0.15),
+        (gm.IntrinsicMaternKernel(gm.Hyperbolic(2), 1.5), 2, 0.05),
+        (gm.IntrinsicMaternKernel(gm.Hypercube(20), 2.5), 8, 0.15),
+        (gm.ChordalKernel(SPHERE, gm.Matern(2.5)), 2, 0.05),
+        (gm.ChordalKernel(SPHERE, gm.Gaussian()), 0.7, 0.05),
+        (gm.ChordalKernel(SPHERE, gm.Wendland(4)), 5, 0.05),
+        (gm.ChordalKernel(SPHERE, gm.RationalQuadratic(1.0)), 1, 0.15),
+        (gm.ChordalKernel(SPHERE, gm.PoweredExponential(1.8)), 5, 0.15),
+    ],
+    ids=lambda value: getattr(value, "extra_repr", lambda: None)(),
+)
+def test_features_hold_the_variance_that_data_leave(kernel, lengthscale, tolerance):
+    kernel.double().requires_grad_(False).lengthscale = lengthscale
+    covariance = kernel.covariance(torch.float64)
+    points = covariance.prepare(kernel.space.random(200, dtype=torch.float64))
+    gram = covariance.between(points, points)
+    gains = torch.linalg.solve(gram[:150, :150] + 1e-6 * torch.eye(150), gram[:150, 150:])
+    misfits = torch.cat((-gains.T, torch.eye(50)), 1)
+    exact = (misfits @ gram * misfits).sum(1)
+    drawn = [
+        (misfits @ covariance.random_features(4096, None, points)(points)).square().sum(1) for _ in "1234"
+    ]
+    assert (torch.stack(drawn) / exact - 1).square().mean().sqrt() < tolerance
+
+
+def test_a_profile_of_ones_own_gives_its_frequencies():
+    class Wide(gm.Gaussian):
+        def __call__(self, r):
+            return super().__call__(r / 2)
+
+        def frequencies(self, count, dim, rng):
+            return super().frequencies(count, dim, rng) / 2
+
+    assert_converges(gm.ChordalKernel(SPHERE, Wide()), SPHERE, "cpu")
 
 
 def test_graph_features_are_exact(device):

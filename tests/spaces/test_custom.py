@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -130,3 +132,14 @@ def test_the_gaussian_of_the_root_is_the_exponential(dtype):
 )
 def test_examples(name, printed, tmp_path):
     assert printed in run_python(ROOT / "examples" / name, cwd=tmp_path)
+
+
+def gap_of_sums(a, b):
+    return abs(float(sum(a) - sum(b)))
+
+
+@pytest.mark.parametrize("make", [list, set, dict.fromkeys, np.array, torch.tensor])
+def test_arrays_and_containers_are_found_by_value(make):
+    space = gm.MetricSpace.from_objects([make([1, 2]), make([1, 5]), make([4, 5])], gap_of_sums)
+    for twin in (space, pickle.loads(pickle.dumps(space))):
+        assert twin.indices([make([4, 5]), make([1, 2])]).tolist() == [[2], [0]]

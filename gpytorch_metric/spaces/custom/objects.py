@@ -54,6 +54,10 @@ class ObjectSpace(IndexedSpace):
         return Validity(self.declared or 0) if self.matrix is None else self.matrix.validity
 
     @property
+    def is_proven(self) -> bool:
+        return self.declared is None
+
+    @property
     def chordal(self) -> Space:
         return hilbertian_form(self)
 
@@ -61,15 +65,15 @@ class ObjectSpace(IndexedSpace):
         """The points ``(n, 1)`` of ``objects``. New ones join the space, if its validity was declared."""
         found = []
         for row, item in enumerate([objects] if isinstance(objects, str) else objects):
-            if _key(item) not in self._places:
+            if (key := _key(item)) not in self._places:
                 if self.matrix is not None:
                     raise ValueError(
                         f"Row {row} of the objects, {item!r}, is not among those whose distances were "
                         "classified. List it in from_objects, or declare validity= to add objects later."
                     )
-                self._places[_key(item)] = self.size
+                self._places[key] = self.size
                 self.objects.append(item)
-            found.append(self._places[_key(item)])
+            found.append(self._places[key])
         return torch.tensor(found, dtype=torch.float64).reshape(-1, 1)
 
     @cached_property
@@ -110,7 +114,15 @@ class ObjectSpace(IndexedSpace):
 
 
 def _key(item: Any) -> Any:
-    """Objects are found by value if they can be hashed, and otherwise by identity."""
+    """Arrays, containers and all that can be hashed are found by value, and other objects by identity."""
+    if isinstance(item, (Tensor, np.ndarray)):
+        return _key(item.tolist())
+    if isinstance(item, (list, tuple)):
+        return tuple(map(_key, item))
+    if isinstance(item, dict):
+        return dict, frozenset((name, _key(value)) for name, value in item.items())
+    if isinstance(item, set):
+        return frozenset(item)
     try:
         hash(item)
     except TypeError:

@@ -28,6 +28,10 @@ class SquareRoot(Space, nn.Module):
             )
 
     @property
+    def is_proven(self) -> bool:
+        return self.space.is_proven
+
+    @property
     def width(self) -> int | None:
         return self.space.width
 

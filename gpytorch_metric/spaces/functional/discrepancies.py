@@ -105,6 +105,10 @@ class MMD(Discrepancy):
                 f"MMD needs a profile valid on R^{self.dim}, such as Matern(1.5), not {self.profile!r}."
             )
 
+    @property
+    def is_proven(self) -> bool:
+        return self.profile is None or getattr(self.profile, "is_builtin", False)
+
     def _variogram(self, r: Tensor) -> Tensor:
         r = r / self.bandwidth
         return -torch.expm1(r * r / -2) if self.profile is None else 1 - self.profile(r)

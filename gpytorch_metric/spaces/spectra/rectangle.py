@@ -91,7 +91,7 @@ class RectangleSpectrum(TorusSpectrum):
     """A prepared point holds its two angles, then the cosine and the sine of each mode."""
 
     @cached_property
-    def geometry(self) -> Rectangle:  # type: ignore[override]
+    def geometry(self) -> Rectangle:
         return Rectangle(super().geometry.radii)
 
     def prepare(self, x: Tensor) -> Tensor:
