@@ -16,9 +16,11 @@ LENGTHSCALE, OUTPUTSCALE, NOISE = 0.5, 1.0, 0.01
 SPHERE = gm.Sphere(2)
 
 
-def arguments(description, sizes=None, data=False, parts=None):
+def arguments(description, sizes=None, data=False, parts=None, device="cpu", scale=False):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--device", default=device, type=torch.device)
+    if scale:
+        parser.add_argument("--scale", type=float, default=1.0, help="a factor on every size")
     if sizes:
         parser.add_argument("--sizes", type=int, nargs="+", default=sizes)
     if parts:
@@ -26,6 +28,8 @@ def arguments(description, sizes=None, data=False, parts=None):
     if data:
         parser.add_argument("--data", type=Path, required=True, help="the folder with the data files")
     options = parser.parse_args()
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device; pass --device cpu")
     print(f"{machine(options.device)}; torch {torch.__version__}, GPyTorch {gpytorch.__version__}\n")
     return options
 

@@ -52,6 +52,15 @@ def stock_settings(cholesky, fast_variances):
         yield
 
 
+def fastest_stock(old, new, test, device):
+    """The time and the result of the best of stock's four settings, exact or not."""
+    runs = []
+    for setting in itertools.product((True, False), repeat=2):
+        with stock_settings(*setting):
+            runs.append(fantasy(h.build(h.StockGP, *old, h.stock_kernel()).eval(), *new, test, device))
+    return min(runs, key=lambda run: run[0])
+
+
 @torch.no_grad()
 def main():
     options = h.arguments(__doc__, sizes=[200, 1000, 2000, 4000])
@@ -71,11 +80,7 @@ def main():
         old, new, test = (x[:n], y[:n]), (x[n : n + 1], y[n : n + 1]), x[-1:]
         expected = h.dense_posterior(x[: n + 1], y[: n + 1], test)
 
-        stock = []
-        for setting in itertools.product((True, False), repeat=2):
-            with stock_settings(*setting):
-                stock.append(fantasy(h.build(h.StockGP, *old, h.stock_kernel()).eval(), *new, test, device))
-        stock_ms, stock_result = min(stock, key=lambda run: run[0])
+        stock_ms, stock_result = fastest_stock(old, new, test, device)
 
         times, errors = [], []
         for kind in (gm.MetricGP, h.SubclassGP, h.StockGP):
