@@ -204,7 +204,7 @@ class RationalQuadratic(Profile):
     alpha: float = 1.0
 
     def __post_init__(self) -> None:
-        _require_positive(self, "alpha", largest=1e300)
+        _require_positive(self, "alpha", largest=1e20)
 
     @property
     def requires(self) -> Validity:

@@ -15,8 +15,14 @@ from ..inference.gpytorch_internals import restore_active_dims
 from ..inference.strategy import prediction_strategy
 from ..inputs import as_floats
 from ..linalg.batches import broadcast
+from ..linalg.precision import safe_dtype
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
+
+
+def _are_same_points(x: Tensor, y: Tensor) -> bool:
+    """GPyTorch cuts its rows and columns from one tensor separately, so equal sides are rarely one object."""
+    return x is y or (not (x.requires_grad or y.requires_grad) and x.dtype == y.dtype and x.is_set_to(y))
 
 
 class CovarianceKernel(gpytorch.kernels.Kernel):
@@ -66,10 +72,10 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
                 )
             dtype = torch.promote_types(x1.dtype, x2.dtype)
             dtype = dtype if dtype.is_floating_point else self._any_parameter().dtype
-            working = self.working_dtype or dtype
+            working = self.working_dtype or safe_dtype(dtype, x1.device)
             covariance = self.covariance(working)
             x = covariance.prepare(x1.to(working))
-            y = x if x2 is x1 else covariance.prepare(x2.to(working))
+            y = x if _are_same_points(x1, x2) else covariance.prepare(x2.to(working))
             return (covariance.along(x, y) if diag else covariance.matrix(x, y)).to(dtype)
         except BaseException:
             restore_active_dims()

@@ -13,6 +13,7 @@ _PRODUCT_WIDTH, _PRODUCT_SIDE, _PRODUCT_WORK = 32, 4, 2**19
 _LEAST_REMAINDER = 2**-7
 # Past this share, recomputing pairs one by one is slower than recomputing all.
 _MOST_CLOSE_PAIRS = 0.1
+_NARROW_WIDTH = 16
 
 
 class PairwiseDistance(torch.autograd.Function):
@@ -43,6 +44,14 @@ def _from_differences(x: Tensor, y: Tensor) -> Tensor:
     return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
 
 
+def _by_coordinate(x: Tensor, y: Tensor) -> Tensor:
+    steps = (first - second.mT for first, second in zip(x.split(1, -1), y.split(1, -1), strict=True))
+    squares = next(steps).square_()
+    for step in steps:
+        squares.addcmul_(step, step)
+    return squares.sqrt_()
+
+
 def _from_products(x: Tensor, y: Tensor) -> Tensor:
     """Distances from a float64 matrix product, and from differences for the pairs in which that cancels."""
     origin = x.mean(-2, keepdim=True, dtype=torch.float64)
@@ -63,6 +72,9 @@ def _from_products(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _distances(x: Tensor, y: Tensor) -> Tensor:
+    # CUDA's `cdist` gives each pair a whole block of threads, which narrow points leave idle.
+    if 0 < x.shape[-1] <= _NARROW_WIDTH and not x.is_cpu:
+        return _by_coordinate(x, y)
     # Finding the close pairs would make a GPU wait for its host in every tile.
     if x.shape[-1] >= _PRODUCT_WIDTH and x.is_cpu:
         rows, columns = x.shape[-2], y.shape[-2]

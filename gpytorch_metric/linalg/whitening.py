@@ -77,25 +77,22 @@ class Whitener:
 
         :param value: The result, where it is known and only its graph is missing.
         """
-        result = self.factor.solve(columns) if value is None else value
-        sources = needing_gradients(self.matrix.sources)
-        if not sources and not needing_gradients([columns]):
-            return result
-        result = result.expand(broadcast(result.shape, columns.shape))
-        if sources:
-            columns = columns + MatrixChange.apply(
-                self.matrix, lambda: self.factor.solve_transposed(result), result.shape, *sources
-            )
-        return TriangularSolve.apply(self, False, result, columns.expand_as(result))
+        return self._with_graph(self.factor.solve(columns) if value is None else value, columns, False)
 
     def unwhiten(self, columns: Tensor, value: Tensor | None = None) -> Tensor:
         """``L^-T columns``, so that ``unwhiten(whiten(columns))`` solves with the matrix."""
         result = self.factor.solve_transposed(columns) if value is None else value
+        return self._with_graph(result, columns, True)
+
+    def _with_graph(self, result: Tensor, columns: Tensor, transposed: bool) -> Tensor:
         sources = needing_gradients(self.matrix.sources)
         if not sources and not needing_gradients([columns]):
             return result
         result = result.expand(broadcast(result.shape, columns.shape))
         if sources:
-            change = MatrixChange.apply(self.matrix, lambda: result, result.shape, *sources)
-            columns = columns + TriangularSolve.apply(self, False, change.detach(), change)
-        return TriangularSolve.apply(self, True, result, columns.expand_as(result))
+            solved = (lambda: result) if transposed else (lambda: self.factor.solve_transposed(result))
+            change = MatrixChange.apply(self.matrix, solved, result.shape, *sources)
+            if transposed:
+                change = TriangularSolve.apply(self, False, change.detach(), change)
+            columns = columns + change
+        return TriangularSolve.apply(self, transposed, result, columns.expand_as(result))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..inputs import as_matching_floats, require_finite
 from ..linalg.mirrored import mirrored_pairs
+from ..linalg.precision import in_safe_dtype
 from ..linalg.recompute import tiled_pairs
 from ..validity import CompactSupport, Validity
 
@@ -129,18 +130,22 @@ class BuiltinSpace(Space):
         return self.prepared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
 
     def distance(self, x: Any, y: Any) -> Tensor:
-        x, y = as_matching_floats(x=x, y=y)
-        return self.prepared_distance(self.prepare(torch.atleast_1d(x)), self.prepare(torch.atleast_1d(y)))
+        def matching(*sides: Tensor) -> Tensor:
+            return self.prepared_distance(*(self.prepare(torch.atleast_1d(side)) for side in sides))
+
+        return in_safe_dtype(matching, *as_matching_floats(x=x, y=y))
 
     def pairwise(self, x: Any, y: Any) -> Tensor:
-        if x is y:
-            points = self.prepare(self.as_rows(as_matching_floats(x=x)[0]))
-            return mirrored_pairs(self.prepared_pairwise, points)
-        x, y = (self.prepare(self.as_rows(points)) for points in as_matching_floats(x=x, y=y))
-        return tiled_pairs(self.prepared_pairwise, x, y, sources=())
+        def all_pairs(*sides: Tensor) -> Tensor:
+            first, *others = (self.prepare(self.as_rows(side)) for side in sides)
+            if others:
+                return tiled_pairs(self.prepared_pairwise, first, others[0], sources=())
+            return mirrored_pairs(self.prepared_pairwise, first)
+
+        return in_safe_dtype(all_pairs, *as_matching_floats(x=x) if x is y else as_matching_floats(x=x, y=y))
 
     def check_points(self, x: Any) -> None:
-        self.prepare(self.as_rows(as_matching_floats(x=x)[0]))
+        in_safe_dtype(self.prepare, self.as_rows(as_matching_floats(x=x)[0]))
 
     def as_rows(self, x: Tensor) -> Tensor:
         """Read a flat tensor as one number per point where points have one, and as one point elsewhere."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..inputs import as_floats
 from ..linalg.norms import pairwise_l2, rowwise_l2
+from ..linalg.precision import in_safe_dtype
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
@@ -30,7 +31,7 @@ class EmbeddedSpace(BuiltinSpace):
         return CompactSupport(self.embedding_width, math.inf)
 
     def embed(self, x: Any) -> Tensor:
-        return self.prepare(self.as_rows(as_floats(x, "the points")))
+        return in_safe_dtype(self.prepare, self.as_rows(as_floats(x, "the points")))
 
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         return rowwise_l2(x, y)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpytorch_metric.linalg.mirrored import mirrored_pairs
-from gpytorch_metric.linalg.norms import pairwise_l2
+from gpytorch_metric.linalg.norms import _by_coordinate, pairwise_l2
 
 from ..devices import run_custom_backwards, strict_devices
 
@@ -41,3 +41,10 @@ def test_mirrored_tiles_match_the_whole(in_points, device):
         first = torch.autograd.grad(matrix, sources, weights, create_graph=True)
         results.append((matrix, first, torch.autograd.grad(first[0].sum(), sources)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("width", [1, 3, 16])
+def test_the_route_for_narrow_points_on_a_gpu_is_exact(width, device, dtype):
+    x, y = (torch.randn(*shape, width, dtype=dtype, device=device) for shape in ((2, 1, 7), (3, 5)))
+    torch.testing.assert_close(_by_coordinate(x, y), (x.unsqueeze(-2) - y.unsqueeze(-3)).norm(dim=-1))
+    assert not _by_coordinate(x, x).diagonal(dim1=-2, dim2=-1).any()

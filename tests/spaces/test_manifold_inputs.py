@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 import torch
-from scipy.spatial.transform import RigidTransform, Rotation
+from scipy.spatial.transform import Rotation
 
 import gpytorch_metric as gm
 
@@ -35,7 +35,8 @@ def test_rotation_converters_match_scipy(scalar_first):
 @pytest.mark.parametrize("scalar_first", [True, False])
 def test_pose_converters_match_scipy(scalar_first):
     positions = np.random.default_rng(0).normal(size=(len(ROTATIONS), 3)) * 100
-    motions = RigidTransform.from_components(positions, ROTATIONS)
+    transforms = pytest.importorskip("scipy", "1.16").spatial.transform
+    motions = transforms.RigidTransform.from_components(positions, ROTATIONS)
     x = SE3.from_pose(positions, ROTATIONS.as_matrix())
     close(SE3.from_pose(positions, SO3.from_rotvec(ROTATIONS.as_rotvec())), x)
     close(SE3.from_matrix(motions.as_matrix()), x)
