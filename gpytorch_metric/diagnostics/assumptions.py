@@ -16,6 +16,7 @@ from ..inference.noise import training_noise
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import child_kernels, guarantees
+from ..kernels.witnesses import Subject
 from ..models import ExactGP, RecursiveGP
 from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
@@ -25,8 +26,8 @@ from ..spaces.base import BuiltinSpace
 from ..spaces.discrete.indexed import IndexedSpace
 from ..spaces.functional.samples import SampleSpace
 from .covering import fill_distance
-from .process import Process, as_points, device_of, point_set, space_of, values_on
-from .rkhs import rkhs_norm
+from .process import Process, as_points, device_of, observed_points, point_set, space_of
+from .rkhs import centred_values, rkhs_norm
 
 Status = Literal["holds", "fails", "cannot be checked"]
 HOLDS: Status = "holds"
@@ -109,16 +110,20 @@ def _leaves(kernel: Kernel) -> list[Kernel]:
     return [leaf for child in children for leaf in _leaves(child)] or [kernel]
 
 
+def _underlying(space: Space) -> Space:
+    """The space whose points these are, under whichever metric."""
+    while isinstance(space, SquareRoot):
+        space = space.space
+    return point_set(space)
+
+
 def _kind(leaf: Kernel) -> str:
     """Whether a basic kernel's space is ``finite``, ``finite-dimensional``, ``discretised`` or unknown."""
     if not isinstance(leaf, SpaceKernel):
         return (
             "finite-dimensional" if guarantees(leaf) and not isinstance(leaf, InvariantKernel) else "unknown"
         )
-    space = leaf.space
-    while isinstance(space, SquareRoot):
-        space = space.space
-    space = point_set(space)
+    space = _underlying(leaf.space)
     if isinstance(space, (IndexedSpace, HammingGraph)):
         return "finite"
     if isinstance(space, (Functions, SampleSpace, SlicedWasserstein)):
@@ -176,8 +181,12 @@ def _of_geometry(kernel: Kernel | None) -> dict[str, Assumption]:
     }
 
 
-def _of_inference(model: Any) -> Assumption:
+def _of_inference(model: Any, every_point: Tensor | None) -> Assumption:
     if isinstance(model, RecursiveGP):
+        if model.forgetting:
+            return Assumption(FAILS, "The model forgets its observations")
+        if every_point is not None and torch.isin(every_point, model.basis).all():
+            return Assumption(HOLDS, "The basis holds every point of the space")
         return Assumption(FAILS, "A fixed basis leaves a variance between its points that no data removes")
     if not isinstance(model, ExactGP):
         return Assumption(OPEN, "The model is no gpytorch_metric.ExactGP, and may approximate the posterior")
@@ -186,12 +195,25 @@ def _of_inference(model: Any) -> Assumption:
     return Assumption(HOLDS, "The model conditions exactly on all its observations")
 
 
-def _of_definiteness(kernel: Kernel | None, points: Tensor | None) -> Assumption:
+def _of_definiteness(kernel: Kernel | None, sets: list[Tensor], whole: bool) -> Assumption:
+    """:param sets: Sets of points to test. With ``whole``, the last is all points of the space."""
     if kernel is None:
         return Assumption(OPEN, "The model's prior is not its covar_module at the points themselves")
-    report = check_positive_definite(kernel, points)
-    status = {"guaranteed": HOLDS, "refuted": FAILS, "unknown": OPEN}[report.status]
-    return Assumption(status, report.reason[0].upper() + report.reason[1:])
+    report = check_positive_definite(kernel, sets[0] if sets else None)
+    if report.status == "guaranteed":
+        return Assumption(HOLDS, report.reason[0].upper() + report.reason[1:])
+    # That check is of all lengthscales, but the theorems ask only for the present ones.
+    subject, trial = Subject(kernel), None
+    for points in sets if report.points is None else [report.points, *sets]:
+        subject.precision = max(torch.finfo(own.dtype).eps for own in (points, *sets))
+        trial = subject.trial(points[:_EVIDENCE_POINTS].double())
+        if trial is not None and trial.refutes:
+            negative = -trial.eigenvalue > trial.rounding
+            fault = f"has the eigenvalue {trial.eigenvalue:.3g}" if negative else "is not symmetric"
+            return Assumption(FAILS, f"The Gram matrix of {len(trial.points):,} points {fault}")
+    if whole and trial is not None and trial.eigenvalue > trial.rounding:
+        return Assumption(HOLDS, f"The space is finite, and the least eigenvalue is {trial.eigenvalue:.3g}")
+    return Assumption(OPEN, f"No fault was found at the present hyperparameters, but {report.reason}")
 
 
 def _of_noise(model: Any, samples: Tensor | None, points: Tensor | None) -> tuple[Assumption, Assumption]:
@@ -229,21 +251,34 @@ def _of_sampling(
     return Assumption(status, reason)
 
 
+def _of_finite_membership(kernel: Kernel, points: Tensor, function: Any, mean: Any) -> Assumption | None:
+    """The verdict from all points of the space, unless rounding leaves it open."""
+    gram, space = Process(kernel, points).moments.covariance(), space_of(kernel)
+    values, vectors = torch.linalg.eigh(gram)
+    rounding = 16 * len(points) * torch.finfo(values.dtype).eps
+    resolved = values > rounding * values[-1]
+    if resolved.all():
+        return Assumption(HOLDS, "The space is finite and the Gram matrix has full rank: all functions are")
+    if function is None or space is None:
+        return None
+    gap, errors = centred_values(function, mean, points)
+    # An eigenvalue that rounds to zero may be positive, as a smooth kernel's are. Only twins prove a zero.
+    twins = (space.pairwise(points, points) == 0) & (gram == gram.diagonal()) & (gram == gram.diagonal()).mT
+    split = (twins & ((gap.unsqueeze(-1) - gap).abs() > 16 * (errors.unsqueeze(-1) + errors))).nonzero()
+    if len(split):
+        first, second = split[0].tolist()
+        return Assumption(
+            FAILS, f"It differs between points {first} and {second}, which are at distance zero"
+        )
+    if (gap @ vectors[:, ~resolved]).norm() <= rounding * gap.norm() + 16 * errors.norm():
+        return Assumption(HOLDS, "The space is finite and the function lies in the Gram matrix's range")
+    return None
+
+
 def _of_membership(kernel: Kernel, points: Tensor, whole: bool, function: Any, mean: Any) -> Assumption:
     """:param whole: Whether ``points`` are all points of the space."""
-    if whole:
-        values, vectors = torch.linalg.eigh(Process(kernel, points).moments.covariance())
-        resolved = values > 16 * len(points) * torch.finfo(values.dtype).eps * values[-1]
-        if resolved.all():
-            return Assumption(
-                HOLDS, "The space is finite and the Gram matrix has full rank: all functions are"
-            )
-        if function is not None:
-            gap = values_on(function, points, "function").double() - values_on(mean, points, "mean")
-            if (outside := float((gap @ vectors[:, ~resolved]).norm() / gap.norm())) > 1e-4:
-                reason = f"A share of {outside:.2g} of it lies where the Gram matrix is zero, to rounding"
-                return Assumption(FAILS, reason)
-            return Assumption(HOLDS, "The space is finite and the function lies in the Gram matrix's range")
+    if whole and (verdict := _of_finite_membership(kernel, points, function, mean)):
+        return verdict
     if function is None:
         return Assumption(OPEN, "The function is unknown; pass function= for a lower bound on its norm")
     norm = rkhs_norm(kernel, points[:_EVIDENCE_POINTS], function, mean=mean)
@@ -274,8 +309,9 @@ def _prior_parts(model: Any, example: Tensor | None) -> tuple[Kernel | None, Any
 def _evidence_points(model: Any, space: Space | None) -> tuple[Tensor | None, bool]:
     """Points that stand for the space, and whether they are all of it."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
-    if isinstance(space, IndexedSpace) and space.size <= _EVIDENCE_POINTS:
-        return torch.arange(space.size, **options).unsqueeze(-1).to(device_of(model)), True
+    indexed = None if space is None else _underlying(space)
+    if isinstance(indexed, IndexedSpace) and indexed.size <= _EVIDENCE_POINTS:
+        return torch.arange(indexed.size, **options).unsqueeze(-1).to(device_of(model)), True
     if space is not None:
         try:
             drawn = space.random(_EVIDENCE_POINTS // 2, generator=torch.Generator().manual_seed(0), **options)
@@ -303,8 +339,8 @@ def check_assumptions(
         raise ValueError(f"recurrently_dense must be True, False or None, not {recurrently_dense!r}.")
     if function is not None and not callable(function):
         raise TypeError("function must be a function of the points. For values, use rkhs_norm.")
-    inputs = getattr(model, "train_inputs", None)
-    samples = as_points(inputs[0], model, "the model's x") if inputs and inputs[0].numel() else None
+    held = observed_points(model)
+    samples = None if held is None else as_points(held, model, "the model's x")
     given = None if points is None else as_points(points, model)
     kernel, mean = _prior_parts(model, given if samples is None else samples)
     space = space_of(kernel)
@@ -314,7 +350,7 @@ def check_assumptions(
     finite = found["separable space"] is FINITE
 
     positive, continuous_noise = _of_noise(model, samples, evidence)
-    definite = _of_definiteness(kernel, samples if given is None else given)
+    definite = _of_definiteness(kernel, [x for x in (given, samples, own) if x is not None], whole)
     tested = own if whole else samples if evidence is None else evidence
     if kernel is None or tested is None or definite.status == FAILS:
         member = Assumption(OPEN, "That needs a positive definite kernel, and points")
@@ -324,7 +360,7 @@ def check_assumptions(
     plain_mean = type(mean) in (ConstantMean, ZeroMean, FixedMean)
     continuous_mean = Assumption(HOLDS, "It is a constant") if plain_mean else None
     found |= {
-        "exact posterior": _of_inference(model),
+        "exact posterior": _of_inference(model, own if whole else None),
         "positive definite kernel": definite,
         "positive noise": positive,
         "continuous noise": FINITE

@@ -14,7 +14,7 @@ from ..linalg.semidefinite import square_root, without_rounding
 from ..linalg.sizes import chunk_entries, require_memory, spans
 from .covering import DEFAULT_CENTRES, covering_in
 from .process import Process, require_level, require_whole
-from .rkhs import exact_posterior
+from .rkhs import NormGrowth, exact_posterior
 from .traversal import DudleyMetric
 
 #: The ``c`` of equations (21) and (24), for natural logarithms and balls centred in the set.
@@ -207,6 +207,8 @@ def pointwise_bound(
     :param simultaneous: Whether the band is to hold at all points at once, not at each alone.
     """
     require_level(level)
+    if isinstance(norm, NormGrowth):
+        raise TypeError("rkhs_norm bounds the norm from below. Pass a number that bounds it from above.")
     if not 0 <= norm < math.inf:
         raise ValueError(f"norm must be a finite number of at least zero, not {norm!r}.")
     posterior, process = exact_posterior(model), Process(model, points)

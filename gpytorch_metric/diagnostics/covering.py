@@ -88,6 +88,8 @@ class Covering:
                 )
         else:
             first, last = centres
+            for count in centres:
+                require_whole(count, "Each end of centres")
             if not 1 <= first < last <= positive or self.radii[first - 1].isinf():
                 raise ValueError(
                     f"centres must be two rising counts up to {positive} with finite radii, not {centres}."

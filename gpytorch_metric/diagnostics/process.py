@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..inference.binding import NotPointwiseError
 from ..inference.distribution import ExactNormal
 from ..inference.moments import Moments, OperatorMoments, PosteriorMoments, PriorMoments
-from ..inputs import as_floats
+from ..inputs import as_floats, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..linalg.sizes import require_memory
@@ -48,10 +48,20 @@ def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:
         raise ValueError(f"{name} is empty. Pass at least one point, in shape (N, D).")
     if rows.dim() == 1 and len(rows) == getattr(owner, "width", None):
         rows = rows.unsqueeze(0)
+    require_finite(rows, name, row_dims=int(rows.dim() > 1))
     rows = data.as_inputs((rows,), getattr(owner, "train_inputs", None), None)[0]
     if rows.dim() != 2:
         raise ValueError(f"{name} has shape {tuple(rows.shape)}. Pass one set of shape (N, D), and no batch.")
     return rows
+
+
+def observed_points(model: Any) -> Tensor | None:
+    """The points that a model holds a target for, if there are any."""
+    inputs, targets = getattr(model, "train_inputs", None), getattr(model, "train_targets", None)
+    if not inputs:
+        return None
+    x = inputs[0][~targets.isnan()] if targets is not None and targets.dim() == 1 else inputs[0]
+    return x if x.numel() else None
 
 
 def values_on(values: Any, points: Tensor, name: str) -> Tensor:
@@ -124,9 +134,10 @@ class Process:
     def require_room_for_blocks(self) -> None:
         """A posterior's blocks keep one number for each pair of an observation and a point."""
         if isinstance(self.moments, PosteriorMoments):
-            count = self.moments.posterior.size
+            posterior = self.moments.posterior
+            count, copies = posterior.size, 1 if posterior.branch is None else 2
             purpose = f"Comparing {self.size:,} points under {count:,} observations"
-            require_memory(2 * count * self.size, self.variance, purpose, "Pass fewer points.")
+            require_memory(copies * count * self.size, self.variance, purpose, "Pass fewer points.")
 
 
 def _prior_moments(kernel: Kernel, points: Tensor) -> Moments:

@@ -16,6 +16,8 @@ from ..models.priors import UnsupportedPriorError
 from .process import Process, values_on
 
 _RIDGE_STEP = 30
+# The share of the squared bound that may go to allow for the rounding of the values.
+_ALLOWANCE = 0.01
 
 
 class NormGrowth(NamedTuple):
@@ -76,6 +78,13 @@ def posterior_mean_norm(model: Any) -> float:
     return math.sqrt(max(float(square), 0))
 
 
+def centred_values(function: Any, mean: Any, points: Tensor) -> tuple[Tensor, Tensor]:
+    """``function - mean`` in float64, and how far rounding may have moved each of these values."""
+    given, prior = values_on(function, points, "function"), values_on(mean, points, "mean")
+    first, second = (own.double().abs() * torch.finfo(own.dtype).eps for own in (given, prior))
+    return given.double() - prior.double(), first + second
+
+
 @torch.no_grad()
 def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) -> NormGrowth:
     """Lower bounds on the RKHS norm of ``function - mean``, as the points are added in order.
@@ -85,14 +94,17 @@ def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) ->
     """
     require_kernel(kernel)
     process = Process(kernel, points)
-    given = values_on(function, process.points, "function")
-    values = given.double() - values_on(mean, process.points, "mean").double()
+    values, errors = centred_values(function, mean, process.points)
     scale, rounding = float(process.scale), process.moments.rounding
     if not scale > 0:
         raise ValueError("The kernel is zero at all these points. Pass points at which it has a variance.")
     # Without a ridge, rounding in the values or the matrix would pass for roughness and void the bound.
-    coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (given, process.points))
-    ridge = max(16 * coarsest, 16 * process.size * rounding)
+    slack, largest = errors.square().cumsum(0), float(values.square().max())
+    ridge = max(
+        16 * torch.finfo(process.points.dtype).eps,
+        16 * process.size * rounding,
+        min(float(slack[-1]) / (_ALLOWANCE * largest), 1.0) if largest else 0.0,
+    )
     while True:
         try:
             # Factoring with half the ridge shows that the whole outweighs any error in the matrix.
@@ -106,7 +118,9 @@ def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) ->
                     "check_positive_definite(kernel) names valid ones."
                 ) from None
     factor = noisy_factor(process.moments, values.new_full(values.shape, ridge * scale))
-    bounds = factor.solve(values.unsqueeze(-1)).squeeze(-1).square().cumsum(0).sqrt()
+    squares = factor.solve(values.unsqueeze(-1)).squeeze(-1).square().cumsum(0)
+    # For f + e, these squares are at most |f|^2 in the RKHS plus |e|^2 / ridge.
+    bounds = (squares - slack / (ridge * scale)).clamp_min(0).cummax(0).values.sqrt()
     half, whole = bounds[(process.size - 1) // 2].item(), bounds[-1].item()
     growth = whole / half if half else math.inf if whole else 1.0
     return NormGrowth(whole, bounds.to(process.points.dtype), growth, ridge * scale)

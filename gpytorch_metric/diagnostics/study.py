@@ -111,6 +111,8 @@ def _studies(
     """One study for each noise that ``assumptions`` gives for the samples and their true noise."""
     space = as_space(space)
     require_kernel(kernel)
+    if not (generator is None or isinstance(generator, torch.Generator)):
+        raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
     if not callable(function):
         raise TypeError(f"function must map points (N, D) to N values, but is a {type(function).__name__}.")
     fixed = None if sampler is None or callable(sampler) else as_points(sampler, kernel, "sampler")
@@ -193,14 +195,14 @@ def wrong_noise_study(
     sampler: Any = None,
     noise: Any = 0.01,
     *,
-    factors: Iterable[float] = (0.1, 1.0, 10.0),
+    factors: float | Iterable[float] = (0.1, 1.0, 10.0),
     **options: Any,
 ) -> dict[float, Study]:
     """A study for each factor by which the model misjudges the noise variance, all on the same data.
 
     :param options: ``n``, ``runs``, ``points``, ``mean`` and ``generator``, as in :func:`convergence_study`.
     """
-    scales = [float(factor) for factor in factors]
+    scales = [float(factor) for factor in (factors if isinstance(factors, Iterable) else [factors])]
     if not scales or not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"factors must be one or more positive numbers, not {scales}.")
     studies = _studies(

@@ -15,6 +15,7 @@ from .process import as_points, point_set, predict, require_whole, space_of, val
 
 # A step in the manifold's own scale. Central differences make its error about its square.
 _STEP = 1e-4
+_PROBED_POINTS = 16
 
 
 def _tangent_basis(manifold: Any, x: Tensor) -> Tensor:
@@ -33,9 +34,8 @@ def _tangent_basis(manifold: Any, x: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, basis, upper=False)
 
 
-def _squared_slopes(space: Space, x: Tensor, gradient: Tensor) -> Tensor:
+def _squared_slopes(space: Space, manifold: Any, x: Tensor, gradient: Tensor) -> Tensor:
     """The squared length of the gradient along the manifold, per unit of the space's distance."""
-    manifold = space.to_geoopt()
     x = manifold.projx(x)
     basis = _tangent_basis(manifold, x)
     start = x.unsqueeze(1).expand_as(basis)
@@ -49,6 +49,31 @@ def _squared_slopes(space: Space, x: Tensor, gradient: Tensor) -> Tensor:
     # Some directions, such as a change of basis within a subspace, do not move the point.
     inverse = torch.linalg.pinv(torch.stack(rows, -1) / 4, rtol=1e-12, hermitian=True)
     return (along.mT @ inverse @ along).flatten()
+
+
+def _gradient(values: Tensor, x: Tensor) -> Tensor | None:
+    return torch.autograd.grad(values.sum(), x, allow_unused=True)[0] if values.requires_grad else None
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _mean_gradient(model: Any, x: Tensor) -> Tensor:
+    """The gradient of the posterior mean in the coordinates, whatever autograd's mode is."""
+    moving = x.clone().requires_grad_()
+    gradient = _gradient(predict(model, moving).mean, moving)
+    # Autograd takes a part that it cannot follow for a flat one.
+    like = next(model.parameters(), x)
+    parts = {
+        "prior mean": model.forward(moving.to(like)).mean,
+        "kernel": model.forward(moving[:_PROBED_POINTS].to(like)).covariance_matrix,
+    }
+    for name, values in parts.items():
+        if values.min() < values.max() and _gradient(values, moving) is None:
+            raise ValueError(
+                f"The {name} changes with the points, but has no gradient in them. Write it with torch "
+                "operations, without detach() or NumPy."
+            )
+    return torch.zeros_like(x) if gradient is None else gradient
 
 
 def input_noise(model: Any, variance: Any, points: Any = None, *, space: Any = None) -> Tensor:
@@ -69,16 +94,14 @@ def input_noise(model: Any, variance: Any, points: Any = None, *, space: Any = N
         raise ValueError("The model's kernel is not on one space. Pass the manifold of its points as space=.")
     variances = values_on(variance, x, "variance")
     require_variances(variances, "variance")
-    with torch.enable_grad():
-        moving = x.clone().requires_grad_()
-        mean = predict(model, moving).mean.sum()
-        gradient = torch.autograd.grad(mean, moving, allow_unused=True)[0] if mean.requires_grad else None
-    gradient = torch.zeros_like(x) if gradient is None else gradient
-    if isinstance(point_set(space), (Euclidean, Circle, Torus)):
+    flat = isinstance(point_set(space), (Euclidean, Circle, Torus))
+    manifold = None if flat else space.to_geoopt()
+    gradient = _mean_gradient(model, x)
+    if flat:
         return gradient.square().sum(-1) * variances.to(x)
     with torch.no_grad():
         slopes = [
-            _squared_slopes(space, x[rows].double(), gradient[rows].double())
+            _squared_slopes(space, manifold, x[rows].double(), gradient[rows].double())
             for rows in spans(0, len(x), chunk_entries(x.device) // x.shape[-1] ** 2)
         ]
     return (torch.cat(slopes) * variances).to(x)
@@ -93,7 +116,7 @@ def with_uncertain_points(
 
     :param iterations: How often the gradient is taken, each time from the latest posterior.
     """
-    if type(model).forward is not MetricGP.forward or not model._has_data():
+    if getattr(type(model), "forward", None) is not MetricGP.forward or not model._has_data():
         raise TypeError(
             "Pass a MetricGP with data. For another model, add input_noise to its noise yourself."
         )

@@ -3,9 +3,10 @@ import pickle
 import gpytorch
 import pytest
 import torch
+from torch.testing import assert_close
 
 import gpytorch_metric as gm
-from gpytorch_metric.diagnostics import check_assumptions
+from gpytorch_metric.diagnostics import check_assumptions, pointwise_bound
 
 from ..spaces.manifold_catalogue import MANIFOLDS
 from ..spaces.metric_catalogue import METRICS, points_of
@@ -61,6 +62,52 @@ def test_on_a_finite_space_all_can_be_decided():
     model = gm.MetricGP([0, 2], [0.0, 1.0], gm.MetricKernel(glued, gm.Exponential()))
     for status, function in (("fails", lambda x: x[:, 0]), ("holds", lambda x: x[:, 0] // 2), (OPEN, None)):
         assert check_assumptions(model, function=function, recurrently_dense=True).mean == status
+
+
+def test_an_offset_does_not_hide_a_function_outside_the_rkhs():
+    glued = gm.MetricSpace.from_matrix([[0.0, 0, 1], [0, 0, 1], [1, 1, 0]])
+    model = gm.MetricGP([0, 2], [0.0, 1.0], gm.MetricKernel(glued, gm.Exponential()))
+    assert check_assumptions(model, function=lambda x: 1e6 + x[:, 0]).mean == "fails"
+
+
+def test_small_eigenvalues_are_not_taken_for_zero():
+    """The Gaussian is strictly positive definite on a line, so its RKHS on 30 points holds all functions."""
+    places = torch.arange(30.0).double()
+    line = gm.MetricSpace.from_matrix((places[:, None] - places).abs())
+    kernel = gm.MetricKernel(line, gm.Gaussian(), allow_indefinite=True)
+    kernel.lengthscale = 5.0
+    report = check_assumptions(gm.MetricGP([0, 2], [0.0, 1.0], kernel), function=lambda x: x[:, 0] % 2)
+    assert not with_status(report, "fails")
+
+
+@pytest.mark.parametrize("lengthscale", [0.3, 1.0])
+def test_definiteness_is_judged_at_the_present_lengthscale(lengthscale):
+    graph, nodes = (
+        gm.Graph.from_edges([(a, b) for a in (0, 1) for b in (2, 3, 4)]),
+        torch.arange(5.0).double(),
+    )
+    kernel = gm.MetricKernel(graph, gm.Gaussian(), allow_indefinite=True)
+    kernel.lengthscale = lengthscale
+    gram = torch.exp(-((graph.pairwise(nodes[:, None], nodes[:, None]) / lengthscale) ** 2) / 2)
+    report = check_assumptions(gm.MetricGP([0, 2], [0.0, 1.0], kernel), recurrently_dense=True)
+    assert report.uniform == ("holds" if torch.linalg.eigvalsh(gram)[0] > 0 else "fails")
+    assert (report.uniform == "holds") == (lengthscale == 0.3)
+
+
+def test_a_basis_of_the_whole_space_is_exact():
+    kernel = matern(gm.Graph.from_edges([(0, 1), (1, 2)]))
+    for status, basis, forgetting in (("holds", 3, 0.0), ("fails", 2, 0.0), ("fails", 3, 0.1)):
+        model = gm.RecursiveGP(kernel, torch.arange(basis).double(), forgetting=forgetting)
+        assert check_assumptions(model)["exact posterior"].status == status
+
+
+def test_a_missing_target_is_no_sample():
+    x = points_on(SPHERE, 40)
+    north = x[:, 2] > 0
+    with gpytorch.settings.observation_nan_policy("mask"):
+        masked, dropped = model_at(x, x[:, 0].where(north, torch.nan)), model_at(x[north])
+        assert check_assumptions(masked) == check_assumptions(dropped)
+        assert_close(*(pointwise_bound(model, x, 1.0).upper for model in (masked, dropped)))
 
 
 @pytest.mark.parametrize("space", MANIFOLDS[::4] + METRICS[5:], ids=repr)

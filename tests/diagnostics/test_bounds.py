@@ -110,6 +110,13 @@ def test_norm_bounds_rise_to_the_norm(dtype):
     assert found.bounds[24].item() == pytest.approx(exact.item(), rel=1e-4)
 
 
+@pytest.mark.parametrize("offset", [300.0, 1e4, 1e5])
+def test_rounded_values_about_a_large_mean_still_give_a_lower_bound(offset):
+    x = points_on(SPHERE, 300)
+    values = (gram(x, x[:1])[:, 0] / SCALE**0.5 + offset).float()
+    assert 0.7 < diagnostics.rkhs_norm(matern(), x.flip(0), values.flip(0), mean=offset).lower_bound <= 1
+
+
 def test_a_jump_is_not_in_the_rkhs():
     assert diagnostics.rkhs_norm(matern(), points_on(SPHERE, 600), lambda x: x[:, 0].sign()).growth > 1.5
 
@@ -152,6 +159,8 @@ def test_refusals():
             call()
     with pytest.raises(TypeError, match="MetricGP"):
         diagnostics.posterior_mean_norm(gm.RecursiveGP(matern(), x))
+    with pytest.raises(TypeError, match="from below"):
+        diagnostics.pointwise_bound(model, x, diagnostics.rkhs_norm(matern(), x, x[:, 0]))
     indefinite = gm.GeodesicKernel(SPHERE, gm.Gaussian(), allow_indefinite=True)
     indefinite.lengthscale = 3.0
     with pytest.raises(gm.FactorizationError, match="no RKHS"):

@@ -102,6 +102,13 @@ def test_dimension(space, dimension, size):
     )
 
 
+def test_dimension_where_the_correction_was_not_tuned():
+    cantor = 2 * torch.randint(2, (2000, 25)).double() @ 3.0 ** -torch.arange(1, 26).double()
+    assert cover(gm.Euclidean(1), cantor, 250).dimension() == pytest.approx(math.log(2, 3), abs=0.05)
+    for space, dimension in ((gm.ProjectiveSpace(2), 2), (gm.Torus(2, period=(1.0, 10.0)), 2)):
+        assert cover(space, points_on(space, 2000), 250).dimension() == pytest.approx(dimension, abs=0.2)
+
+
 def test_repeats_change_nothing():
     points = points_on(SPHERE, 500)
     for source in (SPHERE, matern(), model_at(points[:9]), matern(scale=1e-20)):
@@ -141,6 +148,14 @@ def test_memory_is_linear():
     assert memory.peak < 30 * 8 * len(points)
 
 
+def test_a_posterior_keeps_one_number_for_each_observation_and_point(monkeypatch):
+    monkeypatch.setattr("gpytorch_metric.inference.moments.chunk_entries", lambda _: 2**16)
+    model, points = model_at(points_on(SPHERE, 200)), points_on(SPHERE, 20_000)
+    with PeakMemory() as memory:
+        cover(model, points, 5)
+    assert memory.peak < 1.3 * 8 * 200 * len(points)
+
+
 def test_types_and_devices(device, dtype):
     points = points_on(SPHERE, 60).to(device, dtype)
     model = model_at(points[:10])
@@ -165,6 +180,7 @@ def test_refusals():
     for match, call in {
         "empty": lambda: cover(SPHERE, points[:0]),
         "samples is empty": lambda: fill_distance(SPHERE, [], points),
+        "Row 1 of samples": lambda: fill_distance(gm.Circle(), [0.0, math.nan], [0.0, 1.0]),
         "no batch": lambda: cover(SPHERE, points.expand(2, -1, -1)),
         "unit vector": lambda: cover(SPHERE, 2 * points),
         "centres must": lambda: cover(SPHERE, points, 0),

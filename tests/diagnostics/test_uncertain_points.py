@@ -37,21 +37,42 @@ def test_it_is_the_variance_of_the_mean_at_shaken_points():
         assert_close(input_noise(model, 25.0)[:4], simulated, rtol=0.04, atol=0)
 
 
-def test_the_correction_restores_the_intervals():
-    """The second-order bias at the peaks, 9 * 0.04^2 / 2, is below the targets' own noise."""
+@pytest.mark.parametrize(("error", "most_before", "least_after"), [(0.02, 0.8, 0.93), (0.04, 0.6, 0.88)])
+def test_the_correction_restores_the_intervals(error, most_before, least_after):
+    """At 0.04, the second-order bias at the peaks, 9 * error^2 / 2, begins to show."""
     circle, coverages = gm.Circle(), []
     grid = torch.linspace(0, 2 * math.pi, 200).double()
     for _ in range(10):
         x = points_on(circle, 200)
-        y = torch.sin(3 * (x[:, 0] + 0.04 * torch.randn(200))) + 0.02 * torch.randn(200)
+        y = torch.sin(3 * (x[:, 0] + error * torch.randn(200))) + 0.02 * torch.randn(200)
         naive = gm.MetricGP(x, y, matern(circle), noise=0.02**2).eval()
-        posteriors = [model(grid) for model in (naive, with_uncertain_points(naive, 0.04**2))]
+        posteriors = [model(grid) for model in (naive, with_uncertain_points(naive, error**2))]
         coverages.append(
             [((p.mean - (3 * grid).sin()).abs() < 1.96 * p.stddev).double().mean() for p in posteriors]
         )
     before, after = torch.tensor(coverages).mean(0)
-    assert before < 0.6 and after > 0.88
+    assert before < most_before and after > least_after
     assert naive.likelihood.noise.item() == 0.02**2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_mode_of_autograd_changes_nothing(mode):
+    x = points_on(SPHERE, 20)
+    expected, model = input_noise(model_at(x), 0.01), model_at(x)
+    with mode():
+        model(x)
+        assert_close(input_noise(model, 0.01), expected)
+        corrected = with_uncertain_points(model, 0.01, iterations=2)
+    assert_close(
+        corrected.likelihood.noise, with_uncertain_points(model, 0.01, iterations=2).likelihood.noise
+    )
+
+
+def test_a_part_without_a_gradient_is_not_taken_for_flat():
+    x, detached = points_on(SPHERE, 20), gm.ExtrinsicKernel(torch.detach, gm.Gaussian())
+    for name, kernel, mean in (("mean", matern(), lambda z: z.detach()[:, 0]), ("kernel", detached, 0.0)):
+        with pytest.raises(ValueError, match=f"{name} changes with the points"):
+            input_noise(gm.MetricGP(x, x[:, 1], kernel, mean).eval(), 0.01, space=SPHERE)
 
 
 def test_types_and_devices(device, dtype):
