@@ -10,6 +10,7 @@ from ..inputs import as_floats
 
 try:
     import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
     from mpl_toolkits.mplot3d.art3d import Poly3DCollection  # type: ignore[import-untyped]
 except ImportError as error:
     raise ImportError(
@@ -17,12 +18,21 @@ except ImportError as error:
     ) from error
 
 
-def axes(ax: Any, title: str | None, projection: str | None = None) -> Any:
-    """``ax``, or the axes of a new figure, with a title if one is given."""
+#: Options that make matplotlib show a text as it is written, whatever its settings are.
+VERBATIM = {"parse_math": False, "usetex": False}
+FLAT = ("rectilinear",)
+
+
+def axes(ax: Any, title: str | None, projections: Sequence[str] = FLAT) -> Any:
+    """``ax``, which must have one of the projections, or a new figure's axes with the first of them."""
     if ax is None:
-        ax = plt.figure(layout="constrained").add_subplot(projection=projection)
+        ax = plt.figure(layout="constrained").add_subplot(projection=projections[0])
+    elif not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, such as axes[0], not a {type(ax).__name__}.")
+    elif ax.name not in projections:
+        raise ValueError(f"This picture needs axes with a projection among {projections}, not {ax.name!r}.")
     if title is not None:
-        ax.set_title(title, parse_math=False)
+        ax.set_title(title, **VERBATIM)
     return ax
 
 
@@ -35,11 +45,15 @@ def legend(ax: Any, handles: Sequence[Any]) -> None:
     """Add ``handles`` to the legend, with their labels as they are."""
     old = ax.get_legend()
     known = [] if old is None else list(zip(old.legend_handles, old.get_texts(), strict=True))
-    names = [text.get_text() for _, text in known] + [handle.get_label() for handle in handles]
+    texts = [
+        {"text": text.get_text(), "parse_math": text.get_parse_math(), "usetex": text.get_usetex()}
+        for _, text in known
+    ]
+    texts += [{"text": handle.get_label(), **VERBATIM} for handle in handles]
     # matplotlib would drop a label that begins with an underscore.
-    box = ax.legend([*(handle for handle, _ in known), *handles], ["."] * len(names), fontsize="small")
-    for text, name in zip(box.get_texts(), names, strict=True):
-        text.set(text=name, parse_math=False)
+    box = ax.legend([*(handle for handle, _ in known), *handles], ["."] * len(texts), fontsize="small")
+    for text, options in zip(box.get_texts(), texts, strict=True):
+        text.set(**options)
 
 
 def colour_bar(ax: Any, image: Any, label: str | None, wanted: bool) -> Any:
@@ -48,7 +62,7 @@ def colour_bar(ax: Any, image: Any, label: str | None, wanted: bool) -> Any:
         values, (low, high) = image.get_array(), image.get_clim()
         extend = ("neither", "min", "max", "both")[bool(values.min() < low) + 2 * bool(values.max() > high)]
         bar = ax.figure.colorbar(image, ax=ax, shrink=0.8, extend=extend)
-        bar.set_label(label or "", parse_math=False)
+        bar.set_label("" if label is None else label, **VERBATIM)
     return ax
 
 

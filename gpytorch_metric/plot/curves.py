@@ -10,6 +10,7 @@ from ..diagnostics import Study
 from ..diagnostics.process import as_points, predict, values_on
 from ..diagnostics.rkhs import require_kernel
 from ..diagnostics.study import CONVERGING
+from ..inference.noise import require_variances
 from ..kernels.witnesses import FACTORS, Subject
 from .canvas import array, axes, legend
 
@@ -35,6 +36,8 @@ def convergence(
     :param quantities: The names of the curves to draw.
     """
     named = {"": studies} if isinstance(studies, Study) else studies
+    if not isinstance(named, Mapping) or not all(isinstance(study, Study) for study in named.values()):
+        raise TypeError("Pass the result of convergence_study, or a dictionary of such results by name.")
     quantities = (quantities,) if isinstance(quantities, str) else tuple(quantities)
     if not named or not quantities or not set(quantities) <= set(_NAMES):
         raise ValueError(f"Pass at least one study, and quantities among {list(_NAMES)}, not {quantities}.")
@@ -47,7 +50,9 @@ def convergence(
             parts = [str(name), _NAMES[quantity] if len(quantities) > 1 or name == "" else ""]
             # Adding zero turns -0.0 into 0.0.
             parts.append(f"slope {round(rates[quantity], 2) + 0.0:.2f}" if quantity in rates else "")
-            (line,) = ax.plot(counts, runs.mean(0), label=", ".join(filter(None, parts)))
+            (line,) = ax.plot(
+                counts, runs.mean(0), "-" if rates else "o", label=", ".join(filter(None, parts))
+            )
             ax.fill_between(counts, runs.min(0), runs.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
             handles.append(line)
     ax.set(xscale="log", yscale="linear" if quantities == ("coverage",) else "log", xlabel="observations")
@@ -109,8 +114,10 @@ def smallest_eigenvalue(
 
 
 def _errors_and_variances(model: Any, x: Any, y: Any, noise: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if x is None and y is None and hasattr(model, "leave_one_out"):
+    if x is None and y is None and noise is None and hasattr(model, "leave_one_out"):
         left_out = model.leave_one_out()
+        if left_out.mean.dim() > 1:
+            raise ValueError("This is for one model with one output. Pass a model without batches or tasks.")
         return model.train_targets - left_out.mean, left_out.predictive_variance
     if x is None or y is None:
         raise ValueError("Pass both held-out points x and their targets y.")
@@ -119,7 +126,9 @@ def _errors_and_variances(model: Any, x: Any, y: Any, noise: Any) -> tuple[torch
     errors = values_on(y, points, "y") - latent.mean
     if noise is None:
         return errors, model.likelihood(latent, points.to(latent.mean.dtype)).variance
-    return errors, latent.variance + values_on(noise, points, "noise")
+    variances = values_on(noise, points, "noise")
+    require_variances(variances, "noise")
+    return errors, latent.variance + variances
 
 
 @torch.no_grad()
@@ -143,11 +152,13 @@ def calibration(
     # The level of the narrowest interval that holds each target.
     needed: Any = torch.erf(errors.abs() / (2 * variances).sqrt()).where(errors != 0, 0)
     needed = np.sort(array(needed[~errors.isnan()]))
-    levels = np.linspace(0, 1, 201)
-    ax = axes(ax, title)
-    if not ax.lines:
+    if not len(needed):
+        raise ValueError("All targets are missing. Pass at least one that is a number.")
+    levels, ax = np.linspace(0, 1, 201), axes(ax, title)
+    # The band depends on the number of targets, so curves share it only if they share that.
+    if (band := f"calibration-{len(needed)}") not in [part.get_gid() for part in ax.collections]:
         spread = 2 * np.sqrt(levels * (1 - levels) / len(needed))
-        ax.fill_between(levels, levels - spread, levels + spread, color="0.9", linewidth=0)
+        ax.fill_between(levels, levels - spread, levels + spread, color="k", alpha=0.1, linewidth=0, gid=band)
         ax.plot([0, 1], [0, 1], "k--", linewidth=0.8)
     handles = ax.plot(levels, np.searchsorted(needed, levels, side="right") / len(needed), label=label)
     ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal", xlabel="stated probability", ylabel="observed share")

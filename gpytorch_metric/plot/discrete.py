@@ -6,18 +6,13 @@ import numpy as np
 import torch
 from matplotlib.collections import LineCollection
 
-from ..diagnostics import cover
+from ..diagnostics.process import point_set, space_of
 from ..inputs import require_finite
 from ..spaces import Graph, Mesh
-from ..spaces.discrete.indexed import require_indices
-from .canvas import array, axes, colour_bar, mark_samples, surface
+from ..spaces.discrete.indexed import IndexedSpace, require_indices
+from .canvas import FLAT, array, axes, colour_bar, mark_samples, surface
+from .layout import all_points, layout
 from .sources import sample_points, values_at
-
-_LANDMARKS = 50
-
-
-def _all_points(size: int) -> torch.Tensor:
-    return torch.arange(size, dtype=torch.float64, device="cpu").unsqueeze(-1)
 
 
 def _positions(positions: Any, size: int, widths: tuple[int, ...]) -> np.ndarray:
@@ -29,36 +24,20 @@ def _positions(positions: Any, size: int, widths: tuple[int, ...]) -> np.ndarray
     return places
 
 
-def _sampled_rows(source: Any, samples: Any, size: int) -> np.ndarray:
+def _read(kind: type, space: Any, source: Any, quantity: str, samples: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The value at each point of a graph or a mesh, and the indices to mark."""
+    if not isinstance(space, kind):
+        raise TypeError(
+            f"Pass the {kind.__name__} first and then what to draw on it, not a {type(space).__name__}."
+        )
+    own, size = space_of(source), space.size  # type: ignore[attr-defined]
+    if own is not None and isinstance(own := point_set(own), IndexedSpace) and own.size != size:
+        raise ValueError(
+            f"The model is on {own.size:,} points, but {space!r} has {size:,}. Pass its own space."
+        )
     rows = sample_points(source, samples, 1)
     require_indices(torch.from_numpy(rows), size, "samples", "an index")
-    return rows[:, 0].astype(int)
-
-
-def _component_layout(space: Graph, nodes: torch.Tensor) -> np.ndarray:
-    """Classical scaling of the shortest paths to a few landmarks, within the unit square."""
-    if len(nodes) < 3:
-        return np.linspace((0, 0.5), (1, 0.5), len(nodes))
-    landmarks = cover(space, nodes, _LANDMARKS).indices
-    squares = array(space.pairwise(nodes[landmarks], nodes)).T ** 2
-    squares -= squares.mean(0)
-    vectors, sizes, _ = np.linalg.svd(squares - squares.mean(1, keepdims=True), full_matrices=False)
-    places = vectors[:, :2] * np.sqrt(sizes[:2])
-    return (places - places.min(0)) / np.ptp(places, axis=0).max()
-
-
-def _layout(space: Graph) -> np.ndarray:
-    """Positions of the nodes, with the components in rows, the largest first."""
-    groups = np.split(np.argsort(space.components), np.cumsum(np.bincount(space.components))[:-1])
-    places, points, row_width = np.empty((space.size, 2)), _all_points(space.size), 1.4 * space.size**0.5
-    left = top = bottom = 0.0
-    for nodes in sorted(groups, key=len, reverse=True):
-        side = len(nodes) ** 0.5
-        if left + side > row_width:
-            left, top = 0.0, bottom - 1
-        places[nodes] = _component_layout(space, points[nodes]) * side + (left, top - side)
-        left, bottom = left + side + 1, min(bottom, top - side)
-    return places
+    return values_at(source, all_points(size), quantity), rows[:, 0].astype(int)
 
 
 def graph(
@@ -80,11 +59,9 @@ def graph(
     :param positions: Where to draw the nodes, ``(N, 2)``; by default so as to resemble the shortest paths.
     :param style: Arguments of ``scatter``. The rest is as for :func:`sphere_map`.
     """
-    if not isinstance(space, Graph):
-        raise TypeError(f"Pass the Graph first and then what to draw on it, not a {type(space).__name__}.")
-    values = values_at(source, _all_points(space.size), quantity)
-    places = _layout(space) if positions is None else _positions(positions, space.size, (2,))
-    seen, ax = _sampled_rows(source, samples, space.size), axes(ax, title)
+    values, seen = _read(Graph, space, source, quantity, samples)
+    places = layout(space) if positions is None else _positions(positions, space.size, (2,))
+    ax = axes(ax, title)
     ax.add_collection(
         LineCollection(list(places[space.edges.numpy()]), colors="0.7", linewidths=0.7, zorder=1)
     )
@@ -115,14 +92,10 @@ def mesh(
     :param positions: Other places for the vertices, such as an unrolled sheet ``(V, 2)`` or an inflated
         cortex ``(V, 3)``. Three columns need 3-D axes. The rest is as for :func:`sphere_map`.
     """
-    if not isinstance(space, Mesh):
-        raise TypeError(f"Pass the Mesh first and then what to draw on it, not a {type(space).__name__}.")
-    values, faces = values_at(source, _all_points(space.size), quantity), space.faces.numpy()
+    values, seen = _read(Mesh, space, source, quantity, samples)
     places = _positions(space.vertices if positions is None else positions, space.size, (2, 3))
-    seen, solid = _sampled_rows(source, samples, space.size), places.shape[1] == 3
-    if ax is not None and (ax.name == "3d") != solid:
-        raise ValueError('Positions with three columns, and only those, go on axes with projection="3d".')
-    ax = axes(ax, title, "3d" if solid else None)
+    faces, solid = space.faces.numpy(), places.shape[1] == 3
+    ax = axes(ax, title, ("3d",) if solid else FLAT)
     if solid:
         image = surface(ax, places[faces], values[faces].mean(1), style)
     else:

@@ -6,17 +6,27 @@ import numpy as np
 import torch
 
 from ..diagnostics.bounds import normal_multiplier
-from ..diagnostics.process import require_level, require_whole
+from ..diagnostics.process import device_of, observed_points, predict, require_level, require_whole, space_of
 from ..spaces import Circle, Sphere, Torus
-from .canvas import array, axes, colour_bar, legend, mark_samples, surface
-from .sources import manifold_of, sample_points, values_at
+from .canvas import FLAT, VERBATIM, array, axes, colour_bar, legend, mark_samples, surface
+from .cells import cells, round_the_globe
+from .sources import periods_of, require_like, sample_points, values_at
 
 _GLOBE = Sphere(2)
+_MAPS = (*FLAT, "mollweide", "hammer", "aitoff", "lambert")
 
 
 def _cell_centres(start: float, stop: float, count: int) -> np.ndarray:
     require_whole(count, "resolution", 2)
     return start + (np.arange(count) + 0.5) * (stop - start) / count
+
+
+def _places(source: Any, samples: Any) -> np.ndarray:
+    """The points of the sphere to mark."""
+    points = sample_points(source, samples, 3)
+    if len(points):
+        _GLOBE.check_points(torch.from_numpy(points))
+    return points
 
 
 def circle(
@@ -40,25 +50,28 @@ def circle(
     """
     require_level(level)
     require_whole(resolution, "resolution", 2)
-    period = manifold_of(model, space, Circle, Circle()).period
+    (period,) = periods_of(model, space, Circle())
     grid = np.linspace(0, period, resolution + 1)
     points = torch.from_numpy(grid).unsqueeze(-1)
-    mean, width = values_at(model, points), values_at(model, points, "stddev") * normal_multiplier(level)
-    ax = axes(ax, title)
+    with torch.no_grad():
+        posterior = predict(model, points.to(device_of(model)))
+        mean, width = array(posterior.mean), array(posterior.stddev) * normal_multiplier(level)
+    true = None if truth is None else values_at(truth, points)
+    ax = axes(ax, title, (*FLAT, "polar"))
     unit = 2 * np.pi / period if ax.name == "polar" else 1
     (line,) = ax.plot(grid * unit, mean, label="posterior mean")
     style = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0, "label": f"{100 * level:g}% interval"}
     handles = [line, ax.fill_between(grid * unit, mean - width, mean + width, **style)]
-    if truth is not None:
-        handles += ax.plot(grid * unit, values_at(truth, points), "k--", linewidth=1, label="truth")
-    if len(seen := sample_points(model, samples, 1)):
-        mark_samples(ax, seen[:, 0] % period * unit, array(model.train_targets))
+    if true is not None:
+        handles += ax.plot(grid * unit, true, "k--", linewidth=1, label="truth")
+    if samples and observed_points(model) is not None:
+        mark_samples(ax, array(model.train_inputs[0])[:, 0] % period * unit, array(model.train_targets))
     ax.set_xlim(0, period * unit)
     if unit != 1:
         ticks = np.arange(8) * period / 8
         ax.set_xticks(ticks * unit, [f"{tick:g}" for tick in ticks])
     if label is not None:
-        ax.set_ylabel(label, parse_math=False)
+        ax.set_ylabel(label, labelpad=24 if ax.name == "polar" else None, **VERBATIM)
     legend(ax, handles)
     return ax
 
@@ -87,7 +100,7 @@ def sphere_map(
     :param label: The text beside the colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of ``pcolormesh``.
     """
-    manifold_of(source, None, Sphere, _GLOBE)
+    require_like(space_of(source), _GLOBE)
     lat = _cell_centres(-90, 90, 90) if lat is None else array(lat, "lat")
     lon = _cell_centres(-180, 180, 180) if lon is None else array(lon, "lon")
     if lat.ndim != 1 or lon.ndim != 1 or not lat.size * lon.size:
@@ -98,19 +111,22 @@ def sphere_map(
         if shown.shape != values.shape or not shown.any():
             raise ValueError(f"mask must have shape {values.shape}, and be true somewhere.")
         values = np.where(shown, values, np.nan)
-    ax = axes(ax, title)
-    flat = ax.name == "rectilinear"
+    seen, ax = _places(source, samples), axes(ax, title, _MAPS)
+    flat = ax.name in FLAT
     unit, west = (1, (lon.min() + lon.max()) / 2 - 180) if flat else (np.pi / 180, -180)
+    (parallels, rows), (meridians, columns) = cells(lat), cells(lon)
     if not flat:
-        lon, columns = np.unique((lon + 180) % 360 - 180, return_index=True)
-        values = values[:, columns]
-    image = ax.pcolormesh(lon * unit, lat * unit, values, **{"rasterized": True, **style})
+        meridians, columns = round_the_globe(meridians, columns)
+    # The index -1, of a cell that the grid leaves out, finds this border.
+    values = np.pad(values, (0, 1), constant_values=np.nan)[np.ix_(rows, columns)]
+    edges = meridians * unit, parallels.clip(-90, 90) * unit
+    image = ax.pcolormesh(*edges, values, **{"rasterized": True, **style})
     ax.set_facecolor("0.85")
     if flat:
         ax.set(xlabel="Longitude", ylabel="Latitude", aspect="equal", xlim=ax.get_xlim(), ylim=ax.get_ylim())
     else:
         ax.set_xticklabels([])
-    if len(seen := sample_points(source, samples, 3)):
+    if len(seen):
         north, east = map(array, _GLOBE.to_latlon(seen))
         mark_samples(ax, ((east - west) % 360 + west) * unit, north * unit)
     return colour_bar(ax, image, label, colorbar)
@@ -134,7 +150,7 @@ def globe(
 
     :param source: A model or a function of the points. The rest is as for :func:`sphere_map`.
     """
-    manifold_of(source, None, Sphere, _GLOBE)
+    require_like(space_of(source), _GLOBE)
     towards = array(_GLOBE.from_latlon(lat=float(lat), lon=float(lon)))[0]
     east = array(_GLOBE.from_latlon(lat=0.0, lon=lon + 90.0))[0]
     frame = np.stack((east, np.cross(towards, east), towards))
@@ -143,7 +159,7 @@ def globe(
     local = np.stack((across, up, np.sqrt(np.maximum(1 - across**2 - up**2, 0))), -1)
     local /= np.linalg.norm(local, axis=-1, keepdims=True)
     values = values_at(source, torch.from_numpy(local @ frame), quantity)
-    ax = axes(ax, title)
+    seen, ax = _places(source, samples), axes(ax, title)
     image = ax.imshow(values, extent=(-1, 1, -1, 1), origin="lower", **style)
     turn = np.linspace(0, 2 * np.pi, 361)
     (rim,) = ax.fill(np.cos(turn), np.sin(turn), fill=False, linewidth=0.8)
@@ -158,7 +174,7 @@ def globe(
     lines += [_GLOBE.from_latlon(lat=degrees / 2 - 90, lon=float(side)) for side in range(0, 360, 30)]
     for line in lines:
         ax.plot(*visible(array(line)), color="k", alpha=0.25, linewidth=0.5)
-    if len(seen := sample_points(source, samples, 3)):
+    if len(seen):
         mark_samples(ax, *visible(seen))
     ax.set(xlim=(-1.02, 1.02), ylim=(-1.02, 1.02))
     ax.set_axis_off()
@@ -182,10 +198,10 @@ def torus(
 
     :param space: The torus, if the model's kernel does not name it. The rest is as for :func:`sphere_map`.
     """
-    periods = np.array(manifold_of(source, space, Torus, Torus(2)).periods)
+    periods = np.array(periods_of(source, space, Torus(2)))
     centres = np.stack(np.meshgrid(*(_cell_centres(0, period, resolution) for period in periods)), -1)
     values = values_at(source, torch.from_numpy(centres), quantity)
-    seen, ax = sample_points(source, samples, 2) % periods, axes(ax, title)
+    seen, ax = sample_points(source, samples, 2) % periods, axes(ax, title, (*FLAT, "3d"))
     if ax.name != "3d":
         extent = (0, periods[0], 0, periods[1])
         image = ax.imshow(values, extent=extent, origin="lower", **{"aspect": "auto", **style})

@@ -1,11 +1,14 @@
 import math
 
+import gpytorch
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import pdist
 
 import gpytorch_metric as gm
 
@@ -83,10 +86,60 @@ def test_the_map_puts_values_and_samples_in_their_places():
     sample = SPHERE.from_latlon(lat=10.0, lon=-45.0)
     mask = np.arange(12).reshape(3, 4) != 5
     ax = gm.plot.sphere_map(lambda x: x[:, 1], lat=lat, lon=lon, mask=mask, samples=sample)
-    drawn = ax.collections[0].get_array()
+    # Rows are drawn from the south.
+    drawn = ax.collections[0].get_array()[::-1]
     assert (drawn.mask == ~mask).all()
     assert_allclose(drawn[mask], np.outer(np.cos(np.radians(lat)), np.sin(np.radians(lon)))[mask])
     assert_allclose(ax.lines[0].get_xydata(), [[315, 10]])
+
+
+@pytest.mark.parametrize("projection", [None, "mollweide"])
+@pytest.mark.parametrize(
+    "lon",
+    [np.r_[120:260:10], np.r_[120:180:10, -180:-100:10], np.r_[-180:-100:10, 120:180:10], np.r_[0:360:10]],
+)
+def test_a_grid_in_any_order_covers_its_own_cells_only(lon, projection):
+    ax, lat = plt.figure().add_subplot(projection=projection), np.array([70, 90, 80, 0, 10])
+    values = 1000.0 * lat[:, None] + lon % 360
+    mesh = gm.plot.sphere_map(values, lat=lat, lon=lon, ax=ax, colorbar=False).collections[0]
+    corners, drawn = mesh.get_coordinates().data * (180 / np.pi if projection else 1), mesh.get_array()
+    low, high, shown = corners[:-1, :-1], corners[1:, 1:], ~np.ma.getmaskarray(drawn)
+    east, north = (((low + high) / 2 / 10).round() * 10)[shown].T
+    assert_allclose(drawn[shown], 1000 * north + east % 360)
+    # The row at the pole has half the height.
+    assert (high - low).prod(-1)[shown].sum() == pytest.approx(45 * 10 * len(lon))
+
+
+def test_periods_come_from_the_kernel_or_are_asked_for():
+    day, year = (
+        gm.ChordalKernel(gm.Circle(p), gm.Gaussian(), active_dims=[i]) for i, p in enumerate((24, 365))
+    )
+    x = torch.rand(5, 2).double()
+    ax = gm.plot.torus(gm.MetricGP(x, x[:, 0], year * day).eval(), resolution=4)
+    assert list(ax.images[0].get_extent()) == [0, 24, 0, 365]
+    model = gm.MetricGP(x[:, 0], x[:, 0], gpytorch.kernels.PeriodicKernel()).eval()
+    with pytest.raises(ValueError, match="space="):
+        gm.plot.circle(model)
+    assert gm.plot.circle(model, space=gm.Circle(7.0)).get_xlim() == (0, 7)
+
+
+def test_text_stays_text_under_tex_and_an_earlier_legend_keeps_its_mathematics():
+    ax = plt.figure().add_subplot()
+    ax.plot([0, 1], label="$x$")
+    ax.legend()
+    with matplotlib.rc_context({"text.usetex": True}):
+        gm.plot.calibration(model_on(SPHERE), ax=ax, title=TEXT, label=TEXT)
+    earlier, new = ax.get_legend().get_texts()
+    assert earlier.get_parse_math() and not (
+        new.get_parse_math() or new.get_usetex() or ax.title.get_usetex()
+    )
+
+
+def test_a_missing_target_is_not_marked():
+    x = points_on(SPHERE, 6)
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model = model_at(x, torch.tensor([1, math.nan, 1, 1, math.nan, 1]).double())
+        assert len(gm.plot.sphere_map(model, samples=np.True_, lat=[0, 1]).lines[0].get_xdata()) == 4
 
 
 def test_the_globe_has_north_up_and_east_right():
@@ -115,6 +168,21 @@ def test_the_layout_of_a_graph():
     pieces = gm.Graph.from_edges([(0, 1), (1, 2), (3, 4)], size=7)
     places = gm.plot.graph(pieces, np.arange(7)).collections[1].get_offsets().data
     assert np.isfinite(places).all() and len(np.unique(places.round(3), axis=0)) == 7
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        [(node, (node - 1) // 2) for node in range(1, 31)],
+        [(0, node) for node in range(1, 80)],
+        [(a, b) for a in (0, 1) for b in range(2, 8)],
+    ],
+    ids=["tree", "star", "bipartite"],
+)
+def test_no_node_hides_another(edges):
+    graph = gm.Graph.from_edges(edges)
+    places = gm.plot.graph(graph, np.arange(graph.size)).collections[1].get_offsets().data
+    assert pdist(places).min() > 0.03 * pdist(places).max()
 
 
 def test_a_mesh_in_space_and_flat():
@@ -169,8 +237,14 @@ def test_refusals_leave_no_figure():
         "mask must": lambda: gm.plot.sphere_map(model, mask=[True]),
         "at least one study": lambda: gm.plot.convergence({}),
         "positive numbers": lambda: gm.plot.smallest_eigenvalue(matern(), None, [0.0]),
+        "on 60 points": lambda: gm.plot.graph(RING, model_on(BALL)),
+        "unit vector": lambda: gm.plot.globe(model, samples=[[6371.0, 0, 0]], resolution=4),
+        "negative": lambda: gm.plot.calibration(model, points_on(SPHERE, 3), [0, 0, 0], noise=-1.0),
+        "projection among": lambda: gm.plot.sphere_map(model, ax=Figure().add_subplot(projection="polar")),
         "both held-out": lambda: gm.plot.calibration(model, points_on(SPHERE, 3)),
     }.items():
         with pytest.raises(ValueError, match=match):
             call()
+    with pytest.raises(TypeError, match="GP model"):
+        gm.plot.circle(torch.sin)
     assert not plt.get_fignums()
