@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,12 @@ def as_matching_floats(**named: Any) -> list[Tensor]:
 def _exceeds_float32(tensor: Tensor) -> bool:
     """Whether these are whole numbers, such as Unix times, that float32 would round."""
     return tensor.dtype in (torch.int32, torch.int64) and bool((tensor.abs() > 2**24).any())
+
+
+def require_whole(value: Any, name: str, smallest: int = 1) -> None:
+    """Refuse what is not a whole number of at least ``smallest``."""
+    if not isinstance(value, Integral) or int(value) < smallest:
+        raise ValueError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
 
 
 def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], str]) -> None:

@@ -46,6 +46,11 @@ class Profile(ABC):
         """False for a subclass, which may compute anything."""
         return type(self).__module__ == __name__
 
+    @property
+    def curvature(self) -> float:
+        """The second derivative at zero, where there is one and the slope is zero; otherwise zero."""
+        return 0.0
+
     @abstractmethod
     def __call__(self, r: Tensor) -> Tensor:
         """The correlation at scaled distances ``r >= 0``, elementwise and differentiably."""
@@ -114,6 +119,10 @@ class Gaussian(Profile):
     def requires(self) -> Validity:
         return Validity.HILBERTIAN
 
+    @property
+    def curvature(self) -> float:
+        return -1.0
+
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(r * r, 0.5)
 
@@ -160,6 +169,10 @@ class Matern(Profile):
     def requires(self) -> Validity:
         return Validity.NEGATIVE_TYPE if self.nu <= 0.5 else Validity.HILBERTIAN
 
+    @property
+    def curvature(self) -> float:
+        return 1 / (1 / self.nu - 1) if self.nu > 1 else 0.0
+
     def __call__(self, r: Tensor) -> Tensor:
         if self.nu == math.inf:
             return Gaussian()(r)
@@ -190,6 +203,10 @@ class PoweredExponential(Profile):
     def requires(self) -> Validity:
         return Validity.NEGATIVE_TYPE if self.power <= 1 else Validity.HILBERTIAN
 
+    @property
+    def curvature(self) -> float:
+        return -2.0 if self.power == 2 else 0.0
+
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(masked_power(r, self.power))
 
@@ -209,6 +226,10 @@ class RationalQuadratic(Profile):
     @property
     def requires(self) -> Validity:
         return Validity.HILBERTIAN
+
+    @property
+    def curvature(self) -> float:
+        return -1.0
 
     def __call__(self, r: Tensor) -> Tensor:
         return _decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
@@ -257,8 +278,16 @@ class Wendland(CompactProfile):
                 f"Wendland takes smoothness 2 or 4, not {self.smoothness!r}. For 0, use Askey()."
             )
 
+    @property
+    def _power(self) -> int:
+        return self.max_dimension // 2 + 1 + self.smoothness
+
+    @property
+    def curvature(self) -> float:
+        return -(self._power + 1) * (self._power if self.smoothness == 2 else (self._power + 2) / 3)
+
     def __call__(self, r: Tensor) -> Tensor:
-        power = self.max_dimension // 2 + 1 + self.smoothness
+        power = self._power
         coefficients = (1, power) if self.smoothness == 2 else (1, power, (power**2 - 1) / 3)
         r = r.clamp_max(1)
         return _polynomial(coefficients, r) * (1 - r) ** power

@@ -5,11 +5,12 @@ from typing import Any
 import botorch
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_matching_floats
-from ..models import ExactGP, data
+from ..models import ExactGP, data, fit
 from ..models.metric_gp import check_training_points
 
 
@@ -38,12 +39,13 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         if options.get("input_transform") is None:
             check_training_points(covar_module, x, self.solve_dtype)
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
+        self._columns = data.column_names(train_X)
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
         """``condition_on_observations`` in place: outcomes and their noise are in the user's units.
 
         Like that method, it leaves the model in evaluation mode."""
-        points = data.as_inputs((x,), self.train_inputs, self._device())[0].to(self.train_targets.dtype)
+        (points,) = self._test_inputs((x,))[1]
         outcomes, known = self._as_outcomes(y, points, "y"), {}
         model = independent_copy(self).eval()
         with torch.no_grad():
@@ -59,6 +61,29 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         carried = ("_cache", "_fork", "_original_train_inputs")
         self.__dict__.update({name: vars(grown)[name] for name in carried if name in vars(grown)})
         return self
+
+    def custom_fit(self, mll: Any, **options: Any) -> Any:
+        """What ``fit_gpytorch_mll`` calls. BoTorch's own search starts and steps as for the unit cube."""
+        if type(mll) is not ExactMarginalLogLikelihood or any(
+            value is not None for value in options.values()
+        ):
+            return botorch.fit._fit_fallback(mll, **options)
+        fit(self)
+        return mll.eval()
+
+    def _own_inputs(self, inputs: Any) -> Any:
+        # In training mode `forward` transforms them.
+        return inputs if self.training else [self.transform_inputs(x) for x in self._test_inputs(inputs)[0]]
+
+    def _user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
+        if not hasattr(self, "outcome_transform"):
+            return mean, variance
+        # Here outputs are the last batch dimension, and in the transform the last dimension of all.
+        several = self.num_outputs > 1
+        columns = [None if v is None else v.mT if several else v.unsqueeze(-1) for v in (mean, variance)]
+        found = self.outcome_transform.untransform(*columns)
+        mean, variance = (None if v is None else v.mT if several else v.squeeze(-1) for v in found)  # type: ignore[assignment]
+        return mean, variance
 
     def _as_outcomes(self, values: Any, points: Tensor, name: str) -> Tensor:
         if self.num_outputs == 1:

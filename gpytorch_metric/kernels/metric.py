@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..inference.covariances import Covariance, Features
 from ..inference.module_copies import snapshot
+from ..linalg.curvature import curved_pairs, curved_rows
 from ..linalg.mirrored import mirrored_pairs
+from ..linalg.recompute import needing_gradients
 from ..linalg.sampling import host_generator, plane_waves, wave_count
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
@@ -43,7 +45,16 @@ class MetricCovariance(Covariance):
         return self.space.prepare(points)
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._correlate(self.space.prepared_pairwise(x, y))
+        distances = self.space.prepared_pairwise(x, y)
+        values, curvature = self._correlate(distances), self._curvature(x, y)
+        if not curvature:
+            return values
+        return curved_pairs(values, distances, curvature * self.inverse_lengthscale**2, x, y)
+
+    def _curvature(self, x: Tensor, y: Tensor) -> float:
+        """The profile's, if points that are coordinates may be differentiated twice."""
+        wanted = needing_gradients((x, y)) and isinstance(self.space, EmbeddedSpace)
+        return self.profile.curvature if wanted else 0.0
 
     def _correlate(self, distances: Tensor) -> Tensor:
         return self.profile(distances * self.inverse_lengthscale)
@@ -51,11 +62,15 @@ class MetricCovariance(Covariance):
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         if y is not x or self.opaque or type(self).between is not MetricCovariance.between:
             return super().matrix(x, y)
+        if self._curvature(x, x):
+            return mirrored_pairs(self.between, x, batch_shape=self.batch_shape, sources=self.parameters)
         distances = self.space.prepared_pairwise
         return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.profile(self.space.prepared_distance(x, y) * self.inverse_lengthscale.squeeze(-1))
+        distances, rate = self.space.prepared_distance(x, y), self.inverse_lengthscale.squeeze(-1)
+        values, curvature = self.profile(distances * rate), self._curvature(x, y)
+        return curved_rows(values, distances, curvature * rate**2, x, y) if curvature else values
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x) if self.opaque else x.new_ones(1)
@@ -84,10 +99,16 @@ class AnisotropicCovariance(MetricCovariance):
         return (x - origin) * self.inverse_lengthscale, (y - origin) * self.inverse_lengthscale
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.profile(self.space.prepared_pairwise(*self._stretched(x, y)))
+        curvature, stretched = self._curvature(x, y), self._stretched(x, y)
+        distances = self.space.prepared_pairwise(*stretched)
+        values = self.profile(distances)
+        return curved_pairs(values, distances, x.new_full((), curvature), *stretched) if curvature else values
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.profile(self.space.prepared_distance(*self._stretched(x, y)))
+        curvature, stretched = self._curvature(x, y), self._stretched(x, y)
+        distances = self.space.prepared_distance(*stretched)
+        values = self.profile(distances)
+        return curved_rows(values, distances, x.new_full((), curvature), *stretched) if curvature else values
 
 
 def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> MetricCovariance:

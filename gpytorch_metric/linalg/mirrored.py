@@ -52,7 +52,7 @@ def mirrored_pairs(
 ) -> Tensor:
     """``then(pairs(x, x))``, of shape ``(..., N, N)``, for half the work of ``tiled_pairs``.
 
-    :param pairs: Symmetric, and differentiable in nothing but the points.
+    :param pairs: Symmetric. It may use ``sources`` only if the points need gradients.
     :param then: An elementwise function.
     :param batch_shape: The batch shape that ``then`` adds to that of the points.
     :param sources: What else ``then`` is differentiable in.

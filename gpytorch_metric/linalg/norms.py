@@ -92,7 +92,11 @@ def pairwise_l2(x: Tensor, y: Tensor) -> Tensor:
 
 def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:
     """Distances between matching rows, with broadcasting."""
-    return torch.linalg.vector_norm(x - y, dim=-1)
+    steps = x - y
+    # The norm's second derivative at zero is NaN, and the mask keeps that from the points.
+    return torch.linalg.vector_norm(
+        steps.where(steps.any(-1, keepdim=True), 0) if steps.requires_grad else steps, dim=-1
+    )
 
 
 def masked_power(values: Tensor, power: float) -> Tensor:

@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 
+def drawn_seed(generator: torch.Generator | None) -> int:
+    """A seed from ``generator``, or from torch's global one."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
 def standard_normal(shape: Sequence[int], like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Independent standard normal numbers of ``like``'s dtype, on its device."""
     device = like.device if generator is None else generator.device

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .random import drawn_seed
+
 # Down to this share of the prior's variance, each decade of the spectrum's tail gets as many waves.
 _DEEPEST_TAIL = 1e-7
 
 
 def host_generator(generator: torch.Generator | None) -> np.random.Generator:
     """A NumPy generator that is seeded from ``generator``, or from torch's global one."""
-    device = "cpu" if generator is None else generator.device
-    return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=device)))
+    return np.random.default_rng(drawn_seed(generator))
 
 
 def stratified(count: int, rng: np.random.Generator) -> np.ndarray:

@@ -113,6 +113,7 @@ def save(model: Any) -> dict[str, Any]:
         "targets": None if dataset is None else stored(dataset.targets),
         "noise": None if dataset is None or dataset.noise is None else stored(dataset.noise),
         "window": model.window,
+        "columns": model._columns,
         "witness": _exact_witness(model),
     }
 
@@ -124,9 +125,14 @@ def load(model: Any, state: Mapping[str, Any]) -> None:
         device = target._device()
         per_point = per_point_noise(target.likelihood) is not None
         if state["inputs"] is not None and per_point != (state["noise"] is not None):
-            raise ValueError("one of the two has a noise variance for each point, and the other has not")
+            raise ValueError(
+                "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
+                "and the other has not"
+            )
+        if target.window not in (None, state["window"]):
+            raise ValueError(f"its window is {state['window']}, and the model's {target.window}")
         load_hyperparameters(target.train(), state)
-        target.__dict__.update(window=state["window"], _cache=None, _fork=None)
+        target.__dict__.update(window=state["window"], _columns=state.get("columns"), _cache=None, _fork=None)
         if state["inputs"] is None:
             target.train_inputs = target.train_targets = None
             if per_point:

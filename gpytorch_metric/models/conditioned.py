@@ -35,6 +35,7 @@ class ConditionedGP(gpytorch.models.ExactGP):
     solve_dtype = torch.float64
     _cache: Cache | None = None
     _fork: Fork | None = None
+    _columns: list[str] | None = None
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The prior in training mode; in evaluation mode, the posterior of the latent function."""
@@ -90,8 +91,17 @@ class ConditionedGP(gpytorch.models.ExactGP):
 
     def _test_inputs(self, inputs: Any) -> tuple[Inputs, Inputs]:
         """The inputs as they were given, and in the float types of the training inputs."""
-        given = data.as_inputs(inputs, self.train_inputs, self._device())
+        ordered = [data.in_column_order(x, self._columns) for x in inputs] if self._columns else inputs
+        given = data.as_inputs(ordered, self.train_inputs, self._device())
         return given, given if self.train_inputs is None else data.like_inputs(given, self.train_inputs)
+
+    def _own_inputs(self, inputs: Any) -> Any:
+        """Points as ``model(x)`` takes them, for a subclass whose users give others."""
+        return inputs
+
+    def _user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
+        """Values and variances of ``model(x)``, in the units of the targets that the user gave."""
+        return mean, variance
 
     def _output_dtype(self, given: Inputs) -> torch.dtype:
         if given[0].is_floating_point():

@@ -11,7 +11,7 @@ from gpytorch.kernels import RQKernel
 from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 
-from .starting_values import Guess, spread
+from .starting_values import Guess, per_batch, spread
 
 # How far, as a factor either way, a scale may move from the data's.
 _SCALE_RANGE = 1e-10
@@ -62,7 +62,10 @@ def _coordinate(
         return scale
     unit: Tensor | float = 1.0
     if isinstance(module, (ConstantMean, LinearMean)) and (constraint is None or not constraint.enforced):
-        unit = spread(model.train_targets.double().flatten())
+        spreads = per_batch(
+            spread(model.train_targets.double()), parameter, {"weights": 2, "bias": 1}.get(name, 0)
+        )
+        unit = spreads if guess is None or guess.unit is None else guess.unit
         columns = model.train_inputs[0].double().flatten(0, -2).mT
         if name == "weights" and len(columns) == parameter.shape[-2]:
             unit = unit / columns.square().mean(-1, keepdim=True).sqrt().where(

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..inference.missing import masks_missing
-from ..inputs import as_floats, as_tensor, require_finite
+from ..inputs import as_floats, as_tensor, require_finite, require_rows
 from ..linalg.batches import broadcast
 
 Inputs = tuple[Tensor, ...]
+
+# Rounding by more than this share of a column's range shows numbers far from zero, such as Unix times.
+_ROUNDING_SHARE = 1e-6
 
 
 def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
@@ -54,8 +57,38 @@ def _as_rows(x: Tensor, known: Tensor | None) -> Tensor:
 def like_inputs(inputs: Inputs, known: Sequence[Tensor]) -> Inputs:
     """The inputs in the float types of the ``known`` ones."""
     return tuple(
-        x.to(old.dtype) if old.is_floating_point() else x for x, old in zip(inputs, known, strict=True)
+        _like(x, old) if old.is_floating_point() else x for x, old in zip(inputs, known, strict=True)
     )
+
+
+def _like(x: Tensor, old: Tensor) -> Tensor:
+    rounded = x.to(old.dtype)
+    if x.element_size() > old.element_size() and x.numel():
+        errors = (rounded.double() - x).detach().abs()
+        if errors.max() > 0.5:
+            low, high = torch.cat([side.flatten(0, -2) for side in (old, rounded)]).aminmax(dim=0)
+            require_rows(
+                (errors <= ((high - low) * _ROUNDING_SHARE).clamp_min(0.5)).all(-1),
+                "x",
+                lambda index: (
+                    f"is {x[index].tolist()}, which the model's {old.dtype} would round by "
+                    f"{errors[index].max().item():g}. Call model.double(), or subtract an origin from "
+                    "such a column."
+                ),
+            )
+    return rounded
+
+
+def column_names(x: Any) -> list[str] | None:
+    """The names of a data frame's columns, if they tell the columns apart."""
+    names = list(getattr(x, "columns", ()))
+    named = names and all(type(name) is str for name in names) and len(set(names)) == len(names)
+    return names if named else None
+
+
+def in_column_order(x: Any, names: list[str] | None) -> Any:
+    """A data frame with just these columns, in their order; anything else as it is."""
+    return x[names] if names and sorted(column_names(x) or ()) == sorted(names) else x
 
 
 def as_targets(
@@ -81,9 +114,11 @@ def as_targets(
     if y.shape[-len(event) :] != event:
         first = min(count, y.shape[-1] if y.dim() == 1 else count)
         missing = f", so row {first} has no partner" if y.dim() == 1 and tasks is None else ""
+        columns = tasks is None and y.dim() > 1 and y.shape[-2] == count
+        several = " Several outputs go in rows, with a kernel of that batch_shape." if columns else ""
         raise ValueError(
             f"x has {count} rows, but {name} has shape {tuple(y.shape)}{missing}. Pass shape {event}: one "
-            "value for each point."
+            f"value for each point.{several}"
         )
     if y.device != x.device:
         raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")

@@ -6,7 +6,6 @@ import inspect
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -15,6 +14,7 @@ from ..inference.missing import observed_rows
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise
 from ..inference.posterior import Cache, next_fork
+from ..inputs import require_whole
 from ..linalg.batches import fits_in
 from . import checkpoints, data
 from .conditioned import ConditionedGP, task_count
@@ -52,16 +52,17 @@ class ExactGP(ConditionedGP):
         inputs, targets = aliases.pop("train_x", train_inputs), aliases.pop("train_y", train_targets)
         if solve_dtype not in (torch.float32, torch.float64):
             raise ValueError(f"solve_dtype must be torch.float64 or torch.float32, not {solve_dtype!r}.")
-        if window is not None and (not isinstance(window, Integral) or window < 1):
-            raise ValueError(f"window must be a whole number of at least 1, or None, not {window!r}.")
+        if window is not None:
+            require_whole(window, "window")
         if (inputs is None) != (targets is None):
             raise ValueError("Pass both inputs and targets, or None for both to start without data.")
+        columns = data.column_names(inputs)
         if inputs is not None:
             inputs = data.as_inputs(data.separate_inputs(inputs, self._input_count()), None, None)
             # GPyTorch's users build a model first and switch its NaN policy on later; each use checks.
             targets = data.as_targets(targets, inputs[0], tasks=task_count(likelihood), allow_missing=True)
         super().__init__(inputs, targets, likelihood, **aliases)
-        self.solve_dtype, self.window = solve_dtype, window
+        self.solve_dtype, self.window, self._columns = solve_dtype, window, columns
         self._slide(0)
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
@@ -83,6 +84,7 @@ class ExactGP(ConditionedGP):
             self._append(
                 (new.with_batch_dims(len(old.batch_shape)) if old and trimmed else new).detached(), options
             )
+        self._columns = self._columns or data.column_names(x)
         return self
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
@@ -157,9 +159,9 @@ class ExactGP(ConditionedGP):
         self, inputs: Any = None, targets: Any = None, strict: bool = True, noise: Any = None
     ) -> None:
         """Replace the inputs, the targets or both, and with ``noise`` the per-point noise variances."""
-        strict = strict and self._has_data()
+        strict, columns = strict and self._has_data(), data.column_names(inputs)
         if inputs is not None:
-            given = data.separate_inputs(inputs, self._input_count())
+            given = data.separate_inputs(data.in_column_order(inputs, self._columns), self._input_count())
             inputs = data.as_inputs(given, self.train_inputs if strict else None, self._device())
             self._check_new_points(inputs)
         rows = inputs or self.train_inputs
@@ -179,6 +181,8 @@ class ExactGP(ConditionedGP):
             self.likelihood.noise_covar.noise = noise
         if inputs is not None:
             self._fork = None
+            if sorted(columns or ()) != sorted(self._columns or ()):
+                self._columns = columns
             if targets is not None:
                 self._slide(0)
 
@@ -196,7 +200,13 @@ class ExactGP(ConditionedGP):
     def _new_data(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         known, tasks = self.train_inputs, task_count(self.likelihood)
         inputs, targets = data.as_observations(
-            x, y, known, self._device(), tasks, self._input_count(), batch_of_one
+            data.in_column_order(x, self._columns),
+            y,
+            known,
+            self._device(),
+            tasks,
+            self._input_count(),
+            batch_of_one,
         )
         noise = None if noise is None else data.as_noise(noise, inputs[0])
         check_new_noise(self.likelihood, noise)

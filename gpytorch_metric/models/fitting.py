@@ -16,7 +16,7 @@ from .metric_gp import MetricGP
 from .objectives import ExactObjective
 from .optimization import FitResult, optimize
 from .recursive import RecursiveGP
-from .starting_values import guesses_for
+from .starting_values import guesses_for, require_scale
 
 _PROGRESS_DELAY_SECONDS = 2.0
 _RECURSIVE_FIT_POINTS = 3000
@@ -27,10 +27,12 @@ class ConvergenceWarning(UserWarning):
 
 
 def _fit(model: Any, bar: tqdm, max_iterations: int) -> FitResult:
+    guesses = guesses_for(model)
+    if isinstance(model, (MetricGP, LocalGP)):
+        require_scale(model, guesses)
     if not isinstance(model, LocalGP):
-        guesses = guesses_for(model)
         return optimize(ExactObjective(model, guesses, bar), guesses, max_iterations)
-    ranks, guesses = model.ranks(), guesses_for(model)
+    ranks = model.ranks()
     bar.disable |= ranks.rank > 0
     result = optimize(VecchiaObjective(model, guesses, bar, ranks), guesses, max_iterations)
     ranks.agree_on(model.parameters())
@@ -42,7 +44,9 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitRes
         raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
     if x is None or y is None:
         raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
-    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device)
+    (x,), y = data.as_observations(
+        data.in_column_order(x, model._columns), y, (model.basis,), model.basis.device
+    )
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
     rows = order[:_RECURSIVE_FIT_POINTS].sort().values.to(x.device)
     trial = independent_copy(model)

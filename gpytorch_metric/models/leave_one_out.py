@@ -41,4 +41,7 @@ def leave_one_out(model: ConditionedGP, options: dict[str, Any]) -> LeaveOneOut:
         full[..., rows] = values.to(full.dtype)
         return full.unflatten(-1, dataset.targets.shape[-dataset.event_dims :])
 
-    return LeaveOneOut(shaped(mean), shaped(latent), shaped(predictive))
+    mean = shaped(mean)
+    return LeaveOneOut(
+        *model._user_outputs(mean, shaped(latent)), model._user_outputs(mean, shaped(predictive))[1]
+    )

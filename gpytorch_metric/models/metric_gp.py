@@ -56,6 +56,7 @@ class MetricGP(ExactGP):
             raise TypeError(
                 f"Expected a kernel such as ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
             )
+        columns = data.column_names(x)
         if x is not None and y is not None:
             x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
             x = data.as_inputs((x,), None, None)[0]
@@ -66,7 +67,7 @@ class MetricGP(ExactGP):
         self.mean_module: Mean = (
             ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
         )
-        self.covar_module = kernel
+        self.covar_module, self._columns = kernel, columns
         if x is not None:
             self._check_new_points((x,))
             self.to(x.device, x.dtype)

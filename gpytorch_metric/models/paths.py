@@ -1,14 +1,14 @@
 """Posterior functions by Matheron's rule: a prior draw, plus the posterior mean of its misfit."""
 
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
+from ..inputs import require_whole
 from ..linalg.batches import broadcast, inner
-from ..linalg.random import standard_normal
+from ..linalg.random import drawn_seed, standard_normal
 from ..linalg.recompute import in_pieces
 from ..linalg.sizes import chunk_entries
 from .conditioned import ConditionedGP
@@ -25,19 +25,17 @@ class SamplePaths:
     def __init__(
         self, model: ConditionedGP, count: int, features: int, generator: torch.Generator | None
     ) -> None:
-        for name, value in (("n", count), ("features", features)):
-            if not isinstance(value, Integral) or value < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        require_whole(count, "n")
+        require_whole(features, "features")
         self.count, self.feature_count = count, features
         self.model = independent_copy(model).eval().requires_grad_(False)
-        device = model._device() if generator is None else generator.device
         # All draws come from one seed, so that the paths can be copied and saved.
-        self.seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        self.seed = drawn_seed(generator)
         self._drawn: tuple[Any, ...] | None = None
         # The features are suited to the first points that they meet, so those belong with the seed.
         self._example: Tensor | None = None
         if self.model._has_data():
-            self(*(x[..., :_EXAMPLE_POINTS, :] for x in self.model.train_inputs or ()))
+            self._values([x[..., :_EXAMPLE_POINTS, :] for x in self.model.train_inputs or ()])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_drawn": None}
@@ -64,6 +62,9 @@ class SamplePaths:
         return features, weights, (points, solution.factor.solve_transposed(solution.factor.solve(misfit)))
 
     def __call__(self, *inputs: Any) -> Tensor:
+        return self.model._user_outputs(self._values(self.model._own_inputs(inputs)))[0]
+
+    def _values(self, inputs: Any) -> Tensor:
         given, test = self.model._test_inputs(inputs)
         prior = self.model._prior(test, {})
         covariance = prior.covariance

@@ -60,6 +60,8 @@ class RecursiveGP(gpytorch.models.GP):
         ``exp(-forgetting * dt)``.
     """
 
+    _columns: list[str] | None = None
+
     def __init__(
         self, kernel: Kernel, basis: Any, mean: Any = None, noise: Any = None, *, forgetting: float = 0.0
     ) -> None:
@@ -80,7 +82,7 @@ class RecursiveGP(gpytorch.models.GP):
         self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
         covariance, example, _ = bound_at(kernel, points, torch.float64)
         covariance.prepare(example)
-        self.covar_module = kernel
+        self.covar_module, self._columns = kernel, data.column_names(basis)
         self.register_buffer("basis", points.detach().clone())
         self._stream: _Stream | None = None
         self.to(points.device, points.dtype).eval()
@@ -101,7 +103,7 @@ class RecursiveGP(gpytorch.models.GP):
 
     def __call__(self, x: Any) -> MultivariateNormal:
         """The posterior of the latent function, differentiable in ``x``."""
-        given = data.as_inputs((x,), (self.basis,), self.basis.device)[0]
+        given = data.as_inputs((data.in_column_order(x, self._columns),), (self.basis,), self.basis.device)[0]
         stream, x = self._current(), given.to(self.basis.dtype)
         basis, points = _bind(stream, given)
         moments = BasisMoments(basis, stream.weights_root, points)
@@ -118,12 +120,15 @@ class RecursiveGP(gpytorch.models.GP):
         return distribution
 
     @torch.no_grad()
-    def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float = 1.0) -> Self:
+    def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float | None = None) -> Self:
         """Let ``dt`` pass, and then add observations, in ``O(N^2)`` each.
 
         :param noise: Their noise variances, in place of the model's.
+        :param dt: The time since the last observations, which a model that forgets needs.
         """
-        (x,), y = data.as_observations(x, y, (self.basis,), self.basis.device)
+        (x,), y = data.as_observations(
+            data.in_column_order(x, self._columns), y, (self.basis,), self.basis.device
+        )
         if x.dim() > 2 or y.dim() > 1:
             raise ValueError(
                 "RecursiveGP takes points of shape (m, D) and targets of shape (m,), with no batch."
@@ -136,9 +141,11 @@ class RecursiveGP(gpytorch.models.GP):
         )
         stream = self._current()
         basis, points = _bind(stream, x)
+        if dt is None and self.forgetting and self.count:
+            raise ValueError("The model forgets with time. Pass dt=, the time since the last observations.")
         residual, total = y.double() - self.mean_module(own), stream.log_likelihood
         state = RootGaussian(stream.weights_mean, stream.weights_root)
-        state = relaxed(state, self.forgetting * _duration(dt, "dt"))
+        state = relaxed(state, self.forgetting * _duration(dt or 0.0, "dt"))
         for rows in spans(0, len(y), basis.chunk_rows(points)):
             features = basis.features(points[rows])
             variances = noise[rows] + basis.rest(points[rows], features)
@@ -159,7 +166,9 @@ class RecursiveGP(gpytorch.models.GP):
         """Let ``dt`` pass without an observation."""
         return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt)
 
-    def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, *, dt: float = 1.0) -> Self:
+    def get_fantasy_model(
+        self, inputs: Any, targets: Any, noise: Any = None, *, dt: float | None = None
+    ) -> Self:
         """A new model with more observations; this one is unchanged."""
         return independent_copy(self, shared=(self._stream,)).observe(inputs, targets, noise, dt=dt)
 
@@ -175,6 +184,7 @@ class RecursiveGP(gpytorch.models.GP):
         return {
             **checkpoints.header("recursive", self),
             "forgetting": self.forgetting,
+            "columns": self._columns,
             "stream": stream,
             "witness": witness,
         }
@@ -188,7 +198,7 @@ class RecursiveGP(gpytorch.models.GP):
             checkpoints.require_same_values(
                 state["witness"], checkpoints.witness(model, (model.basis,), model.forward)
             )
-            model.forgetting = state["forgetting"]
+            model.forgetting, model._columns = state["forgetting"], state.get("columns")
             model.train(state["training"])._restore(state["stream"])
 
         checkpoints.load_whole(self, state, "recursive", apply)

@@ -35,6 +35,8 @@ class Guess:
     module: gpytorch.Module
     name: str
     value: Tensor
+    #: For an offset, the spread of the data that it is the offset of.
+    unit: Tensor | None = None
     unset: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -84,7 +86,7 @@ def spread(values: Tensor) -> Tensor:
     return torch.where(varies, deviation, torch.where(size > 0, size, 1))
 
 
-def _per_batch(statistic: Tensor, parameter: Tensor, event_dims: int) -> Tensor:
+def per_batch(statistic: Tensor, parameter: Tensor, event_dims: int) -> Tensor:
     """A statistic for each batch of the data, averaged unless the parameter has the same batches."""
     matches = statistic.shape == parameter.shape[: parameter.dim() - event_dims]
     return statistic[(..., *[None] * event_dims)] if matches else statistic.mean()
@@ -93,7 +95,7 @@ def _per_batch(statistic: Tensor, parameter: Tensor, event_dims: int) -> Tensor:
 def _rescale_rows(factor: Tensor, variance: Tensor) -> bool:
     """A task covariance starts at random, in no units. Bring its factor to the data's, if far from them."""
     current = factor.square().sum(-1)
-    ratio = _per_batch(variance, factor, 1).squeeze(-1) / current.where(current > 0, 1)
+    ratio = per_batch(variance, factor, 1).squeeze(-1) / current.where(current > 0, 1)
     far = factor.requires_grad and bool((ratio.log().abs() > math.log(_FAR_RATIO)).any())
     if far:
         factor.mul_(ratio.sqrt().unsqueeze(-1))
@@ -123,14 +125,14 @@ def _kernel_guesses(
     """Guesses that give ``kernel`` the ``variance``, and lengthscales of ``reach`` typical distances."""
     one = torch.ones_like(variance)
     if isinstance(kernel, kernels.ScaleKernel):
-        yield Guess(kernel, "raw_outputscale", _per_batch(variance, kernel.raw_outputscale, 0))
+        yield Guess(kernel, "raw_outputscale", per_batch(variance, kernel.raw_outputscale, 0))
         yield from _kernel_guesses(kernel.base_kernel, points, one, reach)
         return
     if isinstance(kernel, kernels.LinearKernel):
         size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
-        yield Guess(kernel, "raw_variance", _per_batch(variance, kernel.raw_variance, 2) / size)
+        yield Guess(kernel, "raw_variance", per_batch(variance, kernel.raw_variance, 2) / size)
     elif isinstance(kernel, kernels.IndexKernel):
-        own = Guess(kernel, "raw_var", _per_batch(variance, kernel.raw_var, 0) / 2)
+        own = Guess(kernel, "raw_var", per_batch(variance, kernel.raw_var, 0) / 2)
         own.unset = _rescale_rows(kernel.covar_factor, own.value) and kernel.raw_var.requires_grad
         yield own
     elif isinstance(kernel, kernels.ConstantKernel):
@@ -209,27 +211,50 @@ def guesses_for(model: Any) -> list[Guess]:
     for index, (kernel, points) in enumerate(roots):
         guesses += _kernel_guesses(kernel, _sample(points), variance / len(roots), _NEXT_TERM**index)
 
-    offsets = residual.nanmean(-1)
-    task_offsets = {
-        mean: offsets[..., task]
+    task_residuals = {
+        mean: residual[..., task, :]
         for module in model.modules()
         if isinstance(module, means.MultitaskMean)
         for task, mean in enumerate(module.base_means)
     }
     for module in model.modules():
         if isinstance(module, means.ConstantMean):
-            offset = _per_batch(task_offsets.get(module, offsets), module.raw_constant, 0)
-            guesses.append(Guess(module, "raw_constant", offset))
+            own = task_residuals.get(module, residual)
+            offset, unit = (
+                per_batch(each, module.raw_constant, 0) for each in (own.nanmean(-1), spread(own))
+            )
+            guesses.append(Guess(module, "raw_constant", offset, unit))
         elif isinstance(module, HomoskedasticNoise):
             guesses.append(
-                Guess(module, "raw_noise", _per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
+                Guess(module, "raw_noise", per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
             )
         elif isinstance(module, MultitaskGaussianLikelihood):
             if hasattr(module, "raw_noise"):
                 guesses.append(Guess(module, "raw_noise", variance.min() * _NOISE_SHARE))
             if hasattr(module, "raw_task_noises"):
-                noises = _per_batch(variance, module.raw_task_noises, 0) * _NOISE_SHARE
+                noises = per_batch(variance, module.raw_task_noises, 0) * _NOISE_SHARE
                 guesses.append(Guess(module, "raw_task_noises", noises))
             if hasattr(module, "task_noise_covar_factor"):
                 _rescale_rows(module.task_noise_covar_factor, variance * _NOISE_SHARE)
     return guesses
+
+
+def require_scale(model: Any, guesses: list[Guess]) -> None:
+    """Refuse a kernel that has no way to take the scale of the data."""
+    spreads = spread(model.train_targets.double())
+    if not model.covar_module.batch_shape and spreads.max() > _FAR_RATIO * spreads.min():
+        raise ValueError(
+            f"The outputs spread by {spreads.min().item():.3g} to {spreads.max().item():.3g}, which one set "
+            f"of hyperparameters cannot fit. Give the kernels batch_shape={spreads.shape}."
+        )
+    names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
+    if not names <= {"raw_lengthscale", "raw_nu", "raw_constant", "raw_noise"} or _has_scale(
+        model.covar_module
+    ):
+        return
+    for noise in (guess for guess in guesses if guess.name == "raw_noise" and guess.parameter.requires_grad):
+        if (variance := noise.value.max().item() / _NOISE_SHARE) > _FAR_RATIO:
+            raise ValueError(
+                f"The targets have variance {variance:.3g} and the kernel has variance one, so the signal "
+                "would be taken for noise. Wrap the kernel in gpytorch.kernels.ScaleKernel."
+            )

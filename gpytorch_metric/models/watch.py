@@ -93,19 +93,19 @@ class Watch:
     @torch.no_grad()
     def _moments(self) -> tuple[Tensor, Tensor]:
         model = self.model
-        given, test = model._test_inputs([x.to(model._device()) for x in self.points])
+        given, test = model._test_inputs(model._own_inputs([x.to(model._device()) for x in self.points]))
         try:
             mean, variance, tasks = (
                 self._conditioned(test) if model._has_data() else self._unconditioned(test)
             )
         except UnsupportedPriorError:
             found = model(*given, **self.options)
-            return found.mean, found.variance
+            return model._user_outputs(found.mean, found.variance)
         moments = (
             moment.to(model._output_dtype(given)) for moment in torch.broadcast_tensors(mean, variance)
         )
         mean, variance = (moment.unflatten(-1, (-1, tasks)) if tasks else moment for moment in moments)
-        return mean, variance
+        return model._user_outputs(mean, variance)
 
     def _unconditioned(self, test: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, int | None]:
         mean, moments, prior = self.model._prior_moments(test, self.options)

@@ -1,22 +1,18 @@
 """Checks on the numbers that define a space, and on the arguments of its converters."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..inputs import as_floats, require_finite
+from ..inputs import as_floats, require_finite, require_whole
 
 
 def require_count(space: object, name: str, smallest: int = 1) -> None:
     """Refuse an attribute that is not a whole number of at least ``smallest``."""
-    value: Any = getattr(space, name)
-    if not isinstance(value, Integral) or int(value) < smallest:
-        raise ValueError(
-            f"{type(space).__name__} needs a whole number of at least {smallest} as {name}, not {value!r}."
-        )
+    require_whole(getattr(space, name), f"{type(space).__name__}'s {name}", smallest)
 
 
 def require_length(space: object, name: str) -> None:

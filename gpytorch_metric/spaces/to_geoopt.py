@@ -60,8 +60,11 @@ class FlatManifold(geoopt.Manifold):
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         point = self._point(x)
-        product = self.base.inner(point, self._vector(point, u), self._vector(point, u if v is None else v))
-        return product.unsqueeze(-1) if keepdim else product
+        vectors = self._vector(point, u), self._vector(point, u if v is None else v)
+        # Without keepdim, geoopt's Poincare ball broadcasts the batch against itself.
+        return (
+            self.base.inner(point, *vectors, keepdim=True).flatten(-len(self.shape)).sum(-1, keepdim=keepdim)
+        )
 
     def projx(self, x: Tensor) -> Tensor:
         return self._row(self.base.projx(self._point(x)))
@@ -179,5 +182,6 @@ def to_geoopt(space: Space) -> FlatManifold:
         case PositiveMatrices(n=n):
             return FlatManifold(space, geoopt.SymmetricPositiveDefinite(), (n, n))
     raise NotImplementedError(
-        f"{space!r} is not one of this library's manifolds. If it came from a geoopt manifold, use that one."
+        f"{space!r} is not one of this library's manifolds. If it came from a geoopt manifold, use that one. "
+        "On a finite space, compare the points one by one, as BoTorch's optimize_acqf_discrete does."
     )

@@ -196,3 +196,21 @@ def test_a_weak_signal_is_not_lost_to_a_kernel_that_imitates_the_noise(data_fold
     model = gm.MetricGP(x, train["speed_mph"], ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5))))
     # The other optimum, with next to no noise and no correlation, is at -1066.76.
     assert gm.fit(model).log_likelihood == pytest.approx(-1064.347, abs=1e-2)
+
+
+def test_outputs_in_different_units_fit_as_they_do_alone():
+    x, y = sphere_data(3, 50)
+    y = y * torch.tensor([[900], [2e-3], [5]]) + torch.tensor([[101325], [8e-3], [280]])
+    batch = torch.Size([3])
+    kernel = ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5), batch_shape=batch), batch_shape=batch)
+    expected = sum(fitted(*member)[1].log_likelihood for member in zip(x, y, strict=True))
+    assert fitted(x, y, kernel)[1].log_likelihood == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(ValueError, match="batch_shape"):
+        fitted(x, y)
+
+
+def test_a_kernel_without_a_scale_is_refused_where_it_would_miss_the_signal():
+    x, y = sphere_data(40)
+    with pytest.raises(ValueError, match="ScaleKernel"):
+        fitted(x, 100 * y, gm.ChordalKernel(SPHERE, gm.Matern(1.5)))
+    fitted(x, y / y.std(), gm.ChordalKernel(SPHERE, gm.Matern(1.5)))

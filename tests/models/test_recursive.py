@@ -116,5 +116,5 @@ def test_memory_is_constant_and_on_the_datas_device():
     x, y = sphere_data(200_000)
     model = gm.RecursiveGP(ScaleKernel(gm.ChordalKernel(SPHERE, gm.Gaussian())), x[:60], forgetting=0.1)
     with PeakMemory() as memory, strict_devices():
-        assert model.observe(x, y).observe(x[0], y[0])(x[:3]).variance.isfinite().all()
+        assert model.observe(x, y).observe(x[0], y[0], dt=1)(x[:3]).variance.isfinite().all()
     assert memory.alive < 10 * 60**2 * 8

@@ -68,9 +68,10 @@ def test_other_kinds_of_model():
             pickle.loads(pickle.dumps(model)),
         ]
         target = torch.ones(2) if isinstance(model, Multitask) else 1.0
-        expected = model.observe(test[0], target)(test)
+        time = {"dt": 1} if isinstance(model, gm.RecursiveGP) else {}
+        expected = model.observe(test[0], target, **time)(test)
         for twin in twins:
-            assert_close(twin.observe(test[0], target)(test).mean, expected.mean)
+            assert_close(twin.observe(test[0], target, **time)(test).mean, expected.mean)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Run by tests/test_botorch.py in a process of its own: importing BoTorch changes GPyTorch's settings."""
 
 import botorch
+import geoopt
 import gpytorch
 import pytest
 import torch
@@ -130,3 +131,56 @@ def test_a_checkpoint_carries_the_transforms():
         fresh.load_checkpoint(model.eval().checkpoint())
         assert_same_posterior(fresh, stock, sphere_data(3)[0])
         assert_same_posterior(fresh.train(), stock, sphere_data(3)[0])
+
+
+def test_fit_gpytorch_mll_works_in_kilometres_and_takes_options():
+    (x, y), (test, _) = sphere_data(60), sphere_data(20)
+    means = []
+    for radius, options in ((6371, {}), (1, {"optimizer_kwargs": {"options": {"maxiter": 500}}})):
+        kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2, radius), gm.Matern(1.5)))
+        model = gm.botorch.SingleTaskGP(x, y, covar_module=kernel)
+        mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+        assert not botorch.fit_gpytorch_mll(mll, **options).training
+        means.append(model.posterior(test).mean)
+    assert_close(*means, 1e-3)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("transform", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_watch_paths_and_leave_one_out_are_in_the_users_units(outputs, transform, training):
+    (model, stock), test = twins(outputs, transform=transform), sphere_data(4)[0]
+    first = model.train_inputs[0].flatten(0, -2)[:1]
+    expected = stock.posterior(test)
+    watch = model.train(training).watch(test)
+    assert_close(watch.mean, expected.mean.mT.squeeze(0), 1e-7)
+    assert_close(watch.variance, expected.variance.mT.squeeze(0), 1e-7)
+    errors = model.sample_paths(400, features=256)(test).mean(0) - watch.mean
+    assert (errors.abs() < 0.25 * watch.variance.sqrt()).all()
+    left_out = model.leave_one_out()
+    refit = model.eval().forget(0).posterior(first, observation_noise=True)
+    assert_close(left_out.mean[..., 0].flatten(), refit.mean.flatten(), 1e-7)
+    assert_close(left_out.predictive_variance[..., 0].flatten(), refit.variance.flatten(), 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("space", "unit"),
+    [
+        (gm.Sphere(8, 1e-3), 1),
+        (gm.Sphere(8, 1e3), 1),
+        (gm.SPD(2), 1e-4),
+        (gm.Euclidean(2), 1e5),
+        (geoopt.Sphere(), 1),
+        (geoopt.PoincareBall(), 1),
+    ],
+    ids=repr,
+)
+def test_the_optimiser_works_in_any_units(space, unit):
+    own = gm.as_space(space, 3)
+    x = own.random(61, dtype=torch.float64) * unit
+    y = -(own.chordal.distance(x[1:], x[0]) ** 2)
+    kernel = ScaleKernel(gm.ChordalKernel(space, gm.Matern(2.5)))
+    model = gm.botorch.SingleTaskGP(x[1:], y, covar_module=kernel)
+    gm.fit(model)
+    _, value = gm.botorch.optimize_acqf(PosteriorMean(model), space, raw_samples=64, num_restarts=4)
+    assert value >= model.posterior(x[:1]).mean - 1e-5 * y.std()

@@ -1,0 +1,62 @@
+"""Data frames whose columns move, and numbers that a float32 model cannot hold."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import gpytorch_metric as gm
+
+from ..oracle import assert_close
+
+
+def flat_kernel(width):
+    return gm.MetricKernel(gm.Euclidean(width), gm.Matern(2.5))
+
+
+MODELS = {
+    "exact": lambda x, y: gm.MetricGP(x, y, flat_kernel(2), noise=0.01),
+    "empty": lambda x, y: gm.MetricGP(None, None, flat_kernel(2), noise=0.01).observe(x, y),
+    "recursive": lambda x, y: gm.RecursiveGP(flat_kernel(2), x, noise=0.01).observe(x, y),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_named_columns_are_matched_by_name(kind):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["east", "north"])
+    swapped, y = frame[["north", "east"]], np.sin(frame.east)
+    named, plain = (MODELS[kind](x[:20], y[:20]).eval() for x in (frame, frame.to_numpy()))
+    named = MODELS[kind](frame.to_numpy()[:3], y[:3]).load_checkpoint(named.checkpoint())
+    named.observe(swapped[20:], y[20:])
+    plain.observe(frame.to_numpy()[20:], y[20:])
+    assert_close(named(swapped).mean, plain(frame.to_numpy()).mean)
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.int64])
+def test_a_float32_model_refuses_times_that_it_would_merge(kind):
+    start = 1_772_323_200
+    model = gm.MetricGP(torch.tensor([float(start)]), torch.zeros(1), flat_kernel(1), noise=0.01).eval()
+    times = (start + 10 * np.arange(20)).astype(kind)
+    for call in (lambda: model.observe(times, np.ones(20)), lambda: model(times)):
+        with pytest.raises(ValueError, match=r"Row 1 of x .* model.double\(\)"):
+            call()
+    assert len(model.double().observe(times, np.ones(20)).train_inputs[0].unique()) == 20
+
+
+def test_a_float32_model_rounds_large_numbers_that_are_far_apart():
+    x = np.random.default_rng(0).normal(size=20) * 1e12
+    model = gm.MetricGP(x[:10].astype("f4"), torch.zeros(10), flat_kernel(1), noise=0.01)
+    assert_close(
+        model.observe(x[10:], np.ones(10)).train_inputs[0].flatten() / 1e12, torch.tensor(x / 1e12), 1e-6
+    )
+
+
+def test_a_checkpoint_does_not_lift_a_window():
+    saved = gm.MetricGP(np.arange(20.0), np.ones(20), flat_kernel(1)).checkpoint()
+    with pytest.raises(ValueError, match="window"):
+        gm.MetricGP(None, None, flat_kernel(1), window=10).load_checkpoint(saved)
+
+
+def test_forgetting_needs_the_time_that_has_passed():
+    with pytest.raises(ValueError, match="dt="):
+        gm.RecursiveGP(flat_kernel(1), np.arange(5.0), forgetting=0.1).observe(1.0, 1.0).observe(2.0, 1.0)
