@@ -169,7 +169,9 @@ def optimize(objective: Objective, guesses: list[Guess], max_iterations: int) ->
             break
         again = _minimize(Coordinates(model, guesses), objective, max_iterations)
         result = replace(again, iterations=result.iterations + again.iterations)
-    if any(map(_held_by_default_floor, objective.noises)):
+    if any(
+        _held_by_default_floor(guess) for guess in guesses if guess.name in ("raw_noise", "raw_task_noises")
+    ):
         message = (
             f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large for data "
             "in these units; build the likelihood with noise_constraint=gpytorch.constraints.Positive(), "
@@ -180,6 +182,9 @@ def optimize(objective: Objective, guesses: list[Guess], max_iterations: int) ->
 
 
 def _held_by_default_floor(noise: Guess) -> bool:
-    floor = noise.module.raw_noise_constraint.lower_bound.max().item()
-    is_default = math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6)
-    return is_default and bool(((noise.module.noise < 1.1 * floor) & (noise.value < 10 * floor)).any())
+    constraint = noise.module.constraint_for_parameter_name(noise.name)
+    floor = constraint.lower_bound.max().item()
+    is_default = noise.parameter.requires_grad and math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6)
+    return is_default and bool(
+        ((constraint.transform(noise.parameter) < 1.1 * floor) & (noise.value < 10 * floor)).any()
+    )

@@ -155,3 +155,11 @@ def test_a_masked_fit_equals_one_without_those_rows():
     with observation_nan_policy("mask"):
         masked = gm.fit(gm.MetricGP(x, y.where(torch.arange(60) >= 5, torch.nan), our_kernel()))
     assert masked.log_likelihood == pytest.approx(gm.fit(complete).log_likelihood, abs=1e-5)
+
+
+def test_a_fit_reports_a_task_whose_noise_lies_under_gpytorchs_floor():
+    x, y = task_data(30)
+    model = Multitask(x, y * torch.tensor([1, 1e-3]), "lcm")
+    model.likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(2).double()
+    with pytest.warns(gm.ConvergenceWarning, match="noise_constraint"):
+        assert not gm.fit(model).converged
