@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 from statistics import NormalDist
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite
-from ..linalg.sizes import chunk_entries, spans
-from .measurement import Residuals, overshoot, residuals, spread
+from . import association
+from .measurement import Residuals, residuals, spread
 from .scans import as_points
 from .state import Model, State
 
@@ -128,37 +127,25 @@ class Estimate:
         model, state = self._current()
         points = as_floats(points, "points", model.table.device)
         flat, shape = points.flatten(0, -2) if points.dim() > 2 else points, points.shape[:-1]
-        inside = torch.cat([found.error <= 0 for found in self._against(flat, False)], -1)
+        chunks = association.against(model, state, self._checked(flat), False)
+        inside = torch.cat([found.error <= 0 for found in chunks], -1)
         inside = (inside & (state.starts > 0)[:, None]).view(
             len(inside), *((0,) if points.shape == (0,) else shape)
         )
         return inside if self._batched else inside[0]
 
     def assign(self, points: Any) -> Tensor:
-        """For each point, the object that most probably gave it, or -1 if it is outside every gate.
+        """For each point, the object that most probably gave it, or -1 for clutter.
 
         Call it between ``predict`` and ``update``.
         """
-        model, state = self._current()
-        labels = []
-        for found in self._against(points, model.settings.interior == 1):
-            variance = found.variance + spread(found, state.root)
-            surprise = overshoot(model, found).square() / variance
-            # A larger body spreads its points over a larger boundary.
-            cost = surprise + variance.log() + 2 * (model.geometry.dim - 1) * state.size.log()
-            gated = (surprise <= model.settings.gate**2) & (state.starts > 0)[:, None]
-            labels.append(torch.where(gated.any(0), torch.where(gated, cost, torch.inf).argmin(0), -1))
-        return torch.cat(labels)
+        return association.assign(*self._current(), self._checked(points))
 
-    def _against(self, points: Any, filled: bool) -> Iterator[Residuals]:
-        """The residuals of the same points against every object, a chunk at a time."""
+    def _checked(self, points: Any) -> Tensor:
         model, state = self._current()
-        points = as_points(points, model.geometry.dim, "points", model.table.device).detach().to(state.mean)
-        require_finite(points, "the points", row_dims=1)
-        for rows in spans(0, max(len(points), 1), chunk_entries(points.device) // 4 // state.mean.numel()):
-            yield residuals(
-                model, state, state.mean, points[rows] - state.mean[:, None, model.position], filled
-            )
+        checked = as_points(points, model.geometry.dim, "points", model.table.device).detach().to(state.mean)
+        require_finite(checked, "the points", row_dims=1)
+        return checked
 
     def _rotation(self) -> Tensor:
         model, state = self._current()

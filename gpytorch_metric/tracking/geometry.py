@@ -19,7 +19,7 @@ NUDGE = 1e-30
 class Reading(NamedTuple):
     """A table's interpolated rows in the directions of some points, and the shape there."""
 
-    #: ``(B, M, C)``
+    #: ``(B, M, C)``, which the caller may overwrite.
     values: Tensor
     #: ``(B, M)``, the rows times the coefficients.
     radius: Tensor
@@ -45,9 +45,15 @@ class Geometry(ABC):
 
     @abstractmethod
     def read(
-        self, table: Tensor, coefficients: Tensor, rays: Tensor, angle: Tensor, reference: Tensor
+        self,
+        table: Tensor,
+        coefficients: Tensor,
+        rays: Tensor,
+        angle: Tensor,
+        reference: Tensor,
+        first: int = 0,
     ) -> Reading:
-        """Interpolate ``table`` along unit vectors ``rays`` in world axes."""
+        """Interpolate ``table`` along unit vectors ``rays`` in world axes, keeping columns from ``first``."""
 
     @abstractmethod
     def rotation(self, angle: Tensor, reference: Tensor) -> Tensor:
@@ -92,7 +98,13 @@ class Planar(Geometry):
         return torch.cat((directions, directions[:1]))
 
     def read(
-        self, table: Tensor, coefficients: Tensor, rays: Tensor, angle: Tensor, reference: Tensor
+        self,
+        table: Tensor,
+        coefficients: Tensor,
+        rays: Tensor,
+        angle: Tensor,
+        reference: Tensor,
+        first: int = 0,
     ) -> Reading:
         x, y = rays.unbind(-1)
         per_radian = _CIRCLE_CELLS / (2 * math.pi)
@@ -102,7 +114,8 @@ class Planar(Geometry):
         # Reading the radii first saves passes over the much larger table of features.
         radii = coefficients.squeeze(-1) @ table.mT
         start, end, share = radii.gather(1, index), radii[:, 1:].gather(1, index), place - cell
-        values = torch.embedding(table, index).lerp_(torch.embedding(table[1:], index), share.unsqueeze(-1))
+        kept = table[:, first:]
+        values = torch.embedding(kept, index).lerp_(torch.embedding(kept[1:], index), share.unsqueeze(-1))
         turn = ((start - end) * per_radian).unsqueeze(-1)
         return Reading(values, torch.lerp(start, end, share), turn * torch.stack((y, -x), -1), turn)
 
@@ -154,7 +167,13 @@ class Spatial(Geometry):
         return _direction(*torch.cartesian_prod(steps[: _POLAR_CELLS + 1], steps - math.pi).unbind(-1))
 
     def read(
-        self, table: Tensor, coefficients: Tensor, rays: Tensor, angle: Tensor, reference: Tensor
+        self,
+        table: Tensor,
+        coefficients: Tensor,
+        rays: Tensor,
+        angle: Tensor,
+        reference: Tensor,
+        first: int = 0,
     ) -> Reading:
         turned, jacobian = exponential(angle)
         rotation = reference @ turned
@@ -170,14 +189,15 @@ class Spatial(Geometry):
             (east - sector)[..., None],
         )
         corners = [torch.embedding(table[shift:], index) for shift in (0, 1, row, row + 1)]
-        values = torch.lerp(corners[0].lerp(corners[1], across), corners[2].lerp(corners[3], across), down)
-        a, b, c, d = (corner @ coefficients for corner in corners)
+        kept = [corner[..., first:] for corner in corners]
+        values = kept[0].lerp(kept[1], across).lerp_(kept[2].lerp(kept[3], across), down)
+        a, b, c, d = ((coefficients.mT @ corner.mT).mT for corner in corners)
         southward = torch.lerp(c - a, d - b, across) * per_radian
         # The floor keeps the rounding of the pole's equal rows from passing for a slope.
         eastward = torch.lerp(b - a, d - c, down) * per_radian / from_axis.clamp_min(1e-9)[..., None]
         to_east = torch.stack((-y, x, torch.zeros_like(z)), -1) / from_axis[..., None]
         slope = eastward * to_east + southward * torch.linalg.cross(to_east, body)
-        radius = (values @ coefficients).squeeze(-1)
+        radius = torch.lerp(a.lerp(b, across), c.lerp(d, across), down).squeeze(-1)
         return Reading(values, radius, slope @ rotation.mT, torch.linalg.cross(slope, body) @ jacobian)
 
     def rotation(self, angle: Tensor, reference: Tensor) -> Tensor:

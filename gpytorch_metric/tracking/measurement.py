@@ -6,21 +6,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import information_update, updated_mean
+from ..linalg.filtering import RootGaussian, information_update, updated_mean
 from ..linalg.sizes import spans, tile_entries
 from .geometry import NUDGE
 from .scans import Scan, middle
-from .state import Model, State
+from .state import Model, Outcome, State, joined
 
 # No outline is known better than this share of its size, however precise the sensor.
 _RESOLUTION = 0.003
 # A position that is less sure than this share of the size may be too far off to linearise at.
-_UNSETTLED = 0.4
+UNSETTLED = 0.4
 _SETTLING_ITERATIONS = 4
 # So is a shape with fewer points than this per basis direction.
 _YOUNG = 3.0
+# After this many points per basis direction, of this mean weight, a scan hardly moves the shape.
+_KNOWN, _WELL_EXPLAINED = 20.0, 0.85
+# The newest scan's share in the usual weight of a point.
+_MEMORY = 0.1
 # A scan's middle is off by at least this many sizes.
 _ROUGH = 0.1
+# Beyond this many standard deviations, it is set aside.
+_PLAUSIBLE = 4.0
 # The share of points that is taken to be clutter in the likelihood, spread over one size of range.
 _CLUTTER = 0.01
 # A batch is updated in parts of this many tiles, which stay in the cache.
@@ -47,27 +53,36 @@ class Residuals(NamedTuple):
     normal: Tensor
 
 
-def residuals(model: Model, state: State, mean: Tensor, offsets: Tensor, filled: bool = False) -> Residuals:
+def residuals(
+    model: Model, state: State, mean: Tensor, offsets: Tensor, filled: bool = False, rigid: bool = False
+) -> Residuals:
     """Linearise at ``mean``, for points at ``offsets`` from its centre.
 
     :param filled: Whether the points fill the body evenly, so that their share of the radius is Beta(dim, 1).
+    :param rigid: Whether the design is to hold the pose's columns only.
     """
     dim, offsets = model.geometry.dim, offsets + NUDGE
     unit = state.size * (dim / (dim + 1)) if filled else state.size
     distance = torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)
     rays = offsets / distance
-    coefficients = (
-        torch.cat((mean[:, model.kinematic :], model.last_coefficients.expand(len(mean), 2)), -1) * unit
-    )
+    coefficients = torch.cat((mean, model.last_coefficients.expand(len(mean), 2)), -1) * unit
     values, radius, slope, turn = model.geometry.read(
-        model.table, coefficients.unsqueeze(-1), rays, mean[:, model.angle], state.reference
+        model.wide_table,
+        coefficients.unsqueeze(-1),
+        rays,
+        mean[:, model.angle],
+        state.reference,
+        -1 if rigid else 0,
     )
     # Inside the body the exact derivative grows without bound towards the centre, and would pin it there.
     normal = torch.addcdiv(rays, slope, torch.maximum(distance, radius.unsqueeze(-1)), value=-1)
-    rates = normal.new_zeros(*radius.shape, model.pose)
-    design = torch.cat((normal, turn, rates, values[..., :-2] * unit.unsqueeze(-1)), -1)
     rest = (values[..., -1] + _RESOLUTION**2) * unit.square()
-    variance = torch.addcmul(rest, normal.square().sum(-1), model.noise)
+    if rigid:
+        design = torch.cat((normal, turn), -1)
+    else:
+        design = values.mul_(unit.unsqueeze(-1))[..., :-2]
+        design[..., model.position], design[..., model.angle] = normal, turn
+    variance = torch.addcmul(rest, torch.linalg.vector_norm(normal, dim=-1).square(), model.noise)
     if filled:
         unsure = (design[..., model.kinematic :] @ state.root[:, model.kinematic :]).square().sum(-1)
         variance = variance + (radius.square() + unsure + rest) / (dim * (dim + 2))
@@ -77,6 +92,12 @@ def residuals(model: Model, state: State, mean: Tensor, offsets: Tensor, filled:
 def spread(found: Residuals, root: Tensor) -> Tensor:
     """The variance that an uncertain state adds to each error."""
     return torch.bmm(found.design, root).square().sum(-1)
+
+
+def _explained(found: Residuals, change: Tensor) -> Tensor:
+    """The part of each error that a change of the state accounts for."""
+    # A batch of rows times matrices is five times faster than one of matrices times columns.
+    return torch.bmm(change.unsqueeze(1), found.design.mT).squeeze(1)
 
 
 def overshoot(model: Model, found: Residuals) -> Tensor:
@@ -118,17 +139,45 @@ def _weighed(
     doubt = variance if rows is None else variance + torch.linalg.vector_norm(rows, dim=-1).square()
     weights, error = _weights(model, state, scan, found, doubt), found.error
     if mean is not state.mean:
-        error = error + torch.bmm(found.design, (mean - state.mean).unsqueeze(-1)).squeeze(-1)
+        error = error + _explained(found, mean - state.mean)
     return found._replace(error=error, variance=variance), weights, rows
 
 
 def _refined(model: Model, state: State, scan: Scan, mean: Tensor, iterations: int) -> Tensor:
-    """Gauss-Newton steps from ``mean``."""
+    """Gauss-Newton steps from ``mean``, to a place to linearise at."""
     for iteration in range(iterations):
         found, weights, rows = _weighed(model, state, scan, mean, first=iteration == 0)
         rows = torch.bmm(found.design, state.root) if rows is None else rows
-        mean = updated_mean(state.gaussian, rows, found.error, found.variance / (weights + NUDGE))
+        error, noise = found.error, found.variance / (weights + NUDGE)
+        # With fewer large arrays alive, the allocator reuses their memory instead of mapping new pages.
+        del found
+        mean = updated_mean(state.gaussian, rows, error, noise)
     return mean
+
+
+def _placed(model: Model, state: State, scan: Scan) -> Tensor:
+    """One Gauss-Newton step that holds the shape fixed, at a fraction of the cost of a whole one."""
+    kinematics, shape = state.mean.tensor_split([model.kinematic], 1)
+    given_shape = RootGaussian(kinematics, state.root[:, : model.kinematic, : model.kinematic])
+    found = residuals(model, state, state.mean, scan.points - kinematics[:, None, model.position], rigid=True)
+    rows = torch.bmm(found.design, given_shape.root[:, : model.pose])
+    weights = _weights(
+        model, state, scan, found, found.variance + torch.linalg.vector_norm(rows, dim=-1).square()
+    )
+    return torch.cat(
+        (updated_mean(given_shape, rows, found.error, found.variance / (weights + NUDGE)), shape), 1
+    )
+
+
+def position_doubt(model: Model, state: State) -> tuple[Tensor, Tensor]:
+    """The position's root mean square error ``(B, 1)``, and whether that is too much to linearise at."""
+    doubt = torch.linalg.matrix_norm(state.root[:, model.position]).unsqueeze(-1)
+    return doubt, doubt > UNSETTLED * state.size
+
+
+def is_young(model: Model, state: State) -> Tensor:
+    """Whether the shape is too vague to place the object by, ``(B, 1)``."""
+    return state.seen < _YOUNG * model.settings.basis
 
 
 def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tensor | float]:
@@ -136,15 +185,14 @@ def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Te
 
     :return: The state, the mean to linearise at, and what the move costs in log-likelihood.
     """
-    doubt = torch.linalg.matrix_norm(state.root[:, model.position]).unsqueeze(-1)
-    lost = doubt > _UNSETTLED * state.size
-    vague = lost | (state.seen < _YOUNG * model.settings.basis)
+    doubt, lost = position_doubt(model, state)
+    vague = lost | is_young(model, state)
     if not vague.any():
         return state, state.mean, 0.0
     centre, shares = middle(scan)
     jump = centre - state.anchor - state.mean[:, model.position]
     variance = state.size.square() * (shares.square().sum(1) / model.geometry.dim + _ROUGH**2)
-    plausible = jump.square().sum(-1, keepdim=True) < 16 * (doubt.square() + variance)
+    plausible = jump.square().sum(-1, keepdim=True) < _PLAUSIBLE**2 * (doubt.square() + variance)
     # The first scan has placed the object already.
     used = vague & plausible & (shares.sum(1) > 0) & (lost | (state.seen > 0))
     noise = variance / (used + NUDGE)
@@ -155,17 +203,35 @@ def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Te
     lost = lost & (shares.sum(1) > 0)
     if lost.any():
         mean = torch.where(lost, _refined(model, state, scan, mean, _SETTLING_ITERATIONS), mean)
-    return state, mean, log_density + (2 * math.pi * noise[:, 0]).log() * (model.geometry.dim / 2)
+    cost = log_density + (2 * math.pi * noise[:, 0]).log() * (model.geometry.dim / 2)
+    return state, mean, cost - _PLAUSIBLE**2 / 2 * (vague & ~plausible & (shares.sum(1) > 0))[:, 0]
 
 
 def _log_normal(squares: Tensor, variance: Tensor) -> Tensor:
     return torch.addcdiv((variance * (2 * math.pi)).log(), squares, variance) * -0.5
 
 
-def _update(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tensor]:
+def _linearised_at(model: Model, state: State, scan: Scan, mean: Tensor) -> Tensor:
+    """The mean for the last iteration."""
     settings = model.settings
-    state, mean, cost = _steadied(model, state, scan)
-    mean = _refined(model, state, scan, mean, settings.iterations - 1)
+    if settings.iterations != 2 or settings.interior or settings.forgetting:
+        return _refined(model, state, scan, mean, settings.iterations - 1)
+    known = (state.seen > _KNOWN * settings.basis) & (state.usual > _WELL_EXPLAINED)
+    if mean is not state.mean:
+        known = known & (mean == state.mean).all(1, keepdim=True)
+    if known.all():
+        return _placed(model, state, scan)
+    mean = _refined(model, state, scan, mean, 1)
+    return torch.where(known, _placed(model, state, scan), mean) if known.any() else mean
+
+
+def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Outcome:
+    settings = model.settings
+    if start is None:
+        state, mean, cost = _steadied(model, state, scan)
+        mean = _linearised_at(model, state, scan, mean)
+    else:
+        mean, cost = _refined(model, state, scan, start, _SETTLING_ITERATIONS), 0.0
     found, weights, _ = _weighed(model, state, scan, mean, first=settings.iterations == 1)
     # A point without weight gets a variance so large that it changes nothing.
     noise = found.variance / (weights + NUDGE)
@@ -175,7 +241,7 @@ def _update(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tens
 
     # The update took each error to be Gaussian with variance `noise`. At the posterior mean, exchange that
     # density for the mixture of the object's points and the others.
-    squares = (found.error - torch.bmm(found.design, (mean - state.mean).unsqueeze(-1)).squeeze(-1)).square()
+    squares = (found.error - _explained(found, mean - state.mean)).square()
     other = max(_CLUTTER, settings.interior % 1)
     own = _log_normal(squares, found.variance) + math.log1p(-other)
     mixture = (
@@ -190,20 +256,27 @@ def _update(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tens
     # The old anchor counts as one point, which keeps it through a scan of nothing but clutter. A young
     # object keeps its first, or else the centre could drift to the boundary.
     anchor = (offsets + state.anchor) / (count + 1)
-    anchor = torch.where(state.seen < _YOUNG * settings.basis, state.anchor, anchor)
-    state = state._replace(mean=mean, root=root, anchor=anchor, seen=state.seen + count)
-    return model.absorbed(state), weights, log_likelihood
+    anchor = torch.where(is_young(model, state), state.anchor, anchor)
+    total = scan.present.sum(-1, keepdim=True)
+    newest = (total / (state.seen + total + NUDGE)).clamp_min(_MEMORY) * total.sign()
+    usual = torch.lerp(state.usual, count / total.clamp_min(1), newest)
+    state = state._replace(mean=mean, root=root, anchor=anchor, seen=state.seen + count, usual=usual)
+    return Outcome(model.absorbed(state), weights, log_likelihood)
 
 
-def update(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tensor]:
-    """The state after a scan, the weights of its points ``(B, M)``, and its log-likelihood ``(B,)``."""
+def update(model: Model, state: State, scan: Scan, start: Tensor | None = None) -> Outcome:
+    """Condition on a scan.
+
+    :param start: A mean to search for the object from, in place of the prediction and the scan's middle.
+    """
     objects, count = scan.present.shape
     together = _TILES * tile_entries(scan.points.device) // (max(count, model.count) * model.count)
-    if objects <= max(together, 1):
-        return _update(model, state, scan)
-    results = [
-        _update(model, State(*(x[rows] for x in state)), scan.of(rows))
-        for rows in spans(0, objects, together)
-    ]
-    states, weights, log_likelihoods = zip(*results, strict=True)
-    return State(*map(torch.cat, zip(*states, strict=True))), torch.cat(weights), torch.cat(log_likelihoods)
+    parts = math.ceil(objects / max(together, 1))
+    if parts == 1:
+        return _update(model, state, scan, start)
+    return joined(
+        [
+            _update(model, state.of(rows), scan.of(rows), None if start is None else start[rows])
+            for rows in spans(0, objects, math.ceil(objects / parts))
+        ]
+    )

@@ -88,7 +88,7 @@ def predict(model: Model, state: State, dt: float) -> State:
     """The state after ``dt`` without a scan."""
     if dt == 0:
         return state
-    moved, jacobian, noise = transition(model, state, dt)
+    moved, jacobian, noise = transition(model, state._replace(jolt=torch.zeros_like(state.jolt)), dt)
     if model.settings.forgetting:
         reversed_roots = (root.flip(1) for root in _carried(model, state, jacobian, noise, dt))
         return moved._replace(root=root_of_sum(*reversed_roots).flip(1, 2))
@@ -105,6 +105,12 @@ def smooth(model: Model, history: Sequence[tuple[State, float]], last: State) ->
         if dt > 0:
             moved, jacobian, noise = transition(model, state, dt)
             carried, noise = _carried(model, state, jacobian, noise, dt)
+            if later.jolt.any():
+                variances, axes = torch.linalg.eigh(later.jolt)
+                jolt = axes * variances.clamp_min(0).sqrt().unsqueeze(1)
+                noise = torch.cat(
+                    (noise, torch.nn.functional.pad(jolt, (0, 0, 0, model.count - model.kinematic))), 2
+                )
             gain = torch.cholesky_solve(carried @ state.root.mT, root_of_sum(carried, noise)).mT
             change = later.mean - moved.mean
             change[:, model.angle] += model.geometry.between(moved.reference, later.reference)

@@ -1,7 +1,9 @@
 """A tracker's numbers and given start, checked."""
 
 import math
+import numbers
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -29,12 +31,35 @@ class Hyperparameters(nn.Module):
 
 
 def as_number(value: Any, name: str, *, zero: bool = False) -> float:
+    if isinstance(value, timedelta):
+        raise TypeError(f"{name} must be a number, not {value!r}. Give its total_seconds().")
     tensor = None if type(value) is float else as_floats(value, name)
-    if (tensor is not None and tensor.numel() != 1) or not (0 <= value < math.inf and (zero or value > 0)):
+    number = value if tensor is None else tensor.item() if tensor.numel() == 1 else math.nan
+    if not (0 <= number < math.inf and (zero or number > 0)):
         raise ValueError(
             f"{name} must be one finite number {'of at least' if zero else 'above'} zero, not {value!r}."
         )
-    return value if tensor is None else tensor.item()
+    return number
+
+
+def as_count(value: Any, name: str) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    return int(value)
+
+
+def as_share(value: Any, name: str) -> float:
+    if not (isinstance(value, numbers.Real | Tensor) and 0 <= float(value) <= 1):
+        raise ValueError(f"{name} is a share of the points, from 0 to 1, not {value!r}.")
+    return float(value)
+
+
+def as_choice(value: Any, name: str, choices: list[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+    return value
 
 
 def as_given(

@@ -1,12 +1,19 @@
 """The points of one scan, checked and padded to one tensor for all objects."""
 
+import math
+import warnings
+from functools import reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..inputs import as_floats, require_finite
+from ..inputs import as_floats, as_tensor, require_finite, require_rows
+
+# In deviations of the noise. A larger coordinate is a marker, and would outweigh its point's tiny weight.
+_LARGEST = 1e18
 
 
 class Scan(NamedTuple):
@@ -19,7 +26,7 @@ class Scan(NamedTuple):
     #: ``(B, 1, dim)``
     sensor: Tensor | None = None
 
-    def of(self, objects: slice) -> "Scan":
+    def of(self, objects: slice | Tensor) -> "Scan":
         return Scan(
             self.points[objects],
             self.present[objects],
@@ -47,6 +54,67 @@ def as_points(values: Any, dim: int, name: str, device: torch.device | None) -> 
     return points
 
 
+def as_parts(points: Any, dim: int, objects: int | None, device: torch.device | None) -> list[Tensor]:
+    """The points of each object of a batch, or of the only one."""
+    if objects is None:
+        return [as_points(points, dim, "points", device)]
+    points = points if hasattr(points, "__len__") else list(points)
+    if not len(points):
+        points = [[]] * objects
+    if len(points) != objects or getattr(points, "ndim", 3) == 2:
+        raise ValueError(
+            f"The tracker has {objects} objects. Give a sequence with the points of each, or share "
+            "out one scan with update(points, assign(points))."
+        )
+    return [as_points(part, dim, f"The points of object {i}", device) for i, part in enumerate(points)]
+
+
+def by_label(points: Tensor, labels: Any, objects: int) -> list[Tensor]:
+    """The points of each object, without those that have the label -1."""
+    require_finite(points, "the points", row_dims=1)
+    labels = as_tensor(labels, "labels").to(points.device)
+    if labels.shape != points.shape[:1]:
+        raise ValueError(f"There are {len(points)} points, but labels has shape {tuple(labels.shape)}.")
+    if labels.dtype == torch.bool:
+        raise ValueError("labels holds truth values. Give each point its object's number, or -1.")
+    known = (labels >= -1) & (labels < objects) & (labels == labels.long())
+    require_rows(known, "labels", lambda i: f"is {labels[i]}. Give -1, or an object below {objects}.")
+    counts = torch.bincount(labels.long() + 1, minlength=objects + 1).tolist()
+    return list(points[labels.argsort(stable=True)].split(counts))[1:]
+
+
+def as_scan(parts: list[Tensor], sensor: Any, noise: float) -> Scan:
+    """Check and pad the points, whose coordinates have the variance ``noise``."""
+    scan, limit = padded(parts), _LARGEST * math.sqrt(noise)
+    points = scan.points[0] if len(parts) == 1 else scan.points
+    if not torch.linalg.vector_norm(points.detach()).item() < limit:
+        require_finite(points, "the points", row_dims=1)
+        require_rows(
+            (points.abs() < limit).all(-1),
+            "the points",
+            lambda i: f"is {points[i].tolist()}, too large for a measurement. Drop the missing returns.",
+        )
+    if sensor is None:
+        return scan
+    sensor = per_object(sensor, points.shape[-1:], len(parts), "sensor")
+    return scan._replace(sensor=sensor[:, None].to(points.device))
+
+
+def result_type(parts: list[Tensor], noise: float) -> torch.dtype:
+    """The widest float type of the first points, with a warning if their rounding exceeds the noise."""
+    parts = [part for part in parts if len(part)]
+    spacing, dtype = max(
+        ((torch.finfo(p.dtype).eps * p.abs().max().item(), p.dtype) for p in parts), key=itemgetter(0)
+    )
+    if spacing > math.sqrt(noise):
+        warnings.warn(
+            f"At these coordinates {dtype} rounds by up to {spacing:.2g}, which is more than the noise. "
+            "Read the points as float64, or subtract a nearby origin before the conversion.",
+            stacklevel=5,
+        )
+    return reduce(torch.promote_types, (part.dtype for part in parts))
+
+
 def padded(parts: list[Tensor]) -> Scan:
     """One object's points in each row."""
     if len(parts) == 1:
@@ -56,7 +124,6 @@ def padded(parts: list[Tensor]) -> Scan:
         points = pad_sequence([part.double() for part in parts], batch_first=True)
         counts = points.new_tensor([part.shape[0] for part in parts])
         present = (torch.arange(points.shape[1], device=points.device) < counts[:, None]).double()
-    require_finite(points[0] if len(parts) == 1 else points, "the points", row_dims=1)
     return Scan(points, present)
 
 

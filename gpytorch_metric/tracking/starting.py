@@ -111,6 +111,8 @@ def _first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool 
         torch.zeros_like(size),
         torch.full_like(seen, known[1]),
         (seen | (known[0] and given.size is not None)).long(),
+        torch.ones_like(size),
+        size.new_zeros(objects, model.kinematic, model.kinematic),
     )
 
 
@@ -155,6 +157,20 @@ def with_more_points(
     fresh = _first_state(model, given._replace(position=None), padded(pooled)._replace(sensor=scan.sensor))
     state = chosen(again, fresh._replace(starts=state.starts + 1), state)
     return state, _too_few(given._replace(position=None), {index: pooled[index] for index in waiting})
+
+
+def afresh(model: Model, given: Given, state: State, scan: Scan) -> State:
+    """The prior for a scan that the shape no longer suits. It keeps only the heading and the rates."""
+    rotation = model.geometry.rotation(state.mean[:, model.angle], state.reference)
+    if model.settings.has_axes and given.rotation is None:
+        centre, shares = middle(scan)
+        guess = _principal_axes(model, scan.points - centre[:, None], shares)
+        rotation = torch.where(state.aligned[:, None, None], rotation, guess)
+    known = Given(None, rotation, None, None, None if given.size is None else state.size, None)
+    fresh = _first_state(model, known, scan, sure_of_rotation=False)
+    rates = model.pose, model.kinematic
+    mean = fresh.mean.slice_scatter(state.mean[:, slice(*rates)], 1, *rates)
+    return fresh._replace(mean=mean, aligned=state.aligned, starts=state.starts + 1)
 
 
 def with_heading(model: Model, state: State, scan: Scan, weights: Tensor) -> State:

@@ -1,5 +1,6 @@
 """What the filter holds fixed, and what it knows at one moment. All of it is float64, with a batch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,13 @@ class State(NamedTuple):
     aligned: Tensor
     #: ``(B,)``, how often the object has been started; 0 before its first point.
     starts: Tensor
+    #: ``(B, 1)``, the mean weight of a point in the last few scans.
+    usual: Tensor
+    #: ``(B, K, K)``, the covariance that a manoeuvre added to the kinematics since the last prediction.
+    jolt: Tensor
+
+    def of(self, objects: slice | Tensor) -> "State":
+        return State(*(field[objects] for field in self))
 
     @property
     def gaussian(self) -> RootGaussian:
@@ -58,6 +66,26 @@ def chosen(mask: Tensor, where_true: State, where_false: State) -> State:
     """Each object from one of two states."""
     pairs = zip(where_true, where_false, strict=True)
     return State(*(torch.where(mask.view(-1, *[1] * (a.dim() - 1)), a, b) for a, b in pairs))
+
+
+class Outcome(NamedTuple):
+    """What a scan leads to."""
+
+    state: State
+    #: ``(B, M)``, how much each point counted.
+    weights: Tensor
+    #: ``(B,)``
+    log_likelihood: Tensor
+
+    def of(self, objects: Tensor) -> "Outcome":
+        return Outcome(self.state.of(objects), self.weights[objects], self.log_likelihood[objects])
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    """Batches one after the other."""
+    states, weights, log_likelihoods = zip(*outcomes, strict=True)
+    state = State(*map(torch.cat, zip(*states, strict=True)))
+    return Outcome(state, torch.cat(weights), torch.cat(log_likelihoods))
 
 
 class Model:
@@ -98,6 +126,8 @@ class Model:
         self.prior_variance = (
             torch.linalg.matrix_norm(table[:, :-2]).square() / len(table) + table[:, -1].mean()
         )
+        #: The table with room for the kinematic columns, so that a design matrix needs no copy.
+        self.wide_table = torch.nn.functional.pad(table, (self.kinematic, 0))
         #: The coefficients of the table's last two columns.
         self.last_coefficients = self.identity[:1, :2]
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import operator
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,13 +11,12 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from ..inference.module_copies import independent_copy
-from ..inputs import as_floats, as_tensor, require_finite, require_rows
 from ..linalg.sizes import require_memory
-from . import measurement, motion, saving, shapes, starting
+from . import learning, motion, saving, shapes, starting, stepping
 from .estimate import Estimate
 from .geometry import Geometry, Planar, Spatial
-from .options import Hyperparameters, as_given, as_number
-from .scans import Scan, as_points, padded, per_object
+from .options import Hyperparameters, as_choice, as_count, as_given, as_number, as_share
+from .scans import Scan, as_parts, as_points, as_scan, by_label, result_type
 from .state import Model, Progress, Settings, State
 
 
@@ -79,39 +75,23 @@ class Tracker(Estimate):
         history: bool = False,
     ) -> None:
         geometry, dim = self._geometry, self._geometry.dim
-        basis = self._default_basis if basis is None else basis
-        for name, count in (
-            ("objects", 1 if objects is None else objects),
-            ("basis", basis),
-            ("iterations", iterations),
-        ):
-            if operator.index(count) < 1:
-                raise ValueError(f"{name} must be at least 1, not {count}.")
-        for name, choice, choices in (
-            ("motion", motion, ["free", "nose"]),
-            ("symmetry", symmetry, list(shapes.SYMMETRIES)),
-        ):
-            if choice not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {choice!r}.")
-        if not 0 <= interior <= 1:
-            raise ValueError(f"interior is a share of the points, from 0 to 1, not {interior!r}.")
-        gate = math.inf if gate in (None, math.inf) else as_number(gate, "gate")
-        forgetting = as_number(forgetting, "forgetting", zero=True)
-        has_axes = callable(template) or symmetry in ("mirror", "both")
+        self._batched, self._objects = (
+            objects is not None,
+            as_count(1 if objects is None else objects, "objects"),
+        )
         self._settings = Settings(
-            motion,
-            symmetry,
-            int(basis),
-            float(interior),
-            forgetting,
-            gate,
-            int(iterations),
-            has_axes,
+            as_choice(motion, "motion", ["free", "nose"]),
+            as_choice(symmetry, "symmetry", list(shapes.SYMMETRIES)),
+            as_count(self._default_basis if basis is None else basis, "basis"),
+            as_share(interior, "interior"),
+            as_number(forgetting, "forgetting", zero=True),
+            math.inf if gate in (None, math.inf) else as_number(gate, "gate"),
+            as_count(iterations, "iterations"),
+            callable(template) or symmetry in ("mirror", "both"),
             acceleration is None,
             angular_acceleration is None,
             None if interval is None else as_number(interval, "interval"),
         )
-        self._batched, self._objects = objects is not None, int(objects or 1)
 
         if kernel is None:
             kernel = shapes.default_kernel(dim, 0.1 if callable(template) else 0.35)
@@ -203,16 +183,7 @@ class Tracker(Estimate):
         if labels is None:
             return self._advance(None, self._parts(points), sensor)
         points = as_points(points, self._geometry.dim, "points", self._device())
-        require_finite(points, "the points", row_dims=1)
-        labels = as_tensor(labels, "labels").to(points.device)
-        if labels.shape != points.shape[:1]:
-            raise ValueError(f"There are {len(points)} points, but labels has shape {tuple(labels.shape)}.")
-        known = (labels >= -1) & (labels < self._objects) & (labels == labels.long())
-        require_rows(
-            known, "labels", lambda i: f"is {labels[i]}. Give -1, or an object below {self._objects}."
-        )
-        counts = torch.bincount(labels.long() + 1, minlength=self._objects + 1).tolist()
-        return self._advance(None, list(points[labels.argsort(stable=True)].split(counts))[1:], sensor)
+        return self._advance(None, by_label(points, labels, self._objects), sensor)
 
     def smooth(self) -> list[Estimate]:
         """The estimate after each step since the start, given all scans so far."""
@@ -230,34 +201,11 @@ class Tracker(Estimate):
         :param dt: The time before each scan, or one for all.
         :param sensors: The sensor's position at each scan.
         """
-        steps = as_floats(dt, "dt")
-        if steps.shape not in ((), (len(scans),)) or (sensors is not None and len(sensors) != len(scans)):
-            raise ValueError(f"There are {len(scans)} scans. Give dt and sensors one entry for each.")
-        fresh = copy.copy(self).reset()
-        for index, (points, time) in enumerate(zip(scans, steps.expand(len(scans)).tolist(), strict=True)):
-            sensor = None if sensors is None else sensors[index]
-            fresh._progress = fresh._next(as_number(time, "dt", zero=True), fresh._parts(points), sensor)
-        if fresh._progress.log_likelihood is None:
-            raise ValueError("The scans hold no points.")
-        return fresh._progress.log_likelihood.sum()
+        return learning.score(self, scans, dt, sensors)
 
     def fit(self, scans: Sequence[Any], dt: Any = 1.0, *, sensors: Any = None, steps: int = 30) -> Self:
         """Raise ``score`` over the parameters that require gradients, and ``reset``."""
-        trial = copy.copy(self)
-        trial.hyperparameters = independent_copy(self.hyperparameters)
-        # Gating makes the score too rough for a line search. Rprop needs only the gradient's sign.
-        learned = [parameter for parameter in trial.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Rprop(learned, lr=0.2, step_sizes=(1e-3, 0.5), maximize=True)
-        best, values = -math.inf, self.hyperparameters.state_dict()
-        for _ in range(steps):
-            optimizer.zero_grad()
-            with torch.enable_grad():
-                score = trial.score(scans, dt, sensors=sensors)
-                score.backward()
-            if score.item() > best:
-                best, values = score.item(), copy.deepcopy(trial.hyperparameters.state_dict())
-            optimizer.step()
-        self.hyperparameters.load_state_dict(values)
+        self.hyperparameters.load_state_dict(learning.best_values(self, scans, dt, sensors, steps))
         return self.reset()
 
     def checkpoint(self) -> dict[str, Any]:
@@ -320,15 +268,8 @@ class Tracker(Estimate):
         return model, state
 
     def _parts(self, points: Any) -> list[Tensor]:
-        dim, device = self._geometry.dim, self._device()
-        if not self._batched:
-            return [as_points(points, dim, "points", device)]
-        if len(points) != self._objects or getattr(points, "ndim", 3) == 2:
-            raise ValueError(
-                f"The tracker has {self._objects} objects. Give a sequence with the points of each, or share "
-                "out one scan with update(points, assign(points))."
-            )
-        return [as_points(part, dim, f"The points of object {i}", device) for i, part in enumerate(points)]
+        objects = self._objects if self._batched else None
+        return as_parts(points, self._geometry.dim, objects, self._device())
 
     def _built(self, device: torch.device, projection: Tensor | None = None) -> Model:
         geometry, settings, template = self._geometry, self._settings, self._template
@@ -376,39 +317,19 @@ class Tracker(Estimate):
         return self
 
     def _next(self, dt: float, parts: list[Tensor] | None, sensor: Any) -> Progress:
-        progress, scan = self._progress, None if parts is None else self._scan(parts, sensor)
+        progress, scan = self._progress, None if parts is None else as_scan(parts, sensor, self.noise)
         empty = scan is None or not scan.points.shape[1]
         if progress.state is None:
             if empty and not self.started:
                 return progress._replace(elapsed=progress.elapsed + dt)
             dt = 0.0 if self._given.position is None else progress.elapsed + dt
             progress = self._begun(None if empty else scan)
-        model, state, dtype, waiting, total, weights, _ = progress = starting.with_interval(
-            progress, self._given, dt
-        )
-        assert model is not None and state is not None and total is not None
-        state = motion.predict(model, state, dt)
-        if parts is None or scan is None or empty:
-            return progress._replace(state=state, weights=weights if scan is None else None)
-
-        require_memory(10.0 * scan.present.numel() * model.count, scan.points, "The scan", "Thin it out.")
-        if dtype is None:
-            dtype = next(part for part in parts if len(part)).dtype
-            _warn_of_rounding(scan.points, dtype, self.noise)
-        scan = scan if scan.points.device == state.mean.device else scan.to(state.mean.device)
-        if waiting:
-            state, waiting = starting.with_more_points(model, self._given, state, waiting, scan)
-        state, weights, log_likelihood = measurement.update(model, state, scan)
-        if self._settings.motion == "nose":
-            state = starting.with_heading(model, state, scan, weights)
-        return Progress(model, state, dtype, waiting, total + log_likelihood, weights)
-
-    def _scan(self, parts: list[Tensor], sensor: Any) -> Scan:
-        scan = padded(parts)
-        if sensor is None:
-            return scan
-        sensor = per_object(sensor, (self._geometry.dim,), self._objects, "sensor")
-        return scan._replace(sensor=sensor[:, None].to(scan.points.device))
+        if parts is not None and not empty and progress.dtype is None:
+            progress = progress._replace(dtype=result_type(parts, self.noise))
+        progress = stepping.predicted(progress, self._given, dt)
+        if scan is None:
+            return progress
+        return progress._replace(weights=None) if empty else stepping.updated(progress, self._given, scan)
 
     def _begun(self, scan: Scan | None) -> Progress:
         if scan is None:
@@ -417,15 +338,6 @@ class Tracker(Estimate):
         model = self._built(scan.points.device)
         state, waiting = starting.begin(model, self._given, scan)
         return Progress(model, state, None, waiting, scan.points.new_zeros(self._objects))
-
-
-def _warn_of_rounding(points: Tensor, dtype: torch.dtype, noise: float) -> None:
-    if (spacing := torch.finfo(dtype).eps * points.abs().max().item()) > math.sqrt(noise):
-        warnings.warn(
-            f"At these coordinates {dtype} rounds by up to {spacing:.2g}, which is more than the noise. "
-            "Read the points as float64, or subtract a nearby origin before the conversion.",
-            stacklevel=5,
-        )
 
 
 class ContourTracker(Tracker):
