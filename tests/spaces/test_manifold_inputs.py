@@ -15,7 +15,11 @@ from .test_manifold_distances import NEW, random, tensor
 
 SO3, SE3 = gm.SpecialOrthogonal(3), gm.SpecialEuclidean(3)
 ROTATIONS = Rotation.concatenate(
-    [Rotation.random(20, rng=0), Rotation.identity(), Rotation.from_rotvec(np.pi * np.eye(3))]
+    [
+        Rotation.from_quat(np.random.default_rng(0).normal(size=(20, 4))),
+        Rotation.identity(),
+        Rotation.from_rotvec(np.pi * np.eye(3)),
+    ]
 )
 close = torch.testing.assert_close
 
