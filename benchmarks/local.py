@@ -99,11 +99,11 @@ def fitted(x, y, kernel=None, **settings):
     return model
 
 
-def against_gpboost(name, sizes, options):
+def against_gpboost(name, options):
     x, y, test, truth = real_data(name, options)
     table = Table(name, "fit, s", "predict, s", "total, s", "RMSE", "95% coverage")
     model, fitting = timed(lambda: fitted(x, y))
-    for size in sizes:
+    for size in (model.size, model.size // 2):
         model.size = size
         moments, predicting = timed(lambda: observed(model, test))
         table.row(
@@ -135,11 +135,11 @@ def against_gpboost(name, sizes, options):
 
 
 def argo(options):
-    against_gpboost("Argo", [60], options)
+    against_gpboost("Argo", options)
 
 
 def modis(options):
-    against_gpboost("MODIS", [60, 80], options)
+    against_gpboost("MODIS", options)
 
 
 def scale(options):
@@ -187,7 +187,9 @@ def searches(options):
         for search, size, candidates in (
             ("nearest", 30, None),
             ("nearest", 60, None),
+            ("nearest", 120, None),
             ("greedy", 30, None),
+            ("greedy", 60, None),
             ("greedy", 30, "all"),
             ("max_distance", 30, None),
             ("features", 30, None),

@@ -6,7 +6,7 @@ from gpytorch.kernels import ScaleKernel
 from tqdm import tqdm
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local.vecchia import VecchiaObjective
+from gpytorch_metric.models.local.vecchia import VecchiaObjective, sampled_terms
 
 from ..devices import strict_devices
 from ..oracle import SPHERE, assert_close, covariance_of, dense_log_likelihood, our_kernel, sphere_data
@@ -88,6 +88,16 @@ def test_the_sample_follows_the_seed_and_not_the_units():
     )
     assert first == again != other and scaled == pytest.approx(first, rel=1e-3)
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("count", [31, 32, 100, 250, 251, 8000, 8031, 8100, 10**6])
+def test_the_sample_holds_all_the_earliest_terms_once(count):
+    strata = list(sampled_terms(count, 31, 8000))
+    assert all(stop // 2 <= places.min() and places.max() < stop for places, stop in strata)
+    places = [place for own, _ in strata for place in own.tolist()]
+    assert places[:219] == list(range(31, min(count, 250)))
+    assert len(set(places)) == len(places) == pytest.approx(min(count - 31, 8000), rel=0.03)
+    assert sum(len(own) for own, _ in sampled_terms(count, 31, count)) == count - 31
 
 
 def test_neighbours_follow_the_lengthscales_of_a_product():

@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,6 +106,24 @@ def test_gradients_reach_the_queries():
     assert torch.autograd.gradcheck(lambda q: (model(q).mean, model(q).variance), queries)
 
 
+@pytest.mark.parametrize("local_lengthscale", [False, True])
+def test_no_partial_gradient_reaches_the_hyperparameters(local_lengthscale):
+    x, y = sphere_data(100)
+    model = local_gp(x, y, None, size=8, mean=gpytorch.means.LinearMean(3))
+    model.local_lengthscale, queries = local_lengthscale, x[:3].clone().requires_grad_()
+    model(queries).confidence_region()[1].sum().backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert torch.autograd.gradcheck(lambda q: model(q).mean, queries, fast_mode=True)
+
+
+def test_a_mean_function_sees_the_queries_in_chunks():
+    rows = []
+    model = local_gp(*sphere_data(2), mean=lambda x: rows.append(len(x)) or x[..., 0])
+    queries = sphere_data(50_000)[0]
+    assert_close(model(queries).mean[-3:], model(queries[-3:]).mean)
+    assert max(rows) < 50_000
+
+
 @pytest.mark.parametrize("search", ["nearest", "max_distance"])
 def test_observing_equals_building_afresh(search):
     (x, y), queries = sphere_data(900), sphere_data(20)[0]
@@ -155,6 +174,61 @@ def test_copies_are_independent():
         assert_close(twin(x).mean, expected.mean)
         assert len(twin.observe(x[60], y[60]).train_targets) == 52
     assert_close(model(x).variance, expected.variance)
+
+
+def test_going_back_to_earlier_data_overwrites_nothing():
+    x, y = sphere_data(60)
+    model = local_gp(x[:50], y[:50], size=5).observe(x[50], y[50])
+    twin = copy.copy(model)
+    model.observe(x[51], y[51])
+    twin.observe(x[52], y[52])
+    for own, rows in ((model, list(range(52))), (twin, [*range(51), 52])):
+        assert own.train_inputs[0].equal(x[rows]) and own.train_targets.equal(y[rows])
+        assert_exact_on_designs(own, x[51:53])
+
+
+def test_a_prediction_can_be_scaled_and_shifted():
+    x, y = sphere_data(50)
+    found = local_gp(x, y, size=5)(x[:6].view(2, 3, 3))
+    for changed, mean, variance in (
+        (found * -3 + 1.0, 1 - 3 * found.mean, 9 * found.variance),
+        (found / 2, found.mean / 2, found.variance / 4),
+        (found + found, 2 * found.mean, 2 * found.variance),
+    ):
+        assert_close(changed.mean, mean)
+        assert_close(changed.variance, variance)
+        with pytest.raises(NotImplementedError, match="no covariance between points"):
+            changed.sample()
+
+
+def test_prior_mode_gives_the_prior():
+    x, y = sphere_data(50)
+    model = local_gp(x, y, noise_function, size=5)
+    with gpytorch.settings.prior_mode():
+        found = model.likelihood(model(x[:4]))
+    prior = gram(x[:4], x[:4], torch.tensor(0.5), model.covar_module.outputscale)
+    assert_close(found.covariance_matrix, prior + noise_function(x[:4]).diag())
+
+
+def test_a_prediction_outlives_the_memory_of_its_queries():
+    x, y = sphere_data(50)
+    model, queries = local_gp(x, y, noise_function, size=5), x[:4].clone()
+    latent = model(queries)
+    queries.copy_(x[4:8])
+    assert_close(model.likelihood(latent).variance - latent.variance, noise_function(x[:4]))
+
+
+def test_a_noise_function_is_not_run_on_all_points_for_each_call():
+    def counted(x):
+        rows.append(len(x))
+        return noise_function(x)
+
+    (x, y), rows = sphere_data(50_000), []
+    model = local_gp(x, y, counted, size=2)
+    assert max(rows) < 50_000
+    rows.clear()
+    model.observe(x[0], y[0])(x[1])
+    assert max(rows) == 2
 
 
 def test_memory_does_not_grow_with_the_queries():
@@ -233,6 +307,20 @@ def test_a_bad_query_is_named_among_all():
         local_gp(X, Y)(spoiled(sphere_data(30_000)[0], 29_999, 1.0))
 
 
+def test_refused_points_leave_the_kernel_as_it_was():
+    kernel = our_kernel().double()
+    with pytest.raises(ValueError, match="Row 2"):
+        gm.LocalGP(spoiled(X, 2, 1.0).float(), Y.float(), kernel)
+    assert kernel.outputscale.dtype == torch.float64 and kernel.training
+
+
+def test_a_seed_may_come_from_numpy():
+    x, y = sphere_data(300)
+    models = [local_gp(x, y, size=5, search="features", fit_terms=20, seed=seed) for seed in (3, np.int64(3))]
+    assert gm.fit(models[0]) == gm.fit(models[1])
+    assert models[0](X).mean.equal(models[1](X).mean)
+
+
 def test_a_refused_observation_changes_nothing():
     model = local_gp(X, Y, Y.abs(), size=4)
     before = model(X).mean
@@ -248,7 +336,7 @@ def test_a_refused_observation_changes_nothing():
         ({"size": 2.5}, "size must be"),
         ({"search": "alc"}, "search must be one of"),
         ({"candidates": 100}, "takes no candidates"),
-        ({"search": "greedy", "candidates": 10}, "at least 60"),
+        ({"search": "greedy", "candidates": 10}, "at least 120"),
         ({"fit_terms": 0}, "fit_terms"),
     ],
 )

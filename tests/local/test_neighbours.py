@@ -4,6 +4,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
+from gpytorch_metric.models.local import pool as pool_module
 
 from ..oracle import SPHERE, assert_close, sphere_data
 from ..spaces.manifold_catalogue import MANIFOLDS
@@ -83,6 +84,23 @@ def test_intrinsic_kernels(space):
 def test_sums_and_products(name):
     x, y = space_time(3000)
     assert_envelope_holds(gm.LocalGP(x[40:], y[40:], KERNELS[name](), size=8), x[:40])
+
+
+@pytest.mark.parametrize("kind", ["even", "uneven", "forecast"])
+def test_sums_across_spaces_need_no_scan(kind, monkeypatch):
+    (x, y), queries = space_time(20_000), space_time(30)[0]
+    kernel = {
+        "even": space_kernel() + time_kernel(0.2),
+        "uneven": space_kernel() + ScaleKernel(time_kernel(0.2)),
+        "forecast": space_kernel() + space_kernel(0.1) * time_kernel(0.5),
+    }[kind]
+    if kind == "uneven":
+        kernel.kernels[1].outputscale = 0.02
+    queries[:, 3] += 12 * (kind == "forecast")
+    model = gm.LocalGP(x[:-50], y[:-50], kernel, size=8)
+    monkeypatch.delattr(pool_module, "smallest")
+    assert_most_correlated(model, queries)
+    assert_most_correlated(model.observe(queries, y[:30]), queries)
 
 
 def test_date_line_and_poles():

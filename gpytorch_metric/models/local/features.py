@@ -22,7 +22,7 @@ class FeatureSearch:
         points = pool.points
         purpose = f"The feature search among {len(pool):,} points"
         require_memory(len(pool) * _LANDMARKS, points, purpose, 'Use search="greedy".')
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed), device="cpu")
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(int(seed)), device="cpu")
         self.pool, self.basis = (
             pool,
             WhitenedBasis(pool.covariance, points[order[:_LANDMARKS].to(points.device)]),

@@ -17,7 +17,7 @@ from gpytorch import kernels
 from torch import Tensor
 
 from ... import profiles, spaces
-from ...inference.covariances import CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
+from ...inference.covariances import SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from ...kernels.extrinsic import ExtrinsicCovariance
 from ...kernels.intrinsic import IntrinsicCovariance
 from ...kernels.metric import AnisotropicCovariance, MetricCovariance
@@ -78,7 +78,8 @@ def _stretched(locate: Callable[[Tensor], Tensor], scales: Tensor, profile: Any,
 
 
 def _decreasing(profile: profiles.Profile) -> profiles.Profile:
-    if type(profile).__module__ != profiles.__name__:
+    """The profile, if it is known to fall with distance, as all the built-in ones do."""
+    if not profile.is_builtin:
         raise _NoGeometryError
     return profile
 
@@ -175,6 +176,14 @@ def _read(covariance: Covariance, prepared: slice, source: tuple[Any, ...], fact
     return lambda distances: profile(distances[place])
 
 
+def _has_sum(covariance: Covariance) -> bool:
+    if isinstance(covariance, ScaledCovariance):
+        return _has_sum(covariance.base)
+    if isinstance(covariance, CombinedCovariance):
+        return covariance.combine is SUM or any(map(_has_sum, covariance.parts))
+    return False
+
+
 def _least_splits(count: int, steps: int) -> list[tuple[float, ...]]:
     """Points such that every non-negative unit vector is, in each coordinate, at least one of them."""
     if count == 1:
@@ -190,7 +199,7 @@ def _least_splits(count: int, steps: int) -> list[tuple[float, ...]]:
 class Geometry:
     """A metric on located points, and the envelope of a covariance in it."""
 
-    def __init__(self, factors: list[_Factor], bound: _Bound, example: Tensor) -> None:
+    def __init__(self, factors: list[_Factor], bound: _Bound, example: Tensor, has_sum: bool) -> None:
         self._factors, self._bound = factors, bound
         # A lone metric keeps its own units, so that its index outlives a change of lengthscale.
         self._scales = [factor.inverse_lengthscale for factor in factors] if len(factors) > 1 else []
@@ -199,6 +208,8 @@ class Geometry:
         self.flat = all(factor.distance is pairwise_l2 for factor in factors)
         #: Whether the closer of two points is always the more correlated.
         self.ranks = len(factors) == 1 and factors[0].ranks
+        #: Whether points can be well correlated by being close in just one of several factors.
+        self.additive = has_sum and len(factors) > 1
         #: The hyperparameters that the metric depends on.
         self.settings = [*self._scales, *(tensor for factor in factors for tensor in factor.settings)]
 
@@ -212,11 +223,15 @@ class Geometry:
             parts = list(map(torch.mul, parts, self._scales))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
+    def split(self, located: Tensor) -> Sequence[Tensor]:
+        """Each factor's columns of located points."""
+        return located.split(self._widths, -1)
+
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
         """Distances between all pairs of located points."""
         if self.flat or not self._scales:
             return self._factors[0].distance(x, y)
-        sides = self._factors, self._scales, x.split(self._widths, -1), y.split(self._widths, -1)
+        sides = self._factors, self._scales, self.split(x), self.split(y)
         parts = (factor.distance(a, b) * scale for factor, scale, a, b in zip(*sides, strict=True))
         return reduce(torch.hypot, parts)
 
@@ -228,6 +243,10 @@ class Geometry:
         splits = distances.new_tensor(_least_splits(count, _ANGLE_STEPS[count])) / torch.stack(self._scales)
         return self._bound([distances.unsqueeze(-1) * shares for shares in splits.T]).amax(-1)
 
+    def envelope_of_each(self, distances: Sequence[Tensor]) -> Tensor:
+        """The most that the covariance can be at or beyond a distance in each part of a flat ``split``."""
+        return self._bound(list(map(torch.div, distances, self._scales)))
+
 
 def geometry_of(covariance: Covariance, example: Tensor) -> Geometry | None:
     """The geometry of a covariance if it has a known one, given some of its prepared points."""
@@ -236,4 +255,4 @@ def geometry_of(covariance: Covariance, example: Tensor) -> Geometry | None:
         bound = _read(covariance, slice(0, example.shape[-1]), (), factors)
     except _NoGeometryError:
         return None
-    return Geometry(factors, bound, example) if len(factors) in _ANGLE_STEPS else None
+    return Geometry(factors, bound, example, _has_sum(covariance)) if len(factors) in _ANGLE_STEPS else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +38,8 @@ class Forest:
 
     def __init__(self) -> None:
         self.trees: list[Any] = []
+        #: Forests over the columns of single factors, which are planted when a search first needs them.
+        self.factors: defaultdict[int, Forest] = defaultdict(Forest)
 
     def covering(self, located: Tensor) -> list[Any]:
         """The trees, after adding the rows of ``located`` that they do not hold yet."""
@@ -48,6 +51,21 @@ class Forest:
                 start -= trees.pop().n
             self.trees = [*trees, KDTree(located[start:].cpu().numpy(), leafsize=16, balanced_tree=False)]
         return self.trees
+
+    def closest(self, located: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
+        on_host, found, start = queries.cpu().numpy(), [], 0
+        for tree in self.covering(located):
+            own = tree.query(on_host, min(count, tree.n), workers=torch.get_num_threads())
+            found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
+            start += tree.n
+        distances, rows = (
+            torch.from_numpy(np.hstack(parts)).to(queries.device) for parts in zip(*found, strict=True)
+        )
+        if len(found) == 1:
+            return distances, rows
+        distances, order = distances.topk(count, largest=False)
+        return distances, rows.gather(-1, order)
 
 
 class MetricIndex:
@@ -61,18 +79,12 @@ class MetricIndex:
         """The distances to the ``count`` closest points, in order, and their rows."""
         if not self.has_trees:
             return smallest(self.geometry.distance, queries, self.located, count)
-        on_host, found, start = queries.cpu().numpy(), [], 0
-        for tree in self._forest.covering(self.located):
-            own = tree.query(on_host, min(count, tree.n), workers=torch.get_num_threads())
-            found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
-            start += tree.n
-        distances, rows = (
-            torch.from_numpy(np.hstack(parts)).to(queries.device) for parts in zip(*found, strict=True)
-        )
-        if len(found) == 1:
-            return distances, rows
-        distances, order = distances.topk(count, largest=False)
-        return distances, rows.gather(-1, order)
+        return self._forest.closest(self.located, queries, count)
+
+    def closest_in_each(self, queries: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+        """The same in each factor of the metric on its own. It needs trees."""
+        sides = zip(self.geometry.split(self.located), self.geometry.split(queries), strict=True)
+        return [self._forest.factors[place].closest(*side, count) for place, side in enumerate(sides)]
 
     def count_within(self, queries: Tensor, radii: Tensor) -> Tensor:
         """How many points lie within its radius of each query."""

@@ -26,9 +26,12 @@ class _UnknownCovariance(OperatorOnDemand):
         return _UnknownCovariance(self._variances[..., rows])
 
     def __add__(self, other: Any) -> LinearOperator:
-        if not isinstance(other, DiagLinearOperator):
+        if not isinstance(other, (DiagLinearOperator, _UnknownCovariance)):
             return super().__add__(other)
         return _UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return _UnknownCovariance(self._variances * other.unsqueeze(-1))
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return RootLinearOperator(self.to_dense().sqrt())
@@ -49,8 +52,8 @@ class MarginalNormal(MultivariateNormal):
     #: The inputs that the model was called on, for likelihoods whose noise depends on them.
     inputs: tuple[Tensor, ...] | None = None
 
-    def __init__(self, mean: Tensor, covariance: LinearOperator, validate_args: bool = False) -> None:
-        initialize_lazily(self, mean, covariance)
+    def __init__(self, mean: Tensor, covariance_matrix: LinearOperator, validate_args: bool = False) -> None:
+        initialize_lazily(self, mean, covariance_matrix)
 
     @classmethod
     def from_moments(cls, mean: Tensor, variance: Tensor) -> MarginalNormal:
@@ -60,6 +63,11 @@ class MarginalNormal(MultivariateNormal):
     def variance(self) -> Tensor:
         """The marginal variances, without GPyTorch's absolute floor."""
         return self.lazy_covariance_matrix.diagonal()
+
+    def confidence_region(self) -> tuple[Tensor, Tensor]:
+        """Two standard deviations either side. GPyTorch's doubles them in place, which breaks gradients."""
+        width = 2 * self.stddev
+        return self.mean - width, self.mean + width
 
     def marginals(self) -> torch.distributions.Normal:
         """One normal distribution for each point."""

@@ -15,12 +15,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...inference.binding import is_pointwise
+from ...inference.distribution import ExactNormal
+from ...inference.module_copies import snapshot
 from ...inference.noise import check_new_noise, training_noise
 from ...inputs import as_matching_floats, require_finite
 from ...linalg.batches import unexpand
 from ...linalg.sizes import chunk_entries, require_memory, spans
 from .. import data
-from ..likelihoods import PerPointNoise, likelihood_for
+from ..likelihoods import NoiseFunction, PerPointNoise, likelihood_for
 from ..means import mean_for
 from ..priors import bound_at
 from . import kriging
@@ -85,7 +87,7 @@ class LocalGP(gpytorch.models.GP):
         kernel: Kernel,
         mean: Any = None,
         noise: Any = None,
-        size: int = 60,
+        size: int = 120,
         search: str = "nearest",
         *,
         candidates: int | str | None = None,
@@ -118,24 +120,41 @@ class LocalGP(gpytorch.models.GP):
         self.likelihood = likelihood_for(noise, x)
         self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
         self.covar_module, self._storage = kernel, Storage()
+        # A cast of the user's kernel cannot be taken back, so the points are checked first.
+        _check_points(self._preparer(), x)
         self.to(x.device, x.dtype).eval()
+        self._noise()
         self.pool()
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The prior at ``x``."""
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
-    def __call__(self, x: Any) -> MarginalNormal:
+    def __call__(self, x: Any) -> MarginalNormal | ExactNormal:
         """The mean and variance of the latent function, differentiable in ``x`` at fixed designs."""
         given = self._as_queries(x)
         own = given.to(self.train_targets.dtype)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and given.requires_grad):
-            moments = self._for_each(given, designs=False)
-            mean = moments[..., 0] + self.mean_module(own)
-        dtype = given.dtype if given.is_floating_point() else own.dtype
-        prediction = MarginalNormal.from_moments(mean.to(dtype), moments[..., 1].to(dtype).contiguous())
-        prediction.inputs = (own,)
+        prediction: MarginalNormal | ExactNormal
+        if gpytorch.settings.prior_mode.on():
+            prior = self.forward(own)
+            prediction = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
+        else:
+            prediction = self._marginals(given, own)
+        # A noise function reads the points later, when the caller may have reused their memory.
+        prediction.inputs = (own.clone() if isinstance(self.likelihood, NoiseFunction) else own,)
         return prediction
+
+    def _marginals(self, given: Tensor, own: Tensor) -> MarginalNormal:
+        tracked, prior_mean = torch.is_grad_enabled() and given.requires_grad, self.mean_module
+        if tracked:
+            # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
+            with torch.no_grad():
+                prior_mean = snapshot(prior_mean, own.dtype)[0]
+        with torch.set_grad_enabled(tracked):
+            moments = self._for_each(given, designs=False)
+            mean = moments[..., 0] + _in_chunks(prior_mean, own)
+        dtype = given.dtype if given.is_floating_point() else own.dtype
+        return MarginalNormal.from_moments(mean.to(dtype), moments[..., 1].to(dtype).contiguous())
 
     @torch.no_grad()
     def designs(self, x: Any) -> LocalDesigns:
@@ -172,9 +191,16 @@ class LocalGP(gpytorch.models.GP):
         kriging.keep_freed_tiles()
         (x,) = self.train_inputs
         covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
-        noise = training_noise(self.likelihood, (x,))
-        _check_observations(x[:0], self.train_targets[:0], noise)
-        return self._storage.pool(covariance, columns, x, unexpand(noise, 0).double().expand(len(x)))
+        if not isinstance(self.likelihood, NoiseFunction):
+            _check_observations(x[:0], self.train_targets[:0], training_noise(self.likelihood, (x,)))
+        return self._storage.pool(covariance, columns, x, self._noise)
+
+    @torch.no_grad()
+    def _noise(self) -> Tensor:
+        (x,) = self.train_inputs
+        if isinstance(self.likelihood, NoiseFunction):
+            return _in_chunks(lambda part: training_noise(self.likelihood, (part,)), x).double()
+        return unexpand(training_noise(self.likelihood, (x,)), 0).double().expand(len(x))
 
     def neighbourhoods(self, points: Tensor, rows: Tensor) -> Neighbourhoods:
         """The data in some ``rows``, given all prepared ``points``. For predictions and ``fit``."""
@@ -212,13 +238,7 @@ class LocalGP(gpytorch.models.GP):
     def _for_each(self, x: Tensor, designs: bool) -> Tensor:
         """For each query, the mean less the prior's and the variance; or its ``LocalDesigns`` in a row."""
         ranks, prepare, flat = self.ranks(x), self._preparer(), x.flatten(0, -2)
-        try:
-            for part in spans(0, len(flat), chunk_entries(x.device) // (32 * x.shape[-1])):
-                prepare(flat[part].detach())
-        except ValueError:
-            # Name the row among all the queries, not within a chunk.
-            prepare(x.detach())
-            raise
+        _check_points(prepare, x)
 
         def own_share() -> Tensor:
             search = Search(self.pool(), self.search, self.size, self.candidates, self.start, self.seed)
@@ -274,6 +294,27 @@ class LocalGP(gpytorch.models.GP):
         self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
         self._storage = Storage()
         return super()._apply(fn, *arguments, **options)
+
+
+def _in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """One number for each row of ``x``, from a function whose memory may grow with the rows that it gets."""
+    parts = x.flatten(0, -2).split(max(chunk_entries(x.device) // (32 * x.shape[-1]), 1))
+    try:
+        values = [function(part) for part in parts]
+    except ValueError:
+        # Name the row among all the points, not within a chunk.
+        function(x)
+        raise
+    if values[0].dim() > 1:
+        raise ValueError("LocalGP takes a mean and a noise without batches: one number for each point.")
+    return torch.cat([own.expand(len(part)) for own, part in zip(values, parts, strict=True)]).view(
+        x.shape[:-1]
+    )
+
+
+@torch.no_grad()
+def _check_points(prepare: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    _in_chunks(lambda part: prepare(part).new_zeros((), dtype=torch.bool), x)
 
 
 def _check_observations(x: Tensor, y: Tensor, noise: Tensor | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ class Storage:
     """A cache. A copy or a pickle of it is empty, and it notices when what it was made from has changed."""
 
     def __init__(self) -> None:
-        self._rooms: dict[str, Tensor] = {}
+        #: Each with the number of its rows that have been handed out, which are never written again.
+        self._rooms: dict[str, tuple[Tensor, int]] = {}
         self._x: Tensor | None = None
         self._version = 0
         self._definition: Any = None
@@ -48,11 +49,12 @@ class Storage:
     @torch.no_grad()
     def appended(self, name: str, old: Tensor, new: Tensor) -> Tensor:
         """``torch.cat((old, new))``, without a copy of ``old`` if that was the last result for ``name``."""
-        room, total = self._rooms.get(name), len(old) + len(new)
-        if room is None or room.data_ptr() != old.data_ptr() or len(room) < total:
-            room = self._rooms[name] = old.new_empty(int(total * _GROWTH), *old.shape[1:])
+        (room, used), total = self._rooms.get(name, (None, 0)), len(old) + len(new)
+        if room is None or room.data_ptr() != old.data_ptr() or used != len(old) or len(room) < total:
+            room = old.new_empty(int(total * _GROWTH), *old.shape[1:])
             room[: len(old)] = old
         room[len(old) : total] = new
+        self._rooms[name] = room, total
         return room[:total]
 
     def extend_inputs(self, x: Tensor, new: Tensor) -> Tensor:
@@ -67,7 +69,9 @@ class Storage:
         return x is self._x and (x.is_inference() or x._version == self._version)
 
     @torch.no_grad()
-    def pool(self, covariance: Covariance, columns: list[int] | None, x: Tensor, noise: Tensor) -> Pool:
+    def pool(
+        self, covariance: Covariance, columns: list[int] | None, x: Tensor, noise: Callable[[], Tensor]
+    ) -> Pool:
         """The points ``x`` under the current hyperparameters."""
         definition, witness = (
             (covariance.definition, columns),

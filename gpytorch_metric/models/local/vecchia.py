@@ -27,10 +27,19 @@ _STALE_SHARE = 0.15
 # reach far enough to tell the lengthscale and the mean. Weights that undid this would let the noise of the
 # late terms swamp them; each term is a valid density, so none are needed.
 _STRATUM_POWER = 0.9
+# One in this many terms of the sample goes to an unbroken run of the earliest. They hold most of what the
+# data say about the mean and a long lengthscale, which would otherwise rest on a few dozen random points.
+_EARLY_RATIO = 32
 
 
 def sampled_terms(count: int, first: int, terms: int) -> Iterator[tuple[Tensor, int]]:
     """Places in the order from ``first`` on, in strata that double in size; each with its stratum's end."""
+    early = min(max(terms // _EARLY_RATIO, first), count)
+    yield from _stratified(early, first, early - first)
+    yield from _stratified(count, early, terms - (early - first))
+
+
+def _stratified(count: int, first: int, terms: int) -> Iterator[tuple[Tensor, int]]:
     ends = [count]
     while ends[0] > first:
         ends.insert(0, max(ends[0] // 2, first))
@@ -91,7 +100,7 @@ class VecchiaObjective(Objective):
         super().__init__(model, guesses, bar)
         self.ranks, self.count = ranks, len(self.targets)
         self.neighbours = self.count if model.size >= self.count else model.fit_neighbours
-        generator = torch.Generator().manual_seed(model.seed)
+        generator = torch.Generator().manual_seed(int(model.seed))
         self.order = torch.randperm(self.count, generator=generator, device="cpu").to(self.targets.device)
         #: These have too few predecessors to leave any out, and are taken jointly.
         self.first_rows = self.order[: self.neighbours + 1].sort().values
