@@ -189,7 +189,6 @@ def searches(options):
             ("nearest", 60, None),
             ("nearest", 120, None),
             ("greedy", 30, None),
-            ("greedy", 60, None),
             ("greedy", 30, "all"),
             ("max_distance", 30, None),
             ("features", 30, None),
