@@ -31,10 +31,26 @@ def _axes_for(estimate: Any, dim: int, ax: Any) -> Any:
     return plt.figure().add_subplot(projection="3d" if dim == 3 else None)
 
 
-def _scatter(ax: Any, points: Any) -> None:
-    if points is not None and len(points):
-        for scan in points if np.ndim(points[0]) == 2 else [points]:
-            ax.plot(*as_floats(scan, "points").detach().cpu().numpy().T, ".", color="0.15", markersize=2.5)
+def _scatter(ax: Any, points: Any, dim: int) -> None:
+    """Draw one scan, or a sequence with the points of each object."""
+    if points is None:
+        return
+    nested = isinstance(points, (list, tuple)) and any(np.ndim(part) == 2 for part in points)
+    for scan in points if nested else [points]:
+        array = as_floats(scan, "points").detach().cpu().numpy()
+        if array.size and array.shape[-1] != dim:
+            raise ValueError(f"The points must have {dim} columns, but their shape is {array.shape}.")
+        ax.plot(*array.reshape(-1, dim).T, ".", color="0.15", markersize=2.5)
+
+
+def _require_pairs(estimates: Sequence[Any], scans: Any) -> None:
+    if not len(estimates):
+        raise ValueError("There are no estimates to draw. Keep tracker.estimate after each step.")
+    if scans is not None and len(scans) != len(estimates):
+        raise ValueError(
+            f"There are {len(estimates)} estimates and {len(scans)} scans. Give one scan for each estimate; "
+            "a track has none before its first points."
+        )
 
 
 def contour(
@@ -49,7 +65,7 @@ def contour(
     for outline in _rows(estimate.outline(180), 2):
         ax.plot(*np.concatenate((outline, outline[:1])).T, color=color, linewidth=1.2)
     ax.plot(*_rows(estimate.position, 1).T, "+", color=color)
-    _scatter(ax, points)
+    _scatter(ax, points, 2)
     ax.set_aspect("equal")
     return ax
 
@@ -59,8 +75,10 @@ def surface(estimate: Any, points: Any = None, *, color: Any = "C0", ax: Any = N
     ax = _axes_for(estimate, 3, ax)
     vertices, faces = estimate.mesh(800)
     for own in _rows(vertices, 2):
+        if np.isnan(own).any():
+            continue
         ax.plot_trisurf(*own.T, triangles=faces.cpu().numpy(), color=color, alpha=0.6, linewidth=0)
-    _scatter(ax, points)
+    _scatter(ax, points, 3)
     ax.set_aspect("equal")
     return ax
 
@@ -69,8 +87,9 @@ def track(
     estimates: Sequence[Any], scans: Any = None, *, every: int = 10, color: Any = "C0", ax: Any = None
 ) -> Any:
     """Draw the centre's path, and the shape and the scan at every ``every``-th estimate. Returns the axes."""
-    if not len(estimates):
-        raise ValueError("There are no estimates to draw. Keep tracker.estimate after each step.")
+    _require_pairs(estimates, scans)
+    if every < 1:
+        raise ValueError(f"every must be at least 1, not {every}.")
     draw: Any = contour if estimates[0].position.shape[-1] == 2 else surface
     for index in range((len(estimates) - 1) % every, len(estimates), every):
         ax = draw(estimates[index], None if scans is None else scans[index], color=color, ax=ax)
@@ -86,6 +105,7 @@ def animate_track(
     """An animation of a 2-D track, with ``interval`` milliseconds between estimates."""
     from matplotlib.animation import FuncAnimation
 
+    _require_pairs(estimates, scans)
     ax = _axes_for(estimates[0], 2, ax)
     kept = {*ax.lines, *ax.patches}
     track(estimates, every=1, ax=ax)
@@ -94,7 +114,9 @@ def animate_track(
     def draw(index: int) -> list[Any]:
         for artist in {*ax.lines, *ax.patches} - kept:
             artist.remove()
-        track(estimates[: index + 1], scans, every=len(estimates), ax=ax)
+        track(
+            estimates[: index + 1], None if scans is None else scans[: index + 1], every=len(estimates), ax=ax
+        )
         return []
 
     return FuncAnimation(ax.figure, draw, len(estimates), interval=interval)

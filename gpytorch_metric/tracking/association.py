@@ -9,11 +9,9 @@ from torch import Tensor
 from ..linalg.sizes import chunk_entries, spans
 from . import recovery
 from .measurement import Residuals, is_young, overshoot, position_doubt, residuals, spread
-from .scans import padded
+from .scans import densest, padded
 from .state import Model, State
 
-# The search for a group among unclaimed points starts from at most this many of them.
-_SEEDS = 64
 # So many clutter points may lie together on an outline by chance.
 _CHANCE = 4
 # The weight of a point at the edge of the gate.
@@ -45,23 +43,19 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
 
 
 def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
-    """Each cost is minus twice the log-density of a point."""
-    dim, started = model.geometry.dim, (state.starts > 0)[:, None]
-    variance = found.variance + spread(found, state.root)
+    """The likeliest object of each point. A cost is minus twice a log-density."""
+    dim, size, variance = model.geometry.dim, state.size, found.variance + spread(found, state.root)
     surprise = overshoot(model, found).square() / variance
-    boundary = 2 * (dim - 1) * math.pi * state.size ** (dim - 1)
+    gated = (surprise <= model.settings.gate**2) & (state.starts > 0)[:, None]
+    boundary = 2 * (dim - 1) * math.pi * size ** (dim - 1)
     on_outline = surprise + (2 * math.pi * variance).log() + 2 * boundary.log()
 
-    # An outline that is vague or far off says little, so such an object counts as a Gaussian blob. All its
-    # points share one displacement, which need not exceed the distance to the nearest object.
-    doubt, lost = position_doubt(model, state)
-    distance = found.error + found.radius
-    nearest = torch.where(started, distance, torch.inf).amin(0)
-    blur = (state.size.square() + doubt.minimum(nearest).square()) / dim
-    in_blob = distance.square() / blur + dim * (2 * math.pi * blur).log()
-
-    cost = torch.where(lost | is_young(model, state), in_blob, on_outline)
-    gated = (surprise <= model.settings.gate**2) & started
+    # An outline that is rough or far off has no use as a curve, so the object counts as a Gaussian region.
+    # Only the nearest of these competes for a point, or else the smallest would take its neighbours' points.
+    vague = position_doubt(model, state)[1] | is_young(model, state)
+    outside = torch.where(gated & vague, found.error, torch.inf)
+    in_region = dim * ((1 + outside / size).clamp_min(0).square() + (2 * math.pi / dim * size.square()).log())
+    cost = torch.where(vague, torch.where(outside == outside.amin(0), in_region, torch.inf), on_outline)
     return torch.where(gated.any(0), torch.where(gated, cost, torch.inf).argmin(0), -1)
 
 
@@ -69,10 +63,7 @@ def _after_manoeuvre(model: Model, state: State, points: Tensor, own: Tensor, sp
     """Those of the rows ``spare`` that one object explains by a manoeuvre."""
     if len(spare) <= len(own):
         return spare[:0]
-    seeds = points[spare[:: math.ceil(len(spare) / _SEEDS)]]
-    radii = state.mean[0, model.kinematic :] @ model.table[:, :-2].mT + model.table[:, -2]
-    together = torch.linalg.vector_norm(seeds[:, None] - points[spare], dim=-1) < 2 * radii.max() * state.size
-    group = spare[together[together.sum(1).argmax()]]
+    group = spare[densest(padded([points[spare]]), model.outer_radius(state))[1][0]]
     if len(group) <= max(len(own), _CHANCE):
         return spare[:0]
     outcome = recovery.update(model, None, state, padded([points[torch.cat((group, own))]]))

@@ -115,6 +115,8 @@ class Estimate:
         from scipy.spatial import ConvexHull
 
         model = self._current()[0]
+        if operator.index(n) <= model.geometry.dim:
+            raise ValueError(f"A mesh has at least {model.geometry.dim + 1} points, not {n}.")
         directions = model.geometry.spread(n, model.table)
         faces = torch.as_tensor(
             ConvexHull(directions.cpu().numpy()).simplices, device=directions.device

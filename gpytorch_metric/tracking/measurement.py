@@ -207,6 +207,11 @@ def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Te
     return state, mean, cost - _PLAUSIBLE**2 / 2 * (vague & ~plausible & (shares.sum(1) > 0))[:, 0]
 
 
+def clutter_density(model: Model, state: State) -> Tensor:
+    """The density in range ``(B, 1)`` of the points that are not on the outline."""
+    return max(_CLUTTER, model.settings.interior % 1) / state.size
+
+
 def _log_normal(squares: Tensor, variance: Tensor) -> Tensor:
     return torch.addcdiv((variance * (2 * math.pi)).log(), squares, variance) * -0.5
 
@@ -247,7 +252,7 @@ def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Out
     mixture = (
         own
         if settings.gate == math.inf and other == _CLUTTER
-        else torch.logaddexp(own, (other / state.size).log())
+        else torch.logaddexp(own, clutter_density(model, state).log())
     )
     log_likelihood = log_density + cost + (scan.present * mixture - _log_normal(squares, noise)).sum(-1)
 
@@ -258,9 +263,12 @@ def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Out
     anchor = (offsets + state.anchor) / (count + 1)
     anchor = torch.where(is_young(model, state), state.anchor, anchor)
     total = scan.present.sum(-1, keepdim=True)
-    newest = (total / (state.seen + total + NUDGE)).clamp_min(_MEMORY) * total.sign()
-    usual = torch.lerp(state.usual, count / total.clamp_min(1), newest)
-    state = state._replace(mean=mean, root=root, anchor=anchor, seen=state.seen + count, usual=usual)
+    # A plain mean at first, and an empty scan changes nothing.
+    newest = (total / (state.seen + total).clamp_min(1)).maximum(_MEMORY * total.sign())
+    usual, hits = state.usual.lerp(count / total.clamp_min(1), newest), state.hits.lerp(count, newest)
+    state = state._replace(
+        mean=mean, root=root, anchor=anchor, seen=state.seen + count, usual=usual, hits=hits
+    )
     return Outcome(model.absorbed(state), weights, log_likelihood)
 
 

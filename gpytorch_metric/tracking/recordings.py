@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections import defaultdict
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +54,8 @@ def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str =
     :param decimal: The decimal mark.
     """
     path = Path(path)
+    if decimal not in (".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
     try:
         lines = list(io.StringIO(path.read_text(encoding=encoding)))
     except UnicodeError as error:
@@ -72,11 +75,10 @@ def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str =
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
-            remedy = (
-                'Save it without thousands separators; for decimal commas, pass decimal=",".'
-                if "," in text and decimal == "."
-                else "Correct or drop the row."
-            )
+            remedy = "Correct or drop the row."
+            if ("," if decimal == "." else ".") in text:
+                other = 'commas, pass decimal=","' if decimal == "." else 'points, pass decimal="."'
+                remedy = f"Save it without thousands separators; for decimal {other}."
             raise ValueError(
                 f"Line {line} of {path}: {name} is {text[:40]!r}, not a plain finite number. {remedy}"
             )
@@ -87,6 +89,9 @@ def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str =
         rows = [(start + 1 + reader.line_num, cells) for cells in reader]
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV ({error}). Look for a quote that is not closed.") from None
+    # A sheet for a planar scanner may keep the column z, empty.
+    if "z" in names and not any("".join(cells[names.index("z") :][:1]).strip() for _, cells in rows):
+        wanted.remove("z")
     for line, cells in rows:
         if not "".join(cells).strip():
             continue
@@ -101,8 +106,21 @@ def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str =
         )
     if not groups:
         raise ValueError(f"{path} has a header, but no points.")
-    tables = sorted(
-        (torch.tensor(own, dtype=torch.float64) for own in groups.values()),
-        key=lambda t: t[:, 0].min().item(),
+    return _in_order({frame: torch.tensor(own, dtype=torch.float64) for frame, own in groups.items()}, path)
+
+
+def _in_order(tables: dict[float, Tensor], path: Path) -> Recording:
+    """From each frame's rows of time and coordinates."""
+    spans = sorted(
+        (table[:, 0].min().item(), table[:, 0].max().item(), frame) for frame, table in tables.items()
     )
-    return Recording(torch.stack([table[:, 0].min() for table in tables]), [table[:, 1:] for table in tables])
+    for (start, end, first), (next_start, next_end, second) in pairwise(spans):
+        if start == next_start or end > next_end:
+            raise ValueError(
+                f"In {path}, frame {second:.15g} at time {next_start:.15g} does not follow frame "
+                f"{first:.15g}, which lasts from {start:.15g} to {end:.15g}. A spreadsheet may have rounded "
+                "the times: save them with all digits. If frame numbers repeat, or such frames are one "
+                "scan, drop the column frame."
+            )
+    times = torch.tensor([span[0] for span in spans], dtype=torch.float64)
+    return Recording(times, [tables[span[2]][:, 1:] for span in spans])

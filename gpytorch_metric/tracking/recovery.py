@@ -4,15 +4,16 @@ A gate alone would take the points of an object that has swerved, or come out of
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ..linalg.filtering import root_of_sum
 from . import measurement, starting
-from .scans import Scan, middle
+from .scans import Scan, densest
 from .starting import Given
-from .state import Model, Outcome, State, joined
+from .state import Model, Outcome, State, chosen, joined
 
 # A scan is explained badly if its points count less than this share of the usual,
 _POOR = 0.75
@@ -20,8 +21,14 @@ _POOR = 0.75
 _SURPRISING = 2.5
 # Fewer points fit an outline by chance.
 _POINTS_TO_MOVE, _POINTS_TO_START = 3, 10
+# A body that is free to move can be fitted to about this many points of clutter.
+_BEYOND_CHANCE = 6.0
+# With each scan that is set aside, an object is expected to give fewer points by this factor.
+_FADING, _FADING_IF_ALL_FIT = 0.97, 0.5
 # A manoeuvre may reverse the velocity, and go this many sizes and standard deviations further.
 _REACH = 4.0
+# A prediction that is off by this many sizes says nothing, and would drown the scan in rounding.
+_ADRIFT = 1e3
 # The least manoeuvre, in sizes; and the standard deviation of a sudden turn, in radians.
 _SHIFT, _TURN = 0.3, 0.5
 # Minus the logarithms of the prior odds against the ordinary update.
@@ -41,12 +48,19 @@ def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outco
         (outcome.state.mean - prior.mean)[:, model.position], dim=-1, keepdim=True
     )
     deviation = _deviation(model, prior, model.position)
-    suspect = _is_poor(prior, count, outcome) | (step > _SURPRISING * deviation)
+    misfit = _is_poor(prior, count, outcome) | (step > _SURPRISING * deviation)
     # After a gap, the points may be from another part of the body than the last ones.
-    suspect |= (deviation > measurement.UNSETTLED * prior.size) & (prior.seen > 2 * count)
+    suspect = misfit | (deviation > measurement.UNSETTLED * prior.size)
     if not suspect.any():
         return outcome
-    rows = (suspect & (count >= _POINTS_TO_MOVE) & (prior.seen > 0))[:, 0].nonzero()[:, 0]
+    adrift = (deviation > _ADRIFT * prior.size) & (count > 0)
+    if given is not None and adrift.any():
+        prior = chosen(adrift, starting.relocated(model, given, prior, scan), prior)
+        outcome = measurement.update(model, prior, scan)
+    # The second scan is always a search, for the velocity is unknown.
+    rows = (suspect & (misfit | adrift | (prior.seen > 2 * count)) & (count > 0) & (prior.seen > 0))[
+        :, 0
+    ].nonzero()[:, 0]
     if not len(rows):
         return outcome
     best = _likeliest(model, given, prior.of(rows), scan.of(rows), outcome.of(rows))
@@ -57,13 +71,18 @@ def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outco
 def reach(model: Model, state: State) -> Tensor:
     """How far from the prediction a manoeuvre may take each object, ``(B, 1)``."""
     speed = torch.linalg.vector_norm(state.mean[:, model.velocity], dim=-1, keepdim=True)
-    return _REACH * (state.size + measurement.position_doubt(model, state)[0]) + 2 * speed * (
-        model.interval or 0.0
-    )
+    reversal = 2 * speed * (model.interval or 0.0)
+    return reversal + _REACH * (state.size + measurement.position_doubt(model, state)[0])
 
 
 def _is_poor(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
     return outcome.weights.sum(-1, keepdim=True) < _POOR * prior.usual * count
+
+
+def _is_found(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
+    """Whether the object explains most of the scan or, amid clutter, about as many points as usual."""
+    hits = outcome.weights.sum(-1, keepdim=True)
+    return ~_is_poor(prior, count, outcome) | (hits > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE))
 
 
 def _deviation(model: Model, state: State, part: slice) -> Tensor:
@@ -83,57 +102,77 @@ def _jolted(model: Model, state: State, shift: Tensor, turn: float) -> State:
     return state._replace(root=root, jolt=state.jolt + linear @ linear.mT + angular @ angular.mT)
 
 
-def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, ordinary: Outcome) -> Outcome:
-    objects, young = len(prior.mean), measurement.is_young(model, prior)
-    here, centre = prior.mean[:, model.position], middle(scan)[0]
-    farthest, count = reach(model, prior), scan.present.sum(-1, keepdim=True)
-    outcomes, scores = [ordinary], [ordinary.log_likelihood]
+def _distance(model: Model, prior: State, position: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(position - prior.mean[:, model.position], dim=-1, keepdim=True)
 
-    def distance(position: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(position - here, dim=-1, keepdim=True)
 
-    def consider(outcome: Outcome, penalty: float, allowed: Tensor) -> None:
-        allowed = allowed & (distance(outcome.state.mean[:, model.position]) < farthest)
-        outcomes.append(outcome._replace(log_likelihood=outcome.log_likelihood - penalty))
-        scores.append(torch.where(allowed[:, 0], outcomes[-1].log_likelihood, -math.inf))
-
-    def best() -> Outcome:
-        index = torch.stack(scores).argmax(0)
-        return joined(outcomes).of(index * objects + torch.arange(objects, device=index.device))
-
+def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, float, Tensor]]:
+    """The same shape in other places: each outcome, its penalty, and the objects that it applies to."""
+    young, here = measurement.is_young(model, prior), prior.mean[:, model.position]
+    centre = densest(scan, model.outer_radius(prior))[0]
     # The points may be from the same part of the body as the last ones, or from all of it.
     same_part = centre - prior.anchor
-    if young.any():
-        jolted = _jolted(model, prior, distance(same_part).maximum(_SHIFT * prior.size), 0.0)
-        outcome = measurement.update(model, jolted, scan)
-        consider(outcome, _MANOEUVRE, young & ~_is_poor(prior, count, outcome))
-    if not young.all():
-        guesses = [(prior, here, 0.0, _ELSEWHERE)]
-        for position in (here, same_part, centre):
-            shift = distance(position).maximum(_SHIFT * prior.size)
-            guesses.append((_jolted(model, prior, shift, 0.0), position, 0.0, _MANOEUVRE))
-        turned = _jolted(model, prior, shift, _TURN)
-        for angle in (0.0, -1.0, 1.0) if model.geometry.dim == 2 else (0.0,):
-            guesses.append((turned, centre, angle, 2 * _MANOEUVRE))
-        priors = State(*map(torch.cat, zip(*(guess[0] for guess in guesses), strict=True)))
-        start = priors.mean.clone()
-        start[:, model.position] = torch.cat([guess[1] for guess in guesses])
-        start[:, model.angle] += start.new_tensor([guess[2] for guess in guesses]).repeat_interleave(objects)[
-            :, None
-        ]
-        rows = torch.arange(len(start), device=start.device)
-        found = measurement.update(model, priors, scan.of(rows % objects), start)
-        for guess, own in zip(guesses, rows.split(objects), strict=True):
-            outcome = found.of(own)
-            consider(outcome, guess[3], ~young & ~_is_poor(prior, count, outcome))
 
-    misshapen = _is_poor(prior, count, best()) & (count >= _POINTS_TO_START)
-    # Points that fill a body look no different from clutter.
+    def jolted(position: Tensor, turn: float = 0.0) -> State:
+        return _jolted(model, prior, _distance(model, prior, position).maximum(_SHIFT * prior.size), turn)
+
+    if young.any():
+        yield measurement.update(model, jolted(same_part), scan), _MANOEUVRE, young
+    if young.all():
+        return
+    guesses = [(prior, here, 0.0, _ELSEWHERE)]
+    guesses += [(jolted(position), position, 0.0, _MANOEUVRE) for position in (here, same_part, centre)]
+    turned, angles = jolted(centre, _TURN), (0.0, -1.0, 1.0) if model.geometry.dim == 2 else (0.0,)
+    guesses += [(turned, centre, angle, 2 * _MANOEUVRE) for angle in angles]
+    priors, positions, turns, penalties = zip(*guesses, strict=True)
+    together = State(*map(torch.cat, zip(*priors, strict=True)))
+    start = together.mean.clone()
+    start[:, model.position] = torch.cat(positions)
+    start[:, model.angle] += start.new_tensor(turns).repeat_interleave(len(here))[:, None]
+    rows = torch.arange(len(start), device=start.device)
+    found = measurement.update(model, together, scan.of(rows % len(here)), start)
+    for own, penalty in zip(rows.split(len(here)), penalties, strict=True):
+        yield found.of(own), penalty, ~young
+
+
+def _new_shape(model: Model, given: Given, prior: State, scan: Scan) -> tuple[Outcome, Tensor]:
+    """A new start from this scan, and whether the scan looks like one object."""
+    fresh = starting.afresh(model, given, prior, scan)
+    # At full precision, a new outline passes through the points of an object but not through clutter.
+    trial = measurement.update(model, fresh._replace(seen=fresh.seen + math.inf), scan, fresh.mean)
+    clean = trial.weights.sum(-1) > _CLEAN * (1 - model.settings.interior) * scan.present.sum(-1)
+    return measurement.update(model, fresh, scan)._replace(log_likelihood=trial.log_likelihood), clean[
+        :, None
+    ]
+
+
+def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best: Outcome) -> Outcome:
+    count, young = scan.present.sum(-1, keepdim=True), measurement.is_young(model, prior)
+    enough, farthest = count >= _POINTS_TO_MOVE, reach(model, prior)
+
+    def better(best: Outcome, other: Outcome, penalty: float, allowed: Tensor) -> Outcome:
+        other = other._replace(log_likelihood=other.log_likelihood - penalty)
+        near = _distance(model, prior, other.state.mean[:, model.position]) < farthest
+        return other.where(
+            (allowed & enough & near)[:, 0] & (other.log_likelihood > best.log_likelihood), best
+        )
+
+    for outcome, penalty, allowed in _moves(model, prior, scan):
+        best = better(best, outcome, penalty, allowed & _is_found(prior, count, outcome))
+
+    misshapen = _is_poor(prior, count, best) & (count >= (prior.hits / 2).clamp_min(_POINTS_TO_START))
+    # After a gap, it is the place that is in doubt. And points that fill a body look like clutter.
+    misshapen = misshapen & (young | ~measurement.position_doubt(model, prior)[1])
     if given is not None and model.settings.interior < 1 and misshapen.any():
-        fresh = starting.afresh(model, given, prior, scan)
-        # At full precision, a new outline passes through the points of an object but not through clutter.
-        trial = measurement.update(model, fresh._replace(seen=fresh.seen + math.inf), scan, fresh.mean)
-        clean = trial.weights.sum(-1, keepdim=True) > _CLEAN * (1 - model.settings.interior) * count
-        outcome = measurement.update(model, fresh, scan)
-        consider(outcome._replace(log_likelihood=trial.log_likelihood), _NEW_SHAPE, misshapen & clean)
-    return best()
+        outcome, clean = _new_shape(model, given, prior, scan)
+        best = better(best, outcome, _NEW_SHAPE, misshapen & clean)
+
+    # While an object is hidden, its gate widens until some clutter fits. Too few points are no sighting.
+    hits = best.weights.sum(-1, keepdim=True)
+    hidden = ~young & (hits < (prior.hits / 3).clamp_max(_BEYOND_CHANCE))
+    fading = torch.where(
+        enough & ~_is_poor(prior, count, best), _FADING_IF_ALL_FIT, torch.full_like(hits, _FADING)
+    )
+    as_clutter = (count * measurement.clutter_density(model, prior).log())[:, 0]
+    missed = Outcome(prior._replace(hits=prior.hits * fading), torch.zeros_like(best.weights), as_clutter)
+    return missed.where(hidden[:, 0], best)

@@ -58,20 +58,15 @@ def _state(tracker: Any, saved: Mapping[str, Tensor], count: int, device: torch.
     dim, rates = tracker._geometry.dim, 2 * (tracker._geometry.dim + tracker._geometry.angles)
     # The earliest files lack these.
     size = saved["size"]
-    saved = {"usual": torch.ones_like(size), "jolt": size.new_zeros(len(size), rates, rates), **saved}
+    saved = {
+        "usual": torch.ones_like(size),
+        "hits": 0 * size,
+        "jolt": size.new_zeros(len(size), rates, rates),
+        **saved,
+    }
     state = State(**{name: saved[name].to(device, copy=True) for name in State._fields})
-    shapes = (
-        (count,),
-        (count, count),
-        (3, 3) if dim == 3 else (0, 0),
-        (1,),
-        (dim,),
-        (1,),
-        (),
-        (),
-        (1,),
-        (rates, rates),
-    )
+    turn = (3, 3) if dim == 3 else (0, 0)
+    shapes = ((count,), (count, count), turn, (1,), (dim,), (1,), (), (), (1,), (1,), (rates, rates))
     for name, tensor, shape in zip(State._fields, state, shapes, strict=True):
         if tensor.shape != (tracker._objects, *shape) or not tensor.isfinite().all():
             raise ValueError(f"its {name} has another shape, or is not finite")

@@ -14,6 +14,8 @@ from ..inputs import as_floats, as_tensor, require_finite, require_rows
 
 # In deviations of the noise. A larger coordinate is a marker, and would outweigh its point's tiny weight.
 _LARGEST = 1e18
+# The search for the densest group starts from this many points.
+_SEEDS = 32
 
 
 class Scan(NamedTuple):
@@ -75,8 +77,6 @@ def by_label(points: Tensor, labels: Any, objects: int) -> list[Tensor]:
     labels = as_tensor(labels, "labels").to(points.device)
     if labels.shape != points.shape[:1]:
         raise ValueError(f"There are {len(points)} points, but labels has shape {tuple(labels.shape)}.")
-    if labels.dtype == torch.bool:
-        raise ValueError("labels holds truth values. Give each point its object's number, or -1.")
     known = (labels >= -1) & (labels < objects) & (labels == labels.long())
     require_rows(known, "labels", lambda i: f"is {labels[i]}. Give -1, or an object below {objects}.")
     counts = torch.bincount(labels.long() + 1, minlength=objects + 1).tolist()
@@ -141,6 +141,21 @@ def per_object(values: Any, shape: tuple[int, ...], objects: int, name: str) -> 
 
 def _median(values: Tensor, present: Tensor) -> Tensor:
     return torch.where(present > 0, values, torch.nan).nanquantile(0.5, 1, keepdim=True).nan_to_num()
+
+
+def densest(scan: Scan, radius: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean ``(B, dim)`` of the largest group that fits in about ``radius``, and its mask ``(B, M)``."""
+    count = scan.present.sum(-1, keepdim=True).long()
+    rows = torch.arange(_SEEDS, device=count.device) * count // _SEEDS
+    centres = scan.points.take_along_dim(rows[..., None], 1)
+    # The seeds lie on the boundary, so the first groups must span a diameter.
+    for reach in (2.0, 1.3):
+        distances = torch.linalg.vector_norm(centres[:, :, None] - scan.points[:, None], dim=-1)
+        groups = scan.present[:, None] * (distances < reach * radius[..., None])
+        sizes = groups.sum(-1, keepdim=True)
+        centres = torch.where(sizes > 0, groups @ scan.points / sizes.clamp_min(1), centres)
+    best = sizes.argmax(1, keepdim=True)
+    return centres.take_along_dim(best, 1)[:, 0], groups.take_along_dim(best, 1)[:, 0] > 0
 
 
 def middle(scan: Scan) -> tuple[Tensor, Tensor]:

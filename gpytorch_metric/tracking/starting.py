@@ -112,6 +112,7 @@ def _first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool 
         torch.full_like(seen, known[1]),
         (seen | (known[0] and given.size is not None)).long(),
         torch.ones_like(size),
+        torch.zeros_like(size),
         size.new_zeros(objects, model.kinematic, model.kinematic),
     )
 
@@ -171,6 +172,17 @@ def afresh(model: Model, given: Given, state: State, scan: Scan) -> State:
     rates = model.pose, model.kinematic
     mean = fresh.mean.slice_scatter(state.mean[:, slice(*rates)], 1, *rates)
     return fresh._replace(mean=mean, aligned=state.aligned, starts=state.starts + 1)
+
+
+def relocated(model: Model, given: Given, state: State, scan: Scan) -> State:
+    """The prior for a scan after so long a gap that only the shape is still known."""
+    size, fresh = model.kinematic, afresh(model, given._replace(size=state.size), state, scan)
+    mean, root = state.mean.clone(), state.root.clone()
+    mean[:, : model.pose], mean[:, model.pose : size] = fresh.mean[:, : model.pose], 0
+    root[:, :size] = fresh.root[:, :size]
+    return state._replace(
+        mean=mean, root=root, reference=fresh.reference, anchor=fresh.anchor, starts=fresh.starts
+    )
 
 
 def with_heading(model: Model, state: State, scan: Scan, weights: Tensor) -> State:

@@ -51,6 +51,8 @@ class State(NamedTuple):
     starts: Tensor
     #: ``(B, 1)``, the mean weight of a point in the last few scans.
     usual: Tensor
+    #: ``(B, 1)``, the summed weight of the points of such a scan.
+    hits: Tensor
     #: ``(B, K, K)``, the covariance that a manoeuvre added to the kinematics since the last prediction.
     jolt: Tensor
 
@@ -79,6 +81,14 @@ class Outcome(NamedTuple):
 
     def of(self, objects: Tensor) -> "Outcome":
         return Outcome(self.state.of(objects), self.weights[objects], self.log_likelihood[objects])
+
+    def where(self, mask: Tensor, other: "Outcome") -> "Outcome":
+        """This for the objects ``mask`` ``(B,)``, and the other for the rest."""
+        return Outcome(
+            chosen(mask, self.state, other.state),
+            self.weights.where(mask[:, None], other.weights),
+            self.log_likelihood.where(mask, other.log_likelihood),
+        )
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -130,6 +140,11 @@ class Model:
         self.wide_table = torch.nn.functional.pad(table, (self.kinematic, 0))
         #: The coefficients of the table's last two columns.
         self.last_coefficients = self.identity[:1, :2]
+
+    def outer_radius(self, state: State) -> Tensor:
+        """The largest radius of each object, ``(B, 1)``."""
+        radii = state.mean[:, self.kinematic :] @ self.table[:, :-2].mT + self.table[:, -2]
+        return radii.amax(-1, keepdim=True) * state.size
 
     def with_interval(self, interval: float) -> "Model":
         return Model(self.geometry, self.settings, self.table, self.projection, self.scales, interval)

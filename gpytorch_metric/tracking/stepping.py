@@ -6,11 +6,19 @@ from .scans import Scan
 from .starting import Given
 from .state import Progress
 
+# In intervals. A longer step is a mistake, and its covariance may overflow.
+_LONGEST = 1e12
+
 
 def predicted(progress: Progress, given: Given, dt: float) -> Progress:
     """After ``dt``."""
     progress = starting.with_interval(progress, given, dt)
     assert progress.model is not None and progress.state is not None
+    if dt > _LONGEST * (progress.model.interval or 1.0):
+        raise ValueError(
+            f"dt is {dt:g}, but scans have been {progress.model.interval:g} apart. Give the time since "
+            "the last scan, in the same unit."
+        )
     return progress._replace(state=motion.predict(progress.model, progress.state, dt))
 
 

@@ -42,7 +42,7 @@ class Tracker(Estimate):
     :param forgetting: The shape's correlation over a time ``dt`` is ``exp(-forgetting * dt)``.
     :param gate: The standard deviations from the outline beyond which a point hardly counts, or ``None``.
     :param basis: The number of basis directions.
-    :param iterations: The linearisations in each update.
+    :param iterations: The linearisations in each update. Of two, the first holds a well-known shape fixed.
     :param history: Keep every state, for ``smooth``.
     """
 

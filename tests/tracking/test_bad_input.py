@@ -80,6 +80,9 @@ def test_a_call_that_raises_changes_nothing(dim):
         (lambda: tracker.step(scans[2].T), rf"shape \(M, {dim}\)"),
         (lambda: tracker.step(scans[2], sensor=[np.inf] * dim), "sensor"),
         (lambda: tracker.update(scans[2][:2], [0, 1]), "Row 1 of labels"),
+        (lambda: tracker.step(np.r_[scans[2], np.full((1, dim), 3.4e38)]), "too large"),
+        (lambda: tracker.predict(1e200), "time since the last"),
+        (lambda: tracker.mesh(2), "at least"),
         (lambda: tracker.band(level=95), "probability"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -131,6 +134,17 @@ def test_changed_hyperparameters_never_go_unnoticed():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         ContourTracker(**{"noise": NOISE, **options})
+
+
+def test_batch_takes_an_empty_scan_and_any_iterable():
+    scan = scans_of(2, 1)[0]
+    tracker = ContourTracker(NOISE, objects=2).step(iter([scan.astype(np.float32), scan])).step([])
+    assert tracker.outline()[1].allclose(fed(2, [scan, []]).outline())
+
+
+def test_score_takes_sensors_as_a_data_frame():
+    scans, sensors, tracker = scans_of(2, 2), np.array([[0, 9], [20, -9]]), ContourTracker(NOISE)
+    assert tracker.score(scans, sensors=pd.DataFrame(sensors)) == tracker.score(scans, sensors=sensors)
 
 
 def test_batch_needs_points_for_each_object():

@@ -6,6 +6,7 @@ import sys
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -56,6 +57,8 @@ def test_forms_of_one_file(tmp_path, text, options):
         (b"time,x,y\n0,1,nan\n", "Line 2 .* y is 'nan'"),
         (b"time;x;y\n0;1,234;2\n", "decimal"),
         (b"time,x,y\n0,1,5,2,5\n", "5 cells"),
+        (b"frame,time,x,y\n0,1.7E+09,1,2\n1,1.7E+09,1,2\n", "rounded the times"),
+        (b"frame,time,x,y\n0,0,1,2\n1,1,1,2\n0,2,1,2\n", "frame numbers repeat"),
         (PLAIN.encode("utf-16"), "encoding="),
     ],
 )
@@ -63,6 +66,22 @@ def test_unreadable_files_name_the_cause(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_scans("a.csv")
+
+
+def test_an_empty_z_column_is_a_planar_scan(tmp_path):
+    (tmp_path / "a.csv").write_text("time,x,y,z\n0,1,2,\n0,3,4\n")
+    assert read_scans("a.csv").scans[0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_pictures_take_the_scans_that_trackers_take():
+    scan = manoeuvre(scans=1)[0].points
+    tracker = ContourTracker(NOISE, objects=2).step([[], scan])
+    for points in ([[], scan], pd.DataFrame(scan, columns=["x", "y"]), scan.tolist()):
+        np.testing.assert_allclose(gm.plot.contour(tracker, points).lines[-1].get_xydata(), scan)
+    with pytest.raises(ValueError, match="2 columns"):
+        gm.plot.contour(tracker, np.ones((4, 3)))
+    with pytest.raises(ValueError, match="one scan for each"):
+        gm.plot.track([tracker.estimate], [[], scan])
 
 
 def test_contour_draws_each_object_of_a_batch():
