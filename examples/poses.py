@@ -11,7 +11,7 @@ TRAINING, HELD_OUT, NOISE = 300, 500, 0.05
 
 rng = np.random.default_rng(0)
 positions = rng.uniform(-0.5, 0.5, (TRAINING + HELD_OUT, 3))
-orientations = Rotation.random(len(positions), rng=rng)
+orientations = Rotation.from_quat(rng.normal(size=(len(positions), 4)))
 quaternions = orientations.as_quat() * rng.choice([-1, 1], (len(positions), 1))
 
 # The sensor reads, along its own first axis, a field that bends across the room.

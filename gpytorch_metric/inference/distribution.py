@@ -92,11 +92,21 @@ class ExactCovariance(OperatorOnDemand):
         return (root @ draws).movedim(-1, 0).contiguous()
 
 
-class ExactNormal(MultivariateNormal):
-    """What the models of this library return. Likelihoods keep its class, and so its ``log_prob``."""
+class Prediction(MultivariateNormal):
+    """What the models of this library return."""
 
     #: The inputs that a model was called on, for likelihoods whose noise depends on them.
     inputs: tuple[Tensor, ...] | None = None
+
+    def confidence_region(self) -> tuple[Tensor, Tensor]:
+        """Two standard deviations either side. GPyTorch's doubles them in place, which breaks gradients."""
+        width = 2 * self.stddev
+        return self.mean - width, self.mean + width
+
+
+class ExactNormal(Prediction):
+    """A prediction with a joint covariance. Likelihoods keep its class, and so its ``log_prob``."""
+
     #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
     at_training_inputs = False
 

@@ -64,6 +64,16 @@ def load_hyperparameters(model: nn.Module, state: Mapping[str, Any]) -> None:
     model.load_state_dict(saved)
 
 
+def require_same_noise(model: Any, state: Mapping[str, Any]) -> None:
+    """Refuse a model that keeps a noise variance for each point if the saved one did not, and conversely."""
+    per_point = per_point_noise(model.likelihood) is not None
+    if state["inputs"] is not None and per_point != (state["noise"] is not None):
+        raise ValueError(
+            "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
+            "and the other has not"
+        )
+
+
 def require_same_values(saved: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> None:
     """Refuse a model that computes something else from the same hyperparameters."""
     for name, expected in saved.items():
@@ -124,11 +134,7 @@ def load(model: Any, state: Mapping[str, Any]) -> None:
     def apply(target: Any) -> None:
         device = target._device()
         per_point = per_point_noise(target.likelihood) is not None
-        if state["inputs"] is not None and per_point != (state["noise"] is not None):
-            raise ValueError(
-                "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
-                "and the other has not"
-            )
+        require_same_noise(target, state)
         if target.window not in (None, state["window"]):
             raise ValueError(f"its window is {state['window']}, and the model's {target.window}")
         load_hyperparameters(target.train(), state)

@@ -190,7 +190,9 @@ def test_argo(data_folder):
 
 
 def test_a_weak_signal_is_not_lost_to_a_kernel_that_imitates_the_noise(data_folder):
-    nodes = np.genfromtxt(data_folder / "graph_pems_nodes.csv", delimiter=",", names=True, dtype=None)
+    nodes = np.genfromtxt(
+        data_folder / "graph_pems_nodes.csv", delimiter=",", names=True, dtype=None, encoding="utf-8"
+    )
     train = nodes[nodes["split"] == "train"]
     x = SPHERE.from_latlon(lat=train["lat_deg"], lon=train["lon_deg"])
     model = gm.MetricGP(x, train["speed_mph"], ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5))))

@@ -17,6 +17,7 @@ def flat_kernel(width):
 MODELS = {
     "exact": lambda x, y: gm.MetricGP(x, y, flat_kernel(2), noise=0.01),
     "empty": lambda x, y: gm.MetricGP(None, None, flat_kernel(2), noise=0.01).observe(x, y),
+    "local": lambda x, y: gm.LocalGP(x, y, flat_kernel(2), noise=0.01),
     "recursive": lambda x, y: gm.RecursiveGP(flat_kernel(2), x, noise=0.01).observe(x, y),
 }
 

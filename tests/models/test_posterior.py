@@ -198,3 +198,8 @@ class TestGPyTorchModelCase(BaseModelTestCase, unittest.TestCase):
     def create_batch_likelihood_and_labels(self, batch_shape=(3,)):
         likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=torch.Size(batch_shape))
         return likelihood, torch.randn(*batch_shape, 50)
+
+
+def test_the_confidence_region_has_gradients():
+    model, test = metric_gp(*sphere_data(20)).eval(), sphere_data(3)[0].requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: model(x).confidence_region(), test)

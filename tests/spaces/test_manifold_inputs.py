@@ -27,7 +27,7 @@ close = torch.testing.assert_close
 @pytest.mark.parametrize("scalar_first", [True, False])
 def test_rotation_converters_match_scipy(scalar_first):
     wanted = tensor(ROTATIONS.as_matrix()).flatten(1)
-    q = ROTATIONS.as_quat(scalar_first=scalar_first)
+    q = np.roll(ROTATIONS.as_quat(), int(scalar_first), -1)
     x = SO3.from_quaternion(pd.DataFrame(q), scalar_first=scalar_first)
     close(x, wanted)
     assert x.equal(SO3.from_quaternion(-q, scalar_first=scalar_first))
@@ -136,8 +136,8 @@ def test_bad_points_are_named(space, row, cause):
         (lambda: gm.Simplex(2).from_counts([[1, 1], [0, 0]]), "Row 1 .*all zero"),
         (lambda: gm.Torus(2, period=(1, 2, 3)), "one period or 2"),
         (lambda: gm.Torus(2, period=(1, 0)), "positive"),
-        (lambda: gm.Stiefel(2, 3), "at least 3 as n"),
-        (lambda: gm.Grassmann(3, 3), "at least 4 as n"),
+        (lambda: gm.Stiefel(2, 3), "n must be a whole number of at least 3"),
+        (lambda: gm.Grassmann(3, 3), "n must be a whole number of at least 4"),
     ],
 )
 def test_bad_arguments_are_explained(call, message):

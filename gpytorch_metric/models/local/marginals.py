@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
+from ...inference.distribution import Prediction
 from ...inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
 
 
@@ -46,11 +46,8 @@ class _UnknownCovariance(OperatorOnDemand):
         return torch.diag_embed(self._variances)
 
 
-class MarginalNormal(MultivariateNormal):
+class MarginalNormal(Prediction):
     """What a ``LocalGP`` returns. Whatever needs the covariance between points raises."""
-
-    #: The inputs that the model was called on, for likelihoods whose noise depends on them.
-    inputs: tuple[Tensor, ...] | None = None
 
     def __init__(self, mean: Tensor, covariance_matrix: LinearOperator, validate_args: bool = False) -> None:
         initialize_lazily(self, mean, covariance_matrix)
@@ -63,11 +60,6 @@ class MarginalNormal(MultivariateNormal):
     def variance(self) -> Tensor:
         """The marginal variances, without GPyTorch's absolute floor."""
         return self.lazy_covariance_matrix.diagonal()
-
-    def confidence_region(self) -> tuple[Tensor, Tensor]:
-        """Two standard deviations either side. GPyTorch's doubles them in place, which breaks gradients."""
-        width = 2 * self.stddev
-        return self.mean - width, self.mean + width
 
     def marginals(self) -> torch.distributions.Normal:
         """One normal distribution for each point."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
@@ -21,7 +22,7 @@ from ...inference.noise import check_new_noise, training_noise
 from ...inputs import as_matching_floats, require_finite
 from ...linalg.batches import unexpand
 from ...linalg.sizes import chunk_entries, require_memory, spans
-from .. import data
+from .. import checkpoints, data
 from ..likelihoods import NoiseFunction, PerPointNoise, likelihood_for
 from ..means import mean_for
 from ..priors import bound_at
@@ -35,6 +36,7 @@ from .searches import Search, check_search, require_count
 from .storage import Storage, prepared
 
 _PROGRESS_DELAY_SECONDS = 2.0
+_WITNESS_PARTNERS = 100_000
 _SETTINGS = (
     "size",
     "search",
@@ -111,6 +113,7 @@ class LocalGP(gpytorch.models.GP):
         self._check_settings()
         if x is None or y is None:
             raise ValueError("LocalGP starts from at least one observation. Pass x and y.")
+        self._columns = data.column_names(x)
         x, y = (tensor.detach().clone() for tensor in as_matching_floats(x=x, y=y))
         x = data.as_inputs((x,), None, None)[0]
         self.train_inputs, self.train_targets = (x,), data.as_targets(y, x)
@@ -170,8 +173,13 @@ class LocalGP(gpytorch.models.GP):
         :param noise: Their noise variances, if and only if the model has one for each point.
         """
         (known,) = self.train_inputs
-        (x,), y = data.as_observations(x, y, self.train_inputs, known.device)
-        x, noise = x.to(known.dtype), None if noise is None else data.as_noise(noise, x)
+        (x,), y = data.as_observations(
+            data.in_column_order(x, self._columns), y, self.train_inputs, known.device
+        )
+        (x,), noise = (
+            data.like_inputs((x,), self.train_inputs),
+            None if noise is None else data.as_noise(noise, x),
+        )
         _check_observations(x, y, noise)
         check_new_noise(self.likelihood, noise)
         self._preparer()(x)
@@ -184,6 +192,41 @@ class LocalGP(gpytorch.models.GP):
         self.train_targets = storage.appended("y", self.train_targets, y)
         self.train_inputs = (storage.extend_inputs(known, x),)
         return self
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Hyperparameters, data and settings, for ``torch.save`` and ``torch.load(weights_only=True)``."""
+        per_point = isinstance(self.likelihood, PerPointNoise)
+        return {
+            **checkpoints.header("local", self),
+            "inputs": [checkpoints.stored(x) for x in self.train_inputs],
+            "targets": checkpoints.stored(self.train_targets),
+            "noise": checkpoints.stored(self.likelihood.noise) if per_point else None,
+            "columns": self._columns,
+            "settings": {name: np.asarray(getattr(self, name)).item() for name in _SETTINGS},
+            "witness": self._witness(),
+        }
+
+    def load_checkpoint(self, state: dict[str, Any]) -> Self:
+        """Take over a ``checkpoint``, whatever data this model holds; or raise and change nothing."""
+
+        def apply(model: LocalGP) -> None:
+            checkpoints.require_same_noise(model, state)
+            checkpoints.load_hyperparameters(model, state)
+            device = model.train_targets.device
+            x, y = (tensor.to(device, copy=True) for tensor in (*state["inputs"], state["targets"]))
+            model.train_inputs, model.train_targets = (x,), data.as_targets(y, x)
+            if state["noise"] is not None:
+                model.likelihood.noise_covar.noise = data.as_noise(state["noise"].to(device, copy=True), x)
+            model._storage, model._columns = Storage(), state["columns"]
+            for name in _SETTINGS:
+                setattr(model, name, state["settings"][name])
+            checkpoints.require_same_values(state["witness"], model._witness())
+
+        checkpoints.load_whole(self, state, "local", apply)
+        return self
+
+    def _witness(self) -> dict[str, Tensor]:
+        return checkpoints.witness(self, (self.train_inputs[0][:_WITNESS_PARTNERS],), self.forward)
 
     @torch.no_grad()
     def pool(self) -> Pool:
@@ -228,7 +271,9 @@ class LocalGP(gpytorch.models.GP):
             require_count(self.fit_terms, "fit_terms, unless it is None,")
 
     def _as_queries(self, x: Any) -> Tensor:
-        return data.as_inputs((x,), self.train_inputs, self.train_targets.device)[0]
+        return data.as_inputs(
+            (data.in_column_order(x, self._columns),), self.train_inputs, self.train_targets.device
+        )[0]
 
     @torch.no_grad()
     def _preparer(self) -> Callable[[Tensor], Tensor]:
