@@ -86,7 +86,7 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
 def require_finite(values: Tensor, name: str, row_dims: int = 0) -> None:
     """Refuse NaN and infinity. A row is made of the last ``row_dims`` dimensions."""
     # One sum is much cheaper than a mask, and is not finite if any term is not.
-    if math.isfinite(values.detach().sum().item()):
+    if math.isfinite(values.sum().item()):
         return
     finite = values.isfinite()
     require_rows(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .linalg import spectral_laws as laws
 from .linalg.bessel import matern_correlation
+from .linalg.damped_polynomial import damped_polynomial, decay, polynomial
 from .linalg.norms import masked_power
 from .linalg.sampling import directions, normal_lengths, stratified, tail_shares
 from .validity import Validity
@@ -98,19 +99,6 @@ def _require_dimension(profile: CompactProfile) -> None:
         raise ValueError(f"{profile!r} needs a whole number above 0 as max_dimension.")
 
 
-def _decay(z: Tensor, rate: float = 1.0) -> Tensor:
-    """``exp(-rate * z)``. On CPUs torch's ``exp2`` is about three times as fast as its ``exp``."""
-    return torch.exp2(z * (-rate / math.log(2)))
-
-
-def _polynomial(coefficients: tuple[float, ...], r: Tensor) -> Tensor:
-    """Horner's rule, for a degree of at least one and the constant term first."""
-    value = r if coefficients[-1] == 1 else r * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        value = (value + coefficient) * r
-    return value + coefficients[0]
-
-
 @dataclass(frozen=True)
 class Gaussian(Profile):
     """``exp(-r^2 / 2)``, as in GPyTorch's ``RBFKernel``."""
@@ -124,7 +112,7 @@ class Gaussian(Profile):
         return -1.0
 
     def __call__(self, r: Tensor) -> Tensor:
-        return _decay(r * r, 0.5)
+        return decay(r * r, 0.5)
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         return normal_lengths(tails, dim)
@@ -139,7 +127,7 @@ class Exponential(Profile):
         return Validity.NEGATIVE_TYPE
 
     def __call__(self, r: Tensor) -> Tensor:
-        return _decay(r)
+        return decay(r)
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         return laws.matern_lengths(0.5, tails, dim)
@@ -147,8 +135,11 @@ class Exponential(Profile):
 
 @cache
 def _matern_coefficients(order: int) -> tuple[float, ...]:
+    """Those of ``r``, ``r^2``, ... for ``nu = order + 1/2``."""
+    rate = math.sqrt(2 * order + 1)
     return tuple(
-        2**power * math.comb(order, power) / math.perm(2 * order, power) for power in range(order + 1)
+        (2 * rate) ** power * math.comb(order, power) / math.perm(2 * order, power)
+        for power in range(1, order + 1)
     )
 
 
@@ -180,11 +171,10 @@ class Matern(Profile):
             return Exponential()(r)
         if self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU:
             return matern_correlation(self.nu, r)
-        z = r * math.sqrt(2 * self.nu)
         if self.nu > 1.5:
             # Where the exponential has underflowed, the polynomial must not overflow: inf * 0 is NaN.
-            z = z.clamp_max(8 - math.log(torch.finfo(z.dtype).tiny))
-        return _polynomial(_matern_coefficients(int(self.nu)), z) * _decay(z)
+            r = r.clamp_max((8 - math.log(torch.finfo(r.dtype).tiny)) / math.sqrt(2 * self.nu))
+        return damped_polynomial(r, _matern_coefficients(int(self.nu)))
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         return laws.matern_lengths(self.nu, tails, dim)
@@ -208,7 +198,7 @@ class PoweredExponential(Profile):
         return -2.0 if self.power == 2 else 0.0
 
     def __call__(self, r: Tensor) -> Tensor:
-        return _decay(masked_power(r, self.power))
+        return decay(masked_power(r, self.power))
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         return laws.stable_lengths(self.power, tails, dim, rng)
@@ -232,7 +222,7 @@ class RationalQuadratic(Profile):
         return -1.0
 
     def __call__(self, r: Tensor) -> Tensor:
-        return _decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
+        return decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
         return laws.rational_lengths(self.alpha, tails, dim, rng)
@@ -290,4 +280,4 @@ class Wendland(CompactProfile):
         power = self._power
         coefficients = (1, power) if self.smoothness == 2 else (1, power, (power**2 - 1) / 3)
         r = r.clamp_max(1)
-        return _polynomial(coefficients, r) * (1 - r) ** power
+        return polynomial(coefficients, r) * (1 - r) ** power

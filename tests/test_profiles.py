@@ -67,3 +67,14 @@ def test_both_ends(profile, dtype):
 def test_bad_shapes_are_refused(make):
     with pytest.raises(ValueError, match="not"):
         make()
+
+
+@pytest.mark.parametrize("nu", [1.5, 2.5, 7.5])
+def test_large_tiles_have_the_derivatives_of_small_ones(nu, device):
+    r = (3 * torch.rand(5000, dtype=torch.float64, device=device)).requires_grad_()
+    results = []
+    for values in (gm.Matern(nu)(r), torch.cat([gm.Matern(nu)(part) for part in r.split(500)])):
+        once = torch.autograd.grad(values.sum(), r, retain_graph=True)
+        (slope,) = torch.autograd.grad(values.square().sum(), r, create_graph=True)
+        results.append((values, once, slope, torch.autograd.grad(slope.sum(), r)))
+    torch.testing.assert_close(*results)

@@ -62,6 +62,8 @@ def like_inputs(inputs: Inputs, known: Sequence[Tensor]) -> Inputs:
 
 
 def _like(x: Tensor, old: Tensor) -> Tensor:
+    if x.dtype == old.dtype:
+        return x
     rounded = x.to(old.dtype)
     if x.element_size() > old.element_size() and x.numel():
         errors = (rounded.double() - x).detach().abs()
