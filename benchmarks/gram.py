@@ -136,7 +136,7 @@ def against_stock(n, device):
 def in_many_dimensions(n, device):
     print("\nOur exponential kernel on the geodesic distance, with the gradient in the points too.\n")
     table = Table("Space", "n", "ms", "Peak, Gram matrices")
-    for space in (gm.Sphere(99), gm.Hyperbolic(100), gm.ProjectiveSpace(99), gm.Simplex(100)):
+    for space in (gm.Sphere(99), gm.Hyperbolic(100), gm.ProjectiveSpace(99), gm.Simplex(100), gm.SPD(3)):
         x = space.random(n, dtype=torch.float64, device=device).requires_grad_()
         kernel = gm.GeodesicKernel(space, gm.Exponential(), allow_indefinite=True).to(x)
         work = partial(gram_and_gradient, kernel, x, weights := x.new_ones(n, n))

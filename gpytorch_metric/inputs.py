@@ -63,7 +63,7 @@ def _exceeds_float32(tensor: Tensor) -> bool:
 
 def require_whole(value: Any, name: str, smallest: int = 1) -> None:
     """Refuse what is not a whole number of at least ``smallest``."""
-    if not isinstance(value, Integral) or int(value) < smallest:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < smallest:
         raise ValueError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
 
 

@@ -78,3 +78,10 @@ def test_large_tiles_have_the_derivatives_of_small_ones(nu, device):
         (slope,) = torch.autograd.grad(values.square().sum(), r, create_graph=True)
         results.append((values, once, slope, torch.autograd.grad(slope.sum(), r)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("profile", [gm.Gaussian(), gm.Matern(1.5), gm.Matern(2.5), gm.Matern(1.2)], ids=repr)
+def test_values_do_not_depend_on_whether_a_gradient_is_wanted(profile):
+    """Otherwise a fit could end at values that the prediction after it cannot factor."""
+    r = 3 * torch.rand(5000, dtype=torch.float64)
+    assert profile(r).equal(profile(r.clone().requires_grad_()))

@@ -1,6 +1,6 @@
 """A kernel's prior or a model's posterior at a set of points, and the checks of the usual arguments."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -19,12 +19,6 @@ from ..linalg.sizes import require_memory
 from ..models import data
 from ..models.priors import bound_at
 from ..spaces import Space
-
-
-def require_whole(value: Any, name: str, least: int = 1) -> None:
-    """Refuse anything but a whole number from ``least`` on."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def require_level(level: Any) -> None:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances, training_noise
-from ..inputs import require_rows
+from ..inputs import require_rows, require_whole
 from ..linalg.sizes import chunk_entries, spans
 from ..models import MetricGP
 from ..spaces import Circle, Euclidean, Space, Torus, as_space
-from .process import as_points, point_set, predict, require_whole, space_of, values_on
+from .process import as_points, point_set, predict, space_of, values_on
 
 # A step in the manifold's own scale. Central differences make its error about its square.
 _STEP = 1e-4

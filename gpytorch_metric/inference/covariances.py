@@ -16,6 +16,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from ..linalg.batches import broadcast, concatenate
+from ..linalg.mirrored import mirrored_pairs
 from ..linalg.random import weighted_indices
 from ..linalg.recompute import hidden_sources, tiled_pairs
 from ..linalg.sizes import tile_entries
@@ -60,6 +61,8 @@ class Covariance(ABC):
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         """The covariances of all pairs, for any number of points."""
+        if y is x and not self.opaque:
+            return mirrored_pairs(self.between, x, None, self.batch_shape, self.parameters)
         return tiled_pairs(
             self.between, x, y, self.batch_shape, sources=None if self.opaque else self.parameters
         )

@@ -142,14 +142,14 @@ class PosteriorMoments(Moments):
     def rounding(self) -> float:
         return self.prior.rounding
 
-    def _in_chunks(self, function: Callable[[Posterior, Sequence[Tensor]], Tensor]) -> Tensor:
+    def _in_chunks(self, function: Callable[[Posterior, Sequence[Tensor]], Tensor], dim: int = -1) -> Tensor:
         # The graph keeps `piece`, and `self` keeps the graph, so `piece` must not keep `self`.
         posterior, source, crosses = self.posterior, self.source, self.crosses
 
         def piece(rows: slice) -> Tensor:
             return function(posterior, crosses(source.narrow(-2, rows.start, rows.stop - rows.start)))
 
-        return in_pieces(piece, self.shape[-1], self.step, -1, (source, *posterior.sources))
+        return in_pieces(piece, self.shape[-1], self.step, dim, (source, *posterior.sources))
 
     @cached_property
     def _crosses(self) -> Sequence[Tensor]:
@@ -166,7 +166,8 @@ class PosteriorMoments(Moments):
     def _roots(self) -> list[Tensor]:
         if self.at_once or self.posterior.branch is not None:
             return self._whole[1]
-        return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0])]
+        # Each point's numbers lie together, as they come from the solve and as `blocks` gathers them.
+        return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0].mT, -2).mT]
 
     def mean(self) -> Tensor:
         """The posterior mean, less the prior's."""
@@ -206,7 +207,7 @@ class PosteriorMoments(Moments):
         def block(rows: slice | Tensor, columns: slice) -> Tensor:
             matrix = prior(rows, columns)
             for root in roots:
-                matrix = matrix - inner(root[..., rows], root[..., columns])
+                matrix = matrix - inner(root.mT[..., rows, :].mT, root[..., columns])
             return matrix
 
         return block

@@ -60,10 +60,8 @@ class MetricCovariance(Covariance):
         return self.profile(distances * self.inverse_lengthscale)
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
-        if y is not x or self.opaque or type(self).between is not MetricCovariance.between:
+        if y is not x or x.requires_grad or self.opaque or type(self).between is not MetricCovariance.between:
             return super().matrix(x, y)
-        if self._curvature(x, x):
-            return mirrored_pairs(self.between, x, batch_shape=self.batch_shape, sources=self.parameters)
         distances = self.space.prepared_pairwise
         return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)
 

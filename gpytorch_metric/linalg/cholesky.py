@@ -15,7 +15,7 @@ from .sizes import memory_streams, panel_rows, require_memory, spans
 from .symmetric import SymmetricMatrix, tiles_above
 
 # A pivot within this many roundings of zero has about two correct digits left.
-_PIVOT_ROUNDINGS = 256
+PIVOT_ROUNDINGS = 256
 # Copying a panel this small costs less than visiting one more panel in each solve.
 _CHEAP_COPY_ENTRIES = 2**14
 
@@ -59,7 +59,7 @@ def factor_corner(complement: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]
     :param diagonal: The matrix's diagonal before elimination, which sets the size of the rounding.
     """
     corner, failed_at = torch.linalg.cholesky_ex(complement)
-    rounding = diagonal * (_PIVOT_ROUNDINGS * torch.finfo(corner.dtype).eps)
+    rounding = diagonal * (PIVOT_ROUNDINGS * torch.finfo(corner.dtype).eps)
     sound = corner.diagonal(dim1=-2, dim2=-1).square() > rounding
     # The factorisation leaves a negative pivot in place and reports its row, counting from one.
     rows = torch.arange(1, corner.shape[-1] + 1, device=corner.device) if corner.shape[-1] > 1 else 1

@@ -46,23 +46,27 @@ class Mirrored(torch.autograd.Function):
 def mirrored_pairs(
     pairs: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
-    then: Callable[[Tensor], Tensor] = lambda values: values,
+    then: Callable[[Tensor], Tensor] | None = None,
     batch_shape: Sequence[int] = (),
     sources: Sequence[Tensor] = (),
 ) -> Tensor:
     """``then(pairs(x, x))``, of shape ``(..., N, N)``, for half the work of ``tiled_pairs``.
 
-    :param pairs: Symmetric. It may use ``sources`` only if the points need gradients.
+    :param pairs: Symmetric. It may use ``sources`` only if there is no ``then``.
     :param then: An elementwise function.
-    :param batch_shape: The batch shape that ``then`` adds to that of the points.
-    :param sources: What else ``then`` is differentiable in.
+    :param batch_shape: The batch shape that the functions add to that of the points.
+    :param sources: What else they are differentiable in.
     """
+
+    def whole_tile(first: Tensor, second: Tensor) -> Tensor:
+        return pairs(first, second) if then is None else then(pairs(first, second))
+
     size, batch = x.shape[-2], broadcast(x.shape[:-2], batch_shape).numel()
     side = max(math.isqrt(tile_entries(x.device) // max(batch, 1)), 1)
     if side >= size:
-        return then(pairs(x, x))
+        return whole_tile(x, x)
     # Where only `then` has a gradient, keeping half a matrix saves calling `pairs` twice.
-    keep = bool(needing_gradients(sources)) and not x.requires_grad
+    keep = bool(then and needing_gradients(sources)) and not x.requires_grad
     require_memory(
         batch * size**2 * (1.5 if keep else 1),
         x,
@@ -73,12 +77,9 @@ def mirrored_pairs(
     # Each block is a source of its own: the gradient of a slice would be as large as all the points.
     blocks = x.split(side, -2)
 
-    def whole_tile(first: Tensor, second: Tensor) -> Tensor:
-        return then(pairs(first, second))
+    def tile(first: Tensor, second: Tensor) -> Callable[[], Tensor]:
+        return partial(then, pairs(first, second)) if then and keep else partial(whole_tile, first, second)
 
     sides = combinations_with_replacement(zip(spans(0, size, side), blocks, strict=True), 2)
-    tiles = [
-        (rows, columns, partial(then, pairs(first, second)) if keep else partial(whole_tile, first, second))
-        for (rows, first), (columns, second) in sides
-    ]
+    tiles = [(rows, columns, tile(first, second)) for (rows, first), (columns, second) in sides]
     return Mirrored.apply(tiles, size, *needing_gradients((*blocks, *sources)))

@@ -29,7 +29,7 @@ class PairwiseDistance(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         # The backward pass of `cdist` takes N x M x D memory on CUDA and has no derivative itself.
         x, y, distances = ctx.saved_tensors
-        weights = (gradient / distances.masked_fill(distances == 0, torch.inf)).double()
+        weights = (gradient / torch.threshold(distances, 0, torch.inf)).double()
         origin = x[..., :1, :].detach().double() if x.shape[-2] else 0
         x, y = x.double() - origin, y.double() - origin
 

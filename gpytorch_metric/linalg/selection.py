@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from .batches import column_squares
-
-# Below this many roundings of its prior variance, a candidate's variance is known to be zero.
-_ROUNDINGS = 256
+from .cholesky import PIVOT_ROUNDINGS
 
 
 def _floor(prior: Tensor) -> Tensor:
-    return prior * (_ROUNDINGS * torch.finfo(prior.dtype).eps)
+    """Below this, a candidate's variance is known to be zero, as a pivot would be."""
+    return prior * (PIVOT_ROUNDINGS * torch.finfo(prior.dtype).eps)
 
 
 def _divisor(variance: Tensor, noise_above_floor: Tensor, floor: Tensor) -> Tensor:
     """``variance + noise``, or infinity where that is only rounding. ``where`` would take twice as long."""
-    return torch.nn.functional.threshold(variance + noise_above_floor, 0, torch.inf) + floor
+    return torch.threshold_(variance + noise_above_floor, 0, torch.inf) + floor
 
 
 def _squares(cross: Tensor) -> Tensor:
@@ -52,7 +51,8 @@ class GreedySelection:
     ) -> None:
         self.variance, self.cross = variance, cross
         floor = _floor(prior)
-        self.floors = (noise - floor).expand_as(variance), floor.expand_as(variance)
+        self.floors = noise - floor, floor
+        self.divisor = _divisor(variance, *self.floors)
         self.rows = variance.new_empty(*variance.shape[:-1], steps, variance.shape[-1])
         self.count = 0
 
@@ -60,7 +60,7 @@ class GreedySelection:
         """What each candidate would remove now; without targets, its own variance."""
         if self.cross is None:
             return self.variance.clamp_min(0)
-        return _squares(self.cross) / _divisor(self.variance, *self.floors)
+        return _squares(self.cross).div_(self.divisor)
 
     def pick(self, index: Tensor, covariance: Tensor) -> None:
         """Condition on one candidate in each search.
@@ -68,13 +68,14 @@ class GreedySelection:
         :param index: The candidates, ``(..., 1)``.
         :param covariance: Their covariances with all candidates before any pick, ``(..., N)``.
         """
-        scale = _divisor(*(part.gather(-1, index) for part in (self.variance, *self.floors))).rsqrt()
+        scale = self.divisor.gather(-1, index).rsqrt_()
         earlier = self.rows[..., : self.count, :]
         own = _column(earlier, index).squeeze(-1).unsqueeze(-2)
         row = self.rows[..., self.count, :]
-        torch.mul(covariance - (own @ earlier).squeeze(-2), scale, out=row)
+        known = (own @ earlier).squeeze(-2)
+        torch.mul(known.sub_(covariance), -scale, out=row)
         self.count += 1
-        self.variance.addcmul_(row, row, value=-1)
+        self.divisor = _divisor(self.variance.addcmul_(row, row, value=-1), *self.floors)
         if self.cross is not None:
             self.cross.addcmul_(_column(self.cross, index) * scale.unsqueeze(-1), row.unsqueeze(-2), value=-1)
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ..diagnostics.bounds import normal_multiplier
-from ..diagnostics.process import device_of, observed_points, predict, require_level, require_whole, space_of
+from ..diagnostics.process import device_of, observed_points, predict, require_level, space_of
+from ..inputs import require_whole
 from ..spaces import Circle, Sphere, Torus
 from .canvas import FLAT, VERBATIM, array, axes, colour_bar, legend, mark_samples, surface
 from .cells import cells, round_the_globe

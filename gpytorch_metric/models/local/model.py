@@ -19,7 +19,7 @@ from ...inference.binding import is_pointwise
 from ...inference.distribution import ExactNormal
 from ...inference.module_copies import snapshot
 from ...inference.noise import check_new_noise, training_noise
-from ...inputs import as_matching_floats, require_finite
+from ...inputs import as_matching_floats, require_finite, require_whole
 from ...linalg.batches import unexpand
 from ...linalg.sizes import chunk_entries, require_memory, spans
 from .. import checkpoints, data
@@ -32,7 +32,7 @@ from .lengthscales import LocalLengthscales
 from .marginals import MarginalNormal
 from .pool import Pool
 from .ranks import Ranks
-from .searches import Search, check_search, require_count
+from .searches import Search, check_search
 from .storage import Storage, prepared
 
 _PROGRESS_DELAY_SECONDS = 2.0
@@ -265,10 +265,10 @@ class LocalGP(gpytorch.models.GP):
 
     def _check_settings(self) -> None:
         check_search(self.search, self.size, self.candidates, self.start)
-        require_count(self.fit_neighbours, "fit_neighbours")
-        require_count(self.seed, "seed", least=0)
+        require_whole(self.fit_neighbours, "fit_neighbours")
+        require_whole(self.seed, "seed", smallest=0)
         if self.fit_terms is not None:
-            require_count(self.fit_terms, "fit_terms, unless it is None,")
+            require_whole(self.fit_terms, "fit_terms, unless it is None,")
 
     def _as_queries(self, x: Any) -> Tensor:
         return data.as_inputs(

@@ -1,12 +1,11 @@
 """The four ways to choose a design, behind one call."""
 
 from functools import cached_property
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...inputs import require_whole
 from ...linalg.sizes import chunk_entries
 from .features import FeatureSearch
 from .greedy import greedy_designs
@@ -19,21 +18,16 @@ _CANDIDATES_PER_PICK = 8
 _SLOW_QUERIES = 64
 
 
-def require_count(value: Any, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
 def check_search(search: str, size: int, candidates: int | str | None, start: int) -> None:
     """Refuse settings that do not go together."""
-    require_count(size, "size")
-    require_count(start, "start", least=0)
+    require_whole(size, "size")
+    require_whole(start, "start", smallest=0)
     if search not in SEARCHES:
         raise ValueError(f"search must be one of {', '.join(map(repr, SEARCHES))}, not {search!r}.")
     if candidates is not None and search not in ("greedy", "features"):
         raise ValueError(f'search={search!r} takes no candidates. Leave them out, or use search="greedy".')
     if candidates not in (None, "all"):
-        require_count(candidates, 'candidates, unless it is "all",', size)
+        require_whole(candidates, 'candidates, unless it is "all",', size)
 
 
 class Search:
