@@ -49,7 +49,12 @@ def drift(device, n=5000):
 def main():
     device = h.arguments(__doc__).device
     table = h.Table("job", "n", "test points", "seconds", "peak MB", "peak / n² floats")
-    jobs = [(training_step, 8000, 0), (prediction, 1000, 100_000), (prediction, 1000, 1_000_000)]
+    jobs = [
+        (training_step, 8000, 0),
+        (training_step, 20_000, 0),
+        (prediction, 1000, 100_000),
+        (prediction, 1000, 1_000_000),
+    ]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for job, n, m in jobs:
             seconds, peak = pool.apply(measure, (job, n, m, device))

@@ -15,7 +15,7 @@ _TAKEN = -(2**63)
 
 def queries_per_search(candidates: int, size: int, device: torch.device) -> int:
     """How many searches to run at once."""
-    return max(chunk_entries(device) // (candidates * size), 1)
+    return max(2 * chunk_entries(device) // (candidates * size), 1)
 
 
 def greedy_designs(pool: Pool, queries: Tensor, size: int, start: int, candidates: Tensor | None) -> Tensor:
