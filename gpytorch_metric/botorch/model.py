@@ -4,14 +4,18 @@ from typing import Any
 
 import botorch
 import torch
+from botorch.models.transforms import Standardize
 from gpytorch.kernels import Kernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_matching_floats
 from ..models import ExactGP, data, fit
 from ..models.metric_gp import check_training_points
+
+_QUADRATURE_NODES = 48
 
 
 class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
@@ -78,12 +82,23 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
     def _user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
         if not hasattr(self, "outcome_transform"):
             return mean, variance
+        if variance is None:
+            return self._untransformed(mean), None
+        # Quadrature gives the moments under any transform. Two nodes are exact for a linear one.
+        count = 2 if isinstance(self.outcome_transform, Standardize) else _QUADRATURE_NODES
+        nodes, weights = (
+            torch.as_tensor(part, device=mean.device).view(-1, *[1] * mean.dim())
+            for part in hermegauss(count)
+        )
+        values, weights = self._untransformed(mean + nodes * variance.sqrt()), weights / weights.sum()
+        centre = (weights * values).sum(0)
+        return centre.to(mean.dtype), (weights * (values - centre).square()).sum(0).to(mean.dtype)
+
+    def _untransformed(self, values: Tensor) -> Tensor:
         # Here outputs are the last batch dimension, and in the transform the last dimension of all.
-        several = self.num_outputs > 1
-        columns = [None if v is None else v.mT if several else v.unsqueeze(-1) for v in (mean, variance)]
-        found = self.outcome_transform.untransform(*columns)
-        mean, variance = (None if v is None else v.mT if several else v.squeeze(-1) for v in found)  # type: ignore[assignment]
-        return mean, variance
+        if self.num_outputs > 1:
+            return self.outcome_transform.untransform(values.mT)[0].mT
+        return self.outcome_transform.untransform(values.unsqueeze(-1))[0].squeeze(-1)
 
     def _as_outcomes(self, values: Any, points: Tensor, name: str) -> Tensor:
         if self.num_outputs == 1:

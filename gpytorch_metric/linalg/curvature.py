@@ -24,7 +24,7 @@ class CurvedAtEqualPoints(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return gradient, None, None, None, None
         distances, curvature, x, y = ctx.saved_tensors
-        weights = gradient.detach() * curvature * (distances == 0)
+        weights = gradient * curvature * (distances == 0)
         # Zeros that carry the points' derivatives.
         x, y = x - x.detach(), y - y.detach()
         in_x = x * weights.sum(-1, keepdim=True) - weights @ y
@@ -34,10 +34,10 @@ class CurvedAtEqualPoints(torch.autograd.Function):
 
 def curved_pairs(values: Tensor, distances: Tensor, curvature: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """``values = f(distances)`` of all pairs, ``(..., N, M)``, with ``f''(0)`` as ``curvature``."""
-    return CurvedAtEqualPoints.apply(values, distances.detach(), curvature.detach(), x, y)
+    return CurvedAtEqualPoints.apply(values, distances.detach(), curvature, x, y)
 
 
 def curved_rows(values: Tensor, distances: Tensor, curvature: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The same for matching rows, ``(..., N)``."""
     steps = (x - y).masked_fill(distances.unsqueeze(-1) != 0, 0)
-    return values + curvature.detach() / 2 * steps.square().sum(-1)
+    return values + curvature / 2 * steps.square().sum(-1)

@@ -12,8 +12,8 @@ from ..linalg.batches import broadcast
 
 Inputs = tuple[Tensor, ...]
 
-# Rounding by more than this share of a column's range shows numbers far from zero, such as Unix times.
-_ROUNDING_SHARE = 1e-6
+# Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
+_COLUMN_ROUNDING, _EXTENT_ROUNDING = 1e-6, 1e-2
 
 
 def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
@@ -66,19 +66,30 @@ def _like(x: Tensor, old: Tensor) -> Tensor:
         return x
     rounded = x.to(old.dtype)
     if x.element_size() > old.element_size() and x.numel():
-        errors = (rounded.double() - x).detach().abs()
-        if errors.max() > 0.5:
-            low, high = torch.cat([side.flatten(0, -2) for side in (old, rounded)]).aminmax(dim=0)
-            require_rows(
-                (errors <= ((high - low) * _ROUNDING_SHARE).clamp_min(0.5)).all(-1),
-                "x",
-                lambda index: (
-                    f"is {x[index].tolist()}, which the model's {old.dtype} would round by "
-                    f"{errors[index].max().item():g}. Call model.double(), or subtract an origin from "
-                    "such a column."
-                ),
-            )
+        _require_sharp(x.detach().double(), rounded.detach(), old.detach())
     return rounded
+
+
+def _ranges(*points: Tensor) -> Tensor:
+    low, high = torch.cat([side.flatten(0, -2) for side in points]).aminmax(dim=0)
+    return high - low
+
+
+def _require_sharp(x: Tensor, rounded: Tensor, old: Tensor) -> None:
+    """Refuse rounding that is large against the distances between points, as with Unix times."""
+    errors, ranges = (rounded - x).abs(), _ranges(old, x)
+    blurred = errors > (ranges * _COLUMN_ROUNDING).clamp_min(0.5)
+    # Copies of one point have no distances to blur.
+    distinct = _ranges(x).max() > 1e-12 * x.abs().max()
+    blurred |= distinct & (errors > ranges.max() * _EXTENT_ROUNDING)
+    require_rows(
+        ~blurred.any(-1),
+        "x",
+        lambda index: (
+            f"is {x[index].tolist()}, which the model's {old.dtype} would round by "
+            f"{errors[index].max().item():g}. Call model.double(), or subtract an origin from such a column."
+        ),
+    )
 
 
 def column_names(x: Any) -> list[str] | None:
@@ -89,8 +100,20 @@ def column_names(x: Any) -> list[str] | None:
 
 
 def in_column_order(x: Any, names: list[str] | None) -> Any:
-    """A data frame with just these columns, in their order; anything else as it is."""
-    return x[names] if names and sorted(column_names(x) or ()) == sorted(names) else x
+    """A data frame or a row with just these columns, in their order; anything else as it is."""
+    if not names:
+        return x
+    is_row = hasattr(x, "iloc") and x.shape == (len(names),)
+    given = list(x.index) if is_row else column_names(x)
+    if not given or len(given) != len(names):
+        return x
+    if set(given) == set(names):
+        return x[names]
+    if any(name in names and name != own for name, own in zip(given, names, strict=True)):
+        raise ValueError(
+            f"x has the columns {given}, and the model's points have {names}. Rename or reorder them."
+        )
+    return x
 
 
 def as_targets(

@@ -181,7 +181,8 @@ class ExactGP(ConditionedGP):
             self.likelihood.noise_covar.noise = noise
         if inputs is not None:
             self._fork = None
-            if sorted(columns or ()) != sorted(self._columns or ()):
+            known = self._columns or []
+            if len(known) != inputs[0].shape[-1] or (columns and set(columns) != set(known)):
                 self._columns = columns
             if targets is not None:
                 self._slide(0)

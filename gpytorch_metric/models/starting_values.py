@@ -240,21 +240,25 @@ def guesses_for(model: Any) -> list[Guess]:
 
 
 def require_scale(model: Any, guesses: list[Guess]) -> None:
-    """Refuse a kernel that has no way to take the scale of the data."""
-    spreads = spread(model.train_targets.double())
-    if not model.covar_module.batch_shape and spreads.max() > _FAR_RATIO * spreads.min():
-        raise ValueError(
-            f"The outputs spread by {spreads.min().item():.3g} to {spreads.max().item():.3g}, which one set "
-            f"of hyperparameters cannot fit. Give the kernels batch_shape={spreads.shape}."
-        )
-    names = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
-    if not names <= {"raw_lengthscale", "raw_nu", "raw_constant", "raw_noise"} or _has_scale(
-        model.covar_module
+    """Refuse a kernel that cannot take the data's scale, where no known mean or noise accounts for that."""
+    noise = next((guess for guess in guesses if guess.name == "raw_noise"), None)
+    if (
+        noise is None
+        or not noise.parameter.requires_grad
+        or type(model.mean_module) is not means.ConstantMean
     ):
         return
-    for noise in (guess for guess in guesses if guess.name == "raw_noise" and guess.parameter.requires_grad):
-        if (variance := noise.value.max().item() / _NOISE_SHARE) > _FAR_RATIO:
-            raise ValueError(
-                f"The targets have variance {variance:.3g} and the kernel has variance one, so the signal "
-                "would be taken for noise. Wrap the kernel in gpytorch.kernels.ScaleKernel."
-            )
+    kernel, targets = model.covar_module, model.train_targets.double()
+    spreads = spread(targets)[(targets != targets[..., :1]).any(-1)]
+    if not kernel.batch_shape and len(spreads) and spreads.max() > _FAR_RATIO * spreads.min():
+        raise ValueError(
+            f"The outputs spread by {spreads.min().item():.3g} to {spreads.max().item():.3g}, which one set "
+            f"of hyperparameters cannot fit. Give the kernels batch_shape={targets.shape[:-1]}."
+        )
+    names = {name.rpartition(".")[2] for name, _ in kernel.named_parameters()}
+    variance = noise.value.max().item() / _NOISE_SHARE
+    if names <= {"raw_lengthscale", "raw_nu"} and variance > _FAR_RATIO:
+        raise ValueError(
+            f"The targets have variance {variance:.3g} and the kernel has variance one, so the signal "
+            "would be taken for noise. Wrap the kernel in gpytorch.kernels.ScaleKernel."
+        )

@@ -35,6 +35,8 @@ _SHIFT, _TURN = 0.3, 0.5
 _ELSEWHERE, _MANOEUVRE, _NEW_SHAPE = 2.0, 4.0, 10.0
 # A new shape must explain this share of the boundary points.
 _CLEAN = 0.85
+# Points that spread over less than this many sizes are not enough to move an object far.
+_LEAST_EXTENT = 0.2
 
 
 def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outcome:
@@ -83,6 +85,13 @@ def _is_found(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
     """Whether the object explains most of the scan or, amid clutter, about as many points as usual."""
     hits = outcome.weights.sum(-1, keepdim=True)
     return ~_is_poor(prior, count, outcome) | (hits > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE))
+
+
+def _extent(scan: Scan, weights: Tensor) -> Tensor:
+    """The root mean square distance ``(B, 1)`` of the points that count from their mean."""
+    shares = (weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)).unsqueeze(-1)
+    offsets = scan.points - (shares * scan.points).sum(1, keepdim=True)
+    return (shares * offsets.square()).sum((1, 2)).sqrt()[:, None]
 
 
 def _deviation(model: Model, state: State, part: slice) -> Tensor:
@@ -157,8 +166,15 @@ def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best
             (allowed & enough & near)[:, 0] & (other.log_likelihood > best.log_likelihood), best
         )
 
+    # An object that is seen as usual has not gone elsewhere, and a pole fits any outline.
+    seen = ~young & (best.weights.sum(-1, keepdim=True) > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE))
+    here, own = best.state.mean[:, model.position], best.weights
     for outcome, penalty, allowed in _moves(model, prior, scan):
-        best = better(best, outcome, penalty, allowed & _is_found(prior, count, outcome))
+        step = torch.linalg.vector_norm(outcome.state.mean[:, model.position] - here, dim=-1, keepdim=True)
+        keeps_own = own.minimum(outcome.weights).sum(-1, keepdim=True) > _POOR * own.sum(-1, keepdim=True)
+        spread_out = _extent(scan, outcome.weights) > _LEAST_EXTENT * prior.size
+        credible = young | torch.where(seen, keeps_own, (step < prior.size) | spread_out)
+        best = better(best, outcome, penalty, allowed & credible & _is_found(prior, count, outcome))
 
     misshapen = _is_poor(prior, count, best) & (count >= (prior.hits / 2).clamp_min(_POINTS_TO_START))
     # After a gap, it is the place that is in doubt. And points that fill a body look like clutter.

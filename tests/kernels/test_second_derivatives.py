@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpytorch.kernels import ScaleKernel
 from torch.autograd.functional import hessian
 
 import gpytorch_metric as gm
@@ -48,3 +49,15 @@ def test_the_hessian_of_a_prediction_at_a_training_point(moment):
         return getattr(model(x), moment).sum()
 
     assert_close(hessian(value, point), hessian(value, point + 1e-6 * torch.randn(3)), 1e-3)
+
+
+@pytest.mark.parametrize("diag", [False, True])
+def test_the_variance_of_a_slope_has_gradients_in_the_hyperparameters(diag):
+    kernel = ScaleKernel(gm.MetricKernel(gm.Euclidean(1), gm.Gaussian())).double()
+    x, y = (torch.ones(1, 1, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    (slope,) = torch.autograd.grad(kernel(x, y, diag=diag).to_dense().sum(), x, create_graph=True)
+    (found,) = torch.autograd.grad(slope.sum(), y, create_graph=True)
+    expected = kernel.outputscale / kernel.base_kernel.lengthscale**2
+    torch.testing.assert_close(
+        *(torch.autograd.grad(v.sum(), list(kernel.parameters())) for v in (found, expected))
+    )

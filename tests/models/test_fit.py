@@ -216,3 +216,10 @@ def test_a_kernel_without_a_scale_is_refused_where_it_would_miss_the_signal():
     with pytest.raises(ValueError, match="ScaleKernel"):
         fitted(x, 100 * y, gm.ChordalKernel(SPHERE, gm.Matern(1.5)))
     fitted(x, y / y.std(), gm.ChordalKernel(SPHERE, gm.Matern(1.5)))
+
+
+def test_shared_hyperparameters_fit_outputs_whose_spread_is_accounted_for():
+    x, y = sphere_data(2, 30)
+    fitted(x, torch.stack((y[0], torch.full_like(y[1], 1e-3))))
+    sizes = torch.tensor([[0], [500]])
+    fitted(x, y + sizes * x[..., 0], mean=lambda points: sizes * points[..., 0])

@@ -31,6 +31,9 @@ def test_named_columns_are_matched_by_name(kind):
     named.observe(swapped[20:], y[20:])
     plain.observe(frame.to_numpy()[20:], y[20:])
     assert_close(named(swapped).mean, plain(frame.to_numpy()).mean)
+    assert_close(named(swapped.iloc[3]).mean, plain(frame.to_numpy()[3]).mean)
+    with pytest.raises(ValueError, match="Rename or reorder"):
+        named(swapped.rename(columns={"east": "x"}))
 
 
 @pytest.mark.parametrize("kind", [np.float64, np.int64])
@@ -61,3 +64,11 @@ def test_a_checkpoint_does_not_lift_a_window():
 def test_forgetting_needs_the_time_that_has_passed():
     with pytest.raises(ValueError, match="dt="):
         gm.RecursiveGP(flat_kernel(1), np.arange(5.0), forgetting=0.1).observe(1.0, 1.0).observe(2.0, 1.0)
+
+
+def test_a_float32_model_refuses_a_small_site_far_from_the_origin():
+    model = gm.MetricGP(torch.full((1, 2), 5e6), torch.zeros(1), flat_kernel(2), noise=0.01)
+    with pytest.raises(ValueError, match="subtract an origin"):
+        model.observe(5e6 + np.random.default_rng(0).uniform(0, 0.01, (9, 2)), np.ones(9))
+    repeated = gm.MetricGP(torch.full((1, 2), 0.1), torch.zeros(1), flat_kernel(2), noise=0.01)
+    assert len(repeated.observe(np.full((2, 2), 0.1), np.ones(2)).train_targets) == 3

@@ -135,3 +135,20 @@ def test_a_car_hidden_by_oncoming_traffic_ignores_clutter(seed):
 def test_walkers_that_turn_out_of_their_gates_get_their_points():
     paths = [lambda k: (0.4 * min(k, 25), 2 + 0.4 * max(k - 25, 0)), lambda k: (0.4 * min(k, 50 - k), -2)]
     assert assigned(WALKER, paths, 0.03, 12, 0) > 0.8
+
+
+@pytest.mark.parametrize("intruder", ["pole", "pole after a missed scan", "denser car"])
+def test_a_good_track_does_not_jump_to_a_neighbour(intruder):
+    rng, tracker = np.random.default_rng(0), ContourTracker(0.05**2, objects=2)
+    for k in range(26):
+        own, other = scan_of(straight(k), rng), scan_of(straight(k) - [0, 4], rng)
+        if k < 10:
+            tracker.step([own, other], 1.0)
+            continue
+        if intruder == "denser car":
+            extra = scan_of(straight(k) + np.array([0, 5]), rng, 60 if k in (20, 21) else 0)
+        else:
+            extra = rng.normal([20, 4], 0.05, (40 if intruder == "pole" else 8, 2))
+        points = np.r_[own[:0] if k == 20 and "missed" in intruder else own, other, extra]
+        tracker.update(points, tracker.predict(1.0).assign(points))
+        assert np.linalg.norm(tracker.centroid[0].numpy() - [k, 0]) < 0.3

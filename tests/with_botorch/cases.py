@@ -11,7 +11,7 @@ from botorch.acquisition import (
     qKnowledgeGradient,
     qLogNoisyExpectedImprovement,
 )
-from botorch.models.transforms import Normalize
+from botorch.models.transforms import Log, Normalize
 from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
@@ -184,3 +184,11 @@ def test_the_optimiser_works_in_any_units(space, unit):
     gm.fit(model)
     _, value = gm.botorch.optimize_acqf(PosteriorMean(model), space, raw_samples=64, num_restarts=4)
     assert value >= model.posterior(x[:1]).mean - 1e-5 * y.std()
+
+
+def test_watch_has_the_moments_of_a_log_normal():
+    (x, y), (test, _) = sphere_data(8), sphere_data(4)
+    model = gm.botorch.SingleTaskGP(x, y.exp(), covar_module=our_kernel(), outcome_transform=Log())
+    expected, watch = model.posterior(test), model.watch(test)
+    assert_close(watch.mean, expected.mean.flatten(), 1e-7)
+    assert_close(watch.variance, expected.variance.flatten(), 1e-7)
