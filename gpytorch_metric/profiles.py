@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .inputs import require_whole
 from .linalg import spectral_laws as laws
 from .linalg.bessel import matern_correlation
 from .linalg.damped_polynomial import damped_polynomial, decay, polynomial
@@ -95,8 +96,7 @@ def _require_positive(profile: Profile, name: str, largest: float = math.inf) ->
 
 
 def _require_dimension(profile: CompactProfile) -> None:
-    if not (isinstance(profile.max_dimension, Integral) and profile.max_dimension > 0):
-        raise ValueError(f"{profile!r} needs a whole number above 0 as max_dimension.")
+    require_whole(profile.max_dimension, f"{type(profile).__name__}'s max_dimension")
 
 
 @dataclass(frozen=True)

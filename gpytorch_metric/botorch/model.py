@@ -1,5 +1,6 @@
 """BoTorch's standard model on this library's exact inference."""
 
+from functools import cache
 from typing import Any
 
 import botorch
@@ -16,6 +17,7 @@ from ..models import ExactGP, data, fit
 from ..models.metric_gp import check_training_points
 
 _QUADRATURE_NODES = 48
+_quadrature = cache(hermegauss)
 
 
 class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
@@ -88,7 +90,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         count = 2 if isinstance(self.outcome_transform, Standardize) else _QUADRATURE_NODES
         nodes, weights = (
             torch.as_tensor(part, device=mean.device).view(-1, *[1] * mean.dim())
-            for part in hermegauss(count)
+            for part in _quadrature(count)
         )
         values, weights = self._untransformed(mean + nodes * variance.sqrt()), weights / weights.sum()
         centre = (weights * values).sum(0)

@@ -82,6 +82,7 @@ def optimize_acqf(
     like, known = next(acq_function.model.parameters()), get_X_baseline(acq_function)
     manifold = _flat_manifold(space, known)
     space = manifold.space
+    spanning = known if known is not None and len(known) > 1 else None
     one_shot = isinstance(acq_function, OneShotAcquisitionFunction)
     size = acq_function.get_augmented_q_batch_size(q) if one_shot else q
     source = like.device if generator is None else generator.device
@@ -95,9 +96,9 @@ def optimize_acqf(
         if pool is not None:
             return pick(pool, count)
         points = space.random(count, generator=generator, dtype=like.dtype, device=source).to(like.device)
-        if known is not None and len(known) > 1:
+        if spanning is not None:
             # On a space that is not compact, its random points may all be far from the data.
-            origins, ends = pick(known, count // 2), pick(known, count // 2)
+            origins, ends = pick(spanning, count // 2), pick(spanning, count // 2)
             shares = torch.rand(count // 2, 1, generator=generator, device=source).to(like)
             ways = manifold.proju(origins, ends - origins)
             points[: count // 2] = manifold.retr(origins, shares * ways)
@@ -110,9 +111,9 @@ def optimize_acqf(
             singles = sets[:, :1]
             sets[:, q:] = singles[acq_function.model.posterior(singles).mean.flatten(1).mean(-1).argmax()]
         starts = sets[_values(acq_function, sets).topk(num_restarts).indices]
-        origins = starts.flatten(0, 1)
-        ends = pool if pool is not None else known if known is not None and len(known) > 1 else draw(64)
-        origins, ends = pick(origins, 256), pick(ends, 256)
+        region = spanning if pool is None else pool
+        region = draw(64) if region is None else region
+        origins, ends = pick(starts.flatten(0, 1), 256), pick(region, 256)
         # Steps are measured by the optimiser's manifold, which knows nothing of a radius.
         reach = manifold.norm(origins, manifold.proju(origins, ends - origins)).median().item()
     with torch.enable_grad():

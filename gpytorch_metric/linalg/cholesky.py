@@ -62,7 +62,7 @@ def factor_corner(complement: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]
     rounding = diagonal * (PIVOT_ROUNDINGS * torch.finfo(corner.dtype).eps)
     sound = corner.diagonal(dim1=-2, dim2=-1).square() > rounding
     # The factorisation leaves a negative pivot in place and reports its row, counting from one.
-    rows = torch.arange(1, corner.shape[-1] + 1, device=corner.device) if corner.shape[-1] > 1 else 1
+    rows = torch.arange(1, corner.shape[-1] + 1, device=corner.device)
     return corner, sound & (failed_at.unsqueeze(-1) != rows)
 
 

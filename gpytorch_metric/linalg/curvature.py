@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .norms import weighted_steps
+
 
 class CurvedAtEqualPoints(torch.autograd.Function):
     """The values as they are. It does work only in a backward pass that is differentiated again."""
@@ -27,9 +29,7 @@ class CurvedAtEqualPoints(torch.autograd.Function):
         weights = gradient * curvature * (distances == 0)
         # Zeros that carry the points' derivatives.
         x, y = x - x.detach(), y - y.detach()
-        in_x = x * weights.sum(-1, keepdim=True) - weights @ y
-        in_y = y * weights.mT.sum(-1, keepdim=True) - weights.mT @ x
-        return gradient, None, None, in_x, in_y
+        return gradient, None, None, weighted_steps(x, y, weights), weighted_steps(y, x, weights.mT)
 
 
 def curved_pairs(values: Tensor, distances: Tensor, curvature: Tensor, x: Tensor, y: Tensor) -> Tensor:

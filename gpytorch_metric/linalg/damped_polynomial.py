@@ -38,16 +38,16 @@ class DampedPolynomial(torch.autograd.Function):
     def forward(ctx: Any, r: Tensor, coefficients: Sequence[float]) -> Tensor:
         damping = decay(r, coefficients[0])
         ctx.save_for_backward(r, damping)
-        ctx.coefficients, ctx.rate = coefficients, coefficients[0]
+        ctx.coefficients = coefficients
         return _add_terms(damping, coefficients, r, damping)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        r, damping = ctx.saved_tensors
+        (r, damping), rate = ctx.saved_tensors, ctx.coefficients[0]
         if torch.is_grad_enabled():
-            damping = decay(r, ctx.rate)
+            damping = decay(r, rate)
         pairs = zip(ctx.coefficients, (*ctx.coefficients[1:], 0), strict=True)
-        slopes = [power * higher - ctx.rate * own for power, (own, higher) in enumerate(pairs, 2)]
+        slopes = [power * higher - rate * own for power, (own, higher) in enumerate(pairs, 2)]
         return _add_terms(r.new_zeros(()), slopes, r, gradient * damping), None
 
 

@@ -34,9 +34,9 @@ def _gram_factor(matrix: Tensor) -> Tensor:
     return _orthogonal_factor(torch.cat((matrix, identity.expand(*matrix.shape[:-2], -1, -1)), -2))
 
 
-def _product_with_column(matrix: Tensor, column: Tensor) -> Tensor:
-    """``matrix @ column``. For a batch of transposed matrices, torch takes five times as long that way."""
-    return (column.mT @ matrix.mT).mT
+def _weighted_rows(rows: Tensor, weights: Tensor) -> Tensor:
+    """``rows.mT @ weights``, for one column. For a batch, torch takes five times as long that way."""
+    return (weights.mT @ rows).mT
 
 
 def information_update(
@@ -57,7 +57,7 @@ def information_update(
         lower = _gram_factor(rows)
         # With threads, a batch of small solves from the right is ten times slower than from the left.
         root = torch.linalg.solve_triangular(lower, state.root.mT, upper=False).mT
-        projected = torch.linalg.solve_triangular(lower, _product_with_column(rows.mT, errors), upper=False)
+        projected = torch.linalg.solve_triangular(lower, _weighted_rows(rows, errors), upper=False)
         step, misfit = root @ projected, errors.square().sum(-2) - projected.square().sum(-2)
     else:
         # The same update through the smaller Gram matrix, in Andrews' square-root form.
@@ -77,7 +77,7 @@ def updated_mean(state: RootGaussian, spread: Tensor, residual: Tensor, noise: T
     scale = noise.rsqrt().unsqueeze(-1)
     rows, errors = spread * scale, residual.unsqueeze(-1) * scale
     if rows.shape[-2] >= rows.shape[-1]:
-        whitened = torch.cholesky_solve(_product_with_column(rows.mT, errors), _gram_factor(rows))
+        whitened = torch.cholesky_solve(_weighted_rows(rows, errors), _gram_factor(rows))
     else:
         whitened = rows.mT @ torch.cholesky_solve(errors, _gram_factor(rows.mT))
     return state.mean + (state.root @ whitened).squeeze(-1)

@@ -16,6 +16,11 @@ _MOST_CLOSE_PAIRS = 0.1
 _NARROW_WIDTH = 16
 
 
+def weighted_steps(points: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+    """For each point ``i``, the sum over ``j`` of ``weights[i, j] * (points[i] - others[j])``."""
+    return points * weights.sum(-1, keepdim=True) - weights @ others
+
+
 class PairwiseDistance(torch.autograd.Function):
     """Distances that stay accurate between close points, where ``|x|^2 + |y|^2 - 2 x.y`` cancels."""
 
@@ -33,11 +38,11 @@ class PairwiseDistance(torch.autograd.Function):
         origin = x[..., :1, :].detach().double() if x.shape[-2] else 0
         x, y = x.double() - origin, y.double() - origin
 
-        def pull(points: Tensor, others: Tensor, weights: Tensor) -> Tensor:
-            return (points * weights.sum(-1, keepdim=True) - weights @ others).to(gradient.dtype)
-
         in_x, in_y = ctx.needs_input_grad
-        return pull(x, y, weights) if in_x else None, pull(y, x, weights.mT) if in_y else None
+        return (
+            weighted_steps(x, y, weights).to(gradient.dtype) if in_x else None,
+            weighted_steps(y, x, weights.mT).to(gradient.dtype) if in_y else None,
+        )
 
 
 def _from_differences(x: Tensor, y: Tensor) -> Tensor:

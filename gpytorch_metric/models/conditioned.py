@@ -91,8 +91,7 @@ class ConditionedGP(gpytorch.models.ExactGP):
 
     def _test_inputs(self, inputs: Any) -> tuple[Inputs, Inputs]:
         """The inputs as they were given, and in the float types of the training inputs."""
-        ordered = [data.in_column_order(x, self._columns) for x in inputs] if self._columns else inputs
-        given = data.as_inputs(ordered, self.train_inputs, self._device())
+        given = data.as_inputs(inputs, self.train_inputs, self._device(), self._columns)
         return given, given if self.train_inputs is None else data.like_inputs(given, self.train_inputs)
 
     def _own_inputs(self, inputs: Any) -> Any:

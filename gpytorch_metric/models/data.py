@@ -24,12 +24,20 @@ def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
     return inputs if several and count in (None, len(inputs)) else (inputs,)
 
 
-def as_inputs(inputs: Sequence[Any], known: Sequence[Tensor] | None, device: torch.device | None) -> Inputs:
-    """Finite tensors of shape ``(..., n, D)``, with the widths of the ``known`` inputs."""
+def as_inputs(
+    inputs: Sequence[Any],
+    known: Sequence[Tensor] | None,
+    device: torch.device | None,
+    columns: list[str] | None = None,
+) -> Inputs:
+    """Finite tensors of shape ``(..., n, D)``, with the widths of the ``known`` inputs.
+
+    :param columns: The names of the model's columns, by which a data frame is read.
+    """
     if known is not None and len(inputs) != len(known):
         raise TypeError(f"The model takes {len(known)} input tensors, but got {len(inputs)}.")
     tensors = tuple(
-        _as_rows(as_tensor(x, "x", device), None if known is None else known[index])
+        _as_rows(as_tensor(in_column_order(x, columns), "x", device), None if known is None else known[index])
         for index, x in enumerate(inputs)
     )
     if len({x.shape[-2] for x in tensors}) > 1:
@@ -77,10 +85,14 @@ def _ranges(*points: Tensor) -> Tensor:
 
 def _require_sharp(x: Tensor, rounded: Tensor, old: Tensor) -> None:
     """Refuse rounding that is large against the distances between points, as with Unix times."""
-    errors, ranges = (rounded - x).abs(), _ranges(old, x)
-    blurred = errors > (ranges * _COLUMN_ROUNDING).clamp_min(0.5)
+    errors, extent = (rounded - x).abs(), _ranges(x).max()
     # Copies of one point have no distances to blur.
-    distinct = _ranges(x).max() > 1e-12 * x.abs().max()
+    distinct = extent > 1e-12 * x.abs().max()
+    # The old points only widen the ranges, so ordinary input needs no pass over them.
+    if not ((errors > 0.5) | distinct & (errors > extent * _EXTENT_ROUNDING)).any():
+        return
+    ranges = _ranges(old, x)
+    blurred = errors > (ranges * _COLUMN_ROUNDING).clamp_min(0.5)
     blurred |= distinct & (errors > ranges.max() * _EXTENT_ROUNDING)
     require_rows(
         ~blurred.any(-1),
@@ -177,9 +189,10 @@ def as_observations(
     tasks: int | None = None,
     count: int | None = 1,
     batch_of_one: bool = False,
+    columns: list[str] | None = None,
 ) -> tuple[Inputs, Tensor]:
     """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``."""
-    inputs = as_inputs(separate_inputs(x, count if known is None else len(known)), known, device)
+    inputs = as_inputs(separate_inputs(x, count if known is None else len(known)), known, device, columns)
     if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)

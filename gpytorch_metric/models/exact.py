@@ -161,8 +161,10 @@ class ExactGP(ConditionedGP):
         """Replace the inputs, the targets or both, and with ``noise`` the per-point noise variances."""
         strict, columns = strict and self._has_data(), data.column_names(inputs)
         if inputs is not None:
-            given = data.separate_inputs(data.in_column_order(inputs, self._columns), self._input_count())
-            inputs = data.as_inputs(given, self.train_inputs if strict else None, self._device())
+            given = data.separate_inputs(inputs, self._input_count())
+            inputs = data.as_inputs(
+                given, self.train_inputs if strict else None, self._device(), self._columns
+            )
             self._check_new_points(inputs)
         rows = inputs or self.train_inputs
         if targets is not None and rows is not None:
@@ -201,13 +203,7 @@ class ExactGP(ConditionedGP):
     def _new_data(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         known, tasks = self.train_inputs, task_count(self.likelihood)
         inputs, targets = data.as_observations(
-            data.in_column_order(x, self._columns),
-            y,
-            known,
-            self._device(),
-            tasks,
-            self._input_count(),
-            batch_of_one,
+            x, y, known, self._device(), tasks, self._input_count(), batch_of_one, self._columns
         )
         noise = None if noise is None else data.as_noise(noise, inputs[0])
         check_new_noise(self.likelihood, noise)

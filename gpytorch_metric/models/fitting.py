@@ -44,9 +44,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitRes
         raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
     if x is None or y is None:
         raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
-    (x,), y = data.as_observations(
-        data.in_column_order(x, model._columns), y, (model.basis,), model.basis.device
-    )
+    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device, columns=model._columns)
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
     rows = order[:_RECURSIVE_FIT_POINTS].sort().values.to(x.device)
     trial = independent_copy(model)

@@ -103,7 +103,7 @@ class RecursiveGP(gpytorch.models.GP):
 
     def __call__(self, x: Any) -> MultivariateNormal:
         """The posterior of the latent function, differentiable in ``x``."""
-        given = data.as_inputs((data.in_column_order(x, self._columns),), (self.basis,), self.basis.device)[0]
+        given = data.as_inputs((x,), (self.basis,), self.basis.device, self._columns)[0]
         stream, x = self._current(), given.to(self.basis.dtype)
         basis, points = _bind(stream, given)
         moments = BasisMoments(basis, stream.weights_root, points)
@@ -126,9 +126,7 @@ class RecursiveGP(gpytorch.models.GP):
         :param noise: Their noise variances, in place of the model's.
         :param dt: The time since the last observations, which a model that forgets needs.
         """
-        (x,), y = data.as_observations(
-            data.in_column_order(x, self._columns), y, (self.basis,), self.basis.device
-        )
+        (x,), y = data.as_observations(x, y, (self.basis,), self.basis.device, columns=self._columns)
         if x.dim() > 2 or y.dim() > 1:
             raise ValueError(
                 "RecursiveGP takes points of shape (m, D) and targets of shape (m,), with no batch."

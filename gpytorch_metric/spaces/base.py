@@ -136,13 +136,18 @@ class BuiltinSpace(Space):
         return in_safe_dtype(matching, *as_matching_floats(x=x, y=y))
 
     def pairwise(self, x: Any, y: Any) -> Tensor:
-        def all_pairs(*sides: Tensor) -> Tensor:
-            first, *others = (self.prepare(self.as_rows(side)) for side in sides)
-            if others:
-                return tiled_pairs(self.prepared_pairwise, first, others[0], sources=())
-            return mirrored_pairs(self.prepared_pairwise, first)
+        def prepared(points: Tensor) -> Tensor:
+            return self.prepare(self.as_rows(points))
 
-        return in_safe_dtype(all_pairs, *as_matching_floats(x=x) if x is y else as_matching_floats(x=x, y=y))
+        def among(points: Tensor) -> Tensor:
+            return mirrored_pairs(self.prepared_pairwise, prepared(points))
+
+        def between(rows: Tensor, columns: Tensor) -> Tensor:
+            return tiled_pairs(self.prepared_pairwise, prepared(rows), prepared(columns), sources=())
+
+        if x is y:
+            return in_safe_dtype(among, *as_matching_floats(x=x))
+        return in_safe_dtype(between, *as_matching_floats(x=x, y=y))
 
     def check_points(self, x: Any) -> None:
         in_safe_dtype(self.prepare, self.as_rows(as_matching_floats(x=x)[0]))

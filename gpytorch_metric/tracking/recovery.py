@@ -46,9 +46,7 @@ def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outco
     """
     outcome = measurement.update(model, prior, scan)
     count = scan.present.sum(-1, keepdim=True)
-    step = torch.linalg.vector_norm(
-        (outcome.state.mean - prior.mean)[:, model.position], dim=-1, keepdim=True
-    )
+    step = _distance(model, prior, outcome.state.mean[:, model.position])
     deviation = _deviation(model, prior, model.position)
     misfit = _is_poor(prior, count, outcome) | (step > _SURPRISING * deviation)
     # After a gap, the points may be from another part of the body than the last ones.
@@ -81,10 +79,13 @@ def _is_poor(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
     return outcome.weights.sum(-1, keepdim=True) < _POOR * prior.usual * count
 
 
+def _has_usual_hits(prior: State, outcome: Outcome) -> Tensor:
+    return outcome.weights.sum(-1, keepdim=True) > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE)
+
+
 def _is_found(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
     """Whether the object explains most of the scan or, amid clutter, about as many points as usual."""
-    hits = outcome.weights.sum(-1, keepdim=True)
-    return ~_is_poor(prior, count, outcome) | (hits > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE))
+    return ~_is_poor(prior, count, outcome) | _has_usual_hits(prior, outcome)
 
 
 def _extent(scan: Scan, weights: Tensor) -> Tensor:
@@ -167,10 +168,10 @@ def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best
         )
 
     # An object that is seen as usual has not gone elsewhere, and a pole fits any outline.
-    seen = ~young & (best.weights.sum(-1, keepdim=True) > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE))
-    here, own = best.state.mean[:, model.position], best.weights
+    seen = ~young & _has_usual_hits(prior, best)
+    ordinary, own = best.state, best.weights
     for outcome, penalty, allowed in _moves(model, prior, scan):
-        step = torch.linalg.vector_norm(outcome.state.mean[:, model.position] - here, dim=-1, keepdim=True)
+        step = _distance(model, ordinary, outcome.state.mean[:, model.position])
         keeps_own = own.minimum(outcome.weights).sum(-1, keepdim=True) > _POOR * own.sum(-1, keepdim=True)
         spread_out = _extent(scan, outcome.weights) > _LEAST_EXTENT * prior.size
         credible = young | torch.where(seen, keeps_own, (step < prior.size) | spread_out)

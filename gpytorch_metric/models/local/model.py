@@ -173,13 +173,9 @@ class LocalGP(gpytorch.models.GP):
         :param noise: Their noise variances, if and only if the model has one for each point.
         """
         (known,) = self.train_inputs
-        (x,), y = data.as_observations(
-            data.in_column_order(x, self._columns), y, self.train_inputs, known.device
-        )
-        (x,), noise = (
-            data.like_inputs((x,), self.train_inputs),
-            None if noise is None else data.as_noise(noise, x),
-        )
+        (x,), y = data.as_observations(x, y, self.train_inputs, known.device, columns=self._columns)
+        (x,) = data.like_inputs((x,), self.train_inputs)
+        noise = None if noise is None else data.as_noise(noise, x)
         _check_observations(x, y, noise)
         check_new_noise(self.likelihood, noise)
         self._preparer()(x)
@@ -271,9 +267,7 @@ class LocalGP(gpytorch.models.GP):
             require_whole(self.fit_terms, "fit_terms, unless it is None,")
 
     def _as_queries(self, x: Any) -> Tensor:
-        return data.as_inputs(
-            (data.in_column_order(x, self._columns),), self.train_inputs, self.train_targets.device
-        )[0]
+        return data.as_inputs((x,), self.train_inputs, self.train_targets.device, self._columns)[0]
 
     @torch.no_grad()
     def _preparer(self) -> Callable[[Tensor], Tensor]:
