@@ -38,13 +38,13 @@ class _Problem:
     def __init__(self, model: Any, candidates: Any, targets: Any, weights: Any, noise: Any) -> None:
         if model.training:
             raise RuntimeError("The model is in training mode. Call model.eval() first.")
-        known = getattr(model, "train_inputs", None)
+        known, columns = getattr(model, "train_inputs", None), getattr(model, "_columns", None)
         device = next((tensor.device for tensor in (known or model.state_dict().values())), None)
-        self.candidates = points = data.as_inputs((candidates,), known, device)[0]
+        self.candidates = points = data.as_inputs((candidates,), known, device, columns)[0]
         self.count = count = points.shape[-2]
         self.targets = slice(0, count)
         if targets is not None:
-            others = data.as_inputs((targets,), (points,), device)[0]
+            others = data.as_inputs((targets,), (points,), device, columns)[0]
             points = concatenate((points, others.to(points.dtype)), -2, 2)
             self.targets = slice(count, points.shape[-2])
         if count == 0 or self.targets.start == self.targets.stop:

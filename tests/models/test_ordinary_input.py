@@ -72,3 +72,11 @@ def test_a_float32_model_refuses_a_small_site_far_from_the_origin():
         model.observe(5e6 + np.random.default_rng(0).uniform(0, 0.01, (9, 2)), np.ones(9))
     repeated = gm.MetricGP(torch.full((1, 2), 0.1), torch.zeros(1), flat_kernel(2), noise=0.01)
     assert len(repeated.observe(np.full((2, 2), 0.1), np.ones(2)).train_targets) == 3
+
+
+def test_designs_and_diagnostics_match_columns_by_name():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)) * [1, 3], columns=["east", "north"])
+    model = MODELS["exact"](frame[:20], np.sin(frame.east[:20])).eval()
+    sides = frame[["north", "east"]], frame.to_numpy()
+    assert_close(*(gm.design.variance_reduction(model, x, targets=x[25:]) for x in sides))
+    assert_close(*(gm.diagnostics.cover(model, x, 5).radii for x in sides))
