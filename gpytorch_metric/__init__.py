@@ -11,7 +11,7 @@ from .profiles import *  # noqa: F403
 from .spaces import *  # noqa: F403
 from .validity import CompactSupport, InvalidKernelError, Validity
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity", "design"]
 __all__ += kernels.__all__

@@ -8,15 +8,14 @@ from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
+from .compute.batches import concatenate
+from .compute.recompute import needing_gradients
+from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.distribution import ExactNormal
 from .inference.moments import Blocks
 from .inference.noise import require_variances, training_noise
-from .inputs import as_floats
-from .linalg.batches import concatenate
-from .linalg.recompute import needing_gradients
+from .inputs import as_floats, data
 from .linalg.selection import GreedySelection, reductions
-from .linalg.sizes import chunk_entries, require_memory, spans
-from .models import data
 
 __all__ = ["Selection", "by_largest_variance", "by_variance_reduction", "variance_reduction"]
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .compute.norms import masked_power
 from .inputs import require_whole
-from .linalg import spectral_laws as laws
-from .linalg.bessel import matern_correlation
-from .linalg.damped_polynomial import damped_polynomial, decay, polynomial
-from .linalg.norms import masked_power
-from .linalg.sampling import directions, normal_lengths, stratified, tail_shares
+from .special import spectral_laws as laws
+from .special.bessel import matern_correlation
+from .special.damped_polynomial import damped_polynomial, decay, polynomial
+from .special.sampling import directions, normal_lengths, stratified, tail_shares
 from .validity import Validity
 
 __all__ = [

@@ -12,8 +12,8 @@ from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
-from ..inputs import as_floats, as_matching_floats
-from ..models import ExactGP, data, fit
+from ..inputs import as_floats, as_matching_floats, data
+from ..models import ExactGP, fit
 from ..models.metric_gp import check_training_points
 
 _QUADRATURE_NODES = 48

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.random import standard_normal
+from ..compute.sizes import chunk_entries, require_memory, spans
 from ..inputs import require_whole
-from ..linalg.random import standard_normal
 from ..linalg.semidefinite import square_root, without_rounding
-from ..linalg.sizes import chunk_entries, require_memory, spans
 from .covering import DEFAULT_CENTRES, covering_in
 from .process import Process, require_level
 from .rkhs import NormGrowth, exact_posterior

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compute.sizes import require_memory
 from ..inputs import require_whole
-from ..linalg.sizes import require_memory
 from .process import Process, as_points
 from .rates import exponent
 from .traversal import DudleyMetric, Metric, metric_of, traverse

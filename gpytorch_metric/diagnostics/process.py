@@ -9,14 +9,13 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor, nn
 
+from ..compute.sizes import require_memory
 from ..inference.binding import NotPointwiseError
 from ..inference.distribution import ExactNormal
 from ..inference.moments import Moments, OperatorMoments, PosteriorMoments, PriorMoments
-from ..inputs import as_floats, require_finite
+from ..inputs import as_floats, data, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
-from ..linalg.sizes import require_memory
-from ..models import data
 from ..models.priors import bound_at
 from ..spaces import Space
 

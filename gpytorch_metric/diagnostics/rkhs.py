@@ -7,10 +7,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..compute.sizes import chunk_entries, spans
 from ..inference.moments import Moments
 from ..inference.posterior import Posterior
 from ..linalg.cholesky import CholeskyFactor, FactorizationError, require_factor_memory
-from ..linalg.sizes import chunk_entries, spans
 from ..models import ExactGP
 from ..models.priors import UnsupportedPriorError
 from .process import Process, values_on

@@ -10,11 +10,11 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..compute.random import standard_normal
+from ..compute.sizes import chunk_entries, spans
 from ..inference.noise import require_variances
 from ..inputs import require_whole
-from ..linalg.random import standard_normal
 from ..linalg.semidefinite import without_rounding
-from ..linalg.sizes import chunk_entries, spans
 from ..spaces import as_space
 from .bounds import normal_multiplier
 from .process import Process, as_points, device_of, values_on

@@ -8,9 +8,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.sizes import spans, tile_entries
 from ..inputs import require_rows
 from ..linalg.semidefinite import without_rounding
-from ..linalg.sizes import spans, tile_entries
 from ..spaces import Space, as_space
 from .process import Process, as_points
 

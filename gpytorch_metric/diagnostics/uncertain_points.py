@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.sizes import chunk_entries, spans
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances, training_noise
 from ..inputs import require_rows, require_whole
-from ..linalg.sizes import chunk_entries, spans
 from ..models import MetricGP
 from ..spaces import Circle, Euclidean, Space, Torus, as_space
 from .process import as_points, point_set, predict, space_of, values_on

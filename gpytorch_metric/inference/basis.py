@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..linalg.recompute import in_pieces
+from ..compute.recompute import in_pieces
+from ..compute.sizes import chunk_entries, require_memory
 from ..linalg.semidefinite import without_rounding
-from ..linalg.sizes import chunk_entries, require_memory
 from .covariances import Covariance
 from .moments import Blocks, Moments, PriorMoments
 

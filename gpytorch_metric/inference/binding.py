@@ -8,7 +8,7 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator.operators import LinearOperator, SumLinearOperator
 from torch import Tensor
 
-from ..linalg.batches import concatenate
+from ..compute.batches import concatenate
 from .covariances import PRODUCT, SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from .gpytorch_internals import adds_loss_terms
 

@@ -15,11 +15,11 @@ import torch
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..linalg.batches import broadcast, concatenate
-from ..linalg.mirrored import mirrored_pairs
-from ..linalg.random import weighted_indices
-from ..linalg.recompute import hidden_sources, tiled_pairs
-from ..linalg.sizes import tile_entries
+from ..compute.batches import broadcast, concatenate
+from ..compute.mirrored import mirrored_pairs
+from ..compute.random import weighted_indices
+from ..compute.recompute import hidden_sources, tiled_pairs
+from ..compute.sizes import tile_entries
 from .module_copies import snapshot
 
 _SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256

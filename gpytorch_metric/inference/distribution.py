@@ -11,8 +11,8 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
+from ..compute.batches import broadcast
 from ..inputs import as_floats, require_finite
-from ..linalg.batches import broadcast
 from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import square_root
 from .covariances import NoisyGram

@@ -15,7 +15,7 @@ from linear_operator.operators import DenseLinearOperator, LinearOperator, Maske
 from torch import Tensor
 from torch.nn.modules.module import _WrappedHook
 
-from ..linalg.batches import broadcast
+from ..compute.batches import broadcast
 
 WrappedHook = _WrappedHook
 

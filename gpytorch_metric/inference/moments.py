@@ -10,10 +10,10 @@ import torch
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
-from ..linalg.batches import broadcast, column_squares, inner
-from ..linalg.recompute import in_pieces
+from ..compute.batches import broadcast, column_squares, inner
+from ..compute.recompute import in_pieces
+from ..compute.sizes import chunk_entries, require_memory
 from ..linalg.semidefinite import without_rounding
-from ..linalg.sizes import chunk_entries, require_memory
 from .covariances import Covariance, NoisyGram, StoredCovariance
 from .posterior import Posterior
 

@@ -7,8 +7,8 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from ..compute.batches import unexpand
 from ..inputs import require_finite, require_rows
-from ..linalg.batches import unexpand
 from .gpytorch_internals import noise_operator
 
 

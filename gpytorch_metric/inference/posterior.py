@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..linalg.batches import broadcast, concatenate, first_copy, fits_in, inner
+from ..compute.batches import broadcast, concatenate, first_copy, fits_in, inner
+from ..compute.recompute import needing_gradients
 from ..linalg.cholesky import factor_corner, require_sound
-from ..linalg.recompute import needing_gradients
 from ..linalg.whitening import Whitener
 from .covariances import Covariance, NoisyGram
 from .solution import Observations, Slack, Solution, agree, leading, solve

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compute.batches import fits_in
 from ..inputs import require_finite
-from ..linalg.batches import fits_in
 from ..linalg.cholesky import CholeskyFactor
 from ..linalg.removal import Removal
 from .covariances import SAMPLE_COLUMNS, Covariance, NoisyGram

@@ -13,10 +13,10 @@ from linear_operator import to_dense, to_linear_operator
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
-from ..linalg.batches import broadcast, unexpand
+from ..compute.batches import broadcast, unexpand
+from ..inputs.missing import observed_rows
 from .binding import bind
 from .distribution import ExactCovariance
-from .missing import observed_rows
 from .moments import OperatorMoments, PosteriorMoments
 from .noise import check_new_noise, training_noise
 from .posterior import Cache, Fork, Posterior, next_fork

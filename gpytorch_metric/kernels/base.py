@@ -10,12 +10,12 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compute.batches import broadcast
+from ..compute.precision import safe_dtype
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import restore_active_dims
 from ..inference.strategy import prediction_strategy
 from ..inputs import as_floats
-from ..linalg.batches import broadcast
-from ..linalg.precision import safe_dtype
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compute.norms import pairwise_l2, rowwise_l2
 from ..inference.covariances import Covariance, Features
 from ..inference.module_copies import independent_copy, snapshot
-from ..linalg.norms import pairwise_l2, rowwise_l2
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
 from ..validity import CompactSupport, InvalidKernelError, Validity

@@ -12,10 +12,10 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..inference.covariances import Covariance, Features
-from ..linalg.sampling import host_generator
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
 from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError
+from ..special.sampling import host_generator
 from . import rules
 from .base import SpaceKernel
 

@@ -8,16 +8,16 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor
 
+from ..compute.mirrored import mirrored_pairs
+from ..compute.recompute import needing_gradients
 from ..inference.covariances import Covariance, Features
 from ..inference.module_copies import snapshot
-from ..linalg.curvature import curved_pairs, curved_rows
-from ..linalg.mirrored import mirrored_pairs
-from ..linalg.recompute import needing_gradients
-from ..linalg.sampling import host_generator, plane_waves, wave_count
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import BuiltinSpace
 from ..spaces.euclidean import EmbeddedSpace
+from ..special.curvature import curved_pairs, curved_rows
+from ..special.sampling import host_generator, plane_waves, wave_count
 from . import rules
 from .base import SpaceKernel
 

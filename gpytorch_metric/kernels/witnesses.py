@@ -9,8 +9,8 @@ from linear_operator import to_dense
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
+from ..compute.norms import pairwise_l2
 from ..inference.module_copies import independent_copy
-from ..linalg.norms import pairwise_l2
 from .base import SpaceKernel
 from .theorems import parts_with_columns
 

@@ -1,1 +1,1 @@
-"""Linear algebra on plain tensors. Nothing here knows about kernels, spaces or GPyTorch."""
+"""Factorisations and solves on plain tensors. Nothing here knows about kernels, spaces or GPyTorch."""

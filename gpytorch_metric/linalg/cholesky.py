@@ -10,8 +10,8 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from .batches import as_columns, concatenate
-from .sizes import memory_streams, panel_rows, require_memory, spans
+from ..compute.batches import as_columns, concatenate
+from ..compute.sizes import memory_streams, panel_rows, require_memory, spans
 from .symmetric import SymmetricMatrix, tiles_above
 
 # A pivot within this many roundings of zero has about two correct digits left.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batches import fold_into_columns
+from ..compute.batches import fold_into_columns
+from ..compute.recompute import needing_gradients
+from ..compute.sizes import tile_entries
 from .cholesky import CholeskyFactor, require_factor_memory
-from .recompute import needing_gradients
-from .sizes import tile_entries
 from .symmetric import SymmetricMatrix, WholeMatrix, backpropagate
 
 # Up to this size, keeping the matrix's graph is cheaper than evaluating it again.

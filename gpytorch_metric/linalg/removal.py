@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compute.sizes import spans, tile_entries
 from .cholesky import CholeskyFactor, Panel
-from .sizes import spans, tile_entries
 
 _LEAST_ROWS = 8
 

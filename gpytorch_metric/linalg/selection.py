@@ -8,7 +8,7 @@ and Haaland, with noise). Each pick adds one row to a Cholesky factor of the pic
 import torch
 from torch import Tensor
 
-from .batches import column_squares
+from ..compute.batches import column_squares
 from .cholesky import PIVOT_ROUNDINGS
 
 

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .recompute import accumulate_gradients
-from .sizes import spans, tile_entries
+from ..compute.recompute import accumulate_gradients
+from ..compute.sizes import spans, tile_entries
 
 
 class SymmetricMatrix(Protocol):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batches import broadcast, fold_into_columns
+from ..compute.batches import broadcast, fold_into_columns
+from ..compute.recompute import needing_gradients
+from ..compute.sizes import panel_rows, spans
 from .cholesky import CholeskyFactor
-from .recompute import needing_gradients
-from .sizes import panel_rows, spans
 from .symmetric import SymmetricMatrix, backpropagate
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
+from ..inputs.data import Inputs
 from .conditioned import ConditionedGP, task_count
-from .data import Inputs
 from .dataset import Dataset
 
 FORMAT_VERSION = 1

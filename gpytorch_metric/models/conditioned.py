@@ -11,17 +11,17 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
+from ..compute.batches import broadcast, concatenate, unexpand
+from ..compute.precision import safe_dtype
 from ..inference.distribution import exact_normal
 from ..inference.gpytorch_internals import task_noise
-from ..inference.missing import observed_rows
 from ..inference.moments import Moments, PosteriorMoments, PriorMoments
 from ..inference.noise import per_point_noise, training_noise
 from ..inference.posterior import Cache, Fork, Posterior, without_repeats
 from ..inference.solution import Observations, Slack, leading
-from ..linalg.batches import broadcast, concatenate, unexpand
-from ..linalg.precision import safe_dtype
-from . import data
-from .data import Inputs
+from ..inputs import data
+from ..inputs.data import Inputs
+from ..inputs.missing import observed_rows
 from .dataset import Dataset
 from .priors import Prior, UnsupportedPriorError, read_prior
 

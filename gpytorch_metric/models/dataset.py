@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg.batches import concatenate, unexpand
-from . import data
-from .data import Inputs
+from ..compute.batches import concatenate, unexpand
+from ..inputs import data
+from ..inputs.data import Inputs
 
 
 class Dataset(NamedTuple):

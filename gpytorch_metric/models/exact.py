@@ -10,15 +10,15 @@ from typing import Any, Self
 
 import torch
 
-from ..inference.missing import observed_rows
+from ..compute.batches import fits_in
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise
 from ..inference.posterior import Cache, next_fork
-from ..inputs import require_whole
-from ..linalg.batches import fits_in
-from . import checkpoints, data
+from ..inputs import data, require_whole
+from ..inputs.data import Inputs
+from ..inputs.missing import observed_rows
+from . import checkpoints
 from .conditioned import ConditionedGP, task_count
-from .data import Inputs
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, leave_one_out
 from .likelihoods import PerPointNoise

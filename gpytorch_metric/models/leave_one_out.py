@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..inference.missing import observed_rows
+from ..inputs.missing import observed_rows
 from ..linalg.semidefinite import without_rounding
 from .conditioned import ConditionedGP
 

@@ -10,11 +10,11 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
+from ..compute.batches import unexpand
 from ..inference.gpytorch_internals import NoiseHook
 from ..inference.noise import require_variances
 from ..inputs import as_floats
-from ..linalg.batches import unexpand
-from .data import as_noise, values_at
+from ..inputs.data import as_noise, values_at
 
 
 def _one_variance(value: Any, like: Tensor) -> Tensor:

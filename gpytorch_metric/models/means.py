@@ -8,7 +8,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite
-from .data import values_at
+from ..inputs.data import values_at
 
 
 class FixedMean(Mean):

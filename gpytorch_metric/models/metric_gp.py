@@ -11,14 +11,13 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
+from ..compute.precision import safe_dtype
 from ..inference.binding import NotPointwiseError
 from ..inference.module_copies import independent_copy
 from ..inference.noise import training_noise
-from ..inputs import as_matching_floats
+from ..inputs import as_matching_floats, data
+from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
-from ..linalg.precision import safe_dtype
-from . import data
-from .data import Inputs
 from .dataset import Dataset
 from .exact import ExactGP
 from .likelihoods import likelihood_for

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.batches import broadcast, inner
+from ..compute.random import drawn_seed, standard_normal
+from ..compute.recompute import in_pieces
+from ..compute.sizes import chunk_entries
 from ..inference.module_copies import independent_copy
 from ..inputs import require_whole
-from ..linalg.batches import broadcast, inner
-from ..linalg.random import drawn_seed, standard_normal
-from ..linalg.recompute import in_pieces
-from ..linalg.sizes import chunk_entries
 from .conditioned import ConditionedGP
 
 _EXAMPLE_POINTS = 64

@@ -14,15 +14,15 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 from torch.func import functional_call
 
+from ..compute.sizes import spans
 from ..inference.basis import BasisMoments, WhitenedBasis
 from ..inference.binding import is_pointwise
 from ..inference.distribution import exact_normal
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances, training_noise
-from ..inputs import as_floats, require_rows
+from ..inputs import as_floats, data, require_rows
 from ..linalg.filtering import RootGaussian, information_update, relaxed
-from ..linalg.sizes import spans
-from . import checkpoints, data
+from . import checkpoints
 from .likelihoods import likelihood_for
 from .means import mean_for
 from .priors import bound_at

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.batches import broadcast, column_squares, inner
+from ..compute.sizes import require_memory
 from ..inference.posterior import Posterior
 from ..inference.solution import Slack, Solution, agree
-from ..linalg.batches import broadcast, column_squares, inner
 from ..linalg.semidefinite import without_rounding
-from ..linalg.sizes import require_memory
 from .conditioned import ConditionedGP
 from .priors import UnsupportedPriorError
 

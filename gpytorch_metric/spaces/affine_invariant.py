@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..linalg.norms import masked_power
-from ..linalg.recompute import needing_gradients
+from ..compute.norms import masked_power
+from ..compute.recompute import needing_gradients
 from .pairing import Pairing
 
 #: Entry ``[i][j]``, ``j <= i``, of a triangular or symmetric matrix, for every pair of points.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.mirrored import mirrored_pairs
+from ..compute.precision import in_safe_dtype
+from ..compute.recompute import tiled_pairs
 from ..inputs import as_matching_floats, require_finite
-from ..linalg.mirrored import mirrored_pairs
-from ..linalg.precision import in_safe_dtype
-from ..linalg.recompute import tiled_pairs
 from ..validity import CompactSupport, Validity
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import pairwise_l2, rowwise_l2
+from ..compute.precision import in_safe_dtype
 from ..inputs import as_floats
-from ..linalg.norms import pairwise_l2, rowwise_l2
-from ..linalg.precision import in_safe_dtype
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space

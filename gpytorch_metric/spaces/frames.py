@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import masked_power
+from ..compute.recompute import in_pieces
+from ..compute.sizes import tile_entries
 from ..inputs import as_floats, require_finite, require_rows
-from ..linalg.norms import masked_power
-from ..linalg.recompute import in_pieces
-from ..linalg.sizes import tile_entries
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space

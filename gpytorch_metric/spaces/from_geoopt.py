@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..compute.norms import masked_power
+from ..compute.recompute import needing_gradients, tiled_pairs
 from ..inputs import as_matching_floats
-from ..linalg.norms import masked_power
-from ..linalg.recompute import needing_gradients, tiled_pairs
 from ..validity import Validity
 from . import geoopt_factors as kinds
 from .base import Space

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import masked_power
 from ..inputs import as_floats, require_finite, require_rows
-from ..linalg.norms import masked_power
 from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
 from .base import Space

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..linalg.norms import pairwise_l2, rowwise_l2
-from ..linalg.recompute import tiled_pairs
+from ..compute.norms import pairwise_l2, rowwise_l2
+from ..compute.recompute import tiled_pairs
 from ..validity import Validity
 from .base import BuiltinSpace, Space
 

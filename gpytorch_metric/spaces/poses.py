@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import masked_power
 from ..inputs import as_floats, as_matching_floats, require_rows
-from ..linalg.norms import masked_power
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count, require_length

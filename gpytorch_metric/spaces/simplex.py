@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compute.norms import masked_power
 from ..inputs import require_rows
-from ..linalg.norms import masked_power
 from ..validity import CompactSupport, Validity
 from .arguments import finite_rows, require_count
 from .euclidean import Manifold

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import pairwise_l2, rowwise_l2
 from ..inputs import as_floats, as_matching_floats, require_finite, require_rows
-from ..linalg.norms import pairwise_l2, rowwise_l2
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
 from .euclidean import Manifold

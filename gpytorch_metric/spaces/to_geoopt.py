@@ -6,7 +6,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from ..linalg.norms import masked_power
+from ..compute.norms import masked_power
 from .base import Space
 from .circle import Circle
 from .euclidean import Chordal, Euclidean

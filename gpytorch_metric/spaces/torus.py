@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..linalg.norms import masked_power
-from ..linalg.recompute import needing_gradients
+from ..compute.norms import masked_power
+from ..compute.recompute import needing_gradients
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
 from .circle import Circle, signed_arc

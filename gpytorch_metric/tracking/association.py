@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..linalg.sizes import chunk_entries, spans
+from ..compute.sizes import chunk_entries, spans
 from . import recovery
 from .measurement import Residuals, is_young, overshoot, position_doubt, residuals, spread
 from .scans import densest, padded

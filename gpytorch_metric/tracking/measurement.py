@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compute.sizes import spans, tile_entries
 from ..linalg.filtering import RootGaussian, information_update, updated_mean
-from ..linalg.sizes import spans, tile_entries
 from .geometry import NUDGE
 from .scans import Scan, middle
 from .state import Model, Outcome, State, joined

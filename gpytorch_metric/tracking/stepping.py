@@ -1,6 +1,6 @@
 """The two halves of a step, for a track that has begun."""
 
-from ..linalg.sizes import require_memory
+from ..compute.sizes import require_memory
 from . import motion, recovery, starting
 from .scans import Scan
 from .starting import Given

@@ -10,8 +10,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from ..compute.sizes import require_memory
 from ..inference.module_copies import independent_copy
-from ..linalg.sizes import require_memory
 from . import learning, motion, saving, shapes, starting, stepping
 from .estimate import Estimate
 from .geometry import Geometry, Planar, Spatial

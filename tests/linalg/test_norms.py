@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gpytorch_metric.linalg.mirrored import mirrored_pairs
-from gpytorch_metric.linalg.norms import _by_coordinate, pairwise_l2
+from gpytorch_metric.compute.mirrored import mirrored_pairs
+from gpytorch_metric.compute.norms import _by_coordinate, pairwise_l2
 
 from ..devices import run_custom_backwards, strict_devices
 

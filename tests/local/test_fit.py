@@ -6,7 +6,7 @@ from gpytorch.kernels import ScaleKernel
 from tqdm import tqdm
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local.vecchia import VecchiaObjective, sampled_terms
+from gpytorch_metric.models.fitting.vecchia import VecchiaObjective, sampled_terms
 
 from ..devices import strict_devices
 from ..oracle import SPHERE, assert_close, covariance_of, dense_log_likelihood, our_kernel, sphere_data

@@ -4,7 +4,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local import pool as pool_module
+from gpytorch_metric.models.neighbours import pool as pool_module
 
 from ..oracle import SPHERE, assert_close, sphere_data
 from ..spaces.manifold_catalogue import MANIFOLDS

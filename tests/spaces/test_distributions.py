@@ -9,7 +9,7 @@ from scipy.spatial import distance_matrix
 from scipy.spatial.distance import jensenshannon
 
 import gpytorch_metric as gm
-from gpytorch_metric.linalg import memo
+from gpytorch_metric.compute import memo
 from gpytorch_metric.spaces.functional.exponential_integral import ExponentialIntegral
 
 SIZES = (1, 3, 4, 6, 12)

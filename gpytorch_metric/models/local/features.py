@@ -7,10 +7,10 @@ With features ``C`` from which the earlier picks are projected out, a point's ga
 import torch
 from torch import Tensor
 
+from ...compute.sizes import chunk_entries, require_memory, spans
 from ...inference.basis import WhitenedBasis
 from ...linalg.selection import reductions
-from ...linalg.sizes import chunk_entries, require_memory, spans
-from .pool import Pool
+from ..neighbours.pool import Pool
 
 _LANDMARKS = 128
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ...compute.sizes import chunk_entries, require_memory, spans
 from ...linalg.selection import GreedySelection, reductions
-from ...linalg.sizes import chunk_entries, require_memory, spans
-from .pool import Pool
+from ..neighbours.pool import Pool
 
 # Gains are compared without their lowest bits, and then the lowest row wins. Rounding differs with the
 # number of candidates, and would otherwise decide between the equally good points of a grid.

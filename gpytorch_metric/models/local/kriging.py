@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...compute.sizes import chunk_entries
 from ...inference.covariances import Covariance
 from ...linalg.cholesky import factor_corner, require_sound
 from ...linalg.semidefinite import without_rounding
-from ...linalg.sizes import chunk_entries
 
 
 class Neighbourhoods(NamedTuple):

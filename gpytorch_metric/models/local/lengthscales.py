@@ -7,8 +7,8 @@ from torch import Tensor
 from ...inference.covariances import Covariance
 from ...inference.module_copies import independent_copy
 from ...spaces.spectra.base import UnresolvedLengthscaleError
+from ..hyperparameters import set_within_bounds
 from ..priors import bound_at
-from ..starting_values import Guess
 from .kriging import Neighbourhoods, log_likelihoods, posterior
 
 # Factors are 2^(level / 8). Designs at one level share a covariance, so any kernel will do.
@@ -22,7 +22,7 @@ class LocalLengthscales:
     def __init__(self, kernel: Kernel, example: Tensor) -> None:
         self._kernel, self._example = independent_copy(kernel).double(), example
         self._lengthscales = [
-            Guess(part, "raw_lengthscale", part.lengthscale.detach())
+            (part, part.lengthscale.detach())
             for part in self._kernel.modules()
             if getattr(part, "has_lengthscale", False) and part.raw_lengthscale.requires_grad
         ]
@@ -33,8 +33,8 @@ class LocalLengthscales:
     @torch.no_grad()
     def _covariance(self, level: int) -> Covariance:
         if level not in self._covariances:
-            for lengthscale in self._lengthscales:
-                lengthscale.apply(2 ** (level / _LEVELS_PER_DOUBLING))
+            for part, lengthscale in self._lengthscales:
+                set_within_bounds(part, "raw_lengthscale", lengthscale * 2 ** (level / _LEVELS_PER_DOUBLING))
             self._covariances[level] = bound_at(self._kernel, self._example, torch.float64)[0]
         return self._covariances[level]
 

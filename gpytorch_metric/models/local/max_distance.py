@@ -7,11 +7,11 @@ gained as much as the pick did, the design is that of a search among all. If not
 import torch
 from torch import Tensor
 
-from .geometry import Geometry
+from ..neighbours.geometry import Geometry
+from ..neighbours.index import MetricIndex
+from ..neighbours.pool import Pool
 from .greedy import greedy_designs, queries_per_search
-from .index import MetricIndex
 from .kriging import designs_per_tile, noisy_factor, whiten
-from .pool import Pool
 
 # The first ball holds this many designs' worth of points.
 _FIRST_BALL = 8

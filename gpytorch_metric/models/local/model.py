@@ -15,22 +15,22 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ...compute.batches import unexpand
+from ...compute.sizes import chunk_entries, require_memory, spans
 from ...inference.binding import is_pointwise
 from ...inference.distribution import ExactNormal
 from ...inference.module_copies import snapshot
 from ...inference.noise import check_new_noise, training_noise
-from ...inputs import as_matching_floats, require_finite, require_whole
-from ...linalg.batches import unexpand
-from ...linalg.sizes import chunk_entries, require_memory, spans
-from .. import checkpoints, data
+from ...inputs import as_matching_floats, data, require_finite, require_whole
+from .. import checkpoints
 from ..likelihoods import NoiseFunction, PerPointNoise, likelihood_for
 from ..means import mean_for
+from ..neighbours.pool import Pool
 from ..priors import bound_at
 from . import kriging
 from .kriging import Neighbourhoods
 from .lengthscales import LocalLengthscales
 from .marginals import MarginalNormal
-from .pool import Pool
 from .ranks import Ranks
 from .searches import Search, check_search
 from .storage import Storage, prepared

@@ -5,12 +5,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...compute.sizes import chunk_entries
 from ...inputs import require_whole
-from ...linalg.sizes import chunk_entries
+from ..neighbours.pool import Pool
 from .features import FeatureSearch
 from .greedy import greedy_designs
 from .max_distance import pruned_designs
-from .pool import Pool
 
 SEARCHES = ("nearest", "greedy", "max_distance", "features")
 _CANDIDATES_PER_PICK = 8

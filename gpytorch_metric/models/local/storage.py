@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...inference.covariances import Covariance
-from .geometry import Geometry, geometry_of
-from .index import Forest, MetricIndex
-from .pool import Pool
+from ..neighbours.geometry import Geometry, geometry_of
+from ..neighbours.index import Forest, MetricIndex
+from ..neighbours.pool import Pool
 
 _GROWTH = 1.25
 # The rows that show whether a user's own space or embedding has changed.

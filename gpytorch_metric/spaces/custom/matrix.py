@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.sizes import require_memory
 from ...inputs import as_floats, require_rows
-from ...linalg.sizes import require_memory
 from ...validity import Validity
 from ..base import Space
 from ..discrete.adjacency import SYMMETRY_TOLERANCE

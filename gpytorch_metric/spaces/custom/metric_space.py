@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...compute.batches import broadcast
 from ...inputs import as_matching_floats, require_rows
-from ...linalg.batches import broadcast
 from ...validity import Validity
 from ..arguments import require_count
 from ..base import Space

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.memo import PairMemo
+from ...compute.memo import PairMemo
 from ...validity import Validity
 from ..base import Space
 from ..discrete.classification import DENSE_LIMIT

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...linalg.norms import masked_power
+from ...compute.norms import masked_power
 from ...validity import InvalidKernelError, Validity
 from ..base import Space, as_space
 

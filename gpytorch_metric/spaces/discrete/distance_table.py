@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...linalg.sizes import spans
+from ...compute.sizes import spans
 
 #: ``search(sources, targets)`` gives their distances, at a cost that is mostly per source.
 Search = Callable[[np.ndarray, np.ndarray], np.ndarray]

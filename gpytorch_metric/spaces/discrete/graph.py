@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.sizes import spans
 from ...inputs import require_rows
-from ...linalg.sizes import spans
 from ...validity import Validity
 from ..base import Space
 from ..spectra.finite import GraphSpectrum

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.sizes import require_memory
 from ...inputs import require_finite, require_rows
-from ...linalg.sizes import require_memory
 from ...validity import Validity
 from ..euclidean import Manifold
 from ..spectra.finite import MeshSpectrum

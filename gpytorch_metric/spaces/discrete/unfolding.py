@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...linalg.sizes import spans
+from ...compute.sizes import spans
 from .adjacency import shortest_edges
 
 # A line crosses at most this many edges. Errors fall with its square, and a search slows in proportion.

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...linalg.norms import masked_power, pairwise_l2
-from ...linalg.sizes import require_memory
+from ...compute.norms import masked_power, pairwise_l2
+from ...compute.sizes import require_memory
 from ...validity import Validity
 from ..arguments import require_count, require_length
 from .exponential_integral import ExponentialIntegral

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compute.batches import concatenate
+from ...compute.norms import masked_power
 from ...inputs import as_matching_floats, require_rows
-from ...linalg.batches import concatenate
-from ...linalg.norms import masked_power
 from ...validity import Validity
 from ..arguments import finite_rows, require_count
 from ..euclidean import EmbeddedSpace, Manifold

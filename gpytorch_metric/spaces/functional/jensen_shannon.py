@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compute.norms import masked_power
 from ...inputs import require_rows
-from ...linalg.norms import masked_power
 from ...validity import Validity
 from ..arguments import require_count
 from ..discrete.indexed import host_floats

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...linalg.memo import PairMemo
-from ...linalg.recompute import in_pieces, tiled_pairs
-from ...linalg.sizes import tile_entries
+from ...compute.memo import PairMemo
+from ...compute.recompute import in_pieces, tiled_pairs
+from ...compute.sizes import tile_entries
 from ..discrete.indexed import CachingSpace
 from .ragged import normalised, stacked, weighted_samples
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...compute.norms import masked_power
 from ...inputs import require_rows
-from ...linalg.norms import masked_power
 from ...validity import Validity
 from ..arguments import require_count
 from ..base import Space

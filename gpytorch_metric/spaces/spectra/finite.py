@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.sizes import require_memory
 from ...linalg.eigenpairs import DENSE_LIMIT, lowest_eigenpairs, remaining_eigenvalues
-from ...linalg.sizes import require_memory
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, Spectrum, on_device
 

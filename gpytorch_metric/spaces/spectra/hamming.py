@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.gamma_mixture import gamma_nodes
-from ...linalg.sampling import choose, plane_waves, tail_shares, wave_count
+from ...special.gamma_mixture import gamma_nodes
+from ...special.sampling import choose, plane_waves, tail_shares, wave_count
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, Spectrum, on_device
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.sampling import directions, from_density, tail_shares, wave_count, waves
+from ...special.sampling import directions, from_density, tail_shares, wave_count, waves
 from ..pairing import Pairing
 from .base import Features, MaternWeights, on_device
 from .radial import Geometry, RadialSpectrum

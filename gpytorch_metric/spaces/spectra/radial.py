@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.gamma_mixture import gamma_nodes
-from ...linalg.recompute import needing_gradients
-from ...linalg.spline import STEP, Grid, b_spline_weights, correlation_table, look_up
+from ...compute.recompute import needing_gradients
+from ...special.gamma_mixture import gamma_nodes
+from ...special.spline import STEP, Grid, b_spline_weights, correlation_table, look_up
 from ..pairing import MATCHING, Pairing
 from .base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError, on_device
 

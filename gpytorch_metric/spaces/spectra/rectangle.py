@@ -13,7 +13,7 @@ import torch
 from numpy.polynomial.chebyshev import chebvander
 from torch import Tensor
 
-from ...linalg.spline import polynomial_table
+from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Matern, MaternWeights, on_device
 from .radial import RadialMatern

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg import sampling
-from ...linalg.sizes import tile_entries
-from ...linalg.spline import polynomial_table
+from ...compute.sizes import tile_entries
+from ...special import sampling
+from ...special.spline import polynomial_table
 from ..circle import signed_arc
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host

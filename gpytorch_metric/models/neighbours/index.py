@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...linalg.sizes import chunk_entries, spans, tile_entries
+from ...compute.sizes import chunk_entries, spans, tile_entries
 from .geometry import TREE_WIDTH, Geometry
 
 Pairs = Callable[[Tensor, Tensor], Tensor]

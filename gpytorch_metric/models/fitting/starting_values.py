@@ -12,11 +12,12 @@ from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor, nn
 
-from ..inference.binding import active_columns, gram_terms
-from ..inference.module_copies import snapshot
-from ..kernels.base import SpaceKernel
-from ..kernels.theorems import child_kernels
-from ..linalg.norms import pairwise_l2
+from ...compute.norms import pairwise_l2
+from ...inference.binding import active_columns, gram_terms
+from ...inference.module_copies import snapshot
+from ...kernels.base import SpaceKernel
+from ...kernels.theorems import child_kernels
+from ..hyperparameters import set_within_bounds
 
 # Distances among this many points give their scale closely enough.
 _SAMPLE_SIZE = 256
@@ -66,16 +67,9 @@ class Guess:
         # One long lengthscale among several is how a coordinate is found irrelevant.
         return 0.0 if len(ratios) > 1 and ratios.abs().min() < 1 else ratios[ratios.abs().argmax()].item()
 
-    @torch.no_grad()
     def apply(self, factor: float = 1.0) -> None:
         """Set the parameter to ``factor`` times the value, or as near to it as its constraint allows."""
-        value = (self.value * factor).expand_as(self.parameter)
-        constraint = self.module.constraint_for_parameter_name(self.name)
-        if constraint is not None:
-            lower, upper = constraint.lower_bound.double(), constraint.upper_bound.double()
-            margin = torch.minimum(value.abs(), upper - lower) / 10
-            value = constraint.inverse_transform(value.clamp(lower + margin, upper - margin))
-        self.parameter.copy_(value)
+        set_within_bounds(self.module, self.name, self.value * factor)
 
 
 def spread(values: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...compute.sizes import chunk_entries, spans
 from ...inference.covariances import Covariance
-from ...linalg.sizes import chunk_entries, spans
 from .index import Forest, MetricIndex, smallest
 
 # How many times more points are ranked, each time that the closest might not hold the most correlated.

@@ -7,16 +7,17 @@ import gpytorch
 import torch
 from tqdm.auto import tqdm
 
-from ..inference.module_copies import independent_copy
-from . import data
-from .conditioned import task_count
-from .local import LocalGP
-from .local.vecchia import VecchiaObjective
-from .metric_gp import MetricGP
+from ...inference.module_copies import independent_copy
+from ...inputs import data
+from ..conditioned import task_count
+from ..local import LocalGP
+from ..metric_gp import MetricGP
+from ..optimization import FitResult
+from ..recursive import RecursiveGP
 from .objectives import ExactObjective
-from .optimization import FitResult, optimize
-from .recursive import RecursiveGP
+from .search import optimize
 from .starting_values import guesses_for, require_scale
+from .vecchia import VecchiaObjective
 
 _PROGRESS_DELAY_SECONDS = 2.0
 _RECURSIVE_FIT_POINTS = 3000

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .random import drawn_seed
+from ..compute.random import drawn_seed
 
 # Down to this share of the prior's variance, each decade of the spectrum's tail gets as many waves.
 _DEEPEST_TAIL = 1e-7

@@ -17,17 +17,17 @@ from gpytorch import kernels
 from torch import Tensor
 
 from ... import profiles, spaces
+from ...compute.norms import pairwise_l2
 from ...inference.covariances import SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from ...kernels.extrinsic import ExtrinsicCovariance
 from ...kernels.intrinsic import IntrinsicCovariance
 from ...kernels.metric import AnisotropicCovariance, MetricCovariance
-from ...linalg.norms import pairwise_l2
-from ...linalg.spline import look_up
 from ...spaces.euclidean import EmbeddedSpace, Manifold
 from ...spaces.pairing import ALL_PAIRS, PairedSpace
 from ...spaces.spectra.hyperbolic import HyperbolicSpectrum
 from ...spaces.spectra.radial import RadialMatern
 from ...spaces.spectra.round import RoundSpectrum
+from ...special.spline import look_up
 from ...validity import Validity
 
 #: Beyond this many coordinates, a k-d tree is slower than a scan.

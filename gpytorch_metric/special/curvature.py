@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .norms import weighted_steps
+from ..compute.norms import weighted_steps
 
 
 class CurvedAtEqualPoints(torch.autograd.Function):

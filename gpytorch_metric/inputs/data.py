@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inference.missing import masks_missing
-from ..inputs import as_floats, as_tensor, require_finite, require_rows
-from ..linalg.batches import broadcast
+from ..compute.batches import broadcast
+from .containers import as_floats, as_tensor, require_finite, require_rows
+from .missing import masks_missing
 
 Inputs = tuple[Tensor, ...]
 

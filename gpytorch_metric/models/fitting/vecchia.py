@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ...compute.recompute import accumulate_gradients, needing_gradients
+from ...compute.sizes import chunk_entries, spans
 from ...inference.covariances import Covariance, NoisyGram
 from ...linalg.gaussian import log_density
-from ...linalg.recompute import accumulate_gradients, needing_gradients
-from ...linalg.sizes import chunk_entries, spans
-from ..objectives import Objective
+from ..local.kriging import Neighbourhoods, designs_per_tile, noisy_factor, require_sound_rows, whiten
+from ..local.model import LocalGP
+from ..local.ranks import Ranks
+from ..neighbours.pool import Pool
 from ..priors import bound_at
-from ..starting_values import Guess
-from .kriging import Neighbourhoods, designs_per_tile, noisy_factor, require_sound_rows, whiten
-from .model import LocalGP
-from .pool import Pool
-from .ranks import Ranks
+from .objectives import Objective
+from .starting_values import Guess
 
 # The fit is repeated if more than this share of the neighbours has changed with the hyperparameters.
 _STALE_SHARE = 0.15

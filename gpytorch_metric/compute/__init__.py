@@ -1,0 +1,1 @@
+"""How work is cut up and run: tiles, batches, memory, precision and random numbers."""

@@ -1,0 +1,17 @@
+"""Set a module's constrained hyperparameters."""
+
+import gpytorch
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def set_within_bounds(module: gpytorch.Module, name: str, value: Tensor) -> None:
+    """Give the raw parameter ``name`` this constrained value, or the nearest that its constraint allows."""
+    parameter, constraint = getattr(module, name), module.constraint_for_parameter_name(name)
+    value = value.expand_as(parameter)
+    if constraint is not None:
+        lower, upper = constraint.lower_bound.double(), constraint.upper_bound.double()
+        margin = torch.minimum(value.abs(), upper - lower) / 10
+        value = constraint.inverse_transform(value.clamp(lower + margin, upper - margin))
+    parameter.copy_(value)

@@ -1,0 +1,1 @@
+"""Trees and orderings, shared by all that need a point's neighbours."""

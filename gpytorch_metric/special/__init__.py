@@ -1,0 +1,1 @@
+"""Special functions: Matern correlations, splines, and the spectra of profiles."""
