@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..inputs import as_floats
 from ..spaces import as_space
-from ..spaces.geoopt_factors import matrix_size
-from ..spaces.to_geoopt import FlatManifold
+from ..spaces.geoopt_bridge.factors import matrix_size
+from ..spaces.geoopt_bridge.manifolds import FlatManifold
 
 # Batches of this many candidate sets keep Monte Carlo acquisition functions within memory.
 _SETS_AT_ONCE = 256

@@ -110,3 +110,9 @@ def masked_power(values: Tensor, power: float) -> Tensor:
         return values.relu().pow(power)
     zero = values <= 0
     return values.masked_fill(zero, 1).pow(power).masked_fill(zero, 0)
+
+
+def signed_arc(x: Tensor, y: Tensor, period: float) -> Tensor:
+    """``x - y``, wound to within half a period of zero."""
+    gap = x - y
+    return gap.sub((gap.detach() / period).round_(), alpha=period)

@@ -1,13 +1,14 @@
 """Sets with a metric."""
 
 from . import custom, discrete, functional
-from .base import Space, as_space
+from .base import Space
 from .circle import Circle
 from .custom import *  # noqa: F403
 from .discrete import *  # noqa: F403
 from .euclidean import Euclidean
 from .frames import Grassmann, Stiefel
 from .functional import *  # noqa: F403
+from .geoopt_bridge import as_space
 from .hyperbolic import Hyperbolic
 from .poses import SpecialEuclidean
 from .projective import ProjectiveSpace

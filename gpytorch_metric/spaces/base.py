@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from functools import singledispatch
 from typing import Any
 
 import torch
@@ -84,9 +84,7 @@ class Space(ABC):
 
     def to_geoopt(self) -> Any:
         """A geoopt manifold of the same flat rows, for ``geoopt.ManifoldParameter``."""
-        from .to_geoopt import to_geoopt
-
-        return to_geoopt(self)
+        return geoopt_manifold(self)
 
     def prepare(self, x: Tensor) -> Tensor:
         """Check points and do the work that each needs only once, however many pairs it is part of."""
@@ -170,18 +168,7 @@ class BuiltinSpace(Space):
         return self
 
 
-def as_space(manifold: Any, shape: int | Sequence[int] | None = None) -> Space:
-    """The space that a kernel's first argument stands for.
-
-    :param manifold: A space, a geoopt manifold, or any other object with a broadcasting ``dist(x, y)``.
-    :param shape: The shape of one point, for a manifold that does not know it.
-    """
-    if isinstance(manifold, Space):
-        return manifold
-    if isinstance(manifold, (type, Tensor)) or not callable(getattr(manifold, "dist", None)):
-        raise TypeError(
-            f"Expected a space such as gpytorch_metric.Sphere(2), or a geoopt manifold, but got {manifold!r}."
-        )
-    from .from_geoopt import from_geoopt
-
-    return from_geoopt(manifold, shape)
+@singledispatch
+def geoopt_manifold(space: object) -> Any:
+    """The geoopt manifold of a space. The bridge, which knows the concrete spaces, registers the rule."""
+    raise NotImplementedError(f"{space!r} has no geoopt manifold.")

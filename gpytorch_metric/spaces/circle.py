@@ -7,16 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import signed_arc
 from ..validity import CompactSupport, Validity
 from .arguments import require_length
 from .euclidean import Manifold
 from .spectra.round import CircleSpectrum, Round
-
-
-def signed_arc(x: Tensor, y: Tensor, period: float) -> Tensor:
-    """``x - y``, wound to within half a period of zero."""
-    gap = x - y
-    return gap.sub((gap.detach() / period).round_(), alpha=period)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.norms import masked_power
+from ..compute.norms import masked_power, signed_arc
 from ..compute.recompute import needing_gradients
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
-from .circle import Circle, signed_arc
+from .circle import Circle
 from .euclidean import Manifold
 from .pairing import PairedSpace, Pairing
 from .spectra.rectangle import LONGEST_ASPECT, RectangleSpectrum

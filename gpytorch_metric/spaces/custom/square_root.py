@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ...compute.norms import masked_power
 from ...validity import InvalidKernelError, Validity
-from ..base import Space, as_space
+from ..base import Space
+from ..geoopt_bridge import as_space
 
 
 class SquareRoot(Space, nn.Module):

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.norms import signed_arc
 from ...compute.sizes import tile_entries
 from ...special import sampling
 from ...special.spline import polynomial_table
-from ..circle import signed_arc
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
 from .radial import Geometry, RadialMatern, RadialSpectrum, mixture
