@@ -1,0 +1,100 @@
+"""Share chunks of work among workers of one thread each.
+
+Torch splits each operation among its threads. On batches of small matrices that gains little, and every
+operation stalls while another process holds a core. Workers that take whole chunks, as they become free, do
+neither. ``torch.set_num_threads`` would also change threads that start later, so only the limits that OpenMP
+and MKL keep for each thread are used here.
+"""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+Part, Result = TypeVar("Part"), TypeVar("Result")
+
+# Chunks that are handed out ahead, for each worker. It bounds the results that wait for a slow chunk.
+_CHUNKS_AHEAD = 4
+
+_own = threading.local()
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+@cache
+def _mkl_limit() -> Callable[[int], int]:
+    """Sets this thread's limit in the MKL that is linked into torch, if any, and returns the one before."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda limit: 0)
+
+
+def worker_count() -> int:
+    """How many workers the calling thread may use: torch's number of threads, and one inside a worker."""
+    return getattr(_own, "workers", None) or torch.get_num_threads()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep the calling thread's own operations to one core. ``share`` still uses all the workers."""
+    # Torch sets a thread's limits when they are first read, which would undo these.
+    workers, outer = worker_count(), getattr(_own, "workers", None)
+    if torch.get_num_threads() == 1:
+        yield
+        return
+    with _openmp().limit(limits=1):
+        previous = _mkl_limit()(1)
+        try:
+            _own.workers = workers
+            yield
+        finally:
+            _own.workers = outer
+            _mkl_limit()(previous)
+
+
+def share(
+    work: Callable[[Part], Result], parts: Iterable[Part], device: torch.device, thread_safe: bool = True
+) -> Iterator[Result]:
+    """``map(work, parts)``, in that order and in the caller's autograd mode, on all workers.
+
+    The results do not depend on the number of workers. The first error is raised once the chunks that have
+    begun are finished, and the others are dropped.
+
+    :param device: Where the work runs. Off the CPU, the chunks run in turn in the calling thread.
+    :param thread_safe: False runs them in turn too: for a user's own code, and for GPyTorch's kernels, whose
+        settings are global. That is ``not covariance.opaque``.
+    """
+    parts = list(parts)
+    workers = min(worker_count(), len(parts)) if thread_safe and device.type == "cpu" else 1
+    if workers <= 1:
+        for part in parts:
+            with one_thread():
+                result = work(part)
+            yield result
+        return
+    tracked, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def in_worker(part: Part) -> Result:
+        with one_thread(), torch.inference_mode(inference), torch.set_grad_enabled(tracked):
+            _own.workers = 1
+            return work(part)
+
+    pool = ThreadPoolExecutor(workers, "gpytorch_metric")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for part in parts:
+            pending.append(pool.submit(in_worker, part))
+            if len(pending) >= _CHUNKS_AHEAD * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
