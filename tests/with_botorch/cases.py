@@ -18,6 +18,8 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 import gpytorch_metric as gm
 
 from ..oracle import SPHERE, assert_close, assert_refit, our_kernel, sphere_data
+from ..saved.case import assert_answers_as_saved, saved_files
+from ..saved.with_botorch import CASES as SAVED
 
 
 def twins(outputs=1, known_noise=False, transform=False, count=25):
@@ -192,3 +194,8 @@ def test_watch_has_the_moments_of_a_log_normal():
     expected, watch = model.posterior(test), model.watch(test)
     assert_close(watch.mean, expected.mean.flatten(), 1e-7)
     assert_close(watch.variance, expected.variance.flatten(), 1e-7)
+
+
+@pytest.mark.parametrize("identifier", saved_files(SAVED))
+def test_answers_are_as_saved(identifier):
+    assert_answers_as_saved(identifier, SAVED)
