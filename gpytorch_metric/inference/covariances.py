@@ -20,6 +20,7 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, tiled_pairs
 from ..compute.sizes import tile_entries
+from .envelopes import Envelope
 from .module_copies import snapshot
 
 _SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256
@@ -76,6 +77,10 @@ class Covariance(ABC):
             "multiples, sums and products have. Use ChordalKernel(Euclidean(dim), profile) in place of a "
             "stock kernel, or sample at fixed points with model(x).rsample()."
         )
+
+    def envelope(self) -> Envelope | None:
+        """How the covariance falls with distance, if that is known. Without it, neighbours take a scan."""
+        return None
 
     def sample(self, x: Tensor) -> Tensor:
         """Values that show whether an opaque covariance has changed, and what it is differentiable in."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..compute.norms import pairwise_l2, rowwise_l2
 from ..inference.covariances import Covariance, Features
+from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import independent_copy, snapshot
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
@@ -102,6 +103,12 @@ class ExtrinsicCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.flat.variance(self.embedding.coordinates(x)) if self.flat.opaque else x.new_ones(1)
+
+    def envelope(self) -> Envelope | None:
+        profile, scales = self.flat.profile, self.flat.inverse_lengthscale
+        if not profile.is_builtin:
+            return None
+        return stretched_envelope(profile, scales, self.embedding.coordinates, self.parameters)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor

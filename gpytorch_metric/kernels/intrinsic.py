@@ -12,9 +12,11 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..inference.covariances import Covariance, Features
+from ..inference.envelopes import Envelope
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
 from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError
+from ..spaces.spectra.radial import RadialMatern
 from ..special.sampling import host_generator
 from . import rules
 from .base import SpaceKernel
@@ -68,6 +70,13 @@ class IntrinsicCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self._resolved.variance(x)
+
+    def envelope(self) -> Envelope | None:
+        matern, metric = self.matern, self.spectrum.search_metric()
+        if metric is None or not isinstance(matern, RadialMatern):
+            return None
+        scale = matern.spectrum.radius / self.weights.lengthscale
+        return Envelope(metric.key, matern.magnitude, scale, metric.embed, metric.distance)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor

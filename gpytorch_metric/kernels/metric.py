@@ -11,6 +11,7 @@ from torch import Tensor
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import needing_gradients
 from ..inference.covariances import Covariance, Features
+from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
@@ -73,6 +74,21 @@ class MetricCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x) if self.opaque else x.new_ones(1)
 
+    def envelope(self) -> Envelope | None:
+        # Only the built-in profiles are known to fall with distance.
+        if not self.profile.is_builtin or (metric := self.space.search_metric()) is None:
+            return None
+        scale, power = self.inverse_lengthscale.reshape(()), 2 if metric.is_root else 1
+        return Envelope(
+            metric.key,
+            lambda distances: self.profile(distances**power * scale),
+            scale ** (1 / power),
+            metric.embed,
+            metric.distance,
+            metric.ranks,
+            self.parameters[1:],
+        )
+
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
@@ -90,6 +106,9 @@ class MetricCovariance(Covariance):
 
 class AnisotropicCovariance(MetricCovariance):
     """The same with one lengthscale for each coordinate of the embedding."""
+
+    def envelope(self) -> Envelope | None:
+        return stretched_envelope(self.profile, self.inverse_lengthscale) if self.profile.is_builtin else None
 
     def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         # Scaling rounds, which far from the origin would swamp the differences between points.

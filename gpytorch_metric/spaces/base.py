@@ -14,6 +14,7 @@ from ..compute.precision import in_safe_dtype
 from ..compute.recompute import tiled_pairs
 from ..inputs import as_matching_floats, require_finite
 from ..validity import CompactSupport, Validity
+from .search import SearchMetric
 
 
 class Space(ABC):
@@ -24,6 +25,8 @@ class Space(ABC):
 
     #: The class of the metric, which decides the profiles that are valid on it.
     validity: Validity = Validity.UNKNOWN
+    #: Whether the distance is known to obey the triangle inequality, whatever its ``validity``.
+    obeys_triangle_inequality = False
 
     @property
     def is_proven(self) -> bool:
@@ -98,6 +101,15 @@ class Space(ABC):
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`pairwise` between the results of :meth:`prepare`."""
         return self.pairwise(x, y)
+
+    def search_metric(self) -> SearchMetric | None:
+        """The metric in which neighbours of prepared points are sought, if the space has a sound one."""
+        if self.obeys_triangle_inequality or self.validity == Validity.HILBERTIAN:
+            return SearchMetric(self, self.prepared_pairwise)
+        if self.validity == Validity.NEGATIVE_TYPE:
+            # A user's distance may break the triangle inequality. The root of one of negative type cannot.
+            return SearchMetric(self, lambda x, y: self.prepared_pairwise(x, y).sqrt(), is_root=True)
+        return None
 
     def _check_width(self, x: Tensor, remedy: str = "") -> None:
         if self.width is not None and x.shape[-1:] != (self.width,):

@@ -21,6 +21,7 @@ class Circle(Manifold):
     period: float = 2 * math.pi
 
     validity = Validity.NEGATIVE_TYPE
+    chord_ranks_pairs = True
 
     def __post_init__(self) -> None:
         require_length(self, "period")

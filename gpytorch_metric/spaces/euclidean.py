@@ -14,6 +14,7 @@ from ..inputs import as_floats
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
+from .search import TREE_WIDTH, SearchMetric
 
 
 class EmbeddedSpace(BuiltinSpace):
@@ -38,6 +39,9 @@ class EmbeddedSpace(BuiltinSpace):
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         return pairwise_l2(x, y)
+
+    def search_metric(self) -> SearchMetric:
+        return SearchMetric(self)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,12 @@ class Euclidean(EmbeddedSpace):
 class Manifold(BuiltinSpace):
     """A space with a geodesic metric, and an embedding that gives it a chordal one."""
 
+    obeys_triangle_inequality = True
+    #: Whether the chord is never longer than the geodesic, so that a k-d tree can shortlist neighbours.
+    chord_bounds_distance = False
+    #: Whether, beyond that, the chord grows with the geodesic.
+    chord_ranks_pairs = False
+
     @property
     @abstractmethod
     def embedding_width(self) -> int:
@@ -83,6 +93,11 @@ class Manifold(BuiltinSpace):
     @property
     def chordal(self) -> Space:
         return Chordal(self)
+
+    def search_metric(self) -> SearchMetric | None:
+        if (self.chord_bounds_distance or self.chord_ranks_pairs) and self.embedding_width <= TREE_WIDTH:
+            return SearchMetric(self.chordal, embed=self.embed_prepared, ranks=self.chord_ranks_pairs)
+        return super().search_metric()
 
 
 @dataclass(frozen=True, repr=False)

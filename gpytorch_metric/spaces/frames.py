@@ -22,10 +22,10 @@ from .matrices import (
     flat_rows,
     orthonormal_columns,
     orthonormalised,
-    symmetric_coordinates,
 )
 from .pairing import ALL_PAIRS, MATCHING, ImplicitChordal, PairedSpace, Pairing
 from .projective import ProjectiveSpace
+from .symmetric import symmetric_coordinates
 
 # A squared chord from a product is kept if at most five of its bits have cancelled.
 _LEAST_REMAINDER = 2**-5
@@ -99,6 +99,8 @@ class Grassmann(Frames, PairedSpace, Manifold):
 
     The distance is the l2 norm of the principal angles, and the chordal distance that of their sines.
     """
+
+    chord_bounds_distance = True
 
     def __post_init__(self) -> None:
         require_count(self, "k")

@@ -1,6 +1,5 @@
 """What the spaces of matrices share: flat rows, orthonormal columns and symmetric coordinates."""
 
-import math
 from typing import Any
 
 import torch
@@ -52,15 +51,3 @@ def orthonormalised(matrices: Tensor) -> Tensor:
     """Gram-Schmidt on the columns, which makes standard normal matrices uniform."""
     basis, triangle = torch.linalg.qr(matrices)
     return torch.where(triangle.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) < 0, -basis, basis)
-
-
-def below_diagonal(matrices: Tensor) -> Tensor:
-    """The entries below the diagonal, row by row."""
-    size = matrices.shape[-1]
-    rows, columns = torch.tril_indices(size, size, -1, device=matrices.device)
-    return matrices[..., rows, columns]
-
-
-def symmetric_coordinates(matrices: Tensor) -> Tensor:
-    """The diagonal, then the entries below it, scaled so that the l2 norm is the Frobenius norm."""
-    return torch.cat((matrices.diagonal(dim1=-2, dim2=-1), below_diagonal(matrices) * math.sqrt(2)), -1)

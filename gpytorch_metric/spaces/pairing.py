@@ -66,6 +66,8 @@ MATCHING, ALL_PAIRS = Pairing(), AllPairs()
 class PairedSpace(BuiltinSpace):
     """A space whose metric is written in terms of a :class:`Pairing`."""
 
+    obeys_triangle_inequality = True
+
     @abstractmethod
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         """The distance within each pair of prepared points."""

@@ -33,6 +33,7 @@ class SpecialEuclidean(PairedSpace, Manifold):
     rotation_weight: float = 1.0
 
     validity = Validity.NEITHER
+    chord_bounds_distance = True
 
     def __post_init__(self) -> None:
         require_count(self, "n", smallest=2)

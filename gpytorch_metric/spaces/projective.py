@@ -11,10 +11,11 @@ from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import Space
 from .euclidean import Chordal, Manifold
-from .matrices import LARGEST_PROJECTOR, symmetric_coordinates
+from .matrices import LARGEST_PROJECTOR
 from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .spectra.round import Round, RoundSpectrum
 from .sphere import Sphere, unit_vectors
+from .symmetric import line_coordinates
 
 
 def half_line_angle(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
@@ -31,6 +32,8 @@ class ProjectiveSpace(PairedSpace, Manifold):
     """
 
     dim: int = 2
+
+    chord_ranks_pairs = True
 
     def __post_init__(self) -> None:
         require_count(self, "dim")
@@ -66,7 +69,7 @@ class ProjectiveSpace(PairedSpace, Manifold):
         return pairing.l2(x, y) * pairing.l2(x, -y) / 2
 
     def embed_prepared(self, x: Tensor) -> Tensor:
-        return symmetric_coordinates(x.unsqueeze(-1) * x.unsqueeze(-2)) * math.sqrt(0.5)
+        return line_coordinates(x)
 
     def spectrum(self) -> RoundSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""

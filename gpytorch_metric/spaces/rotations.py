@@ -29,6 +29,8 @@ class SpecialOrthogonal(PairedSpace, Manifold):
 
     n: int = 3
 
+    chord_bounds_distance = True
+
     def __post_init__(self) -> None:
         require_count(self, "n", smallest=2)
 

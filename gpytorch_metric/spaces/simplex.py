@@ -40,6 +40,8 @@ class Simplex(PairedSpace, Manifold):
 
     bins: int
 
+    chord_ranks_pairs = True
+
     def __post_init__(self) -> None:
         require_count(self, "bins", smallest=2)
 

@@ -14,9 +14,10 @@ from . import affine_invariant
 from .arguments import require_count
 from .base import BuiltinSpace, Space
 from .euclidean import EmbeddedSpace, Manifold
-from .matrices import FROM_MATRIX, below_diagonal, flat_rows, symmetric_coordinates
+from .matrices import FROM_MATRIX, flat_rows
 from .pairing import PairedSpace, Pairing
 from .sphere import TOLERANCE
+from .symmetric import below_diagonal, symmetric_coordinates
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Sphere(Manifold):
     radius: float = 1.0
 
     validity = Validity.NEGATIVE_TYPE
+    chord_ranks_pairs = True
 
     def __post_init__(self) -> None:
         require_count(self, "dim")

@@ -30,6 +30,8 @@ class Torus(PairedSpace, Manifold):
     dim: int = 2
     period: float | tuple[float, ...] = 2 * math.pi
 
+    chord_bounds_distance = True
+
     def __post_init__(self) -> None:
         require_count(self, "dim")
         period: Any = self.period.tolist() if hasattr(self.period, "tolist") else self.period

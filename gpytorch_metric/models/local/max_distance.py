@@ -7,7 +7,7 @@ gained as much as the pick did, the design is that of a search among all. If not
 import torch
 from torch import Tensor
 
-from ..neighbours.geometry import Geometry
+from ..neighbours.geometry import CovarianceGeometry
 from ..neighbours.index import MetricIndex
 from ..neighbours.pool import Pool
 from .greedy import greedy_designs, queries_per_search
@@ -41,7 +41,7 @@ class GainBound:
         start: int,
         least_noise: Tensor,
     ) -> None:
-        self.geometry: Geometry = index.geometry
+        self.geometry: CovarianceGeometry = index.geometry
         self.least_noise, self.variance = least_noise, self.geometry.envelope(queries.new_zeros(1, 1))
         located = self.geometry.locate(queries).unsqueeze(-2)
         self.offsets = self.geometry.distance(located, index.located[designs]).squeeze(-2)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...inference.covariances import Covariance
-from ..neighbours.geometry import Geometry, geometry_of
+from ..neighbours.geometry import CovarianceGeometry, geometry_of
 from ..neighbours.index import Forest, MetricIndex
 from ..neighbours.pool import Pool
 
@@ -89,7 +89,7 @@ class Storage:
         index = None if geometry is None else self._index(geometry, self._points)
         return Pool(covariance, self._points, noise, index)
 
-    def _index(self, geometry: Geometry, points: Tensor) -> MetricIndex:
+    def _index(self, geometry: CovarianceGeometry, points: Tensor) -> MetricIndex:
         settings = [*geometry.settings, geometry.locate(points[:_WITNESS_ROWS])]
         if self._located is None or not _same(self._settings, settings):
             self._located, self._forest = geometry.locate(points), Forest()

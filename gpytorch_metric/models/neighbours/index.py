@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import chunk_entries, spans, tile_entries
-from .geometry import TREE_WIDTH, Geometry
+from ...spaces.search import TREE_WIDTH
+from .geometry import CovarianceGeometry
 
 Pairs = Callable[[Tensor, Tensor], Tensor]
 
@@ -71,7 +72,7 @@ class Forest:
 class MetricIndex:
     """Searches among ``located`` points, for located queries."""
 
-    def __init__(self, geometry: Geometry, located: Tensor, forest: Forest) -> None:
+    def __init__(self, geometry: CovarianceGeometry, located: Tensor, forest: Forest) -> None:
         self.geometry, self.located, self._forest = geometry, located, forest
         self.has_trees = geometry.flat and located.shape[-1] <= TREE_WIDTH
 

@@ -39,6 +39,8 @@ class Graph(TabulatedSpace):
     edge_weights: Tensor
     edge_lengths: Tensor
 
+    obeys_triangle_inequality = True
+
     def __init__(self, *, weights: Any = None, lengths: Any = None) -> None:
         if weights is None and lengths is None:
             raise TypeError("Graph needs weights=, lengths= or both. For a list of edges, use from_edges.")

@@ -40,6 +40,8 @@ class Mesh(TabulatedSpace, Manifold):
     faces: Tensor
     exact: bool
 
+    obeys_triangle_inequality = False
+
     def __init__(self, vertices: Any, faces: Any, *, exact: bool = False) -> None:
         vertices, faces = host_floats(vertices, "vertices"), host_floats(faces, "faces")
         if vertices.dim() != 2 or vertices.shape[1] not in (2, 3):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...linalg.cholesky import FactorizationError
+from ..search import SearchMetric
 
 if TYPE_CHECKING:
     from ..pairing import Pairing
@@ -90,6 +91,10 @@ class Spectrum(ABC):
     def distances(self, x: Tensor) -> Tensor:
         """Distances between points in the lengthscale's units."""
         return self.space.pairwise(x, x)
+
+    def search_metric(self) -> SearchMetric | None:
+        """The metric of prepared points that the kernels are falling functions of, if there is one."""
+        return None
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
         """The share of the variance in eigenvectors that are left out."""

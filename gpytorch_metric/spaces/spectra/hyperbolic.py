@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...special.sampling import directions, from_density, tail_shares, wave_count, waves
-from ..pairing import Pairing
+from ..pairing import ALL_PAIRS, Pairing
+from ..search import SearchMetric
 from .base import Features, MaternWeights, on_device
 from .radial import Geometry, RadialSpectrum
 
@@ -113,6 +114,9 @@ class HyperbolicSpectrum(RadialSpectrum):
         own = slice(-self.geometry.dimension)
         distances = self.space.measure(x[..., own], y[..., own], pairing)
         return distances if self.radius == 1 else distances / self.radius
+
+    def search_metric(self) -> SearchMetric:
+        return SearchMetric(self, partial(self.measure, pairing=ALL_PAIRS))
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         n, count, weights = self.geometry.dimension, wave_count(count), weights.in_units_of(self.radius)

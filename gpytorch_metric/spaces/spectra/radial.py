@@ -145,6 +145,10 @@ class RadialMatern(Matern):
             return look_up(distances.unsqueeze(-1), self.tables[0], self.grid).squeeze(-1)
         return look_up(distances, self.tables[0], self.grid)
 
+    def magnitude(self, distances: Tensor) -> Tensor:
+        """The table's absolute value at the spectrum's distances."""
+        return look_up(distances.contiguous(), self.tables[0], self.grid).abs()
+
 
 class RadialSpectrum(Spectrum):
     """A space whose heat kernel is a function of one distance."""

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ...special.sampling import from_density, planes, tail_shares, wave_count, waves
-from ..pairing import Pairing
+from ..pairing import ALL_PAIRS, Pairing
+from ..search import TREE_WIDTH, SearchMetric
+from ..symmetric import line_coordinates
 from .base import Features, MaternWeights, on_device
 from .radial import Geometry, RadialSpectrum
 
@@ -107,6 +109,13 @@ class RoundSpectrum(RadialSpectrum):
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         chord = pairing.l2(x, y)
         return chord * pairing.l2(x, -y) / 2 if self.geometry.antipodal else chord
+
+    def search_metric(self) -> SearchMetric:
+        if not self.geometry.antipodal:
+            return SearchMetric(self)
+        if math.comb(self.geometry.dimension + 2, 2) <= TREE_WIDTH:
+            return SearchMetric(self, embed=line_coordinates)
+        return SearchMetric(self, partial(self.measure, pairing=ALL_PAIRS))
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         from scipy.special import betaln
