@@ -8,7 +8,7 @@ from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction
 from botorch.optim.utils import get_X_baseline
 from torch import Tensor
 
-from ..inputs import as_floats
+from ..inputs.data import points_for
 from ..spaces import as_space
 from ..spaces.geoopt_bridge.factors import matrix_size
 from ..spaces.geoopt_bridge.manifolds import FlatManifold
@@ -87,7 +87,7 @@ def optimize_acqf(
     size = acq_function.get_augmented_q_batch_size(q) if one_shot else q
     source = like.device if generator is None else generator.device
 
-    pool = None if candidates is None else as_floats(candidates, "candidates", like.device).to(like)
+    pool = None if candidates is None else points_for(acq_function.model, candidates, "candidates").to(like)
 
     def pick(points: Tensor, count: int) -> Tensor:
         return points[torch.randint(len(points), (count,), generator=generator, device=source)]

@@ -36,8 +36,7 @@ def device_of(owner: Any) -> torch.device | None:
 
 def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:
     """One set of points ``(N, D)``, not empty, for a space, a kernel or a model."""
-    points = data.in_column_order(points, getattr(owner, "_columns", None))
-    rows = as_floats(points, name, device_of(owner)).detach()
+    rows = data.points_for(owner, points, name, device_of(owner)).detach()
     if rows.numel() == 0:
         raise ValueError(f"{name} is empty. Pass at least one point, in shape (N, D).")
     if rows.dim() == 1 and len(rows) == getattr(owner, "width", None):

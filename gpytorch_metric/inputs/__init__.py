@@ -1,12 +1,15 @@
 """The one place where users' containers become tensors."""
 
-from .containers import as_floats, as_matching_floats, as_tensor, require_finite, require_rows, require_whole
+from .checks import require_finite, require_rows, require_whole
+from .containers import as_floats, as_matching_floats, as_tensor
+from .labels import keeps_labels
 from .pairs import paired
 
 __all__ = [
     "as_floats",
     "as_matching_floats",
     "as_tensor",
+    "keeps_labels",
     "paired",
     "require_finite",
     "require_rows",

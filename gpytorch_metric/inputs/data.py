@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast
-from .containers import as_floats, as_tensor, require_finite, require_rows
+from .checks import require_finite, require_rows
+from .columns import column_names as column_names
+from .columns import in_column_order, in_model_order
+from .containers import as_floats, as_tensor
 from .missing import masks_missing
 
 Inputs = tuple[Tensor, ...]
+
+_MATRICES = "If each point is a matrix, convert them with the space's from_matrix."
 
 # Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
 _COLUMN_ROUNDING, _EXTENT_ROUNDING = 1e-6, 1e-2
@@ -50,6 +55,10 @@ def _as_rows(x: Tensor, known: Tensor | None) -> Tensor:
     if x.dim() < 2:
         x = x.reshape(-1, width) if x.numel() in (0, width) else x.reshape(-1, 1)
     if known is not None:
+        if x.shape[-1] != width == x.shape[-2] * x.shape[-1] and x.shape[-1] > 1:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but the model's points have {width} numbers. {_MATRICES}"
+            )
         if x.shape[-1] != width:
             raise ValueError(
                 f"Every row of x has {x.shape[-1]} numbers, but the model's points have {width}. Pass shape "
@@ -104,28 +113,9 @@ def _require_sharp(x: Tensor, rounded: Tensor, old: Tensor) -> None:
     )
 
 
-def column_names(x: Any) -> list[str] | None:
-    """The names of a data frame's columns, if they tell the columns apart."""
-    names = list(getattr(x, "columns", ()))
-    named = names and all(type(name) is str for name in names) and len(set(names)) == len(names)
-    return names if named else None
-
-
-def in_column_order(x: Any, names: list[str] | None) -> Any:
-    """A data frame or a row with just these columns, in their order; anything else as it is."""
-    if not names:
-        return x
-    is_row = hasattr(x, "iloc") and x.shape == (len(names),)
-    given = list(x.index) if is_row else column_names(x)
-    if not given or len(given) != len(names):
-        return x
-    if set(given) == set(names):
-        return x[names]
-    if any(name in names and name != own for name, own in zip(given, names, strict=True)):
-        raise ValueError(
-            f"x has the columns {given}, and the model's points have {names}. Rename or reorder them."
-        )
-    return x
+def points_for(model: Any, points: Any, name: str, device: torch.device | None = None) -> Tensor:
+    """A user's points as floats, with the columns of a table in the order of the ``model``'s."""
+    return as_floats(in_model_order(points, model), name, device)
 
 
 def as_targets(
@@ -149,10 +139,17 @@ def as_targets(
         y = y.unsqueeze(0)
     event = (count,) if tasks is None else (count, tasks)
     if y.shape[-len(event) :] != event:
+        if x.dim() > 2 and y.shape[:1] == x.shape[:1] and y.numel() == len(x) * (tasks or 1):
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, which is a batch of sets of {count} points, but {name} has "
+                f"shape {tuple(y.shape)}. {_MATRICES}"
+            )
         first = min(count, y.shape[-1] if y.dim() == 1 else count)
         missing = f", so row {first} has no partner" if y.dim() == 1 and tasks is None else ""
         columns = tasks is None and y.dim() > 1 and y.shape[-2] == count
         several = " Several outputs go in rows, with a kernel of that batch_shape." if columns else ""
+        if tasks is None and y.dim() > 1 and y.numel() == count:
+            several = f" Flatten a gridded {name} in the order of the points, or pass x as a grid too."
         raise ValueError(
             f"x has {count} rows, but {name} has shape {tuple(y.shape)}{missing}. Pass shape {event}: one "
             f"value for each point.{several}"

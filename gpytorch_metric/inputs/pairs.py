@@ -1,9 +1,86 @@
 """Pair points with their targets and noise by the labels that their containers carry."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
+from .columns import column_names, is_named_array
+from .containers import as_tensor
+from .grids import grid_axes
+from .labels import Axes, aligned, axes_of
+
 
 def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()) -> tuple[Any, Any, Any]:
-    """Points, targets and noise whose rows match by position."""
-    return x, y, noise
+    """Points, targets and noise whose rows match by position.
+
+    Labelled targets and noise are put in the order of the points' labels, and a field on a grid becomes
+    one list of points and one of values. Whatever has no labels comes back as it is.
+
+    :param batch_shape: The model's own. Data of that batch shape is a batch, and never a grid.
+    :raises ValueError: If labels overlap, and do not match one to one.
+    """
+    if is_named_array(x) and is_named_array(y):
+        x = _with_coordinates_last(x, y)
+    axes = _axes_of_points(x)
+    if x is None or y is None or (not axes and isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return x, y, noise
+    if isinstance(x, np.ndarray) and x.ndim > 2:
+        axes = grid_axes(as_tensor(x, "x").unbind(-1))
+    y = aligned(y, axes, "y")
+    noise = aligned(noise, axes or axes_of(y)[-max(getattr(x, "ndim", 0) - 1, 1) :], "noise")
+    shape = tuple(getattr(x, "shape", ())[:-1])
+    if len(shape) < 2:
+        return x, y, noise
+    targets = as_tensor(y, "y", x.device if isinstance(x, Tensor) else None)
+    if shape[:-1] == tuple(batch_shape) and targets.dim() <= len(shape):
+        return x, y, noise
+    if targets.shape[-len(shape) :] != shape:
+        if axes and targets.dim() > 1:
+            raise ValueError(
+                f"x is a grid of shape {shape}, but y has shape {tuple(targets.shape)}. Give one value for "
+                "each point of the grid; y may need to be transposed."
+            )
+        return x, y, noise
+    if not axes and isinstance(y, Tensor):
+        return x, y, noise
+    if not axes and not is_named_array(y):
+        warnings.warn(
+            f"x and y are read as a batch of shape {shape[:-1]}, with one independent GP for each. For one "
+            "function, flatten both: x.reshape(-1, x.shape[-1]) and y.ravel(). For a batch, pass tensors.",
+            stacklevel=2,
+        )
+        return x, y, noise
+    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0):
+        noise = _flat_noise(as_tensor(noise, "noise", targets.device), shape)
+    return _flat_points(x), targets.flatten(-len(shape)), noise
+
+
+def _axes_of_points(x: Any) -> Axes:
+    axes = axes_of(x)
+    return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes
+
+
+def _with_coordinates_last(x: Any, y: Any) -> Any:
+    """The one dimension of ``x`` that ``y`` lacks holds the coordinates of a point."""
+    own = [dim for dim in x.dims if dim not in y.dims]
+    if not own and x.ndim > 1:
+        return x.expand_dims("coordinate", -1)
+    return x.transpose(..., *own) if len(own) == 1 else x
+
+
+def _flat_points(x: Any) -> Any:
+    if column_names(x):
+        return x.stack(point=x.dims[:-1], create_index=False).transpose("point", ...)
+    return as_tensor(x, "x").flatten(0, -2)
+
+
+def _flat_noise(noise: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if noise.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"x is a grid of shape {shape}, but noise has shape {tuple(noise.shape)}. Give one variance for "
+            "each point of the grid, or one number for all."
+        )
+    return noise.flatten(-len(shape))

@@ -11,6 +11,7 @@ from ..diagnostics.process import as_points, predict, values_on
 from ..diagnostics.rkhs import require_kernel
 from ..diagnostics.study import CONVERGING
 from ..inference.noise import require_variances
+from ..inputs import paired
 from ..kernels.witnesses import FACTORS, Subject
 from .canvas import array, axes, legend
 
@@ -121,6 +122,7 @@ def _errors_and_variances(model: Any, x: Any, y: Any, noise: Any) -> tuple[torch
         return model.train_targets - left_out.mean, left_out.predictive_variance
     if x is None or y is None:
         raise ValueError("Pass both held-out points x and their targets y.")
+    x, y, noise = paired(x, y, noise)
     points = as_points(x, model, "x")
     latent = predict(model, points)
     errors = values_on(y, points, "y") - latent.mean

@@ -8,6 +8,7 @@ import torch
 from ..diagnostics.bounds import normal_multiplier
 from ..diagnostics.process import device_of, observed_points, predict, require_level, space_of
 from ..inputs import require_whole
+from ..inputs.labels import aligned, axes_of
 from ..spaces import Circle, Sphere, Torus
 from .canvas import FLAT, VERBATIM, array, axes, colour_bar, legend, mark_samples, surface
 from .cells import cells, round_the_globe
@@ -106,9 +107,10 @@ def sphere_map(
     lon = _cell_centres(-180, 180, 180) if lon is None else array(lon, "lon")
     if lat.ndim != 1 or lon.ndim != 1 or not lat.size * lon.size:
         raise ValueError(f"lat and lon are the grid's two axes, but have shapes {lat.shape} and {lon.shape}.")
-    values = values_at(source, _GLOBE.from_latlon(lat=lat[:, None], lon=lon[None, :]), quantity)
+    grid = _GLOBE.from_latlon(lat=lat[:, None], lon=lon[None, :])
+    values = values_at(aligned(source, axes_of(grid), "source"), grid, quantity)
     if mask is not None:
-        shown = array(mask, "mask") != 0
+        shown = array(aligned(mask, axes_of(grid), "mask"), "mask") != 0
         if shown.shape != values.shape or not shown.any():
             raise ValueError(f"mask must have shape {values.shape}, and be true somewhere.")
         values = np.where(shown, values, np.nan)

@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 
 from ..diagnostics.process import device_of, observed_points, point_set, predict, space_of
+from ..inputs.data import points_for
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..spaces import Circle, Torus
@@ -76,7 +77,7 @@ def sample_points(source: Any, samples: Any, width: int) -> np.ndarray:
     if samples is None or isinstance(samples, (bool, np.bool_)):
         own = observed_points(source) if samples else None
         samples = np.empty(0) if own is None else own
-    points = array(samples, "samples")
+    points = array(points_for(source, samples, "samples"))
     if points.size and points.shape[1:] != (width,) and not (points.ndim == 1 and width == 1):
         raise ValueError(f"samples must have shape (n, {width}), not {points.shape}.")
     return points.reshape(-1, width)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.norms import masked_power
-from ..inputs import as_floats, require_finite, require_rows
+from ..inputs import as_floats, keeps_labels, require_finite, require_rows
 from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
 from .base import Space
@@ -121,6 +121,7 @@ class Hyperbolic(PairedSpace):
         lengths = torch.linalg.vector_norm(tangents, dim=-1, keepdim=True)
         return lift(torch.nn.functional.normalize(tangents, dim=-1) * lengths.sinh())
 
+    @keeps_labels
     def from_poincare(self, points: Any) -> Tensor:
         """Points from coordinates in the open unit ball, ``(..., dim)``."""
         points = finite_rows(points, "the points", self.dim)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.norms import masked_power
-from ..inputs import as_floats, as_matching_floats, require_rows
+from ..inputs import as_floats, as_matching_floats, keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count, require_length
@@ -77,6 +77,7 @@ class SpecialEuclidean(PairedSpace, Manifold):
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.n, **options), self.rotations.random(n, **options)), -1)
 
+    @keeps_labels
     def from_pose(self, position: Any, rotation: Any) -> Tensor:
         """Points from positions, ``(..., n)``, and from matrices or points of :attr:`rotations`."""
         position, rotation = as_matching_floats(position=position, rotation=rotation)
@@ -120,6 +121,7 @@ class SpecialEuclidean(PairedSpace, Manifold):
         matrices[..., -1, -1] = 1
         return matrices
 
+    @keeps_labels
     def from_dual_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
         """Points from unit dual quaternions of either sign, ``(..., 8)``: ``r``, then ``position r / 2``."""
         q = finite_rows(q, "the dual quaternions", 8)

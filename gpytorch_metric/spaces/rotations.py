@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inputs import as_floats, require_rows
+from ..inputs import as_floats, keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count
@@ -108,6 +108,7 @@ class SpecialOrthogonal(PairedSpace, Manifold):
         """Points from rotation matrices, ``(..., n, n)``."""
         return self.to_matrix(flat_rows(matrices, self.n, self.n, self)).flatten(-2)
 
+    @keeps_labels
     def from_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
         """Points from unit quaternions of either sign: ``(w, x, y, z)``, or else ``(x, y, z, w)``."""
         self._require_size(3, "Quaternions")
@@ -122,12 +123,14 @@ class SpecialOrthogonal(PairedSpace, Manifold):
         q = torch.where(q[..., :1] < 0, -q, q)
         return q if scalar_first else q.roll(-1, -1)
 
+    @keeps_labels
     def from_rotvec(self, vectors: Any) -> Tensor:
         """Points from rotation vectors, ``(..., 3)``: the axis times the angle in radians."""
         self._require_size(3, "Rotation vectors")
         vectors = finite_rows(vectors, "the rotation vectors", 3)
         return quaternions.to_rotations(quaternions.from_rotation_vectors(vectors))
 
+    @keeps_labels
     def from_angle(self, angles: Any) -> Tensor:
         """Rotations of the plane from anticlockwise angles in radians, ``(...)``."""
         self._require_size(2, "Single angles")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compute.norms import masked_power
-from ..inputs import require_rows
+from ..inputs import keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from .arguments import finite_rows, require_count
 from .euclidean import Manifold
@@ -85,6 +85,7 @@ class Simplex(PairedSpace, Manifold):
         """Uniform in the Fisher-Rao volume, which is the Dirichlet distribution with parameter 1/2."""
         return Sphere(self.bins - 1).random(n, **options).square()
 
+    @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
         """Points from counts, percentages or any other weights, ``(..., bins)``."""
         counts = finite_rows(counts, "the counts", self.bins)

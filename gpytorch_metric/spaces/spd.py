@@ -50,21 +50,27 @@ class PositiveMatrices(BuiltinSpace):
             "the points",
             lambda index: (
                 f"is not symmetric: it differs from its transpose by {skew[index].max().item():.3g}. "
-                "Pass whole matrices, not triangles or Cholesky factors."
+                + (
+                    "If that is an error of measurement, pass (A + A.mT) / 2."
+                    if given[index].triu(1).any() and given[index].tril(-1).any()
+                    else "Pass whole matrices, not triangles or Cholesky factors."
+                )
             ),
         )
         matrices = (given + given.mT) / 2
-        factors, failures = torch.linalg.cholesky_ex(matrices)
+        # Rounding leaves half of all singular matrices definite, by less than this share of their diagonal.
+        rounding = self.n * max(torch.finfo(x.dtype).eps, 16 * torch.finfo(torch.float64).eps)
+        failures = torch.linalg.cholesky_ex(matrices.detach() - (rounding * spreads**2).diag_embed()).info
         require_rows(
             failures == 0,
             "the points",
             lambda index: (
                 "is not positive definite: its smallest eigenvalue is "
-                f"{torch.linalg.eigvalsh(matrices[index])[0].item():.3g}. If it is a singular covariance, "
-                "add a small multiple of the identity."
+                f"{torch.linalg.eigvalsh(matrices[index])[0].item():.3g}, which is negative or within "
+                "rounding of zero. If it is a singular covariance, add a small multiple of the identity."
             ),
         )
-        return matrices, factors
+        return matrices, torch.linalg.cholesky_ex(matrices).L
 
     def random(self, n: int, **options: Any) -> Tensor:
         """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one."""

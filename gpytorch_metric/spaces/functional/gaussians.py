@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...compute.batches import concatenate
 from ...compute.norms import masked_power
-from ...inputs import as_matching_floats, require_rows
+from ...inputs import as_matching_floats, keeps_labels, require_rows
 from ...validity import Validity
 from ..arguments import finite_rows, require_count
 from ..euclidean import EmbeddedSpace, Manifold
@@ -84,6 +84,7 @@ class GaussianWasserstein(PairedSpace, Manifold):
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.dim, **options), self._covariances.random(n, **options)), -1)
 
+    @keeps_labels
     def from_moments(self, *, mean: Any, covariance: Any) -> Tensor:
         """Points from means ``(..., dim)`` and covariances ``(..., dim, dim)``, which broadcast."""
         mean, covariance = as_matching_floats(mean=mean, covariance=covariance)
@@ -137,6 +138,7 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.dim, **options), torch.randn(n, self.dim, **options).exp()), -1)
 
+    @keeps_labels
     def from_moments(self, *, mean: Any, std: Any) -> Tensor:
         """Points from means and standard deviations, ``(..., dim)``, which broadcast."""
         mean, std = (_numbers_as_rows(values, self.dim) for values in as_matching_floats(mean=mean, std=std))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...compute.norms import masked_power
-from ...inputs import require_rows
+from ...inputs import keeps_labels, require_rows
 from ...validity import Validity
 from ..arguments import require_count
 from ..discrete.indexed import host_floats
@@ -56,6 +56,7 @@ class JensenShannon(RememberingSpace):
     def random(self, n: int, **options: Any) -> Tensor:
         return Simplex(self.bins).random(n, **options)
 
+    @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
         """Points from counts, percentages or any other weights, ``(..., bins)``."""
         return Simplex(self.bins).from_counts(counts)
