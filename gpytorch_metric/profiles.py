@@ -2,9 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from .special import spectral_laws as laws
 from .special.bessel import matern_correlation
 from .special.damped_polynomial import damped_polynomial, decay, polynomial
 from .special.sampling import directions, normal_lengths, stratified, tail_shares
+from .special.squares import Radial, slope_in_square
 from .validity import Validity
 
 __all__ = [
@@ -50,8 +53,26 @@ class Profile(ABC):
 
     @property
     def curvature(self) -> float:
-        """The second derivative at zero, where there is one and the slope is zero; otherwise zero."""
-        return 0.0
+        """The second derivative at zero, where there is one and the slope is zero; otherwise zero.
+
+        Give it in a smooth profile of your own, and its kernels have gradients and second derivatives.
+        """
+        descent = self._descent()
+        return descent.factor if descent else 0.0
+
+    def _descent(self) -> "_Descent | None":
+        """``f'(r) / r`` in closed form, if it is finite at zero."""
+        return None
+
+    def of_square(self, tensors: Sequence[Tensor] = ()) -> Radial:
+        """The profile as a function of ``r^2``, in which it is smooth at zero if it has a curvature.
+
+        :param tensors: What else it is differentiable in.
+        """
+        if self.is_builtin and not tensors:
+            return _descending(_Descent(1.0, 1.0, self))
+        slope = partial(Radial, partial(_slope_by_autograd, self))
+        return Radial(self, slope if self.curvature else None, tensors)
 
     @abstractmethod
     def __call__(self, r: Tensor) -> Tensor:
@@ -74,6 +95,33 @@ class Profile(ABC):
             f"{self!r} has no random features in {dim} dimensions. Use Matern, Gaussian or another built-in "
             "profile, give it a `frequencies` method, or sample at fixed points with model(x).sample()."
         )
+
+
+class _Descent(NamedTuple):
+    """``factor * profile(stretch * r)``."""
+
+    factor: float
+    stretch: float
+    profile: Profile
+
+    def __call__(self, r: Tensor) -> Tensor:
+        values = self.profile(r if self.stretch == 1 else r * self.stretch)
+        return values if self.factor == 1 else values * self.factor
+
+
+def _descending(own: _Descent) -> Radial:
+    """A built-in profile's derivative in ``r^2`` is a multiple of a rougher one: Matheron's descente."""
+    step = own.profile._descent()
+    if step is None:
+        return Radial(own)
+    factor = own.factor * step.factor * own.stretch**2 / 2
+    return Radial(own, partial(_descending, _Descent(factor, own.stretch * step.stretch, step.profile)))
+
+
+def _slope_by_autograd(profile: Profile, r: Tensor) -> Tensor:
+    # Closer to zero, the quotient would lose more to rounding than the limit is off.
+    near = r < torch.finfo(r.dtype).eps ** 0.5
+    return torch.where(near, profile.curvature / 2, slope_in_square(profile, r.masked_fill(near, 1)))
 
 
 class CompactProfile(Profile):
@@ -107,9 +155,8 @@ class Gaussian(Profile):
     def requires(self) -> Validity:
         return Validity.HILBERTIAN
 
-    @property
-    def curvature(self) -> float:
-        return -1.0
+    def _descent(self) -> _Descent | None:
+        return _Descent(-1.0, 1.0, Gaussian())
 
     def __call__(self, r: Tensor) -> Tensor:
         return decay(r * r, 0.5)
@@ -160,9 +207,11 @@ class Matern(Profile):
     def requires(self) -> Validity:
         return Validity.NEGATIVE_TYPE if self.nu <= 0.5 else Validity.HILBERTIAN
 
-    @property
-    def curvature(self) -> float:
-        return 1 / (1 / self.nu - 1) if self.nu > 1 else 0.0
+    def _descent(self) -> _Descent | None:
+        if self.nu <= 1:
+            return None
+        ratio = 1 / (1 - 1 / self.nu)
+        return _Descent(-ratio, math.sqrt(ratio), Matern(self.nu - 1))
 
     def __call__(self, r: Tensor) -> Tensor:
         if self.nu == math.inf:
@@ -193,9 +242,8 @@ class PoweredExponential(Profile):
     def requires(self) -> Validity:
         return Validity.NEGATIVE_TYPE if self.power <= 1 else Validity.HILBERTIAN
 
-    @property
-    def curvature(self) -> float:
-        return -2.0 if self.power == 2 else 0.0
+    def _descent(self) -> _Descent | None:
+        return _Descent(-2.0, math.sqrt(2), Gaussian()) if self.power == 2 else None
 
     def __call__(self, r: Tensor) -> Tensor:
         return decay(masked_power(r, self.power))
@@ -217,9 +265,8 @@ class RationalQuadratic(Profile):
     def requires(self) -> Validity:
         return Validity.HILBERTIAN
 
-    @property
-    def curvature(self) -> float:
-        return -1.0
+    def _descent(self) -> _Descent | None:
+        return _Descent(-1.0, math.sqrt(1 + 1 / self.alpha), RationalQuadratic(self.alpha + 1))
 
     def __call__(self, r: Tensor) -> Tensor:
         return decay(torch.log1p(r * r / (2 * self.alpha)), self.alpha)
@@ -272,9 +319,11 @@ class Wendland(CompactProfile):
     def _power(self) -> int:
         return self.max_dimension // 2 + 1 + self.smoothness
 
-    @property
-    def curvature(self) -> float:
-        return -(self._power + 1) * (self._power if self.smoothness == 2 else (self._power + 2) / 3)
+    def _descent(self) -> _Descent | None:
+        power, dimension = self._power, self.max_dimension + 2
+        if self.smoothness == 2:
+            return _Descent(-(power + 1) * power, 1.0, Askey(dimension))
+        return _Descent(-(power + 1) * (power + 2) / 3, 1.0, Wendland(2, dimension))
 
     def __call__(self, r: Tensor) -> Tensor:
         power = self._power

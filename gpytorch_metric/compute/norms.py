@@ -16,9 +16,15 @@ _MOST_CLOSE_PAIRS = 0.1
 _NARROW_WIDTH = 16
 
 
-def weighted_steps(points: Tensor, others: Tensor, weights: Tensor) -> Tensor:
-    """For each point ``i``, the sum over ``j`` of ``weights[i, j] * (points[i] - others[j])``."""
-    return points * weights.sum(-1, keepdim=True) - weights @ others
+def _weighted_steps(x: Tensor, y: Tensor, weights: Tensor, wanted: tuple[bool, ...]) -> tuple[Any, Any]:
+    """The gradients of the sum of ``weights[i, j] * |x[i] - y[j]|^2 / 2``, where they are wanted."""
+    dtype, weights = weights.dtype, weights.double()
+    origin = x[..., :1, :].detach().double() if x.shape[-2] else 0
+    x, y = x.double() - origin, y.double() - origin
+    return (
+        (x * weights.sum(-1, keepdim=True) - weights @ y).to(dtype) if wanted[0] else None,
+        (y * weights.sum(-2).unsqueeze(-1) - weights.mT @ x).to(dtype) if wanted[1] else None,
+    )
 
 
 class PairwiseDistance(torch.autograd.Function):
@@ -34,15 +40,22 @@ class PairwiseDistance(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         # The backward pass of `cdist` takes N x M x D memory on CUDA and has no derivative itself.
         x, y, distances = ctx.saved_tensors
-        weights = (gradient / torch.threshold(distances, 0, torch.inf)).double()
-        origin = x[..., :1, :].detach().double() if x.shape[-2] else 0
-        x, y = x.double() - origin, y.double() - origin
+        weights = gradient / torch.threshold(distances, 0, torch.inf)
+        return _weighted_steps(x, y, weights, ctx.needs_input_grad)
 
-        in_x, in_y = ctx.needs_input_grad
-        return (
-            weighted_steps(x, y, weights).to(gradient.dtype) if in_x else None,
-            weighted_steps(y, x, weights.mT).to(gradient.dtype) if in_y else None,
-        )
+
+class PairwiseSquares(torch.autograd.Function):
+    """Squared distances that are as accurate, and have every derivative at equal points too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y)
+        return _distances(x, y).square_()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, y = ctx.saved_tensors
+        return _weighted_steps(x, y, 2 * gradient, ctx.needs_input_grad)
 
 
 def _from_differences(x: Tensor, y: Tensor) -> Tensor:
@@ -93,6 +106,21 @@ def pairwise_l2(x: Tensor, y: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return PairwiseDistance.apply(x, y)
     return _distances(x, y)
+
+
+def pairwise_squares(x: Tensor, y: Tensor) -> Tensor:
+    """The squares of :func:`pairwise_l2`, with their derivatives at equal points."""
+    return PairwiseSquares.apply(x, y)
+
+
+def rowwise_squares(x: Tensor, y: Tensor) -> Tensor:
+    """The squares of :func:`rowwise_l2`, with their derivatives at equal points."""
+    return (x - y).square().sum(-1)
+
+
+def smooth_square(distances: Tensor, chord_squares: Tensor) -> Tensor:
+    """``distances ** 2``, with the second derivatives at zero of a chord that agrees with it there."""
+    return torch.where(distances > 0, distances.square(), chord_squares)
 
 
 def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:

@@ -82,10 +82,13 @@ class Recomputed(torch.autograd.Function):
         ctx: Any, piece: Callable[[slice], Tensor], parts: Sequence[slice], dim: int, *sources: Tensor
     ) -> Tensor:
         ctx.piece, ctx.parts, ctx.dim, ctx.sources = piece, parts, dim, sources
+        ctx.set_materialize_grads(False)
         return _assemble(piece, parts, dim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * (3 + len(ctx.sources))
         pieces = (
             (lambda part=part: ctx.piece(part), gradient.narrow(ctx.dim, part.start, part.stop - part.start))
             for part in ctx.parts

@@ -12,6 +12,7 @@ from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import independent_copy, snapshot
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
+from ..special.jets import Jet, Tangents
 from ..validity import CompactSupport, InvalidKernelError, Validity
 from . import rules
 from .base import SpaceKernel
@@ -100,6 +101,9 @@ class ExtrinsicCovariance(Covariance):
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         return self.flat.matrix(*self._images(x, y))
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        return self.flat.jet(x.pushed(self.embedding.coordinates), y.pushed(self.embedding.coordinates))
 
     def variance(self, x: Tensor) -> Tensor:
         return self.flat.variance(self.embedding.coordinates(x)) if self.flat.opaque else x.new_ones(1)

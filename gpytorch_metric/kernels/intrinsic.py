@@ -17,6 +17,7 @@ from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
 from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError
 from ..spaces.spectra.radial import RadialMatern
+from ..special.jets import Jet, Tangents
 from ..special.sampling import host_generator
 from . import rules
 from .base import SpaceKernel
@@ -33,7 +34,7 @@ class IntrinsicCovariance(Covariance):
     ) -> None:
         self.spectrum, self.weights, self.tolerance = spectrum, weights.detached(), tolerance
         self.matern = spectrum.matern(weights, dtype)
-        self.parameters = self.matern.tables
+        self.parameters = self.matern.sources
         self.definition = (spectrum, tolerance)
         self.batch_shape = weights.lengthscale.shape
 
@@ -67,6 +68,9 @@ class IntrinsicCovariance(Covariance):
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
         return self._resolved.values(x, y, MATCHING)
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        return self._resolved.jet(x, y)
 
     def variance(self, x: Tensor) -> Tensor:
         return self._resolved.variance(x)

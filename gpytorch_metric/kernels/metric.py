@@ -1,7 +1,7 @@
 """Kernels that are a profile of a distance."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from gpytorch.constraints import Interval
 from torch import Tensor
 
 from ..compute.mirrored import mirrored_pairs
-from ..compute.recompute import needing_gradients
+from ..compute.recompute import hidden_sources, needing_gradients
 from ..inference.covariances import Covariance, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
@@ -17,8 +17,10 @@ from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import BuiltinSpace
 from ..spaces.euclidean import EmbeddedSpace
-from ..special.curvature import curved_pairs, curved_rows
+from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
+from ..special.jets import Jet, Tangents, autograd_jet, squared_chord_jet
 from ..special.sampling import host_generator, plane_waves, wave_count
+from ..special.squares import Radial, once_differentiable, twice_differentiable
 from . import rules
 from .base import SpaceKernel
 
@@ -34,7 +36,9 @@ class MetricCovariance(Covariance):
         self.opaque = not isinstance(space, BuiltinSpace) or not profile.is_builtin
         if not self.opaque:
             self.definition = (space, profile)
-        self.space, self.profile = self._fixed(space), self._fixed(profile)
+        self.space = self._fixed(space)
+        self._first_of_profile = len(self.parameters)
+        self.profile = self._fixed(profile)
 
     def _fixed(self, part: Any) -> Any:
         if isinstance(part, torch.nn.Module):
@@ -46,30 +50,84 @@ class MetricCovariance(Covariance):
         return self.space.prepare(points)
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        distances = self.space.prepared_pairwise(x, y)
-        values, curvature = self._correlate(distances), self._curvature(x, y)
-        if not curvature:
-            return values
-        return curved_pairs(values, distances, curvature * self.inverse_lengthscale**2, x, y)
+        return self._values(x, y, ALL_PAIRS)
 
-    def _curvature(self, x: Tensor, y: Tensor) -> float:
-        """The profile's, if points that are coordinates may be differentiated twice."""
-        wanted = needing_gradients((x, y)) and isinstance(self.space, EmbeddedSpace)
-        return self.profile.curvature if wanted else 0.0
+    def along(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._values(x, y, MATCHING)
+
+    def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Coordinates in units of the lengthscale. It is an affine map."""
+        # Scaling rounds, which far from the origin would swamp the differences between points.
+        origin = x[..., :1, :].detach() if x.shape[-2] else 0
+        return self._stretch(x - origin), self._stretch(y - origin)
+
+    def _stretch(self, steps: Tensor) -> Tensor:
+        return steps * self.inverse_lengthscale
+
+    def _rate(self, pairing: Pairing) -> Tensor:
+        return self.inverse_lengthscale.squeeze(-1) if pairing is MATCHING else self.inverse_lengthscale
+
+    def _distances(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """Distances in units of the lengthscale."""
+        return pairing.distance(self.space, x, y) * self._rate(pairing)
+
+    def _smooth(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """The values as a function of the squared distance."""
+        if isinstance(self.space, EmbeddedSpace):
+            return self._radial(pairing.squared_l2(*self._stretched(x, y)))
+        return self._radial(pairing.squared(self.space, x, y) * self._rate(pairing).square())
+
+    def _values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        distances = self._distances(x, y, pairing)
+        values = self.profile(distances)
+        if not needing_gradients((x, y)):
+            return values
+        if reason := self._why_rough():
+            return once_differentiable(values, distances, x, y, pairing.l2, reason)
+        sources = [*self.parameters[: self._first_of_profile], *self._radial.tables]
+        return twice_differentiable(values, partial(self._smooth, pairing=pairing), x, y, sources)
+
+    @cached_property
+    def _radial(self) -> Radial:
+        tensors = list(self.parameters[self._first_of_profile :])
+        if not self.profile.is_builtin:
+            with torch.enable_grad():
+                tensors += hidden_sources(self.profile(torch.ones_like(self.inverse_lengthscale)), tensors)
+        return self.profile.of_square(tensors)
+
+    def _why_rough(self) -> str | None:
+        """Why there are no derivatives at equal points, and the remedy, unless there are."""
+        if not self._radial.is_smooth:
+            own = "" if self.profile.is_builtin else " If your profile is smooth, give it a `curvature`."
+            return (
+                f"{self.profile!r} is too rough to have derivatives. Use a smooth profile, such as "
+                f"Matern(2.5) in a ChordalKernel.{own}"
+            )
+        if not self.space.has_smooth_square:
+            return (
+                f"the distance on {self.space!r} has no known derivatives at equal points. Use ChordalKernel "
+                "on a manifold, or ExtrinsicKernel with an embedding."
+            )
+        return None
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        if reason := self._why_rough():
+            raise ValueError(f"A gradient was asked for, but {reason}")
+        if isinstance(self.space, EmbeddedSpace):
+            velocities = self._stretch(x.velocities), self._stretch(y.velocities)
+            squares = squared_chord_jet(*map(Tangents, self._stretched(x.points, y.points), velocities))
+        else:
+            squares = autograd_jet(self.space.squared_distance, x, y) * self.inverse_lengthscale.square()
+        return squares.then(self._radial)
 
     def _correlate(self, distances: Tensor) -> Tensor:
         return self.profile(distances * self.inverse_lengthscale)
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
-        if y is not x or x.requires_grad or self.opaque or type(self).between is not MetricCovariance.between:
+        if y is not x or x.requires_grad or self.opaque or type(self) is not MetricCovariance:
             return super().matrix(x, y)
         distances = self.space.prepared_pairwise
         return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)
-
-    def along(self, x: Tensor, y: Tensor) -> Tensor:
-        distances, rate = self.space.prepared_distance(x, y), self.inverse_lengthscale.squeeze(-1)
-        values, curvature = self.profile(distances * rate), self._curvature(x, y)
-        return curved_rows(values, distances, curvature * rate**2, x, y) if curvature else values
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x) if self.opaque else x.new_ones(1)
@@ -110,22 +168,8 @@ class AnisotropicCovariance(MetricCovariance):
     def envelope(self) -> Envelope | None:
         return stretched_envelope(self.profile, self.inverse_lengthscale) if self.profile.is_builtin else None
 
-    def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        # Scaling rounds, which far from the origin would swamp the differences between points.
-        origin = x[..., :1, :].detach() if x.shape[-2] else 0
-        return (x - origin) * self.inverse_lengthscale, (y - origin) * self.inverse_lengthscale
-
-    def between(self, x: Tensor, y: Tensor) -> Tensor:
-        curvature, stretched = self._curvature(x, y), self._stretched(x, y)
-        distances = self.space.prepared_pairwise(*stretched)
-        values = self.profile(distances)
-        return curved_pairs(values, distances, x.new_full((), curvature), *stretched) if curvature else values
-
-    def along(self, x: Tensor, y: Tensor) -> Tensor:
-        curvature, stretched = self._curvature(x, y), self._stretched(x, y)
-        distances = self.space.prepared_distance(*stretched)
-        values = self.profile(distances)
-        return curved_rows(values, distances, x.new_full((), curvature), *stretched) if curvature else values
+    def _distances(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return pairing.l2(*self._stretched(x, y))
 
 
 def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> MetricCovariance:

@@ -111,6 +111,19 @@ class Space(ABC):
             return SearchMetric(self, lambda x, y: self.prepared_pairwise(x, y).sqrt(), is_root=True)
         return None
 
+    @property
+    def has_smooth_square(self) -> bool:
+        """Whether :meth:`squared_distance` is known."""
+        return False
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """The square of :meth:`prepared_distance`, with right second derivatives at equal points too."""
+        raise NotImplementedError
+
+    def squared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        """:meth:`squared_distance` between all pairs."""
+        return self.squared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
+
     def _check_width(self, x: Tensor, remedy: str = "") -> None:
         if self.width is not None and x.shape[-1:] != (self.width,):
             raise ValueError(
@@ -138,6 +151,10 @@ class BuiltinSpace(Space):
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         return self.prepared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
+
+    def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
+        """:meth:`squared_distance` for the chordal distance, between this space's prepared points."""
+        raise NotImplementedError
 
     def distance(self, x: Any, y: Any) -> Tensor:
         def matching(*sides: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from torch import Tensor
 from ..compute.norms import signed_arc
 from ..validity import CompactSupport, Validity
 from .arguments import require_length
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .spectra.round import CircleSpectrum, Round
 
 
 @dataclass(frozen=True)
-class Circle(Manifold):
+class Circle(IsometricManifold):
     """One number per point, in any winding. The distance is the shorter arc, in the period's units."""
 
     period: float = 2 * math.pi

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.norms import pairwise_l2, rowwise_l2
+from ..compute.norms import pairwise_l2, pairwise_squares, rowwise_l2, rowwise_squares, smooth_square
 from ..compute.precision import in_safe_dtype
 from ..inputs import as_floats
 from ..validity import CompactSupport, Validity
@@ -42,6 +42,16 @@ class EmbeddedSpace(BuiltinSpace):
 
     def search_metric(self) -> SearchMetric:
         return SearchMetric(self)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return True
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return rowwise_squares(x, y)
+
+    def squared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        return pairwise_squares(x, y)
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,20 @@ class Manifold(BuiltinSpace):
         if (self.chord_bounds_distance or self.chord_ranks_pairs) and self.embedding_width <= TREE_WIDTH:
             return SearchMetric(self.chordal, embed=self.embed_prepared, ranks=self.chord_ranks_pairs)
         return super().search_metric()
+
+
+class IsometricManifold(Manifold):
+    """A manifold whose embedding keeps the lengths of curves."""
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return True
+
+    def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
+        return rowwise_squares(self.embed_prepared(x), self.embed_prepared(y))
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return smooth_square(self.prepared_distance(x, y), self.squared_chord(x, y))
 
 
 @dataclass(frozen=True, repr=False)

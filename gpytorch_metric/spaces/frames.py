@@ -15,7 +15,7 @@ from ..inputs import as_floats, require_finite, require_rows
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
-from .euclidean import Chordal, EmbeddedSpace, Manifold
+from .euclidean import Chordal, EmbeddedSpace, IsometricManifold
 from .matrices import (
     FROM_MATRIX,
     LARGEST_PROJECTOR,
@@ -94,7 +94,7 @@ def _cosines(overlaps: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Grassmann(Frames, PairedSpace, Manifold):
+class Grassmann(Frames, PairedSpace, IsometricManifold):
     """``k``-dimensional subspaces of ``R^n``, each given by any of its orthonormal bases.
 
     The distance is the l2 norm of the principal angles, and the chordal distance that of their sines.
@@ -157,6 +157,14 @@ class Grassmann(Frames, PairedSpace, Manifold):
 
     def _chords(self, x: Tensor, y: Tensor, pairing: Pairing = MATCHING) -> Tensor:
         return torch.linalg.matrix_norm(self._decompose(x, y, pairing)[1])
+
+    def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._decompose(x, y, MATCHING)[1].square().sum((-2, -1))
+
+    @property
+    def has_smooth_square(self) -> bool:
+        """Several principal angles come from singular values, which have no derivatives where they meet."""
+        return self.k == 1
 
     def _chords_from_products(self, x: Tensor, y: Tensor) -> Tensor:
         """``sqrt(k - |X'Y|^2)`` from one matrix product, and from residuals where that cancels."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.norms import masked_power
+from ..compute.norms import masked_power, rowwise_squares, smooth_square
 from ..inputs import as_floats, keeps_labels, require_finite, require_rows
 from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
@@ -25,12 +25,23 @@ def lift(spatial: Tensor) -> Tensor:
     return torch.cat(((1 + spatial.square().sum(-1, keepdim=True)).sqrt(), spatial), -1)
 
 
+def _dimension(prepared: Tensor) -> int:
+    return (prepared.shape[-1] - 3) // 2
+
+
 def _squared_half_sinh(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
     """``sinh(d / 2)^2 = sinh((r - s) / 2)^2 + sinh(r) sinh(s) |u - v|^2 / 4``, in which nothing cancels."""
     (x_growth, x_decay, x_spread), (y_growth, y_decay, y_spread) = pairing.columns(x[..., :3], y[..., :3])
-    radial = (x_growth - y_growth) * x_decay * y_decay
-    angular = pairing.l2(x[..., 3:], y[..., 3:]) * x_spread * y_spread
+    radial, direction = (x_growth - y_growth) * x_decay * y_decay, slice(3, -_dimension(x))
+    angular = pairing.l2(x[..., direction], y[..., direction]) * x_spread * y_spread
     return torch.addcmul(radial * radial, angular, angular)
+
+
+def _smooth_squared_half_sinh(x: Tensor, y: Tensor) -> Tensor:
+    """The same from the Poincare ball, whose coordinates are smooth at the origin and along each ray."""
+    x, y = (lift(side[..., -_dimension(side) :]) for side in (x, y))
+    x_scale, y_scale = 1 + x[..., :1], 1 + y[..., :1]
+    return rowwise_squares(x[..., 1:] / x_scale, y[..., 1:] / y_scale) * (x_scale * y_scale).squeeze(-1) / 4
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ class Hyperbolic(PairedSpace):
         return ImplicitChordal(self)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """Three functions of the distance ``r`` from the origin, then the direction ``u``."""
+        """Three functions of the distance ``r`` from the origin, the direction ``u``, and ``x`` itself."""
         self._check_width(x, "Convert points of the Poincare ball with from_poincare. ")
         limits = torch.finfo(x.dtype)
         spatial = x[..., 1:].contiguous()
@@ -76,7 +87,7 @@ class Hyperbolic(PairedSpace):
         self._check_times(x, cosh.detach().squeeze(-1), largest=math.sqrt(limits.max) / 4)
         growth = sinh + sinh * sinh / (1 + cosh)  # exp(r) - 1
         decay, spread = (2 + 2 * growth).sqrt().reciprocal(), (sinh / (2 * _MAGNIFICATION)).sqrt()
-        return torch.cat((growth, decay, spread, spatial / sinh * _MAGNIFICATION), -1)
+        return torch.cat((growth, decay, spread, spatial / sinh * _MAGNIFICATION, x[..., 1:]), -1)
 
     def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
         times = x[..., 0].detach()
@@ -111,6 +122,17 @@ class Hyperbolic(PairedSpace):
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         log_cosh = torch.log1p(2 * _squared_half_sinh(x, y, pairing))
         return masked_power(log_cosh, 0.5) * (math.sqrt(2) * self.radius)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return True
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        squared = _smooth_squared_half_sinh(x, y)
+        return smooth_square(masked_power(squared, 0.5).asinh(), squared) * (2 * self.radius) ** 2
+
+    def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.log1p(2 * _smooth_squared_half_sinh(x, y)) * (2 * self.radius**2)
 
     def spectrum(self) -> HyperbolicSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compute.norms import pairwise_l2, rowwise_l2
+from ..compute.norms import pairwise_l2, pairwise_squares, rowwise_l2, rowwise_squares
 from ..compute.recompute import tiled_pairs
 from ..validity import Validity
 from .base import BuiltinSpace, Space
@@ -20,10 +20,15 @@ class Pairing:
     """Pairs each row of ``x`` with the matching row of ``y``."""
 
     l2 = staticmethod(rowwise_l2)
+    squared_l2 = staticmethod(rowwise_squares)
 
     def distance(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
         """The distance within each pair of prepared points of another space."""
         return space.prepared_distance(x, y)
+
+    def squared(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
+        """Its square, where that is smooth."""
+        return space.squared_distance(x, y)
 
     def align(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the rows that broadcast to one row for each pair."""
@@ -45,9 +50,13 @@ class AllPairs(Pairing):
     """Pairs each row of ``x`` with every row of ``y``."""
 
     l2 = staticmethod(pairwise_l2)
+    squared_l2 = staticmethod(pairwise_squares)
 
     def distance(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
         return space.prepared_pairwise(x, y)
+
+    def squared(self, space: Space, x: Tensor, y: Tensor) -> Tensor:
+        return space.squared_pairwise(x, y)
 
     def align(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return x.unsqueeze(-2), y.unsqueeze(-3)
@@ -100,6 +109,13 @@ class ImplicitChordal(PairedSpace):
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         return self.manifold.measure_chord(x, y, pairing)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return True
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.manifold.squared_chord(x, y)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return self.manifold.random(n, **options)

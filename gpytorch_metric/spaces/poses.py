@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.norms import masked_power
+from ..compute.norms import masked_power, rowwise_squares
 from ..inputs import as_floats, as_matching_floats, keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count, require_length
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .matrices import flat_rows
 from .pairing import PairedSpace, Pairing
 from .rotations import SpecialOrthogonal
@@ -20,7 +20,7 @@ from .sphere import TOLERANCE
 
 
 @dataclass(frozen=True)
-class SpecialEuclidean(PairedSpace, Manifold):
+class SpecialEuclidean(PairedSpace, IsometricManifold):
     """Poses: ``n`` coordinates of position, then a row-major rotation matrix.
 
     The distance is ``sqrt(|shift|^2 + (rotation_weight * angle)^2)``; the chordal distance has the
@@ -69,6 +69,14 @@ class SpecialEuclidean(PairedSpace, Manifold):
         shift = pairing.l2(x[..., : self.n], y[..., : self.n])
         angle = self.rotations.measure(x[..., self.n :], y[..., self.n :], pairing)
         return masked_power(torch.addcmul(shift * shift, angle, angle, value=self.rotation_weight**2), 0.5)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return self.rotations.has_smooth_square
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        turn = self.rotations.squared_distance(x[..., self.n :], y[..., self.n :])
+        return rowwise_squares(x[..., : self.n], y[..., : self.n]) + turn * self.rotation_weight**2
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         rotation = self.rotations.embed_prepared(x[..., self.n :])

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.norms import rowwise_squares
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import Space
-from .euclidean import Chordal, Manifold
+from .euclidean import Chordal, IsometricManifold
 from .matrices import LARGEST_PROJECTOR
 from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .spectra.round import Round, RoundSpectrum
@@ -25,7 +26,7 @@ def half_line_angle(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ProjectiveSpace(PairedSpace, Manifold):
+class ProjectiveSpace(PairedSpace, IsometricManifold):
     """Unit vectors in ``R^(dim + 1)``, with ``x`` and ``-x`` one point.
 
     The distance is the angle between the lines, and the chordal distance is its sine.
@@ -67,6 +68,9 @@ class ProjectiveSpace(PairedSpace, Manifold):
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         return pairing.l2(x, y) * pairing.l2(x, -y) / 2
+
+    def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
+        return rowwise_squares(x, y) * rowwise_squares(x, -y) / 4
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return line_coordinates(x)

@@ -11,7 +11,7 @@ from ..inputs import as_floats, keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .matrices import flat_rows, orthonormal_columns, orthonormalised
 from .pairing import PairedSpace, Pairing
 from .projective import half_line_angle
@@ -20,7 +20,7 @@ from .sphere import half_angle, unit_vectors
 
 
 @dataclass(frozen=True)
-class SpecialOrthogonal(PairedSpace, Manifold):
+class SpecialOrthogonal(PairedSpace, IsometricManifold):
     """Rotation matrices, row-major, in rows of ``n * n`` numbers.
 
     The distance is the angle of the rotation from one to the other; for ``n > 3``, the l2 norm of its
@@ -84,6 +84,11 @@ class SpecialOrthogonal(PairedSpace, Manifold):
             return torch.linalg.vector_norm(halves, dim=-1) * math.sqrt(2)
 
         return pairing.in_tiles(from_singular_values, x, y, 8 * self.width)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        """Several angles come from singular values, which have no derivatives where they meet."""
+        return self.n <= 3
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         if self.n == 2:

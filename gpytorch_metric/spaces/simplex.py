@@ -9,7 +9,7 @@ from ..compute.norms import masked_power
 from ..inputs import keeps_labels, require_rows
 from ..validity import CompactSupport, Validity
 from .arguments import finite_rows, require_count
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .pairing import PairedSpace, Pairing
 from .sphere import TOLERANCE, Sphere
 
@@ -31,7 +31,7 @@ def _totals(x: Tensor, name: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Simplex(PairedSpace, Manifold):
+class Simplex(PairedSpace, IsometricManifold):
     """Rows of ``bins`` probabilities, with the Fisher-Rao distance ``2 acos(sum(sqrt(p q)))``.
 
     The chordal distance is ``2 |sqrt(p) - sqrt(q)|``, a multiple of Hellinger's. Bins may be empty; the

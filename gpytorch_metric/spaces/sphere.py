@@ -14,7 +14,7 @@ from ..inputs.grids import broadcast_by_label, grid_axes
 from ..inputs.labels import labelled
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .spectra.round import Round, RoundSpectrum
 
 #: How far a point may lie from its manifold: well above what rounding to five decimals does.
@@ -73,7 +73,7 @@ def _require_degrees(lat: Tensor, lon: Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class Sphere(Manifold):
+class Sphere(IsometricManifold):
     """Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them."""
 
     dim: int = 2

@@ -13,7 +13,7 @@ from ..compute.recompute import needing_gradients
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
 from .circle import Circle
-from .euclidean import Manifold
+from .euclidean import IsometricManifold
 from .pairing import PairedSpace, Pairing
 from .spectra.rectangle import LONGEST_ASPECT, RectangleSpectrum
 from .spectra.round import CircleSpectrum
@@ -21,7 +21,7 @@ from .spectra.torus import TorusSpectrum
 
 
 @dataclass(frozen=True)
-class Torus(PairedSpace, Manifold):
+class Torus(PairedSpace, IsometricManifold):
     """``dim`` numbers per point, each in any winding. The distance is the l2 norm of the shorter arcs.
 
     :param period: One period for all coordinates, or one for each.

@@ -39,10 +39,13 @@ class DampedPolynomial(torch.autograd.Function):
         damping = decay(r, coefficients[0])
         ctx.save_for_backward(r, damping)
         ctx.coefficients = coefficients
+        ctx.set_materialize_grads(False)
         return _add_terms(damping, coefficients, r, damping)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None
         (r, damping), rate = ctx.saved_tensors, ctx.coefficients[0]
         if torch.is_grad_enabled():
             damping = decay(r, rate)

@@ -87,12 +87,15 @@ class SplineLookup(torch.autograd.Function):
     def forward(ctx: Any, distances: Tensor, table: Tensor, grid: Grid) -> Tensor:
         column, fraction = _locate(distances, table, grid)
         ctx.grid = grid
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(distances, table, column, fraction)
         constant, linear, square, cube = _gather(table, column)
         return constant.addcmul(linear.addcmul_(square.addcmul_(cube, fraction), fraction), fraction)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+        if gradient is None:
+            return None, None, None
         distances, table, column, fraction = ctx.saved_tensors
         grid, in_distances, in_table = ctx.grid, None, None
         if torch.is_grad_enabled():

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ...inputs import require_finite
 from ...validity import Validity
-from ..base import BuiltinSpace
+from ..base import BuiltinSpace, Space
 from ..euclidean import Euclidean
 from ..frames import Stiefel
 from ..hyperbolic import Hyperbolic, lift
-from ..pairing import Pairing
+from ..pairing import MATCHING, Pairing
 from ..spd import SPD, LogEuclideanSPD
 from ..sphere import Sphere
 
@@ -69,13 +69,21 @@ class Factor(ABC):
         """The inverse of :meth:`to_ours`."""
         return x
 
+    def _metric(self, chordal: bool, width: int = ANY_WIDTH) -> Space:
+        return self.space(width).chordal if chordal else self.space(width)
+
     def prepare(self, x: Tensor, chordal: bool) -> Tensor:
-        space = self.space(x.shape[-1])
-        return (space.chordal if chordal else space).prepare(self.to_ours(x))
+        return self._metric(chordal, x.shape[-1]).prepare(self.to_ours(x))
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor:
-        space = self.space(ANY_WIDTH)
-        return pairing.distance(space.chordal if chordal else space, x, y) * self.unit
+        return pairing.distance(self._metric(chordal), x, y) * self.unit
+
+    def has_smooth_square(self, chordal: bool) -> bool:
+        return self._metric(chordal).has_smooth_square
+
+    def squared(self, x: Tensor, y: Tensor, chordal: bool) -> Tensor:
+        """The smooth square of :meth:`measure`, for matching rows."""
+        return self._metric(chordal).squared_distance(x, y) * self.unit**2
 
 
 class EuclideanFactor(Factor):
@@ -198,11 +206,18 @@ class StereographicFactor(Factor):
     def from_ours(self, x: Tensor) -> Tensor:
         return x if self.k == 0 else x[..., 1:] / ((1 + x[..., :1]) * abs(self.k) ** 0.5)
 
-    def measure(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor:
-        distances = super().measure(x, y, pairing, chordal)
+    def _leaving_zero(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor | None:
+        """At a learned curvature of zero, a factor of one with the gradient that lets it leave zero."""
         if not (isinstance(self.k, Tensor) and self.k == 0):
-            return distances
-        # The first-order term is zero, and gives the gradient that lets the curvature leave zero.
+            return None
         lengths = pairing.align(x.square().sum(-1, keepdim=True), y.square().sum(-1, keepdim=True))
-        bend = 0 if chordal else pairing.l2(x, y).square() / 6
-        return distances * (1 + self.k * (bend - torch.add(*lengths).squeeze(-1) / 2))
+        bend = 0 if chordal else pairing.squared_l2(x, y) / 6
+        return 1 + self.k * (bend - torch.add(*lengths).squeeze(-1) / 2)
+
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor:
+        distances, one = super().measure(x, y, pairing, chordal), self._leaving_zero(x, y, pairing, chordal)
+        return distances if one is None else distances * one
+
+    def squared(self, x: Tensor, y: Tensor, chordal: bool) -> Tensor:
+        squares, one = super().squared(x, y, chordal), self._leaving_zero(x, y, MATCHING, chordal)
+        return squares if one is None else squares * one.square()

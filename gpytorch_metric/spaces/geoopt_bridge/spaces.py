@@ -158,6 +158,15 @@ class GeooptSpace(PairedSpace):
         no_points = torch.empty(0, self.width or 0, device="cpu")
         return [part.shape[-1] for part in self.prepare_each(no_points)]
 
+    @property
+    def has_smooth_square(self) -> bool:
+        return all(factor.has_smooth_square(self.is_chordal) for factor in self.factors)
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        widths = self._prepared_widths if len(self.factors) > 1 else [x.shape[-1]]
+        sides = zip(self.factors, x.split(widths, -1), y.split(widths, -1), strict=True)
+        return sum((factor.squared(a, b, self.is_chordal) for factor, a, b in sides), x.new_zeros(()))
+
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         if len(self.factors) == 1:
             return self.measure_each([x], [y], pairing)
@@ -270,6 +279,14 @@ class LearnedGeooptSpace(ManifoldModule):
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         return self._measure(x, y, ALL_PAIRS)
+
+    @property
+    def has_smooth_square(self) -> bool:
+        return self._current().has_smooth_square
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        space = self._current()
+        return space.squared_distance(space.prepare(x), space.prepare(y))
 
     def check_points(self, x: Any) -> None:
         with torch.no_grad():

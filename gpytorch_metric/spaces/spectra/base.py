@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...linalg.cholesky import FactorizationError
+from ...special.jets import Jet, Tangents
 from ..search import SearchMetric
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ class MaternWeights(NamedTuple):
     def detached(self) -> MaternWeights:
         return MaternWeights(self.lengthscale.detach(), None if self.nu is None else self.nu.detach())
 
+    def viewed(self) -> MaternWeights:
+        """Fresh views, from which nothing has been computed yet."""
+        lengthscale, nu = self
+        return MaternWeights(lengthscale.view_as(lengthscale), None if nu is None else nu.view_as(nu))
+
     @property
     def time(self) -> Tensor:
         """``l^2 / 2``, with a last dimension of one: the time of the heat kernel."""
@@ -61,12 +67,23 @@ class Matern(ABC):
     #: All that the values depend on differentiably. None is computed from another.
     tables: Sequence[Tensor]
 
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """The same for the values and their derivatives in the points."""
+        return self.tables
+
     @abstractmethod
     def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         """The kernel at each pair of prepared points: ``(..., N, M)``, or ``(..., N)`` for matching rows."""
 
     def variance(self, x: Tensor) -> Tensor:
         return x.new_ones(1)
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        """The kernel and its derivatives along the velocities, for all pairs."""
+        raise NotImplementedError(
+            "This intrinsic kernel has no derivatives in its points. On a manifold, use ChordalKernel."
+        )
 
 
 class Spectrum(ABC):

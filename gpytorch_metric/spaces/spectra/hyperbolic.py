@@ -97,7 +97,7 @@ def _horospherical_waves(frequencies: Tensor, amplitudes: Tensor, ends: Tensor, 
 
 @dataclass(frozen=True)
 class HyperbolicSpectrum(RadialSpectrum):
-    """A prepared point is the space's own, and then its spatial coordinates."""
+    """A prepared point is the space's own, which ends in its spatial coordinates."""
 
     space: Any
     geometry: Saddle
@@ -107,16 +107,15 @@ class HyperbolicSpectrum(RadialSpectrum):
         if not 2 <= self.geometry.dimension <= LARGEST_DIMENSION:
             raise NotImplementedError(f"its heat kernel is known here in 2 to {LARGEST_DIMENSION} dimensions")
 
-    def prepare(self, x: Tensor) -> Tensor:
-        return torch.cat((self.space.prepare(x), x[..., 1:]), -1)
-
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        own = slice(-self.geometry.dimension)
-        distances = self.space.measure(x[..., own], y[..., own], pairing)
+        distances = self.space.measure(x, y, pairing)
         return distances if self.radius == 1 else distances / self.radius
 
     def search_metric(self) -> SearchMetric:
         return SearchMetric(self, partial(self.measure, pairing=ALL_PAIRS))
+
+    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return pairing.squared(self.space, x, y) / self.radius**2
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         n, count, weights = self.geometry.dimension, wave_count(count), weights.in_units_of(self.radius)

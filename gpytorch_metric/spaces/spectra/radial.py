@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,12 @@ from torch import Tensor
 
 from ...compute.recompute import needing_gradients
 from ...special.gamma_mixture import gamma_nodes
-from ...special.spline import STEP, Grid, b_spline_weights, correlation_table, look_up
+from ...special.jets import Jet, Tangents, autograd_jet
+from ...special.spline import STEP, Grid, b_spline_weights, correlation_table, look_up, polynomial_table
+from ...special.squares import Radial, once_differentiable, twice_differentiable
 from ..pairing import MATCHING, Pairing
 from .base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError, on_device
+from .slopes import heat_slopes
 
 # The number of the table's rows that a time is interpolated from.
 _STENCIL = 16
@@ -29,6 +33,12 @@ _LEVELS = (1e-3, 1e-6, 1e-9, 1e-12)
 _LONGEST = 1e100
 # The grid turns from geometric to even at this share of the shortest lengthscale.
 _OFFSET_SHARE = 2e-4
+# The logarithm of the share of the slope that is left out at short times, and the furthest reach for it.
+_SLOPE_TAIL, _SLOPE_REACH = 25.0, 600.0
+_ROUGH = (
+    "an intrinsic kernel with nu <= 1 is too rough to have derivatives. Use a larger nu, such as 2.5, and "
+    "keep a learned one above 1 with nu_constraint=GreaterThan(1.1)."
+)
 
 
 class HeatTable(NamedTuple):
@@ -61,21 +71,25 @@ def _lagrange_polynomials() -> np.ndarray:
     )
 
 
-def mixture(weights: MaternWeights, dimension: int) -> tuple[Tensor, Tensor]:
-    """Log-times and log-weights ``(*batch, J)`` with which ``s^(n/2) P_s`` adds up to the kernel."""
+def mixture(weights: MaternWeights, dimension: int, slope: bool = False) -> tuple[Tensor, Tensor]:
+    """Log-times and log-weights ``(*batch, J)`` with which ``s^(n/2) P_s`` adds up to the kernel.
+
+    :param slope: Reach the shorter times that the derivative in the squared distance needs.
+    """
     log_time = weights.time.log()
     if weights.nu is None:
         return log_time, torch.zeros_like(log_time)
     # In the hyperbolic plane, short times gain weight as the lengthscale grows.
-    nodes, log_weights = gamma_nodes(
-        weights.nu, dimension / 2, log_time[..., 0].clamp_min(0) / (2 * weights.nu)
-    )
+    earlier = log_time[..., 0].clamp_min(0) / (2 * weights.nu)
+    # A torus splits its kernel by time, and the parts of the slope add up only at the nodes of the values.
+    extension = (_SLOPE_TAIL / (weights.nu - 1)).clamp_max(_SLOPE_REACH) if slope else None
+    nodes, log_weights = gamma_nodes(weights.nu, dimension / 2, earlier, extension)
     return log_time + nodes, log_weights
 
 
-def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int) -> Tensor:
-    """How much of each row of the table the kernel holds, ``(*batch, rows)``."""
-    log_times, log_weights = mixture(weights, dimension)
+def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int, slope: bool) -> Tensor:
+    """How much of each row of the table the kernel holds, or its ``slope`` does, ``(*batch, rows)``."""
+    log_times, log_weights = mixture(weights, dimension, slope)
     diagonal, half = table.log_diagonal, _STENCIL // 2
     position = (log_times - table.first) / table.step
     last = len(diagonal) - half - 1
@@ -86,13 +100,16 @@ def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int) -> Te
     lagrange = offset**stencil @ on_device(_lagrange_polynomials(), offset)
     rows = below.long().unsqueeze(-1) + (stencil - (half - 1))
     beyond = (position - last).clamp_min(0) * (diagonal[-1] - diagonal[-2])
-    shares = (log_weights + (lagrange * diagonal[rows]).sum(-1) + beyond).softmax(-1)
+    log_shares = (log_weights + (lagrange * diagonal[rows]).sum(-1) + beyond).log_softmax(-1)
+    # Before the first row, a heat kernel's slope goes on growing like 1 / s.
+    shares = (log_shares + (inside - position).clamp_min(0) * table.step if slope else log_shares).exp()
     spread = (shares.unsqueeze(-1) * lagrange).flatten(-2)
     return spread.new_zeros(*spread.shape[:-1], len(diagonal)).scatter_add(-1, rows.flatten(-2), spread)
 
 
 @lru_cache(maxsize=12)
-def _heat_table(geometry: Any, shortest: float, device: torch.device) -> HeatTable:
+def _heat_table(geometry: Any, shortest: float, device: torch.device, slope: bool) -> HeatTable:
+    """The heat kernels, or with ``slope`` their derivatives in the squared distance."""
     grid = Grid(shortest * _OFFSET_SHARE, geometry.reach)
     # Before the first time, the heat has not reached the second knot.
     margin = _STENCIL // 2 * geometry.time_step
@@ -100,7 +117,7 @@ def _heat_table(geometry: Any, shortest: float, device: torch.device) -> HeatTab
     times = np.exp(np.arange(first, math.log(geometry.settled) + margin, geometry.time_step))
     with np.errstate(under="ignore"):
         log_diagonal, shapes = geometry.heat(times, grid.knots())
-        weights = b_spline_weights(shapes)
+        weights = b_spline_weights(heat_slopes(times, grid, shapes) if slope else shapes)
     # Products with subnormal numbers are slow.
     weights[abs(weights) < 1e-30] = 0
     like = torch.empty(0, device=device)
@@ -138,16 +155,51 @@ class RadialMatern(Matern):
     spectrum: RadialSpectrum
     grid: Grid
     tables: tuple[Tensor, ...]
+    #: What the table of the slope is mixed from, if a derivative ever needs it.
+    weights: MaternWeights
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return (*self.tables, *(tensor for tensor in self.weights if tensor is not None))
+
+    @cached_property
+    def _radial(self) -> Radial:
+        smooth = self.weights.nu is None or bool((self.weights.nu > 1).all())
+        # A bound method would keep this object, and its graph, in a reference cycle.
+        slope = partial(_slope, self.spectrum, self.weights, self.tables[0].dtype) if smooth else None
+        return Radial(partial(look_up, table=self.tables[0], grid=self.grid), slope, self.tables[:1])
 
     def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        def tabulated(function: Callable[[Tensor], Tensor], pairs: Tensor) -> Tensor:
+            return function(pairs.unsqueeze(-1)).squeeze(-1) if pairing is MATCHING else function(pairs)
+
+        def smooth(x: Tensor, y: Tensor) -> Tensor:
+            return tabulated(self._radial, self.spectrum.squared(x, y, pairing))
+
         distances = self.spectrum.measure(x, y, pairing)
-        if pairing is MATCHING:
-            return look_up(distances.unsqueeze(-1), self.tables[0], self.grid).squeeze(-1)
-        return look_up(distances, self.tables[0], self.grid)
+        values = tabulated(partial(look_up, table=self.tables[0], grid=self.grid), distances)
+        if not needing_gradients((x, y)):
+            return values
+        if self._radial.is_smooth:
+            return twice_differentiable(values, smooth, x, y, self.sources)
+        return once_differentiable(values, distances, x, y, pairing.l2, _ROUGH)
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        if not self._radial.is_smooth:
+            raise ValueError(f"A gradient was asked for, but {_ROUGH}")
+        return self.spectrum.squared_jet(x, y).then(self._radial)
 
     def magnitude(self, distances: Tensor) -> Tensor:
         """The table's absolute value at the spectrum's distances."""
         return look_up(distances.contiguous(), self.tables[0], self.grid).abs()
+
+
+def _slope(spectrum: RadialSpectrum, weights: MaternWeights, dtype: torch.dtype) -> Radial:
+    """The kernel's derivative in the squared distance. That of its own spline is too noisy near zero."""
+    # It is kept, so it needs its graph whatever autograd's mode is at the first call.
+    with torch.inference_mode(False), torch.enable_grad():
+        table, rows = spectrum.mixed_rows(weights, slope=True)
+        return Radial(partial(look_up, table=polynomial_table(table.mixed(rows)).to(dtype), grid=table.grid))
 
 
 class RadialSpectrum(Spectrum):
@@ -162,7 +214,15 @@ class RadialSpectrum(Spectrum):
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         """The distance that the geometry's heat kernels are functions of."""
 
-    def mixed_rows(self, weights: MaternWeights) -> tuple[HeatTable, Tensor]:
+    @abstractmethod
+    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """Its square, with right second derivatives at equal points too."""
+
+    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
+        """The square's derivatives along the velocities, for all pairs."""
+        return autograd_jet(partial(self.squared, pairing=MATCHING), x, y)
+
+    def mixed_rows(self, weights: MaternWeights, slope: bool = False) -> tuple[HeatTable, Tensor]:
         """The table that resolves these weights, and how much of each of its rows their kernel holds."""
         weights = weights.in_units_of(self.radius)
         shortest, longest = torch.stack(weights.lengthscale.detach().aminmax()).tolist()
@@ -174,13 +234,15 @@ class RadialSpectrum(Spectrum):
                 "Set one of the size of the distances between the points."
             )
         level = next(level for level in _LEVELS if level <= shortest)
-        table = _heat_table(self.geometry, level, weights.lengthscale.device)
-        return table, _row_weights(table, weights, self.geometry.dimension)
+        table = _heat_table(self.geometry, level, weights.lengthscale.device, slope)
+        return table, _row_weights(table, weights, self.geometry.dimension, slope)
 
     def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         """:meth:`matern`, computed afresh."""
         table, rows = self.mixed_rows(weights)
-        return RadialMatern(self, table.grid, (correlation_table(table.mixed(rows)).to(dtype),))
+        return RadialMatern(
+            self, table.grid, (correlation_table(table.mixed(rows)).to(dtype),), weights.viewed()
+        )
 
     def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         given = [tensor for tensor in weights if tensor is not None]

@@ -13,6 +13,7 @@ import torch
 from numpy.polynomial.chebyshev import chebvander
 from torch import Tensor
 
+from ...special.jets import Jet, Tangents, product_jet
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Matern, MaternWeights, on_device
@@ -85,6 +86,10 @@ class RectangleMatern(RadialMatern):
         radial, left, right = super().values(x, y, pairing), x[..., 2:] * self.tables[1], y[..., 2:]
         return ((left * right).sum(-1) if pairing is MATCHING else left @ right.mT).add_(radial)
 
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        weighted = Tangents(*(part[..., 2:] * self.tables[1] for part in x))
+        return super().jet(x, y) + product_jet(weighted, y.columns(slice(2, None)))
+
 
 @dataclass(frozen=True)
 class RectangleSpectrum(TorusSpectrum):
@@ -103,7 +108,7 @@ class RectangleSpectrum(TorusSpectrum):
         table, rows = self.mixed_rows(weights)
         radial, modes = polynomial_table(table.mixed(rows)), (rows @ table.modes).unsqueeze(-2)
         if modes.detach().abs().max() < NEGLIGIBLE:
-            return RadialMatern(self, table.grid, (radial.to(dtype),))
+            return RadialMatern(self, table.grid, (radial.to(dtype),), weights.viewed())
         variance = radial[..., :1, :1] + modes.sum(-1, keepdim=True)
         tables = (radial / variance).to(dtype), (modes / variance).tile(2).to(dtype)
-        return RectangleMatern(self, table.grid, tables)
+        return RectangleMatern(self, table.grid, tables, weights.viewed())

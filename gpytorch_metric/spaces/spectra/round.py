@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...special.jets import Jet, Tangents, squared_chord_jet
 from ...special.sampling import from_density, planes, tail_shares, wave_count, waves
 from ..pairing import ALL_PAIRS, Pairing
 from ..search import TREE_WIDTH, SearchMetric
@@ -116,6 +117,16 @@ class RoundSpectrum(RadialSpectrum):
         if math.comb(self.geometry.dimension + 2, 2) <= TREE_WIDTH:
             return SearchMetric(self, embed=line_coordinates)
         return SearchMetric(self, partial(self.measure, pairing=ALL_PAIRS))
+
+    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        square = pairing.squared_l2(x, y)
+        return square * pairing.squared_l2(x, -y) / 4 if self.geometry.antipodal else square
+
+    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
+        square = squared_chord_jet(x, y)
+        if not self.geometry.antipodal:
+            return square
+        return square * squared_chord_jet(x, Tangents(-y.points, -y.velocities)) * 0.25
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         from scipy.special import betaln

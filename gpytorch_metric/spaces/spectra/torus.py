@@ -13,6 +13,7 @@ from torch import Tensor
 from ...compute.norms import signed_arc
 from ...compute.sizes import tile_entries
 from ...special import sampling
+from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
@@ -103,17 +104,26 @@ class TorusMatern(RadialMatern):
         factors = (axis.weights @ basis for axis, basis in zip(self.axes, others, strict=False))
         return (weighted @ math.prod(factors, start=last.new_ones(weighted.shape[-1], 1)) * last).sum(-2)
 
+    def _later_values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        gaps = [own - other for own, other in zip(*pairing.columns(x, y), strict=True)]
+        pairs = gaps[0].shape[-1 if pairing is MATCHING else -2 :]
+        # A row for each mode and pair of a whole tile would fall out of the cache.
+        size = tile_entries(x.device) // 4
+        pieces = zip(*(gap.flatten(-len(pairs)).split(size, -1) for gap in gaps), strict=True)
+        return torch.cat([self._later(piece) for piece in pieces], -1).unflatten(-1, pairs)
+
     def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         radial = super().values(x, y, pairing)
         if not (self.tables[1].shape[-1] and radial.numel()):
             return radial
-        gaps = [own - other for own, other in zip(*pairing.columns(x, y), strict=True)]
-        # A row for each mode and pair of a whole tile would fall out of the cache.
-        size = tile_entries(x.device) // 4
-        pieces = zip(
-            *(gap.flatten(-1 if pairing is MATCHING else -2).split(size, -1) for gap in gaps), strict=True
-        )
-        return radial + torch.cat([self._later(piece) for piece in pieces], -1).view_as(radial)
+        return radial + self._later_values(x, y, pairing)
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        radial = super().jet(x, y)
+        if not (self.tables[1].shape[-1] and radial.value.numel()):
+            return radial
+        later = partial(self._later_values, pairing=MATCHING)
+        return radial + autograd_jet(later, x, y, self.tables[1].shape[:-1])
 
 
 @dataclass(frozen=True)
@@ -144,6 +154,14 @@ class TorusSpectrum(RadialSpectrum):
         distances = self.space.measure(x[..., angles] * lengths, y[..., angles] * lengths, pairing)
         return distances if self.radius == 1 else distances / self.radius
 
+    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        x, y = pairing.align(x[..., : len(self.periods)], y[..., : len(self.periods)])
+        return (signed_arc(x, y, 2 * math.pi) * x.new_tensor(self.geometry.radii)).square().sum(-1)
+
+    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
+        angles = slice(len(self.periods))
+        return super().squared_jet(x.columns(angles), y.columns(angles))
+
     def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         table, rows = self.mixed_rows(weights)
         times = np.exp(table.first + table.step * np.arange(rows.shape[-1]))
@@ -154,7 +172,7 @@ class TorusSpectrum(RadialSpectrum):
             rows[..., on_device(late, rows).long()].to(dtype),
         )
         axes = tuple(Axis.at(times[late] / radius**2, later) for radius in self.geometry.radii)
-        return TorusMatern(self, table.grid, (radial, later), axes)
+        return TorusMatern(self, table.grid, (radial, later), weights.viewed(), axes)
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         from scipy.special import erf

@@ -1,0 +1,159 @@
+"""Second derivatives of a function of a distance, at and near equal points.
+
+The distance has no derivative where it is zero, but its square is smooth. So a backward pass that will be
+differentiated again goes through the square; values and plain gradients keep their faster way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compute.norms import masked_power
+from ..compute.recompute import accumulate_gradients, hidden_sources, needing_gradients
+
+#: A function of the pairs of points in two sets, or of their matching rows.
+OfPairs = Callable[[Tensor, Tensor], Tensor]
+
+# Two passes through the same operations differ by no more than this many roundings.
+_ROUNDINGS = 1000
+
+
+class Radial:
+    """``function(r)``, as a function of ``r^2``.
+
+    :param derivative: Makes the derivative in ``r^2``, if that is finite at zero.
+    :param tables: What else the function and its derivative are differentiable in.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Tensor], Tensor],
+        derivative: Callable[[], Radial] | None = None,
+        tables: Sequence[Tensor] = (),
+    ) -> None:
+        self.function, self._derivative, self.tables = function, derivative, tables
+        self.is_smooth = derivative is not None
+
+    @cached_property
+    def derivative(self) -> Radial:
+        """The derivative in ``r^2``. Where that is infinite, at zero, it is taken as zero."""
+        return self._derivative() if self._derivative else Radial(partial(slope_in_square, self.function))
+
+    def through_root(self, squares: Tensor) -> Tensor:
+        return self.function(masked_power(squares, 0.5))
+
+    def __call__(self, squares: Tensor) -> Tensor:
+        if self.is_smooth and needing_gradients([squares]):
+            return OfSquare.apply(self, squares, *needing_gradients(self.tables))
+        return self.through_root(squares)
+
+
+def slope_in_square(function: Callable[[Tensor], Tensor], r: Tensor) -> Tensor:
+    """``function'(r) / (2 r)`` by autograd, and zero at zero."""
+    tracking = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        own = r.clone().requires_grad_()
+        values = function(own)
+        tracking = tracking and (r.requires_grad or bool(hidden_sources(values, [own])))
+        (slopes,) = torch.autograd.grad(values.sum(), own, create_graph=tracking)
+    return slopes / (2 * r).masked_fill(r == 0, torch.inf)
+
+
+class OfSquare(torch.autograd.Function):
+    """A :class:`Radial`, whose derivative never divides by the distance."""
+
+    @staticmethod
+    def forward(ctx: Any, radial: Radial, squares: Tensor, *tables: Tensor) -> Tensor:
+        ctx.radial, ctx.tables = radial, tables
+        ctx.save_for_backward(squares)
+        return radial.through_root(squares)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (squares,) = ctx.saved_tensors
+        pieces = [(partial(ctx.radial.through_root, squares), gradient)] if ctx.tables else []
+        return None, gradient * ctx.radial.derivative(squares), *accumulate_gradients(pieces, ctx.tables)
+
+
+class TwiceDifferentiable(torch.autograd.Function):
+    """The values as they are. It does work only in a backward pass that is differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, smooth: OfPairs, x: Tensor, y: Tensor, *others: Tensor) -> Tensor:
+        ctx.smooth, ctx.others = smooth, others
+        ctx.save_for_backward(x, y)
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return gradient, *[None] * (3 + len(ctx.others))
+        # The values get no gradient, not even zeros: their own second derivatives need not be finite.
+        # The two sides may be one tensor, whose gradient must not be counted twice.
+        sides = [side.view_as(side) for side in ctx.saved_tensors]
+        sources = [*needing_gradients(sides), *ctx.others]
+        found = iter(accumulate_gradients([(partial(ctx.smooth, *sides), gradient)], sources))
+        return None, None, *(next(found) if side.requires_grad else None for side in sides), *found
+
+
+def twice_differentiable(
+    values: Tensor, smooth: OfPairs, x: Tensor, y: Tensor, sources: Sequence[Tensor]
+) -> Tensor:
+    """``values``, with the higher derivatives of ``smooth(x, y)``, which computes the same another way.
+
+    :param sources: All that ``smooth`` is differentiable in besides the points.
+    """
+    return TwiceDifferentiable.apply(values, smooth, x, y, *needing_gradients(sources))
+
+
+class Refusal(torch.autograd.Function):
+    """Zeros to add to the gradients of both sides. They raise if equal points are moved apart."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, equal: Tensor, l2: OfPairs, message: str) -> Any:
+        ctx.equal, ctx.l2, ctx.message = equal, l2, message
+        return torch.zeros_like(x), torch.zeros_like(y)
+
+    @staticmethod
+    def backward(ctx: Any, x_step: Tensor, y_step: Tensor) -> tuple[None, ...]:
+        rounding = _ROUNDINGS * torch.finfo(x_step.dtype).eps * x_step.abs().max()
+        if (ctx.equal & (ctx.l2(x_step, y_step) > rounding)).any():
+            raise ValueError(ctx.message)
+        return None, None, None, None, None
+
+
+class OnceDifferentiable(torch.autograd.Function):
+    """The values as they are, with a :class:`Refusal` in a backward pass that is differentiated again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, distances: Tensor, x: Tensor, y: Tensor, l2: OfPairs, message: str
+    ) -> Tensor:
+        ctx.save_for_backward(distances, x, y)
+        ctx.l2, ctx.message = l2, message
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        zeros = None, None
+        if torch.is_grad_enabled():
+            distances, x, y = ctx.saved_tensors
+            equal = (distances == 0) & (gradient != 0)
+            zeros = Refusal.apply(x, y, equal, ctx.l2, ctx.message) if equal.any() else zeros
+        return gradient, None, *zeros, None, None
+
+
+def once_differentiable(
+    values: Tensor, distances: Tensor, x: Tensor, y: Tensor, l2: OfPairs, reason: str
+) -> Tensor:
+    """``values``, whose second derivative raises where the ``distances`` are zero.
+
+    :param l2: The Euclidean distance within the same pairs.
+    """
+    message = f"A second derivative was asked for at equal points, but {reason}"
+    return OnceDifferentiable.apply(values, distances.detach(), x, y, l2, message)
