@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-import psutil
 import torch
 
+from .memory import free_bytes
+
 # Asking the system costs more than a small job does.
-_ALWAYS_FITS_BYTES = 2**28
+_ALWAYS_FITS_BYTES = 2**26
+# Beside its results, a job holds the temporaries of one tile, and gaps that the allocator cannot fill.
+_TILES_AT_WORK, _ALLOCATOR_SLACK = 16, 1.05
 
 
 def tile_entries(device: torch.device) -> int:
@@ -43,14 +46,10 @@ def require_memory(entries: float, like: torch.Tensor, purpose: str, remedy: str
     needed = entries * like.element_size()
     if needed <= _ALWAYS_FITS_BYTES:
         return
-    device = like.device
-    if device.type == "cuda":
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        available = torch.cuda.mem_get_info(device)[0] + reusable
-    else:
-        available = psutil.virtual_memory().available
+    needed = needed * _ALLOCATOR_SLACK + _TILES_AT_WORK * tile_entries(like.device) * like.element_size()
+    available, limit = free_bytes(like.device)
     if needed > available:
         raise MemoryError(
-            f"{purpose} needs {needed / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB are free on "
-            f"{device}. {remedy}"
+            f"{purpose} needs {needed / 1e9:,.2f} GB, and {available / 1e9:,.2f} GB are free {limit}. "
+            + remedy
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast
 from ..compute.precision import safe_dtype
+from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import restore_active_dims
 from ..inference.strategy import prediction_strategy
@@ -76,6 +77,14 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             covariance = self.covariance(working)
             x = covariance.prepare(x1.to(working))
             y = x if _are_same_points(x1, x2) else covariance.prepare(x2.to(working))
+            if working != dtype and not diag:
+                # The matrix is held in both types at once.
+                pairs = (
+                    broadcast(x.shape[:-2], y.shape[:-2], self.batch_shape).numel()
+                    * x.shape[-2]
+                    * y.shape[-2]
+                )
+                require_memory(1.5 * pairs, x, "This kernel matrix", "Pass fewer points at a time.")
             return (covariance.along(x, y) if diag else covariance.matrix(x, y)).to(dtype)
         except BaseException:
             restore_active_dims()

@@ -13,6 +13,8 @@ from ...linalg.selection import reductions
 from ..neighbours.pool import Pool
 
 _LANDMARKS = 128
+# The measured peak of the search's temporaries, with the gaps that they leave in the heap.
+_CHUNKS_AT_WORK = 24
 
 
 class FeatureSearch:
@@ -21,7 +23,10 @@ class FeatureSearch:
     def __init__(self, pool: Pool, seed: int) -> None:
         points = pool.points
         purpose = f"The feature search among {len(pool):,} points"
-        require_memory(len(pool) * _LANDMARKS, points, purpose, 'Use search="greedy".')
+        chunk = min(chunk_entries(points.device), len(pool) * _LANDMARKS)
+        require_memory(
+            len(pool) * (_LANDMARKS + 16) + _CHUNKS_AT_WORK * chunk, points, purpose, 'Use search="greedy".'
+        )
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(int(seed)), device="cpu")
         self.pool, self.basis = (
             pool,
