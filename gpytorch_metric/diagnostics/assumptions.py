@@ -15,8 +15,8 @@ from torch import Tensor
 from ..inference.noise import training_noise
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
 from ..kernels.base import SpaceKernel
+from ..kernels.counterexamples import KernelUnderTest
 from ..kernels.theorems import child_kernels, guarantees
-from ..kernels.witnesses import Subject
 from ..models import ExactGP, RecursiveGP
 from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
@@ -203,7 +203,7 @@ def _of_definiteness(kernel: Kernel | None, sets: list[Tensor], whole: bool) -> 
     if report.status == "guaranteed":
         return Assumption(HOLDS, report.reason[0].upper() + report.reason[1:])
     # That check is of all lengthscales, but the theorems ask only for the present ones.
-    subject, trial = Subject(kernel), None
+    subject, trial = KernelUnderTest(kernel), None
     for points in sets if report.points is None else [report.points, *sets]:
         subject.precision = max(torch.finfo(own.dtype).eps for own in (points, *sets))
         trial = subject.trial(points[:_EVIDENCE_POINTS].double())

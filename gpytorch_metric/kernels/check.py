@@ -1,4 +1,4 @@
-"""Prove that a kernel is positive definite, or refute it with a witness."""
+"""Prove that a kernel is positive definite, or refute it with a counterexample."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..inputs import as_floats, require_finite
 from . import rules
+from .counterexamples import KernelUnderTest, Trial
 from .metric import MetricKernel
 from .point_search import moved_trials
 from .theorems import guarantees, parts_with_columns, rests_on_a_declaration
-from .witnesses import Subject, Trial
 
 Lengthscale = float | tuple[float, ...] | None
 
@@ -28,10 +28,10 @@ class DefinitenessReport:
     or ``None`` if it has none.
     """
 
-    #: ``"guaranteed"`` by a theorem, ``"refuted"`` by a witness, or ``"unknown"``.
+    #: ``"guaranteed"`` by a theorem, ``"refuted"`` by a counterexample, or ``"unknown"``.
     status: Literal["guaranteed", "refuted", "unknown"]
     reason: str
-    #: The witness: at this ``lengthscale``, the Gram matrix of these ``points`` has this ``min_eigenvalue``.
+    #: The counterexample: the Gram matrix of ``points`` at ``lengthscale`` has this ``min_eigenvalue``.
     points: Tensor | None = field(default=None, repr=False)
     lengthscale: Lengthscale = None
     min_eigenvalue: float | None = None
@@ -81,36 +81,36 @@ def _alternatives(kernel: Kernel) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*found, general]))
 
 
-def _some(points: Tensor, count: int, subject: Subject) -> Tensor:
-    chosen = torch.randperm(len(points), generator=subject.generator, device="cpu")[:count]
+def _random_subset(points: Tensor, count: int, tested: KernelUnderTest) -> Tensor:
+    chosen = torch.randperm(len(points), generator=tested.generator, device="cpu")[:count]
     return points[chosen.sort().values.to(points.device)]
 
 
-def _search(subject: Subject, given: Tensor | None, optimise: bool) -> list[Trial]:
+def _search(tested: KernelUnderTest, given: Tensor | None, optimise: bool) -> list[Trial]:
     """The trials on the first set of points that refutes the kernel, or else all trials."""
-    own_lengthscales, precision, trials = subject.lengthscales(), subject.precision, list[Trial]()
+    own_lengthscales, precision, trials = tested.lengthscales(), tested.precision, list[Trial]()
     start = None
-    for points in (given, subject.random_points(_SCANNED_POINTS)):
+    for points in (given, tested.random_points(_SCANNED_POINTS)):
         if points is None:
             continue
-        subject.precision = precision if points is given else torch.finfo(torch.float64).eps
-        subject.set_lengthscales(own_lengthscales)
-        start = _some(points, _SCANNED_POINTS, subject)
-        found = [subject.trial(_some(points, _MOST_POINTS, subject)), *subject.scan(start)]
+        tested.precision = precision if points is given else torch.finfo(torch.float64).eps
+        tested.set_lengthscales(own_lengthscales)
+        start = _random_subset(points, _SCANNED_POINTS, tested)
+        found = [tested.trial(_random_subset(points, _MOST_POINTS, tested)), *tested.scan(start)]
         own = [trial for trial in found if trial is not None]
         if any(trial.refutes for trial in own):
             return own
         trials += own
-    return (moved_trials(subject, start) if optimise and start is not None else []) or trials
+    return (moved_trials(tested, start) if optimise and start is not None else []) or trials
 
 
-def _as_points(points: Any, subject: Subject) -> Tensor:
-    points = as_floats(points, "points", subject.device).detach()
+def _as_points(points: Any, tested: KernelUnderTest) -> Tensor:
+    points = as_floats(points, "points", tested.device).detach()
     points = points.unsqueeze(-1) if points.dim() == 1 else points
     if points.dim() < 2 or points.numel() == 0:
         raise ValueError(f"points must hold at least one row, but has shape {tuple(points.shape)}.")
     require_finite(points, "points", row_dims=1)
-    subject.precision, subject.device = torch.finfo(points.dtype).eps, points.device
+    tested.precision, tested.device = torch.finfo(points.dtype).eps, points.device
     return points.flatten(0, -2).double()
 
 
@@ -133,8 +133,8 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
     if theorems and not rests_on_a_declaration(kernel):
         return DefinitenessReport("guaranteed", proof)
 
-    subject = Subject(kernel)
-    trials = _search(subject, None if points is None else _as_points(points, subject), optimise=not theorems)
+    tested = KernelUnderTest(kernel)
+    trials = _search(tested, None if points is None else _as_points(points, tested), optimise=not theorems)
     refuting = [trial for trial in trials if trial.refutes]
     failures = set(map(_values, refuting))
     failed, passed = (
@@ -144,29 +144,31 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
     if theorems and not refuting:
         return DefinitenessReport("guaranteed", f"{proof}. That rests on what you declared", passed=passed)
     if not refuting:
-        outcome = "the search found no witness" if trials else "there are no points to test, so pass some"
+        outcome = (
+            "the search found no counterexample" if trials else "there are no points to test, so pass some"
+        )
         reason = f"no theorem covers this kernel, and {outcome}"
         return DefinitenessReport("unknown", reason, passed=passed, alternatives=_alternatives(kernel))
 
-    witness = subject.fewer_points(min(refuting, key=lambda trial: trial.eigenvalue))
-    lengthscale = _lengthscale(_values(witness))
+    counterexample = tested.fewer_points(min(refuting, key=lambda trial: trial.eigenvalue))
+    lengthscale = _lengthscale(_values(counterexample))
     fault = (
-        f"has the eigenvalue {witness.eigenvalue:.3g}"
-        if -witness.eigenvalue > witness.rounding
-        else f"differs from its transpose by {witness.asymmetry:.3g}"
+        f"has the eigenvalue {counterexample.eigenvalue:.3g}"
+        if -counterexample.eigenvalue > counterexample.rounding
+        else f"differs from its transpose by {counterexample.asymmetry:.3g}"
     )
     reason = (
         ("" if lengthscale is None else f"at lengthscale {_text(lengthscale)}, ")
-        + f"the Gram matrix of {len(witness.points)} points {fault}, where rounding explains "
-        + f"{witness.rounding:.0e}"
+        + f"the Gram matrix of {len(counterexample.points)} points {fault}, where rounding explains "
+        + f"{counterexample.rounding:.0e}"
         + (". What the space, the profile or the symmetry declares is wrong" if theorems else "")
     )
     return DefinitenessReport(
         "refuted",
         reason,
-        witness.points,
+        counterexample.points,
         lengthscale,
-        witness.eigenvalue,
+        counterexample.eigenvalue,
         passed,
         failed,
         _alternatives(kernel),

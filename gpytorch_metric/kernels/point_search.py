@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..spaces import Space
 from .base import SpaceKernel
-from .witnesses import FACTORS, Subject, Trial
+from .counterexamples import LENGTHSCALE_FACTORS, KernelUnderTest, Trial
 
 _STRETCHED_POINTS, _STRETCHES = 128, (1.0, 3.0, 7.0)
 _DESCENDING_POINTS, _ROUNDS, _STEPS, _RATE = 24, 6, 20, 0.1
@@ -28,19 +28,19 @@ def _stretched(space: Space, manifold: Any, points: Tensor) -> Iterator[Tensor]:
         yield manifold.projx(manifold.expmap(moving.detach(), outwards * stretch))
 
 
-def _indefiniteness(subject: Subject, points: Tensor) -> Tensor:
+def _indefiniteness(tested: KernelUnderTest, points: Tensor) -> Tensor:
     """The lowest ratio of a contrast's variance at a long lengthscale to that at a short one.
 
     The smallest eigenvalue itself would lead two points to merge, which makes it zero and proves nothing.
     """
-    typical, grams = subject.typical_lengthscales(points.detach()), []
+    typical, grams = tested.typical_lengthscales(points.detach()), []
     for factor in (_SHORT, _LONG):
-        subject.set_lengthscales([value * factor for value in typical])
-        grams.append(subject.gram(points))
+        tested.set_lengthscales([value * factor for value in typical])
+        grams.append(tested.gram(points))
     short, long = grams
     identity = torch.eye(short.shape[-1], dtype=short.dtype, device=short.device)
     lower = torch.linalg.cholesky(
-        short + 1e-3 * short.detach().abs().max() * identity if subject.scaled else identity
+        short + 1e-3 * short.detach().abs().max() * identity if tested.scaled else identity
     )
     half = torch.linalg.solve_triangular(
         lower, long + 1e-3 * _SHORT / _LONG * long.detach().abs().max() * identity, upper=False
@@ -48,7 +48,7 @@ def _indefiniteness(subject: Subject, points: Tensor) -> Tensor:
     return torch.linalg.eigvalsh(torch.linalg.solve_triangular(lower, half.mT, upper=False)).min()
 
 
-def _descended(subject: Subject, manifold: Any, points: Tensor) -> Iterator[Tensor]:
+def _descended(tested: KernelUnderTest, manifold: Any, points: Tensor) -> Iterator[Tensor]:
     import geoopt
 
     moving = geoopt.ManifoldParameter(points[:_DESCENDING_POINTS].clone(), manifold=manifold)
@@ -56,24 +56,24 @@ def _descended(subject: Subject, manifold: Any, points: Tensor) -> Iterator[Tens
     for _ in range(_ROUNDS):
         for _ in range(_STEPS):
             with torch.enable_grad():
-                (moving.grad,) = torch.autograd.grad(_indefiniteness(subject, moving), moving)
+                (moving.grad,) = torch.autograd.grad(_indefiniteness(tested, moving), moving)
             optimiser.step()
         yield moving.detach().clone()
 
 
-def moved_trials(subject: Subject, points: Tensor) -> list[Trial]:
+def moved_trials(tested: KernelUnderTest, points: Tensor) -> list[Trial]:
     """Trials on moved points, of which one refutes the kernel; or none."""
     spaces = [
-        part.space for part, columns in subject.parts if isinstance(part, SpaceKernel) and columns is None
+        part.space for part, columns in tested.parts if isinstance(part, SpaceKernel) and columns is None
     ]
     try:
         manifold = spaces[0].to_geoopt().to(points.device)
     except (IndexError, NotImplementedError):
         return []
-    for candidates in (_stretched(spaces[0], manifold, points), _descended(subject, manifold, points)):
+    for candidates in (_stretched(spaces[0], manifold, points), _descended(tested, manifold, points)):
         # A search ends where the points leave the range that the space can represent.
         with suppress(ValueError, NotImplementedError, NotPSDError, torch.linalg.LinAlgError):
             for moved in candidates:
-                if any(trial.refutes for trial in subject.scan(moved, FACTORS[-7::3])):
-                    return subject.scan(moved)
+                if any(trial.refutes for trial in tested.scan(moved, LENGTHSCALE_FACTORS[-7::3])):
+                    return tested.scan(moved)
     return []

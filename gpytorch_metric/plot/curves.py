@@ -12,7 +12,7 @@ from ..diagnostics.rkhs import require_kernel
 from ..diagnostics.study import CONVERGING
 from ..inference.noise import require_variances
 from ..inputs import paired
-from ..kernels.witnesses import FACTORS, Subject
+from ..kernels.counterexamples import LENGTHSCALE_FACTORS, KernelUnderTest
 from .canvas import array, axes, legend
 
 _NAMES = {
@@ -80,14 +80,16 @@ def smallest_eigenvalue(
     :param label: The curve's name in the legend.
     """
     require_kernel(kernel)
-    subject = Subject(kernel)
+    subject = KernelUnderTest(kernel)
     x = subject.random_points(_RANDOM_POINTS) if points is None else as_points(points, kernel)
     if x is None or not subject.scaled:
         raise ValueError("Pass a kernel with a lengthscale, and points= unless its space has random ones.")
     subject.precision, x = torch.finfo(x.dtype).eps, x.double()
     if lengthscales is None:
         typical = float(subject.typical_lengthscales(x)[0].mean())
-        lengthscales = typical * np.geomspace(FACTORS[0], FACTORS[-1], _SCANNED_LENGTHSCALES)
+        lengthscales = typical * np.geomspace(
+            LENGTHSCALE_FACTORS[0], LENGTHSCALE_FACTORS[-1], _SCANNED_LENGTHSCALES
+        )
     lengths = np.sort(array(lengthscales, "lengthscales").ravel())
     if not len(lengths) or not (np.isfinite(lengths) & (lengths > 0)).all():
         raise ValueError(f"lengthscales must be one or more positive numbers, not {lengths.tolist()}.")

@@ -27,7 +27,7 @@ from .pairing import ALL_PAIRS, MATCHING, ImplicitChordal, PairedSpace, Pairing
 from .projective import ProjectiveSpace
 from .symmetric import symmetric_coordinates
 
-# A squared chord from a product is kept if at most five of its bits have cancelled.
+# A squared chord from a matrix product is recomputed if it lost more than five bits to cancellation.
 _LEAST_REMAINDER = 2**-5
 
 

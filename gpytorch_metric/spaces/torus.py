@@ -75,7 +75,7 @@ class Torus(PairedSpace, IsometricManifold):
                 total = torch.addcmul(total, arc, arc)
             return total
 
-        # Only autograd keeps the arcs.
+        # Each coordinate's arcs are freed at once, unless a gradient needs them.
         depth = self.dim if needing_gradients((x, y)) else 1
         return masked_power(pairing.in_tiles(squared, x, y, depth), 0.5)
 

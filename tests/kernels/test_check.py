@@ -51,7 +51,7 @@ class Taxicab(gm.Space):
     ],
     ids=repr,
 )
-def test_a_witness_is_found_without_points_and_can_be_reproduced(space, profile, device):
+def test_a_counterexample_is_found_without_points_and_can_be_reproduced(space, profile, device):
     kernel = risky(space, profile).to(device)
     before, random_state = copy.deepcopy(kernel.state_dict()), torch.get_rng_state()
     report = gm.check_positive_definite(kernel)
@@ -108,7 +108,7 @@ def test_any_kernel_is_tested_on_given_points(dtype, device):
     assert "no points" in gm.check_positive_definite(GreatCircleRBF()).reason
 
 
-def test_rounding_is_not_a_witness(dtype):
+def test_rounding_is_not_a_counterexample(dtype):
     points = torch.nn.functional.normalize(1 + 1e-3 * torch.randn(150, 3, dtype=dtype), dim=-1).repeat(2, 1)
     kernel = GreatCircleExponential().double()
     kernel.lengthscale = 0.01

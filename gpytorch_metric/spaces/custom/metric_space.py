@@ -110,7 +110,7 @@ class MetricSpace(Space, nn.Module):
         x = super().prepare(x)
         with torch.no_grad():
             own = self.distance(x, x)
-            # One pair for each point catches most faults, and spares the tiles a check of their own.
+            # Check the metric on one pair for each point here, so that the tiles need no checks.
             others = self.distance(x, x.roll(1, -2)) if x.dim() > 1 else own
         require_rows(
             ~own.isnan() & (others >= 0),

@@ -60,7 +60,7 @@ class Wasserstein1D(SampleSpace):
         x, y = torch.broadcast_tensors(x, y)
         (x_levels, x_heights), (y_levels, y_heights) = x.split(self.size, -1), y.split(self.size, -1)
         levels, order = torch.cat((x_levels, y_levels), -1).sort(stable=True)
-        # The steps of each side that have ended before each piece. Pieces past the last have no width.
+        # Count each quantile function's jumps before each interval. Intervals past the last jump are empty.
         is_x = (order < self.size).long()
         x_step = is_x.cumsum(-1) - is_x
         y_step = torch.arange(2 * self.size, device=x.device) - x_step
@@ -137,7 +137,7 @@ class SlicedWasserstein(EmbeddedSpace):
         cuts = torch.arange(1, self.quantiles + 1, dtype=levels.dtype, device=levels.device) / self.quantiles
         step = torch.searchsorted(levels.contiguous(), cuts.repeat(len(levels), 1))
         at_cuts = integrals.gather(-1, step) - (levels.gather(-1, step) - cuts) * heights.gather(-1, step)
-        # Sorting changes only what rounding has put out of order.
+        # Quantiles rise in exact arithmetic; the sort undoes swaps from rounding.
         means = (pad(at_cuts, (1, 0)).diff() * self.quantiles).sort().values
         return (lowest + means).flatten().to(locations.dtype)
 

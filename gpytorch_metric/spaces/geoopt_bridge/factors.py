@@ -21,7 +21,7 @@ from ..pairing import MATCHING, Pairing
 from ..spd import SPD, LogEuclideanSPD
 from ..sphere import Sphere
 
-# Distances between prepared points are found alike at every size, and this width suits every factor.
+# Measuring prepared points does not depend on the space's dimension; 4 is valid for every factor.
 ANY_WIDTH = 4
 
 
@@ -158,7 +158,7 @@ class LorentzFactor(Factor):
                 f"geoopt.Lorentz needs a positive k, not {self.k:g}. Train in smaller steps."
             )
         x = x / self.k**0.5
-        # Fixed data cannot stay on a hyperboloid that is being learned: as in `projx`, time follows space.
+        # A learned k moves the hyperboloid away from the data, so recompute the first coordinate.
         return lift(x[..., 1:]) if isinstance(self.k, Tensor) else x
 
     def from_ours(self, x: Tensor) -> Tensor:

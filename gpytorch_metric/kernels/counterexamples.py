@@ -15,8 +15,8 @@ from .base import SpaceKernel
 from .theorems import parts_with_columns
 
 #: Multiples of the median distance. Most invalid kernels fail only at long lengthscales.
-FACTORS = tuple(2.0**power for power in range(-5, 9))
-_SAFETY = 16
+LENGTHSCALE_FACTORS = tuple(2.0**power for power in range(-5, 9))
+_ROUNDING_MARGIN = 16
 
 
 class Trial(NamedTuple):
@@ -34,7 +34,7 @@ class Trial(NamedTuple):
         return max(-self.eigenvalue, self.asymmetry) > self.rounding
 
 
-class Subject:
+class KernelUnderTest:
     """A float64 copy of a kernel, whose lengthscales the search may change."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -104,7 +104,7 @@ class Subject:
         eigenvalues = torch.linalg.eigvalsh((gram + gram.mT) / 2)
         single = torch.finfo(torch.float32).eps if gram.float().double().equal(gram) else 0
         precision = max(single, torch.finfo(torch.float64).eps)
-        rounding = _SAFETY * precision * len(points) * gram.abs().max().item()
+        rounding = _ROUNDING_MARGIN * precision * len(points) * gram.abs().max().item()
         found = Trial(
             points,
             self.lengthscales(),
@@ -126,7 +126,7 @@ class Subject:
         change = self.gram(points * (1 + 2 * precision * noise)) - gram
         return 4 * torch.linalg.matrix_norm(change.nan_to_num(0, 0, 0)).max().item()
 
-    def scan(self, points: Tensor, factors: tuple[float, ...] = FACTORS) -> list[Trial]:
+    def scan(self, points: Tensor, factors: tuple[float, ...] = LENGTHSCALE_FACTORS) -> list[Trial]:
         """Trials at multiples of the typical lengthscales."""
         typical, trials = self.typical_lengthscales(points), list[Trial]()
         for factor in factors if typical else factors[:1]:
@@ -137,19 +137,19 @@ class Subject:
                 trials.append(trial)
         return trials
 
-    def fewer_points(self, witness: Trial) -> Trial:
-        """Drop the points that weigh least in the eigenvector, while a clear witness remains."""
-        self.set_lengthscales(witness.lengthscales)
-        while len(witness.points) > 4:
-            values, vectors = torch.linalg.eigh(self.gram(witness.points))
+    def fewer_points(self, counterexample: Trial) -> Trial:
+        """Drop the points that weigh least in the eigenvector, while a clear counterexample remains."""
+        self.set_lengthscales(counterexample.lengthscales)
+        while len(counterexample.points) > 4:
+            values, vectors = torch.linalg.eigh(self.gram(counterexample.points))
             size = vectors.shape[-1]
             weights = vectors[..., 0].reshape(-1, size)[values[..., 0].argmin()].abs()
             # A multi-output kernel has several rows for each point.
-            order = weights.reshape(len(witness.points), -1).sum(1).argsort(descending=True)
-            smaller = self.trial(witness.points[order[: len(order) * 3 // 4].sort().values])
+            order = weights.reshape(len(counterexample.points), -1).sum(1).argsort(descending=True)
+            smaller = self.trial(counterexample.points[order[: len(order) * 3 // 4].sort().values])
             if smaller is None or -smaller.eigenvalue < max(
-                1e3 * smaller.rounding, -witness.eigenvalue / 100
+                1e3 * smaller.rounding, -counterexample.eigenvalue / 100
             ):
                 break
-            witness = smaller._replace(lengthscales=witness.lengthscales)
-        return witness
+            counterexample = smaller._replace(lengthscales=counterexample.lengthscales)
+        return counterexample
