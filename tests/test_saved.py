@@ -16,6 +16,8 @@ NEVER_SAVED = {
     "Profile": "abstract; a user's subclass is saved",
     "CompactProfile": "abstract",
     "ExactGP": "abstract; a user's subclass is saved",
+    "Trend": "TO SAVE",
+    "KnownNoise": "an argument; the likelihood that it makes is saved",
     "Tracker": "the base of the two trackers",
 }
 

@@ -12,9 +12,11 @@ from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
-from ..inputs import as_floats, as_matching_floats, data
+from ..inputs import as_floats, as_matching_floats, data, paired
 from ..models import ExactGP, fit
+from ..models.dataset import Dataset
 from ..models.metric_gp import check_training_points
+from ..models.transaction import change_data
 
 _QUADRATURE_NODES = 48
 _quadrature = cache(hermegauss)
@@ -35,6 +37,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
     def __init__(
         self, train_X: Any, train_Y: Any, train_Yvar: Any = None, *, covar_module: Kernel, **options: Any
     ) -> None:
+        train_X, train_Y, train_Yvar = paired(train_X, train_Y, train_Yvar)
         named = {"train_X": train_X, "train_Y": train_Y} | (
             {} if train_Yvar is None else {"train_Yvar": train_Yvar}
         )
@@ -51,7 +54,10 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         """``condition_on_observations`` in place: outcomes and their noise are in the user's units.
 
         Like that method, it leaves the model in evaluation mode."""
-        (points,) = self._test_inputs((x,))[1]
+        return change_data(self, lambda: self._observe(*paired(x, y, noise), options))
+
+    def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
+        (points,) = self._read_queries((x,))[1]
         outcomes, known = self._as_outcomes(y, points, "y"), {}
         model = independent_copy(self).eval()
         with torch.no_grad():
@@ -77,11 +83,11 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         fit(self)
         return mll.eval()
 
-    def _own_inputs(self, inputs: Any) -> Any:
+    def model_inputs(self, inputs: Any) -> Any:
         # In training mode `forward` transforms them.
-        return inputs if self.training else [self.transform_inputs(x) for x in self._test_inputs(inputs)[0]]
+        return inputs if self.training else [self.transform_inputs(x) for x in self.read_points(*inputs)]
 
-    def _user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
+    def user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
         if not hasattr(self, "outcome_transform"):
             return mean, variance
         if variance is None:
@@ -107,13 +113,15 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             return data.as_targets(values, points, name).to(points.dtype).unsqueeze(-1)
         return data.as_targets(values, points, name, tasks=self.num_outputs).to(points.dtype)
 
-    def forget(self, indices: Any) -> Any:
-        """See ``gm.ExactGP.forget``."""
-        originals = self._original_train_inputs if self._has_transformed_inputs else None
-        rows = self._dataset().positions(indices)  # type: ignore[union-attr]
-        super().forget(rows)
-        if originals is not None:
-            self._original_train_inputs = originals[
-                ..., sorted(set(range(originals.shape[-2])) - set(rows)), :
-            ]
-        return self
+    def _drop(self, dataset: Dataset, rows: list[int]) -> None:
+        super()._drop(dataset, rows)
+        if self._has_transformed_inputs:
+            kept = sorted(set(range(dataset.size)) - set(rows))
+            self._original_train_inputs = self._original_train_inputs[..., kept, :]
+
+    def _saved_state(self) -> dict[str, Any]:
+        # Only in training mode are the inputs untransformed.
+        return ExactGP._saved_state(independent_copy(self).train())
+
+    def _fingerprint_inputs(self) -> Any:
+        return independent_copy(self).eval().train_inputs if self._has_data() else None

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass, field
+from functools import reduce
 from statistics import NormalDist
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, require_memory, spans
+from ..inference.dense import DensePosterior
+from ..inference.protocols import StoredPosterior
 from ..inputs import require_whole
 from ..linalg.semidefinite import square_root, without_rounding
 from .covering import DEFAULT_CENTRES, covering_in
@@ -195,6 +198,20 @@ def credible_band(
     return Band(level, mean, half_width, multiplier, _scope(_PRIOR_DRAWS, "at once on", process.size))
 
 
+def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
+    """``sum w^2 sigma^2`` over the weights ``w`` that the mean at each site gives the observations."""
+    noise = posterior.observations.noise
+    step = chunk_entries(noise.device) // len(noise)
+    if isinstance(posterior, DensePosterior):
+        # One solve for each site, where any other posterior takes one for each observation.
+        factor, chunks = posterior.solution.factor, posterior.covariance.prepare(sites).split(max(step, 1))
+        crosses = (posterior.cross_covariances(points)[0] for points in chunks)
+        return torch.cat([noise @ factor.solve_transposed(factor.solve(own)).square() for own in crosses])
+    rows = torch.arange(len(noise), device=noise.device).unsqueeze(-1)
+    errors = ((rows == rows[part].T) * noise[part].sqrt() for part in spans(0, len(noise), step))
+    return reduce(torch.add, (posterior.regression(own)(sites).square().sum(-1) for own in errors))
+
+
 @torch.no_grad()
 def pointwise_bound(
     model: Any, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
@@ -215,11 +232,9 @@ def pointwise_bound(
     posterior, process = exact_posterior(model), Process(model, points)
     from_noise = torch.zeros_like(process.variance)
     if posterior is not None:
-        prepared = model._at_test_points(model._test_inputs((process.points,))[1], {})[1]
-        factor, noise = posterior.solution.factor, posterior.solution.observations.noise
-        for rows in spans(0, process.size, chunk_entries(noise.device) // posterior.size):
-            (cross,) = posterior.cross_covariances(prepared[rows])
-            from_noise[rows] = noise @ factor.solve_transposed(factor.solve(cross)).square()
+        from_noise = _variance_from_noise(
+            posterior, model.query_at(process.points, conditioned=False).prior.sites
+        )
     unexplained = without_rounding(process.variance - from_noise, process.scale, process.moments.rounding)
     mean, bias, stddev = (
         x.to(process.points.dtype) for x in (process.mean, norm * unexplained.sqrt(), from_noise.sqrt())

@@ -9,10 +9,9 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor, nn
 
-from ..compute.sizes import require_memory
 from ..inference.binding import NotPointwiseError
 from ..inference.distribution import ExactNormal
-from ..inference.moments import Moments, OperatorMoments, PosteriorMoments, PriorMoments
+from ..inference.moments import Moments, OperatorMoments, PriorMoments
 from ..inputs import as_floats, data, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
@@ -123,14 +122,6 @@ class Process:
         self.mean = mean.to(self.variance.dtype)
         #: The size of the numbers whose rounding the covariances carry.
         self.scale = self.moments.prior_variance().max()
-
-    def require_room_for_blocks(self) -> None:
-        """A posterior's blocks keep one number for each pair of an observation and a point."""
-        if isinstance(self.moments, PosteriorMoments):
-            posterior = self.moments.posterior
-            count, copies = posterior.size, 1 if posterior.branch is None else 2
-            purpose = f"Comparing {self.size:,} points under {count:,} observations"
-            require_memory(copies * count * self.size, self.variance, purpose, "Pass fewer points.")
 
 
 def _prior_moments(kernel: Kernel, points: Tensor) -> Moments:

@@ -7,9 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..compute.sizes import chunk_entries, spans
 from ..inference.moments import Moments
-from ..inference.posterior import Posterior
+from ..inference.protocols import StoredPosterior
 from ..linalg.cholesky import CholeskyFactor, FactorizationError, require_factor_memory
 from ..models import ExactGP
 from ..models.priors import UnsupportedPriorError
@@ -45,20 +44,20 @@ def noisy_factor(moments: Moments, noise: Tensor) -> CholeskyFactor:
     return CholeskyFactor(torch.Size()).extended(moments.with_noise(noise))
 
 
-def exact_posterior(model: Any) -> Posterior | None:
+def exact_posterior(model: Any) -> StoredPosterior | None:
     """The posterior behind one of this library's exact models, or ``None`` if it holds no data."""
     if not isinstance(model, ExactGP):
         raise TypeError(
             f"This needs the observations' weights, which a {type(model).__name__} does not give. Pass a "
             "MetricGP, or another subclass of gpytorch_metric.ExactGP."
         )
-    if not model._has_data():
-        return None
     try:
-        posterior = model._posterior(model._training_prior({}), forked=False)
+        posterior = model.current_posterior()
     except UnsupportedPriorError:
         raise TypeError("This needs a pointwise kernel, without inducing points or a grid.") from None
-    if posterior.batch_shape:
+    if posterior is not None and (
+        posterior.covariance.batch_shape or posterior.observations.residual.dim() > 1
+    ):
         raise ValueError("This is for one model. Pass one without batches.")
     return posterior
 
@@ -69,12 +68,11 @@ def posterior_mean_norm(model: Any) -> float:
     posterior = exact_posterior(model)
     if posterior is None:
         return 0.0
-    points, weights = posterior.points, posterior.solution.weights.squeeze(-1)
+    sites, _, residual = posterior.observations
     # `a' (y - m) - a' noise a` would be cheaper, but cancels where the noise outweighs the signal.
-    square = sum(
-        weights[rows] @ posterior.covariance.matrix(points[rows], points) @ weights
-        for rows in spans(0, len(points), chunk_entries(points.device) // len(points))
-    )
+    square = posterior.regression(torch.stack((posterior.moments(sites).mean(), residual), -1)).information()[
+        0, 1
+    ]
     return math.sqrt(max(float(square), 0))
 
 

@@ -69,7 +69,7 @@ class DudleyMetric(Metric):
     """``sqrt(k(s, s) + k(t, t) - 2 k(s, t))``. The keys are its squares."""
 
     def __init__(self, process: Process) -> None:
-        process.require_room_for_blocks()
+        process.moments.require_room_for_blocks()
         self.process, self.points, self.blocks = process, process.points, process.moments.blocks()
         self.resolution = _ROUNDINGS * process.moments.rounding * process.scale.item()
 

@@ -11,7 +11,7 @@ from ..inference.noise import require_variances, training_noise
 from ..inputs import require_rows, require_whole
 from ..models import MetricGP
 from ..spaces import Circle, Euclidean, Space, Torus, as_space
-from .process import as_points, point_set, predict, space_of, values_on
+from .process import as_points, observed_points, point_set, predict, space_of, values_on
 
 # A step in the manifold's own scale. Central differences make its error about its square.
 _STEP = 1e-4
@@ -116,7 +116,7 @@ def with_uncertain_points(
 
     :param iterations: How often the gradient is taken, each time from the latest posterior.
     """
-    if getattr(type(model), "forward", None) is not MetricGP.forward or not model._has_data():
+    if getattr(type(model), "forward", None) is not MetricGP.forward or observed_points(model) is None:
         raise TypeError(
             "Pass a MetricGP with data. For another model, add input_noise to its noise yourself."
         )

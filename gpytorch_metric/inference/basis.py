@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..compute.recompute import in_pieces
-from ..compute.sizes import chunk_entries, require_memory
+from ..compute.sizes import chunk_entries, require_memory, spans
+from ..linalg.filtering import RootGaussian, information_update
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance
-from .moments import Blocks, Moments, PriorMoments
+from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
+from .protocols import Observations
 
 # Directions with a smaller share of the largest eigenvalue are mostly rounding, and go to `rest`.
 _SMALLEST_EIGENVALUE = 1e-12
@@ -54,15 +58,49 @@ class WhitenedBasis:
         return chunk_entries(points.device) // max(len(self.points) * points.shape[:-2].numel(), 1)
 
 
-class BasisMoments(Moments):
-    """The process at prepared points when the weights have covariance ``root @ root.mT``."""
+class BasisPosterior(NamedTuple):
+    """A ``JointPosterior`` that keeps a Gaussian over the basis's weights, and no observations.
 
-    def __init__(self, basis: WhitenedBasis, root: Tensor, points: Tensor) -> None:
-        self.basis, self.root, self.points, self.like = basis, root, points, points
+    What the basis cannot represent counts as independent noise in each observation.
+    """
+
+    basis: WhitenedBasis
+    weights: RootGaussian
+    log_density: Tensor
+
+    @property
+    def covariance(self) -> Covariance:
+        return self.basis.covariance
+
+    def moments(self, sites: Tensor) -> BasisMoments:
+        return BasisMoments(
+            self.basis, *self.weights, self.covariance.prepare(sites.to(self.basis.points.dtype, copy=True))
+        )
+
+    def extend(self, observations: Observations) -> BasisPosterior:
+        basis, weights, total = self
+        points = self.covariance.prepare(observations.sites.to(basis.points.dtype))
+        for rows in spans(0, len(points), basis.chunk_rows(points)):
+            features = basis.features(points[rows])
+            variances = observations.noise[rows] + basis.rest(points[rows], features)
+            errors = observations.residual[rows] - features @ weights.mean
+            weights, log_density = information_update(weights, features, errors, variances)
+            total = total + log_density
+        return BasisPosterior(basis, weights, total)
+
+    def log_likelihood(self) -> Tensor:
+        return self.log_density
+
+
+class BasisMoments(ConditionalMoments):
+    """The process at prepared points when the weights are ``N(weights, root @ root.mT)``."""
+
+    def __init__(self, basis: WhitenedBasis, weights: Tensor, root: Tensor, points: Tensor) -> None:
+        self.basis, self.weights, self.root, self.points, self.like = basis, weights, root, points, points
         self.prior, self.shape = PriorMoments(basis.covariance, points), points.shape[:-1]
 
-    def mean(self, weights: Tensor) -> Tensor:
-        basis, points, combined = self.basis, self.points, self.basis.projection @ weights
+    def mean(self) -> Tensor:
+        basis, points, combined = self.basis, self.points, self.basis.projection @ self.weights
 
         def piece(rows: slice) -> Tensor:
             return basis.covariance.matrix(points[..., rows, :], basis.points) @ combined
@@ -97,4 +135,4 @@ class BasisMoments(Moments):
         return self.blocks()(slice(None), slice(None)).diagonal_scatter(self.variance(), 0, -2, -1)
 
     def at(self, rows: slice) -> Moments:
-        return BasisMoments(self.basis, self.root, self.points[..., rows, :])
+        return BasisMoments(self.basis, self.weights, self.root, self.points[..., rows, :])

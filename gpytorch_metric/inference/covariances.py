@@ -256,6 +256,12 @@ class NoisyGram:
         if covariance.opaque and not covariance.stored and self.size and torch.is_grad_enabled():
             self.sources = (*self.sources, *hidden_sources(covariance.sample(points), self.sources))
 
+    def among(self, rows: Tensor | None) -> "NoisyGram":
+        """The matrix of some rows, or of all for ``None``."""
+        if rows is None:
+            return self
+        return NoisyGram(self.covariance, self.points[..., rows, :], self.noise[..., rows])
+
     def block(self, rows: slice, columns: slice) -> Tensor:
         return self.covariance.between(self.points[..., rows, :], self.points[..., columns, :])
 

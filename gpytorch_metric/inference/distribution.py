@@ -12,10 +12,9 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLi
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.norms import masked_power
 from ..inputs import as_floats, require_finite
-from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import square_root
-from .covariances import NoisyGram
 from .gpytorch_internals import OperatorOnDemand, initialize_lazily
 from .moments import Moments, OperatorMoments
 
@@ -67,18 +66,12 @@ class ExactCovariance(OperatorOnDemand):
         )
 
     def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
-        matrix = self._matrix()
-        points, noise = matrix.points[..., observed, :], matrix.noise[..., observed]
-        density = log_density(NoisyGram(matrix.covariance, points, noise), residual.to(points.dtype))
-        return density.to(residual.dtype)
+        return self.log_density(residual.to(self.moments.like.dtype), observed).to(residual.dtype)
 
-    def _matrix(self) -> NoisyGram:
+    def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
+        """The log-density of a zero-mean normal with this covariance, at all rows or the ``observed``."""
         noise = self.moments.like.new_zeros(self.shape[-1]) if self.noise is None else self.noise
-        return self.moments.with_noise(noise)
-
-    def log_density(self, residual: Tensor) -> Tensor:
-        """The log-density of a zero-mean normal with this covariance."""
-        return log_density(self._matrix(), residual)
+        return self.moments.log_density(noise, residual, observed)
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         if self.shape[-1] == 0:
@@ -97,6 +90,14 @@ class Prediction(MultivariateNormal):
 
     #: The inputs that a model was called on, for likelihoods whose noise depends on them.
     inputs: tuple[Tensor, ...] | None = None
+    #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
+    at_training_inputs = False
+
+    @property
+    def stddev(self) -> Tensor:
+        """The root of the variance. Where that is zero, so is the gradient."""
+        variance = self.variance
+        return masked_power(variance, 0.5) if variance.requires_grad else variance.sqrt()
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
         """Two standard deviations either side. GPyTorch's doubles them in place, which breaks gradients."""
@@ -106,9 +107,6 @@ class Prediction(MultivariateNormal):
 
 class ExactNormal(Prediction):
     """A prediction with a joint covariance. Likelihoods keep its class, and so its ``log_prob``."""
-
-    #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
-    at_training_inputs = False
 
     def __init__(
         self, mean: Tensor, covariance_matrix: Tensor | LinearOperator, validate_args: bool = False

@@ -34,6 +34,11 @@ def copy_wrapped_hook(hook: _WrappedHook, copy: Callable[[Any], Any]) -> _Wrappe
     return twin
 
 
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dictionaries in which a module keeps its children, its parameters and its buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
 def adds_loss_terms(module: torch.nn.Module) -> bool:
     """Whether evaluating this module leaves a term for the marginal likelihood."""
     return isinstance(module, Module) and bool(module._added_loss_terms)

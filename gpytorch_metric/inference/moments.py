@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
+from typing import Protocol
 
 import torch
 from linear_operator.operators import LinearOperator
@@ -13,9 +14,9 @@ from torch import Tensor
 from ..compute.batches import broadcast, column_squares, inner
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries, require_memory
+from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance, NoisyGram, StoredCovariance
-from .posterior import Posterior
 
 # Up to this many points, reading the factor from memory is the whole cost, and it is read once.
 _FEW_POINTS = 16
@@ -61,6 +62,21 @@ class Moments(ABC):
         """The covariance plus a diagonal, ready to be factored."""
         stored = StoredCovariance(self.covariance())
         return NoisyGram(stored, stored.all_points(), noise)
+
+    def log_density(self, noise: Tensor, residual: Tensor, observed: Tensor | None = None) -> Tensor:
+        """The log-density of the process plus ``noise``, at all points or at the ``observed`` ones."""
+        return log_density(self.with_noise(noise).among(observed), residual)
+
+    def require_room_for_blocks(self) -> None:  # noqa: B027
+        """Refuse now if ``blocks`` would not fit in memory."""
+
+
+class ConditionalMoments(Moments):
+    """The moments of a posterior."""
+
+    @abstractmethod
+    def mean(self) -> Tensor:
+        """The posterior mean, less the prior's."""
 
 
 class PriorMoments(Moments):
@@ -108,25 +124,40 @@ class OperatorMoments(Moments):
         return OperatorMoments(self.operator[..., rows, rows], self.like.dtype)
 
 
+class Factored(Protocol):
+    """What ``PosteriorMoments`` needs of a dense posterior."""
+
+    batch_shape: torch.Size
+    size: int
+    sources: list[Tensor]
+
+    @property
+    def branch(self) -> object: ...
+
+    def explain(self, crosses: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]: ...
+
+    def mean(self, crosses: Sequence[Tensor]) -> Tensor: ...
+
+
 def _explained(roots: Sequence[Tensor]) -> Tensor:
     return reduce(torch.add, map(column_squares, roots))
 
 
-def _mean_and_explained(posterior: Posterior, crosses: Sequence[Tensor]) -> Tensor:
+def _mean_and_explained(posterior: Factored, crosses: Sequence[Tensor]) -> Tensor:
     mean, roots = posterior.explain(crosses)
     return torch.stack((mean, _explained(roots).expand_as(mean)))
 
 
-class PosteriorMoments(Moments):
+class PosteriorMoments(ConditionalMoments):
     """A posterior at points that are known through their prior moments and cross-covariances.
 
     :param source: One row for each point.
-    :param crosses: Gives ``Posterior.cross_covariances`` for some rows of ``source``.
+    :param crosses: Gives ``DensePosterior.cross_covariances`` for some rows of ``source``.
     """
 
     def __init__(
         self,
-        posterior: Posterior,
+        posterior: Factored,
         prior: Moments,
         source: Tensor,
         crosses: Callable[[Tensor], Sequence[Tensor]],
@@ -142,7 +173,7 @@ class PosteriorMoments(Moments):
     def rounding(self) -> float:
         return self.prior.rounding
 
-    def _in_chunks(self, function: Callable[[Posterior, Sequence[Tensor]], Tensor], dim: int = -1) -> Tensor:
+    def _in_chunks(self, function: Callable[[Factored, Sequence[Tensor]], Tensor], dim: int = -1) -> Tensor:
         # The graph keeps `piece`, and `self` keeps the graph, so `piece` must not keep `self`.
         posterior, source, crosses = self.posterior, self.source, self.crosses
 
@@ -170,10 +201,11 @@ class PosteriorMoments(Moments):
         return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0].mT, -2).mT]
 
     def mean(self) -> Tensor:
-        """The posterior mean, less the prior's."""
         if self.shape.numel() <= _FEW_POINTS or self.posterior.branch is not None:
             return self._whole[0] if self.at_once else self._chunked[0]
-        return self.posterior.mean(self._crosses) if self.at_once else self._in_chunks(Posterior.mean)
+        return (
+            self.posterior.mean(self._crosses) if self.at_once else self._in_chunks(type(self.posterior).mean)
+        )
 
     def prior_variance(self) -> Tensor:
         return self.prior.variance()
@@ -211,3 +243,9 @@ class PosteriorMoments(Moments):
             return matrix
 
         return block
+
+    def require_room_for_blocks(self) -> None:
+        # They keep one number for each pair of an observation and a point.
+        count, copies = self.posterior.size, 1 if self.posterior.branch is None else 2
+        purpose = f"Comparing {self.shape[-1]:,} points under {count:,} observations"
+        require_memory(copies * count * self.shape[-1], self.like, purpose, "Pass fewer points.")

@@ -15,24 +15,13 @@ from ..inputs import require_finite
 from ..linalg.cholesky import CholeskyFactor
 from ..linalg.removal import Removal
 from .covariances import SAMPLE_COLUMNS, Covariance, NoisyGram
+from .protocols import Observations
 
 # Vectorised code rounds a point's result differently by its position in the batch.
 _ROUNDINGS = 32
 # Removing one row takes about as long as factoring this many again.
 _ROWS_PER_REMOVAL = 128
 _REMOVALS_KEPT = 16
-
-
-class Observations(NamedTuple):
-    """All that a posterior depends on besides the covariance function, in tensors of its own."""
-
-    points: Tensor
-    noise: Tensor
-    #: Targets minus the prior mean.
-    residual: Tensor
-
-    def rows(self, rows: slice | Tensor) -> Observations:
-        return Observations(self.points[..., rows, :], self.noise[..., rows], self.residual[..., rows])
 
 
 class Slack(NamedTuple):
@@ -102,6 +91,10 @@ class Solution:
         """``(L L')^-1 residual``."""
         return self.factor.solve_transposed(self.whitened)
 
+    def descends_from(self, earlier: Solution) -> bool:
+        """Whether the factor came from that one's by adding and removing rows."""
+        return self.lineage.origin is earlier.lineage.origin
+
     def begins(self, covariance: Covariance, observations: Observations, slack: Slack) -> bool:
         """Whether the factor is that of the first rows of ``observations`` under ``covariance``."""
         old, count = self.observations, self.factor.size
@@ -109,12 +102,12 @@ class Solution:
         parameters = () if covariance.stored else covariance.parameters
         return (
             count <= points.shape[-2]
-            and (old.points.dtype, old.points.device) == (points.dtype, points.device)
-            and (old.points.shape[:-2], old.noise.shape[:-1]) == (points.shape[:-2], noise.shape[:-1])
+            and (old.sites.dtype, old.sites.device) == (points.dtype, points.device)
+            and (old.sites.shape[:-2], old.noise.shape[:-1]) == (points.shape[:-2], noise.shape[:-1])
             and (torch.is_inference_mode_enabled() or not self.whitened.is_inference())
             and self.definition == (covariance.definition, covariance.batch_shape, len(parameters))
             and all(map(torch.equal, self.parameters, parameters))
-            and agree(old.points, leading(points, -2, count), slack.points, (-2,))
+            and agree(old.sites, leading(points, -2, count), slack.points, (-2,))
             and agree(old.noise, leading(noise, -1, count), slack.noise)
             and (self.sample is None or _same_sample(covariance, *self.sample))
         )
@@ -168,9 +161,9 @@ def solve(
     elif grown:
         added = points.narrow(-2, known, points.shape[-2] - known)
         prepared = torch.cat((previous.prepared_points, covariance.prepare(added)), -2)
-        points = torch.cat((previous.observations.points, added), -2) if slack.points else points
+        points = torch.cat((previous.observations.sites, added), -2) if slack.points else points
     else:
-        prepared, points = previous.prepared_points, previous.observations.points
+        prepared, points = previous.prepared_points, previous.observations.sites
 
     whitened = None
     if previous is not None and agree(previous.observations.residual, leading(residual, -1, known)):

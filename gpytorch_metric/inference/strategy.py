@@ -16,11 +16,13 @@ from torch import Tensor
 from ..compute.batches import broadcast, unexpand
 from ..inputs.missing import observed_rows
 from .binding import bind
+from .dense import DensePosterior
 from .distribution import ExactCovariance
+from .forks import Fork, next_fork
 from .moments import OperatorMoments, PosteriorMoments
 from .noise import check_new_noise, training_noise
-from .posterior import Cache, Fork, Posterior, next_fork
-from .solution import Observations, Slack
+from .protocols import Cache, Observations
+from .solution import Slack
 
 _DTYPE = torch.float64
 
@@ -41,20 +43,21 @@ class ExactStrategy:
         self.train_labels, self.likelihood = train_labels, likelihood
         self.train_shape = train_prior_dist.event_shape
         self.num_train = self.train_shape.numel()
-        self.cache, self.fork = cache, fork
+        self.cache, self.fork, self.observed = cache, fork, observed_rows(train_labels)
         with torch.no_grad():
             self.detached = self._posterior()
-        self.detached.check()
 
-    def _posterior(self) -> Posterior:
+    def _posterior(self) -> DensePosterior:
         gram = self.train_prior_dist.lazy_covariance_matrix
         points = unexpand(gram.x1, 2).to(_DTYPE, copy=True)
         noise = training_noise(self.likelihood, self.train_inputs)
         residual = self.train_labels.to(_DTYPE) - unexpand(self.train_prior_dist.mean, 1)
         observations = Observations(points, noise.to(_DTYPE, copy=True), residual)
         slack = Slack(noise=Slack.of(noise.dtype))
-        observed = observed_rows(self.train_labels)
-        posterior = Posterior(bind(gram.kernel, points), observations, self.cache, slack, self.fork, observed)
+        fork = self.fork
+        if self.observed is not None:
+            observations, fork = observations.rows(self.observed), fork and fork.among(self.observed)
+        posterior = DensePosterior(bind(gram.kernel, points), observations, self.cache, slack, fork)
         self.cache = posterior.cache
         return posterior
 
@@ -66,11 +69,12 @@ class ExactStrategy:
     ) -> tuple[Tensor, LinearOperator]:
         """The posterior mean and covariance, from the prior's blocks."""
         posterior = self.detached if gpytorch.settings.detach_test_caches.on() else self._posterior()
+        observed = slice(None) if self.observed is None else self.observed
         moments = PosteriorMoments(
             posterior,
             OperatorMoments(to_linear_operator(test_test_covar), _DTYPE),
             to_dense(test_train_covar).to(_DTYPE).view(test_train_covar.shape),
-            lambda rows: posterior.split_rows(rows.mT),
+            lambda rows: posterior.split_rows(rows[..., observed].mT),
         )
         mean = (test_mean + moments.mean()).to(test_mean.dtype)
         return mean, ExactCovariance(moments, broadcast(mean.shape, moments.shape), test_mean.dtype)

@@ -19,6 +19,7 @@ _MATRICES = "If each point is a matrix, convert them with the space's from_matri
 
 # Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
 _COLUMN_ROUNDING, _EXTENT_ROUNDING = 1e-6, 1e-2
+_SINGLE_ROUNDING = 1e-3
 
 
 def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
@@ -87,6 +88,29 @@ def _like(x: Tensor, old: Tensor) -> Tensor:
     return rounded
 
 
+def like_targets(y: Tensor, known: Tensor) -> Tensor:
+    """Targets in the float type of the ``known`` ones, unless that would round away their signal."""
+    if y.element_size() <= known.element_size() or not y.numel():
+        return y.to(known.dtype)
+    rounded = y.to(known.dtype)
+    exact = y.detach().flatten()
+    error = (rounded.detach().flatten() - exact).nan_to_num().abs().max().item()
+    # The range of one new target may be that of its own rounding, as in a stream of equal readings.
+    if error > (_SINGLE_ROUNDING if _spread(exact) == 0 else _spread(exact) * _EXTENT_ROUNDING):
+        spread = _spread(torch.cat((exact, known.detach().flatten().to(exact))))
+        if error > spread * _EXTENT_ROUNDING:
+            raise ValueError(
+                f"The targets vary by {spread:g}, and {known.dtype} would round them by {error:g}. Keep the "
+                "model in float64 with model.double(), or subtract an offset from the targets."
+            )
+    return rounded
+
+
+def _spread(values: Tensor) -> float:
+    present = values[~values.isnan()]
+    return (present.max() - present.min()).item() if len(present) else 0.0
+
+
 def _ranges(*points: Tensor) -> Tensor:
     low, high = torch.cat([side.flatten(0, -2) for side in points]).aminmax(dim=0)
     return high - low
@@ -100,7 +124,7 @@ def _require_sharp(x: Tensor, rounded: Tensor, old: Tensor) -> None:
     # The old points only widen the ranges, so ordinary input needs no pass over them.
     if not ((errors > 0.5) | distinct & (errors > extent * _EXTENT_ROUNDING)).any():
         return
-    ranges = _ranges(old, x)
+    ranges = _ranges(old.to(x.device), x)
     blurred = errors > (ranges * _COLUMN_ROUNDING).clamp_min(0.5)
     blurred |= distinct & (errors > ranges.max() * _EXTENT_ROUNDING)
     require_rows(

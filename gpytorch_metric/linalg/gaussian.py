@@ -17,41 +17,58 @@ from .symmetric import SymmetricMatrix, WholeMatrix, backpropagate
 _KEPT_TILES = 2
 
 
-def _from_parts(whitened: Tensor, log_determinant: Tensor) -> Tensor:
+def whitened_log_density(whitened: Tensor, log_determinant: Tensor) -> Tensor:
+    """The log-density from ``L^-1 residual``, ``(..., n, 1)``, and the matrix's log-determinant."""
     constant = whitened.shape[-2] * math.log(2 * math.pi)
     return -(whitened.square().sum((-2, -1)) + log_determinant + constant) / 2
 
 
-def _through_autograd(matrix: SymmetricMatrix, residual: Tensor) -> Tensor:
+def _less_trend(whitened: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """What least squares on whitened ``features`` leaves of ``whitened``, and its coefficients."""
+    coefficients = torch.linalg.solve(features.mT @ features, features.mT @ whitened)
+    return whitened - features @ coefficients, coefficients
+
+
+def _through_autograd(matrix: SymmetricMatrix, residual: Tensor, features: Tensor | None) -> Tensor:
     """The same value with a whole graph behind it, which second derivatives need."""
     lower = torch.linalg.cholesky(matrix.corner(slice(0, matrix.size)))
     whitened = torch.linalg.solve_triangular(lower, residual.unsqueeze(-1), upper=False)
-    return _from_parts(whitened, 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1))
+    if features is not None:
+        whitened = _less_trend(whitened, torch.linalg.solve_triangular(lower, features, upper=False))[0]
+    return whitened_log_density(whitened, 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 class LogDensity(torch.autograd.Function):
     """Its gradient in the matrix ``B`` is ``(a a' - B^-1) / 2``, with ``a = B^-1 residual``."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: SymmetricMatrix, residual: Tensor, *sources: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, matrix: SymmetricMatrix, residual: Tensor, features: Tensor | None, *sources: Tensor
+    ) -> Tensor:
         factor = CholeskyFactor(matrix.batch_shape).extended(matrix)
-        whitened = factor.solve(residual.unsqueeze(-1))
+        whitened, coefficients = factor.solve(residual.unsqueeze(-1)), None
+        if features is not None:
+            # At the best coefficients, their own change has no effect on the gradient.
+            whitened, coefficients = _less_trend(whitened, factor.solve(features))
         # Saved tensors are released by the backward pass; attributes would live as long as the loss.
-        ctx.save_for_backward(residual, whitened, *factor.tensors())
+        ctx.save_for_backward(residual, features, coefficients, whitened, *factor.tensors())
         ctx.matrix, ctx.sources = matrix, sources
-        return _from_parts(whitened, factor.log_determinant())
+        return whitened_log_density(whitened, factor.log_determinant())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        residual, whitened, *panel_tensors = ctx.saved_tensors
+        residual, features, coefficients, whitened, *panel_tensors = ctx.saved_tensors
         matrix = ctx.matrix
         if torch.is_grad_enabled():
-            alias = (
-                residual.view_as(residual) if residual.requires_grad else residual.detach().requires_grad_()
-            )
-            value = _through_autograd(matrix, alias)
-            inputs = (alias, *ctx.sources)
-            return None, *torch.autograd.grad(value, inputs, gradient, create_graph=True, allow_unused=True)
+            aliases = [_alias(residual)] if features is None else [_alias(residual), _alias(features)]
+            value = _through_autograd(matrix, aliases[0], None if features is None else aliases[1])
+            inputs = (*aliases, *ctx.sources)
+            found = torch.autograd.grad(value, inputs, gradient, create_graph=True, allow_unused=True)
+            return None, found[0], None if features is None else found[1], *found[len(aliases) :]
 
         factor = CholeskyFactor.from_tensors(matrix.batch_shape, panel_tensors)
         solved = factor.solve_transposed(whitened)
@@ -65,15 +82,19 @@ class LogDensity(torch.autograd.Function):
                 yield columns, outer.addcmul_(inverse, total, value=-1)
 
         in_sources = backpropagate(matrix, weights(), ctx.sources) if ctx.sources else ()
-        return None, -scaled.squeeze(-1).sum_to_size(residual.shape), *in_sources
+        in_features = None if features is None else (scaled @ coefficients.mT).sum_to_size(features.shape)
+        return None, -scaled.squeeze(-1).sum_to_size(residual.shape), in_features, *in_sources
 
 
-def log_density(matrix: SymmetricMatrix, residual: Tensor) -> Tensor:
-    """The log-density of ``N(0, matrix)`` at ``residual``, of shape ``(..., n)``."""
+def log_density(matrix: SymmetricMatrix, residual: Tensor, features: Tensor | None = None) -> Tensor:
+    """The log-density of ``N(0, matrix)`` at ``residual``, of shape ``(..., n)``.
+
+    :param features: Columns ``(..., n, p)`` of like size. The mean is then their likeliest combination.
+    """
     if matrix.size == 0:
         return residual.sum(-1) + residual.new_zeros(matrix.batch_shape)
     if matrix.batch_shape.numel() * matrix.size**2 <= _KEPT_TILES * tile_entries(matrix.like.device):
         matrix = WholeMatrix(matrix.corner(slice(0, matrix.size)))
     sources = needing_gradients(matrix.sources)
     require_factor_memory(matrix.size, matrix.batch_shape, matrix.like, triangles=2 if sources else 1)
-    return LogDensity.apply(matrix, residual.view_as(residual), *sources)
+    return LogDensity.apply(matrix, residual.view_as(residual), features, *sources)

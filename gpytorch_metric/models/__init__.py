@@ -3,7 +3,9 @@
 from .exact import ExactGP
 from .fitting import ConvergenceWarning, fit
 from .leave_one_out import LeaveOneOut
+from .likelihoods import KnownNoise
 from .local import LocalDesigns, LocalGP, MarginalNormal
+from .means import Trend
 from .metric_gp import MetricGP
 from .optimization import FitResult
 from .paths import SamplePaths
@@ -14,6 +16,7 @@ __all__ = [
     "ConvergenceWarning",
     "ExactGP",
     "FitResult",
+    "KnownNoise",
     "LeaveOneOut",
     "LocalDesigns",
     "LocalGP",
@@ -21,6 +24,7 @@ __all__ = [
     "MetricGP",
     "RecursiveGP",
     "SamplePaths",
+    "Trend",
     "Watch",
     "fit",
 ]

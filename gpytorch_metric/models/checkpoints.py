@@ -1,5 +1,6 @@
 """A model's hyperparameters and data as plain tensors, lists and numbers. docs/saving.md has the format."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,15 +10,19 @@ from torch import Tensor, nn
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inputs.data import Inputs
-from .conditioned import ConditionedGP, task_count
 from .dataset import Dataset
+from .likelihoods import task_count
+from .means import Trend
 
 FORMAT_VERSION = 1
-_WITNESS_POINTS = 16
+# The kernel is compared between the first points and their partners, and the rest at rows spread over all.
+_FIRST_POINTS, _PARTNERS, _SPREAD_ROWS = 16, 100_000, 8192
 # Far above what another device or release rounds differently, and far below any other kernel.
-_WITNESS_TOLERANCE = 1e-4
+_TOLERANCE = 1e-4
+# A mean may differ by this share of the prior's spread, plus this many roundings of its size.
+_MEAN_TOLERANCE, _MEAN_ROUNDINGS = 1e-3, 32
 # Correlations below this make no difference to a prediction.
-_WITNESS_FLOOR = 1e-6
+_LEAST_CORRELATION = 1e-6
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -34,8 +39,32 @@ def header(kind: str, model: nn.Module) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "kind": kind, "state_dict": state, "training": model.training}
 
 
-def load_whole(model: Any, state: Any, kind: str, apply: Callable[[Any], None]) -> None:
-    """Check the header, and run ``apply`` on a copy of the model first and then on the model."""
+def stored_data(dataset: Dataset | None) -> dict[str, Any]:
+    """The keys that hold a model's observations."""
+    if dataset is None:
+        return {"inputs": None, "targets": None, "noise": None}
+    noise = None if dataset.noise is None else stored(dataset.noise)
+    return {"inputs": [stored(x) for x in dataset.inputs], "targets": stored(dataset.targets), "noise": noise}
+
+
+def _checksum(value: Any, start: int = 0) -> int:
+    if isinstance(value, Tensor):
+        content = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return zlib.crc32(content.view(torch.uint8).numpy().data, start)
+    if not isinstance(value, (Mapping, list, tuple)):
+        return zlib.crc32(repr(value).encode(), start)
+    for item in value.items() if isinstance(value, Mapping) else value:
+        start = _checksum(item, start)
+    return start
+
+
+def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint with a checksum of each entry, since ``torch.load`` verifies none."""
+    return {**state, "checksums": {name: _checksum(value) for name, value in state.items()}}
+
+
+def load_checked(state: Any, kind: str, load: Callable[[], None]) -> None:
+    """Run ``load`` if ``state`` is a checkpoint of that kind. Any failure, or damage, is a ``ValueError``."""
     if not isinstance(state, Mapping) or "format_version" not in state:
         raise ValueError("This is not a checkpoint. For a state_dict, use load_state_dict.")
     if state["format_version"] != FORMAT_VERSION:
@@ -43,15 +72,27 @@ def load_whole(model: Any, state: Any, kind: str, apply: Callable[[Any], None]) 
             f"The checkpoint has format {state['format_version']!r}, and this release reads format "
             f"{FORMAT_VERSION}. Upgrade gpytorch_metric."
         )
+    sums = state.get("checksums", {})
+    changed = [name for name, value in sums.items() if name in state and _checksum(state[name]) != value]
+    damage = (
+        f"The checkpoint is damaged: {', '.join(map(repr, changed))} changed after it was made. Use another "
+        "copy of the file; if you edited it on purpose, delete its key 'checksums'."
+    )
     try:
         if state["kind"] != kind:
             raise ValueError(f"it was saved by a model of kind {state['kind']!r}, not {kind!r}")
-        apply(independent_copy(model))
+        load()
     except (KeyError, RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
-        raise ValueError(
-            f"The checkpoint does not match this model: {cause}. Build the model as the saved one was built."
-        ) from error
+        remedy = damage if changed else "Build the model as the saved one was built."
+        raise ValueError(f"The checkpoint does not match this model: {cause}. {remedy}") from error
+    if changed:
+        raise ValueError(damage)
+
+
+def load_whole(model: nn.Module, state: Any, kind: str, apply: Callable[[Any], None]) -> None:
+    """Run ``apply`` on a copy of the model first, as in ``load_checked``, and then on the model."""
+    load_checked(state, kind, lambda: apply(independent_copy(model)))
     apply(model)
 
 
@@ -64,95 +105,72 @@ def load_hyperparameters(model: nn.Module, state: Mapping[str, Any]) -> None:
     model.load_state_dict(saved)
 
 
-def require_same_noise(model: Any, state: Mapping[str, Any]) -> None:
-    """Refuse a model that keeps a noise variance for each point if the saved one did not, and conversely."""
-    per_point = per_point_noise(model.likelihood) is not None
-    if state["inputs"] is not None and per_point != (state["noise"] is not None):
-        raise ValueError(
-            "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
-            "and the other has not"
-        )
+def _require_close(name: str, expected: Tensor, values: Tensor | None, allowed: Tensor | float) -> None:
+    if values is None or values.shape != expected.shape or not ((values - expected).abs() <= allowed).all():
+        raise ValueError(f"with the saved hyperparameters, its {name} has other values")
 
 
 def require_same_values(saved: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> None:
     """Refuse a model that computes something else from the same hyperparameters."""
-    for name, expected in saved.items():
-        values = found.get(name)
-        if (
-            values is None
-            or values.shape != expected.shape
-            or (
-                expected.numel()
-                and not (values - expected).abs().max() <= _WITNESS_TOLERANCE * expected.abs().max()
-            )
-        ):
-            raise ValueError(f"with the saved hyperparameters, its {name} has other values")
+    for name, values in saved.items():
+        expected = values.cpu()
+        _require_close(
+            name, expected, found.get(name), expected.numel() and _TOLERANCE * expected.abs().max()
+        )
 
 
 @torch.no_grad()
-def witness(model: Any, inputs: Inputs, prior_at: Callable[..., Any]) -> dict[str, Tensor]:
-    """Values at a few points that tell kernels, means and noise functions apart, which no state_dict does."""
-    rows = tuple(x[..., :_WITNESS_POINTS, :] for x in inputs)
-    few, everywhere = prior_at(*rows), prior_at(*inputs).lazy_covariance_matrix
-    covariances = everywhere[..., : few.loc.shape[-1], :].to_dense().double().abs()
+def fingerprint(model: Any, inputs: Inputs | None) -> dict[str, dict[str, Tensor]]:
+    """Values that tell kernels, means and noise functions apart, which no state_dict does."""
+    if inputs is None:
+        return {"witness": {}, "samples": {}}
+    # In evaluation mode, so that saving draws no dropout and moves no running statistics.
+    quiet = independent_copy(model, shared=inputs)
+    for module in quiet.modules():
+        module.training = False
+    first, partners, spread = (
+        tuple(x[..., rows, :] for x in inputs)
+        for rows in (
+            slice(_FIRST_POINTS),
+            slice(_PARTNERS),
+            slice(0, None, -(-inputs[0].shape[-2] // _SPREAD_ROWS)),
+        )
+    )
+    few = quiet.forward(*first)
+    covariances = quiet.forward(*partners).lazy_covariance_matrix[..., : few.loc.shape[-1], :]
+    covariances = covariances.to_dense().double().abs()
     variances = covariances.diagonal(dim1=-2, dim2=-1)
     # At a short lengthscale only a point's nearest neighbours, wherever they are, show the kernel's shape.
-    others = covariances.diagonal_scatter(variances * _WITNESS_FLOOR, 0, -2, -1).sum(-1)
-    values = {"mean": few.mean, "variance": variances, "kernel": others}
-    likelihood = model.likelihood
-    if per_point_noise(likelihood) is None and task_count(likelihood) is None:
-        values["noise"] = training_noise(likelihood, rows)
-    return {name: stored(value).double() for name, value in values.items()}
-
-
-def _exact_witness(model: ConditionedGP) -> dict[str, Tensor]:
-    if not model._has_data():
-        return {}
-    # In evaluation mode, so that saving draws no dropout and moves no running statistics.
-    quiet = independent_copy(model).eval()
-    return witness(quiet, tuple(quiet.train_inputs or ()), quiet.forward)
-
-
-def save(model: Any) -> dict[str, Any]:
-    """See ``ExactGP.checkpoint``."""
-    # BoTorch's models hold their inputs untransformed only in training mode.
-    dataset = independent_copy(model).train()._dataset()
+    others = covariances.diagonal_scatter(variances * _LEAST_CORRELATION, 0, -2, -1).sum(-1)
+    witness = {"mean": few.mean, "variance": variances, "kernel": others}
+    samples = {"mean": quiet.forward(*spread).mean}
+    likelihood, trend = quiet.likelihood, getattr(quiet, "mean_module", None)
+    if (
+        hasattr(likelihood, "noise_covar")
+        and per_point_noise(likelihood) is None
+        and not task_count(likelihood)
+    ):
+        witness["noise"], samples["noise"] = (training_noise(likelihood, rows) for rows in (first, spread))
+    if isinstance(trend, Trend):
+        samples["trend"] = trend.with_columns(model.column_names()).features(spread[0])
     return {
-        **header("exact", model),
-        "inputs": None if dataset is None else [stored(x) for x in dataset.inputs],
-        "targets": None if dataset is None else stored(dataset.targets),
-        "noise": None if dataset is None or dataset.noise is None else stored(dataset.noise),
-        "window": model.window,
-        "columns": model._columns,
-        "witness": _exact_witness(model),
+        "witness": {name: stored(value).double() for name, value in witness.items()},
+        "samples": {name: stored(value) for name, value in samples.items()},
     }
 
 
-def load(model: Any, state: Mapping[str, Any]) -> None:
-    """See ``ExactGP.load_checkpoint``."""
-
-    def apply(target: Any) -> None:
-        device = target._device()
-        per_point = per_point_noise(target.likelihood) is not None
-        require_same_noise(target, state)
-        if target.window not in (None, state["window"]):
-            raise ValueError(f"its window is {state['window']}, and the model's {target.window}")
-        load_hyperparameters(target.train(), state)
-        target.__dict__.update(window=state["window"], _columns=state.get("columns"), _cache=None, _fork=None)
-        if state["inputs"] is None:
-            target.train_inputs = target.train_targets = None
-            if per_point:
-                target.likelihood.noise_covar.noise = target.likelihood.noise_covar.noise.new_empty(0)
-        else:
-            *inputs, targets = (
-                tensor.to(device, copy=True) for tensor in (*state["inputs"], state["targets"])
-            )
-            noise = state["noise"].to(device, copy=True) if per_point else None
-            target._store(Dataset(tuple(inputs), targets, noise, task_count(target.likelihood)))
-            target._flat_targets(task_count(target.likelihood))
-            if per_point:
-                training_noise(target.likelihood, inputs)
-        require_same_values(state["witness"], _exact_witness(target))
-        target.train(state["training"])
-
-    load_whole(model, state, "exact", apply)
+def require_same_fingerprint(state: Mapping[str, Any], model: Any, inputs: Inputs | None) -> None:
+    """Refuse a model whose ``fingerprint`` is not the checkpoint's."""
+    found = fingerprint(model, inputs)
+    require_same_values(state["witness"], found["witness"])
+    if "trend" in found["samples"] and "trend" not in state.get("samples", ()):
+        raise ValueError("its mean is no trend")
+    for name, saved in state.get("samples", {}).items():
+        expected = saved.cpu()
+        allowed = _TOLERANCE * expected.abs()
+        if name == "mean":
+            rounding = _MEAN_ROUNDINGS * torch.finfo(expected.dtype).eps * expected.abs()
+            allowed = rounding + _MEAN_TOLERANCE * found["witness"]["variance"].max().sqrt()
+        elif name == "trend":
+            allowed = _TOLERANCE * (expected.amax(-2, keepdim=True) - expected.amin(-2, keepdim=True))
+        _require_close(name, expected, found["samples"].get(name), allowed)

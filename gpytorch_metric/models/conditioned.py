@@ -8,54 +8,52 @@ from typing import Any, Self
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
 from ..compute.precision import safe_dtype
-from ..inference.distribution import exact_normal
+from ..inference.conditioning import condition
+from ..inference.distribution import Prediction
+from ..inference.forks import Fork, without_repeats
 from ..inference.gpytorch_internals import task_noise
-from ..inference.moments import Moments, PosteriorMoments, PriorMoments
-from ..inference.noise import per_point_noise, training_noise
-from ..inference.posterior import Cache, Fork, Posterior, without_repeats
-from ..inference.solution import Observations, Slack, leading
+from ..inference.noise import training_noise
+from ..inference.protocols import Cache, Observations, StoredPosterior
+from ..inference.solution import Slack, leading
+from ..inference.trend import TrendPosterior
 from ..inputs import data
 from ..inputs.data import Inputs
 from ..inputs.missing import observed_rows
+from .base import Query
 from .dataset import Dataset
+from .likelihoods import task_count
 from .priors import Prior, UnsupportedPriorError, read_prior
+from .stored import StoredModel
 
 
-class ConditionedGP(gpytorch.models.ExactGP):
+class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
     """Exact priors and posteriors, from a cache that is checked by value at every call."""
 
-    train_inputs: Inputs | None
-    train_targets: Tensor
-    # Defaults on the class serve subclasses that call GPyTorch's constructor directly, as BoTorch's do.
-    solve_dtype = torch.float64
     _cache: Cache | None = None
     _fork: Fork | None = None
-    _columns: list[str] | None = None
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
-        """The prior in training mode; in evaluation mode, the posterior of the latent function."""
-        given, test = self._test_inputs(inputs)
+        """The prior in training mode; in evaluation mode, the posterior of the latent function.
+
+        :param inputs: Points ``(..., m, D)``; one argument for each input of ``forward``.
+        :param options: Further arguments of ``forward``.
+        :return: A distribution of event shape ``(m,)``, or ``(m, tasks)``.
+        :raises RuntimeError: In training mode, for other points than the training inputs.
+        """
         if self.training:
-            self._require_training_inputs(test)
+            self._require_training_inputs(inputs)
             # Training changes the hyperparameters, and needs the factor's memory.
             self._remember(None)
-        conditioned = self._has_data() and not self.training and gpytorch.settings.prior_mode.off()
         try:
-            mean, moments, prior = (self._predict if conditioned else self._prior_moments)(test, options)
+            return super().__call__(*inputs, **options)
         except UnsupportedPriorError as unsupported:
-            return super().__call__(*test, **options) if conditioned else unsupported.prior
-
-        batches = [x.shape[:-2] for x in (*test, *(self.train_inputs or ()))] if conditioned else []
-        distribution = exact_normal(
-            mean, moments, broadcast(*batches), self._output_dtype(given), prior.tasks
-        )
-        distribution.inputs, distribution.at_training_inputs = test, self.training
-        return distribution
+            if not self._is_conditioned() or gpytorch.settings.prior_mode.on():
+                return unsupported.prior
+        return gpytorch.models.ExactGP.__call__(self, *self._read_queries(inputs)[1], **options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         self._remember(None)
@@ -70,50 +68,25 @@ class ConditionedGP(gpytorch.models.ExactGP):
     def _remember(self, cache: Cache | None) -> None:
         self.__dict__["_cache"] = cache
 
-    def _has_data(self) -> bool:
-        return self.train_inputs is not None and self.train_inputs[0].shape[-2] > 0
-
-    def _dataset(self) -> Dataset | None:
-        if self.train_inputs is None:
-            return None
-        noise = per_point_noise(self.likelihood)
-        return Dataset(tuple(self.train_inputs), self.train_targets, noise, task_count(self.likelihood))
+    def _is_conditioned(self) -> bool:
+        return not self.training and self._has_data()
 
     def _store(self, dataset: Dataset) -> None:
-        self.__dict__.update(train_inputs=dataset.inputs, prediction_strategy=None)
-        self.train_targets = dataset.targets
-        if dataset.noise is not None:
-            self.likelihood.noise_covar.noise = dataset.noise
+        self.__dict__["prediction_strategy"] = None
+        super()._store(dataset)
 
-    def _device(self) -> torch.device | None:
-        tensors = self.train_inputs or self.parameters()
-        return next((tensor.device for tensor in tensors), None)
+    def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
+        prediction = super()._prediction(query, batch_shape)
+        prediction.at_training_inputs = self.training
+        return prediction
 
-    def _test_inputs(self, inputs: Any) -> tuple[Inputs, Inputs]:
-        """The inputs as they were given, and in the float types of the training inputs."""
-        given = data.as_inputs(inputs, self.train_inputs, self._device(), self._columns)
-        return given, given if self.train_inputs is None else data.like_inputs(given, self.train_inputs)
-
-    def _own_inputs(self, inputs: Any) -> Any:
-        """Points as ``model(x)`` takes them, for a subclass whose users give others."""
-        return inputs
-
-    def _user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
-        """Values and variances of ``model(x)``, in the units of the targets that the user gave."""
-        return mean, variance
-
-    def _output_dtype(self, given: Inputs) -> torch.dtype:
-        if given[0].is_floating_point():
-            return given[0].dtype
-        tensors = self.parameters() if self.train_inputs is None else [self.train_targets]
-        return next((tensor.dtype for tensor in tensors), self.solve_dtype)
-
-    def _require_training_inputs(self, inputs: Inputs) -> None:
+    def _require_training_inputs(self, inputs: Any) -> None:
         known = self.train_inputs
-        if known is None or (
-            gpytorch.settings.debug.on()
-            and not all(x is old or x.equal(old) for x, old in zip(inputs, known, strict=True))
+        if known is not None and (
+            gpytorch.settings.debug.off() or list(map(id, inputs)) == list(map(id, known))
         ):
+            return
+        if known is None or not all(map(torch.equal, self._read_queries(inputs)[1], known)):
             raise RuntimeError(
                 "You must train on the training inputs! The model is in training mode; to predict, call "
                 "model.eval() first."
@@ -121,30 +94,24 @@ class ConditionedGP(gpytorch.models.ExactGP):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
         """The prior at ``inputs``, of which the first ``noisy_points`` are to be conditioned on."""
-        return read_prior(self, inputs, safe_dtype(self.solve_dtype, inputs[0].device), options, noisy_points)
+        prior = read_prior(
+            self, inputs, safe_dtype(self.solve_dtype, inputs[0].device), options, noisy_points
+        )
+        return self._with_trend(prior, inputs[0])
 
-    def _prior_moments(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Moments, Prior]:
-        prior = self._prior(inputs, options)
-        return prior.mean, PriorMoments(prior.covariance, prior.covariance.prepare(prior.points)), prior
-
-    def _at_test_points(self, test: Inputs, options: dict[str, Any]) -> tuple[Prior, Tensor, Tensor]:
-        """The prior at the training inputs and then ``test``; the latter's prepared points and prior mean."""
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
         train = self.train_inputs or ()
         count = train[0].shape[-2]
         data.common_batch(train[0].shape[:-2], test[0].shape[:-2])
         joint = tuple(concatenate(pair, -2, 2) for pair in zip(train, test, strict=True))
         prior = self._prior(joint, options, count)
         rows = count * (prior.tasks or 1)
-        points = prior.points_of(test[0]) if prior.direct else prior.points[..., rows:, :]
-        return prior, prior.covariance.prepare(points), prior.mean[..., rows:]
-
-    def _predict(self, test: Inputs, options: dict[str, Any]) -> tuple[Tensor, Moments, Prior]:
-        prior, points, mean = self._at_test_points(test, options)
-        posterior = self._posterior(prior)
-        moments = PosteriorMoments(
-            posterior, PriorMoments(prior.covariance, points), points, posterior.cross_covariances
+        own = prior._replace(
+            mean=prior.mean[..., rows:],
+            points=prior.points_of(test[0]) if prior.direct else prior.points[..., rows:, :],
+            features=None if prior.features is None else prior.features[..., rows:, :].to(prior.points.dtype),
         )
-        return mean + moments.mean(), moments, prior
+        return own, self._posterior(prior, forked)
 
     def _flat_targets(self, tasks: int | None) -> Tensor:
         targets, x = self.train_targets, (self.train_inputs or ())[0]
@@ -156,7 +123,7 @@ class ConditionedGP(gpytorch.models.ExactGP):
             data.as_targets(targets, x, tasks=tasks)
         return targets.flatten(-2) if tasks else targets
 
-    def _posterior(self, prior: Prior, forked: bool = True) -> Posterior:
+    def _posterior(self, prior: Prior, forked: bool = True) -> StoredPosterior:
         """Condition on the training data a prior whose first rows are at the training inputs."""
         train, fork = self.train_inputs or (), self._fork if forked else None
         targets = self._flat_targets(prior.tasks)
@@ -178,11 +145,18 @@ class ConditionedGP(gpytorch.models.ExactGP):
         observations = Observations(points, noise.to(points.dtype, copy=True), residual)
         if fork is not None and prior.tasks:
             fork = fork._replace(rows=fork.rows * prior.tasks)
-        posterior = Posterior(
-            prior.covariance, observations, self._cache, slack, fork, observed_rows(targets)
-        )
+        observed = observed_rows(targets)
+        posterior = condition(prior.covariance, observations, self._cache, slack, fork, observed)
         self._remember(posterior.cache)
-        return posterior
+        if prior.features is None:
+            return posterior
+        own_batch = unexpand(train[0], 2).shape[:-2]
+        features = without_repeats(prior.features[..., :rows, :], own_batch, 2, Slack.of(prior.mean.dtype))
+        features = features if observed is None else features[..., observed, :]
+        return TrendPosterior(posterior, features.to(points.dtype), prior.feature_names)
+
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
+        return self._posterior(self._training_prior(options), forked=False)
 
     def _training_prior(self, options: dict[str, Any]) -> Prior:
         inputs = tuple(self.train_inputs or ())
@@ -193,11 +167,6 @@ class ConditionedGP(gpytorch.models.ExactGP):
         """Bring the factor up to date with the data and the hyperparameters."""
         if self._has_data():
             try:
-                self._posterior(self._training_prior(options)).check()
+                self._posterior(self._training_prior(options))
             except UnsupportedPriorError:
                 self._remember(None)
-
-
-def task_count(likelihood: Any) -> int | None:
-    """The number of outputs at each point, where the likelihood is a multitask one."""
-    return likelihood.num_tasks if isinstance(likelihood, MultitaskGaussianLikelihood) else None

@@ -53,7 +53,7 @@ class Dataset(NamedTuple):
         batch, event = data.common_batch(self.batch_shape, new.batch_shape), self.event_dims
         pairs = zip(self.inputs, data.like_inputs(new.inputs, self.inputs), strict=True)
         inputs = tuple(concatenate((unexpand(old, 2), unexpand(x, 2)), -2, 2) for old, x in pairs)
-        targets = concatenate((self.targets, new.targets.to(self.targets.dtype)), -event, event)
+        targets = concatenate((self.targets, data.like_targets(new.targets, self.targets)), -event, event)
         if batch:
             inputs = tuple(x.expand(*batch, -1, -1) for x in inputs)
             targets = targets.expand(*batch, *targets.shape[-event:])

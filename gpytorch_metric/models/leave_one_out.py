@@ -1,47 +1,105 @@
-"""Each observation predicted from all the others, from the diagonal of one inverse."""
+"""Each observation predicted from all the others, or from the groups that it is not in."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..inference.protocols import StoredPosterior
 from ..inputs.missing import observed_rows
 from ..linalg.semidefinite import without_rounding
-from .conditioned import ConditionedGP
+from .dataset import Dataset
+
+# The half-width of a 95% interval, in standard deviations.
+_NORMAL_95 = 1.959963984540054
 
 
-class LeaveOneOut(NamedTuple):
-    """Tensors of the targets' shape, with NaN where a target is missing. Each task is left out alone."""
-
+class _Predictions(NamedTuple):
     mean: Tensor
-    #: The variance of the latent function, as ``model(x)`` would give it.
     variance: Tensor
-    #: That plus the observation's noise: what ``(y - mean) ** 2`` is to be compared with.
     predictive_variance: Tensor
 
 
+class LeaveOneOut(_Predictions):
+    """Tensors of the targets' shape, with NaN where a target is missing, and their scores.
+
+    Without groups, each task is left out alone.
+
+    :param mean: The prediction of each target.
+    :param variance: That of the latent function, as ``model(x)`` would give it.
+    :param predictive_variance: That plus the observation's noise: what ``(y - mean) ** 2`` is compared with.
+    """
+
+    #: The targets that were left out.
+    targets: Tensor
+
+    def _errors(self) -> tuple[Tensor, Tensor]:
+        present = ~self.mean.isnan()
+        return (self.targets - self.mean)[present].double(), self.predictive_variance[present].double().sqrt()
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean squared error."""
+        return self._errors()[0].square().mean().sqrt().item()
+
+    @property
+    def crps(self) -> float:
+        """The mean continuous ranked probability score, in the targets' units. Lower is better."""
+        errors, spreads = self._errors()
+        scores = errors / (spreads * math.sqrt(2))
+        bell = math.sqrt(2) * torch.exp(-scores.square()) - 1
+        return (errors * scores.erf() + spreads * bell / math.sqrt(math.pi)).mean().item()
+
+    @property
+    def coverage(self) -> float:
+        """The share of the targets inside their 95% intervals."""
+        errors, spreads = self._errors()
+        return (errors.abs() <= _NORMAL_95 * spreads).double().mean().item()
+
+
+def _group_numbers(groups: Any, dataset: Dataset, observed: slice | Tensor) -> Tensor:
+    """For each observed target, its group's number."""
+    labels = groups.cpu().numpy() if isinstance(groups, Tensor) else np.asarray(groups)
+    if labels.shape != (dataset.size,):
+        raise ValueError(
+            f"groups has shape {labels.shape}, but the model holds {dataset.size} observations. Pass one "
+            "label for each row of model.train_targets."
+        )
+    names = labels.astype(str) if labels.dtype == object else labels
+    if len(blank := np.flatnonzero(np.isin(names.astype(str), ["nan", "None", "<NA>", "NaT"]))):
+        raise ValueError(f"Row {blank[0]} of groups has no label. Give it one, or forget that observation.")
+    numbers = torch.from_numpy(np.unique(names, return_inverse=True)[1]).to(dataset.targets.device)
+    return numbers.repeat_interleave(dataset.tasks or 1)[observed].unique(return_inverse=True)[1]
+
+
 @torch.no_grad()
-def leave_one_out(model: ConditionedGP, options: dict[str, Any]) -> LeaveOneOut:
-    """See ``ExactGP.leave_one_out``."""
-    dataset = model._dataset()
-    if dataset is None or dataset.size == 0:
-        raise ValueError("The model holds no observations to leave out. Add some with observe.")
-    solution = model._posterior(model._training_prior(options), forked=False).solution
-    predictive = solution.factor.inverse_diagonal().reciprocal()
-    latent = without_rounding(
-        predictive - solution.observations.noise, predictive, torch.finfo(predictive.dtype).eps
-    )
+def leave_one_out(
+    posterior: StoredPosterior,
+    dataset: Dataset,
+    groups: Any,
+    user_outputs: Callable[..., tuple[Tensor, Tensor]],
+) -> LeaveOneOut:
+    """See ``StoredModel.leave_one_out``."""
     targets = dataset.targets.flatten(-dataset.event_dims)
     observed = observed_rows(targets)
     rows = slice(None) if observed is None else observed
-    mean = targets[..., rows] - solution.weights.squeeze(-1) * predictive
+    _, noise, residual = posterior.observations
+    numbers = None if groups is None else _group_numbers(groups, dataset, rows)
+    errors, predictive, _ = posterior.leave_out(residual.unsqueeze(-1), numbers)
+    latent = without_rounding(predictive - noise, predictive, torch.finfo(predictive.dtype).eps)
+    mean = targets[..., rows] - errors.squeeze(-1)
 
     def shaped(values: Tensor) -> Tensor:
         full = targets.new_full((*mean.shape[:-1], targets.shape[-1]), torch.nan)
         full[..., rows] = values.to(full.dtype)
         return full.unflatten(-1, dataset.targets.shape[-dataset.event_dims :])
 
-    mean = shaped(mean)
-    return LeaveOneOut(
-        *model._user_outputs(mean, shaped(latent)), model._user_outputs(mean, shaped(predictive))[1]
-    )
+    centre = shaped(mean)
+    result = LeaveOneOut(*user_outputs(centre, shaped(latent)), user_outputs(centre, shaped(predictive))[1])
+    result.targets = user_outputs(dataset.targets.clone())[0]
+    return result

@@ -1,12 +1,14 @@
-"""Gaussian noise of four kinds. None has an absolute floor, so data may be in any units."""
+"""Gaussian noise of five kinds. None has an absolute floor, so data may be in any units."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
@@ -23,7 +25,7 @@ def _one_variance(value: Any, like: Tensor) -> Tensor:
     return variance.double()
 
 
-class KnownNoise(NoiseHook):
+class IndependentNoise(NoiseHook):
     """The common part: a ``noise=`` argument, of any array type, stands in for the likelihood's own."""
 
     def variances(self, shape: torch.Size, *inputs: Any) -> Tensor:
@@ -47,7 +49,7 @@ class KnownNoise(NoiseHook):
         )
 
 
-class LearnedNoise(KnownNoise, GaussianLikelihood):
+class LearnedNoise(IndependentNoise, GaussianLikelihood):
     """One variance for all points, as a hyperparameter."""
 
     def __init__(self, batch_shape: Sequence[int] = ()) -> None:
@@ -71,7 +73,7 @@ class LearnedNoise(KnownNoise, GaussianLikelihood):
         return self.noise
 
 
-class FixedNoise(KnownNoise):
+class FixedNoise(IndependentNoise):
     """One variance for all points, which training leaves alone."""
 
     def __init__(self, variance: Any) -> None:
@@ -91,7 +93,7 @@ class FixedNoise(KnownNoise):
         return self.variance
 
 
-class PerPointNoise(KnownNoise, FixedNoiseGaussianLikelihood):
+class PerPointNoise(IndependentNoise, FixedNoiseGaussianLikelihood):
     """A known variance for each training point. Other points need ``noise=``."""
 
     def __init__(self, variances: Tensor) -> None:
@@ -127,7 +129,42 @@ class PerPointNoise(KnownNoise, FixedNoiseGaussianLikelihood):
         return super().marginal(function_dist, *inputs, **options)
 
 
-class NoiseFunction(KnownNoise):
+class NoiseWithNugget(PerPointNoise):
+    """A known variance for each point plus one learned one, ``second_noise``. ``noise`` is their sum."""
+
+    def __init__(self, variances: Tensor, batch_shape: Sequence[int] = ()) -> None:
+        super().__init__(variances)
+        self.second_noise_covar = HomoskedasticNoise(
+            noise_constraint=GreaterThan(0.0), batch_shape=torch.Size(batch_shape)
+        )
+
+    @property
+    def noise(self) -> Tensor:
+        return self.noise_covar.noise + self.second_noise
+
+    @noise.setter
+    def noise(self, value: Any) -> None:
+        raise AttributeError("This noise has two parts. Set the learned one as likelihood.second_noise.")
+
+    def noise_operator(self, shape: torch.Size, *inputs: Any, noise: Any = None, **_: Any) -> LinearOperator:
+        return super().noise_operator(shape, noise=None if noise is None else noise + self.second_noise)
+
+
+@dataclass(frozen=True, eq=False)
+class KnownNoise:
+    """A ``noise=`` for data with error bars: each point's own variance plus one learned one, the nugget.
+
+    Reported errors leave out what varies between neighbouring points. Without a nugget the kernel has to
+    explain that, and its lengthscale collapses. ``observe(noise=)`` and ``likelihood(noise=)`` then take
+    the known part, and the nugget is ``model.likelihood.second_noise``.
+
+    :param variances: The squared error of each target, ``(..., n)``; ``[]`` for a model without data.
+    """
+
+    variances: Any
+
+
+class NoiseFunction(IndependentNoise):
     """A variance that is a function of the point. If the function is a module, it is trained too."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
@@ -143,13 +180,19 @@ class NoiseFunction(KnownNoise):
         return values
 
 
-def likelihood_for(noise: Any, x: Tensor | None, batch_shape: Sequence[int] = ()) -> KnownNoise:
-    """The likelihood for a model's ``noise`` argument, given its training points."""
+def likelihood_for(noise: Any, batch_shape: Sequence[int] = ()) -> IndependentNoise:
+    """The likelihood for a model's ``noise`` argument. Per-point variances come later, with the data."""
     if noise is None:
         return LearnedNoise(batch_shape)
     if callable(noise):
         return NoiseFunction(noise)
-    variances = as_floats(noise, "noise", None if x is None else x.device)
-    if variances.dim() == 0:
-        return FixedNoise(variances)
-    return PerPointNoise(as_noise(variances, variances.new_empty(0, 1) if x is None else x).clone())
+    none_yet = torch.empty(0, dtype=torch.float64, device="cpu")
+    if isinstance(noise, KnownNoise):
+        return NoiseWithNugget(none_yet, batch_shape)
+    variances = as_floats(noise, "noise")
+    return FixedNoise(variances) if variances.dim() == 0 else PerPointNoise(none_yet)
+
+
+def task_count(likelihood: Any) -> int | None:
+    """The number of outputs at each point, where the likelihood is a multitask one."""
+    return likelihood.num_tasks if isinstance(likelihood, MultitaskGaussianLikelihood) else None

@@ -1,7 +1,9 @@
-"""Prior means that are given as a number or a function."""
+"""Prior means that are given as a number, a function or a trend."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from copy import copy
+from numbers import Integral
+from typing import Any, Self
 
 import torch
 from gpytorch.means import Mean
@@ -34,8 +36,85 @@ class FunctionMean(Mean):
         return values.expand(torch.broadcast_shapes(values.shape, x.shape[:-1]))
 
 
+class Trend(Mean):
+    r"""An intercept plus linear terms, whose coefficients are solved for: universal kriging.
+
+    The mean is :math:`\beta_0 + \sum_j \beta_j h_j(x)` with a flat prior on :math:`\beta`, so every
+    prediction carries the uncertainty of the coefficients, and every new observation updates them. The
+    likelihood is that at the best coefficients. ``Trend()`` is ordinary kriging.
+
+    Pass it as ``mean=``, or make it the ``mean_module`` of a subclass of ``ExactGP``. Called on its own it
+    gives zeros, since the coefficients belong to the posterior.
+
+    :param features: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of
+        the points' columns, by name or by number. A kernel that is not to read those columns takes
+        ``active_dims``.
+    :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite.
+    """
+
+    def __init__(self, features: Callable[[Tensor], Any] | Sequence[str | int] = ()) -> None:
+        super().__init__()
+        self.function = features if callable(features) else None
+        chosen = [] if callable(features) else [features] if isinstance(features, str) else features
+        if not hasattr(chosen, "__iter__") or not all(isinstance(own, (str, Integral)) for own in chosen):
+            raise TypeError(
+                "Trend takes a function of the points, or a list of the names or numbers of their columns. "
+                "To use a covariate's values, make it a column of x."
+            )
+        self.chosen = [own if isinstance(own, str) else int(own) for own in chosen]
+        self.columns: list[str] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Zeros, ``(..., n)``, for points ``x``."""
+        return x.new_zeros(()).expand(x.shape[:-1])
+
+    def with_columns(self, columns: list[str] | None) -> Self:
+        """This trend, now for points whose ``columns`` have these names."""
+        self.__dict__["columns"] = columns
+        return self
+
+    def features(self, x: Tensor) -> Tensor:
+        """A column of ones and then the covariates, ``(..., n, 1 + p)`` in float64, for points ``x``."""
+        if self.function is None:
+            values = x[..., [self._place(column, x.shape[-1]) for column in self.chosen]]
+        else:
+            values = as_floats(self.function(x), "the result of the trend's function", x.device)
+            values = values.unsqueeze(-1) if values.shape == x.shape[:-1] else values
+            if values.shape[:-1] != x.shape[:-1]:
+                raise ValueError(
+                    f"For points of shape {tuple(x.shape)}, the trend's function returned shape "
+                    f"{tuple(values.shape)}. It must return a row of covariates for each point."
+                )
+            require_finite(values, "the trend's covariates", row_dims=1)
+        return torch.nn.functional.pad(values.double(), (1, 0), value=1.0)
+
+    def names(self, count: int) -> list[str]:
+        """What tables and errors call the ``count`` columns of ``features``."""
+        if self.function is not None:
+            return ["intercept", *(f"covariate {place}" for place in range(count - 1))]
+        known = self.columns
+        named = (
+            own if isinstance(own, str) else known[own] if known else f"column {own}" for own in self.chosen
+        )
+        return ["intercept", *named]
+
+    def _place(self, column: str | int, width: int) -> int:
+        if isinstance(column, int) and -width <= column < width:
+            return column
+        if isinstance(column, str) and column in (self.columns or ()):
+            return (self.columns or []).index(column)
+        have = f"the columns {self.columns}" if self.columns else f"{width} columns without names"
+        raise ValueError(
+            f"The trend's covariate {column!r} is missing: the points have {have}. Pass a data frame that "
+            "holds it, or name a column by its number."
+        )
+
+
 def mean_for(mean: Any) -> Mean:
     """The module for a model's ``mean`` argument."""
+    if isinstance(mean, Trend):
+        # It learns the names of its model's columns.
+        return copy(mean)
     if isinstance(mean, Mean):
         return mean
     if callable(mean):

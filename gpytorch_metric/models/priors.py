@@ -10,11 +10,14 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
+from ..compute.batches import concatenate
 from ..inference.binding import NotPointwiseError, active_columns, bind, bind_terms, gram_terms, is_pointwise
 from ..inference.covariances import Covariance, StoredCovariance
 from ..inference.gpytorch_internals import is_interleaved, prior_of, task_noise
 from ..inference.module_copies import snapshot
+from ..inference.moments import Moments, PriorMoments
 from ..inference.tasks import bind_tasks
+from ..inference.trend import TrendPriorMoments
 
 
 class Prior(NamedTuple):
@@ -31,6 +34,21 @@ class Prior(NamedTuple):
     tasks: int | None = None
     #: Whether the points are free of rounding, although they are not direct.
     exact_points: bool = False
+    #: Those of a ``Trend``, ``(..., n, p)``.
+    features: Tensor | None = None
+    feature_names: Sequence[str] = ()
+
+    @property
+    def sites(self) -> Tensor:
+        """What a posterior is asked at."""
+        return self.points if self.features is None else concatenate((self.points, self.features), -1, 2)
+
+    def moments(self) -> Moments:
+        """The second moments. A trend adds none, but enters the density."""
+        points = self.covariance.prepare(self.points)
+        if self.features is None:
+            return PriorMoments(self.covariance, points)
+        return TrendPriorMoments(self.covariance, points, self.features.to(points.dtype), self.feature_names)
 
     def points_of(self, x: Tensor) -> Tensor:
         """The points for some rows of a direct prior's input, free of the other rows' batches and graph."""

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-import gpytorch
 import torch
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
-from torch.func import functional_call
 
-from ..compute.sizes import spans
-from ..inference.basis import BasisMoments, WhitenedBasis
-from ..inference.binding import is_pointwise
-from ..inference.distribution import exact_normal
+from ..inference.basis import BasisPosterior, WhitenedBasis
+from ..inference.binding import active_columns
 from ..inference.module_copies import independent_copy
-from ..inference.noise import require_variances, training_noise
+from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
+from ..inference.protocols import Observations
 from ..inputs import as_floats, data, require_rows
-from ..linalg.filtering import RootGaussian, information_update, relaxed
+from ..inputs.data import Inputs
+from ..linalg.filtering import RootGaussian, relaxed
 from . import checkpoints
-from .likelihoods import likelihood_for
-from .means import mean_for
-from .priors import bound_at
+from .dataset import Dataset
+from .means import Trend
+from .priors import Prior, bound_at
+from .ready_made import ReadyMade
+from .transaction import change_data, claim_values, lock_of
 
 
 class _Stream(NamedTuple):
@@ -46,7 +44,7 @@ class _Stream(NamedTuple):
 _TENSORS = _Stream._fields[1:6]
 
 
-class RecursiveGP(gpytorch.models.GP):
+class RecursiveGP(ReadyMade):
     """A GP that keeps a Gaussian over its values at ``basis``, and no data.
 
     What the basis cannot represent counts as independent noise in each observation, and stays in the
@@ -54,38 +52,38 @@ class RecursiveGP(gpytorch.models.GP):
 
     :param kernel: Any pointwise GPyTorch kernel, without batches.
     :param basis: Points ``(N, D)``, at most about a lengthscale apart. Dense or repeated ones are harmless.
-    :param mean: As for ``MetricGP``.
+    :param mean: As for ``MetricGP``, but no ``Trend``.
     :param noise: The noise variance: ``None`` to learn it in ``fit``, a number or a function of the points.
     :param forgetting: The rate at which the function changes: its correlation over a time ``dt`` is
         ``exp(-forgetting * dt)``.
     """
 
-    _columns: list[str] | None = None
+    checkpoint_kind = "recursive"
 
     def __init__(
         self, kernel: Kernel, basis: Any, mean: Any = None, noise: Any = None, *, forgetting: float = 0.0
     ) -> None:
         super().__init__()
-        if not isinstance(kernel, Kernel) or kernel.batch_shape or not is_pointwise(kernel):
+        if isinstance(mean, Trend):
             raise TypeError(
-                f"RecursiveGP takes one pointwise GPyTorch kernel without batches, not {kernel!r}."
+                "A RecursiveGP keeps no data to solve a Trend on. Add a LinearKernel to the kernel."
             )
-        points = data.as_inputs((as_floats(basis, "basis"),), None, None)[0]
-        if points.dim() != 2 or len(points) == 0:
-            raise ValueError(
-                f"The basis must have shape (N, D) with N of at least 1, not {tuple(points.shape)}."
-            )
-        if not (noise is None or callable(noise)) and as_floats(noise, "noise").dim():
-            raise ValueError("RecursiveGP keeps no data. Pass each observation's own noise to observe.")
         self.forgetting = _duration(forgetting, "forgetting")
-        self.likelihood = likelihood_for(noise, None)
-        self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
-        covariance, example, _ = bound_at(kernel, points, torch.float64)
-        covariance.prepare(example)
-        self.covar_module, self._columns = kernel, data.column_names(basis)
-        self.register_buffer("basis", points.detach().clone())
         self._stream: _Stream | None = None
-        self.to(points.device, points.dtype).eval()
+        with torch.inference_mode(False):
+            self.likelihood = self._likelihood_for(kernel, noise)
+            if per_point_noise(self.likelihood) is not None and len(getattr(noise, "variances", noise)):
+                raise ValueError("RecursiveGP keeps no data. Pass each observation's own noise to observe.")
+            points = data.as_inputs((as_floats(basis, "basis"),), None, None)[0]
+            if points.dim() != 2 or len(points) == 0:
+                raise ValueError(
+                    f"The basis must have shape (N, D) with N of at least 1, not {tuple(points.shape)}."
+                )
+            self._assemble(kernel, mean)
+            self._columns = data.column_names(basis)
+            self.register_buffer("basis", points.detach().clone())
+            self._adopt(points, lambda: self._check_points((points,), {}))
+        self.eval()
 
     @property
     def count(self) -> int:
@@ -97,110 +95,110 @@ class RecursiveGP(gpytorch.models.GP):
         """The log-density of the observations so far, each given those before it."""
         return 0.0 if self._stream is None else self._stream.log_likelihood.item()
 
-    def forward(self, x: Tensor) -> MultivariateNormal:
-        """The prior at ``x``."""
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
-
-    def __call__(self, x: Any) -> MultivariateNormal:
-        """The posterior of the latent function, differentiable in ``x``."""
-        given = data.as_inputs((x,), (self.basis,), self.basis.device, self._columns)[0]
-        stream, x = self._current(), given.to(self.basis.dtype)
-        basis, points = _bind(stream, given)
-        moments = BasisMoments(basis, stream.weights_root, points)
-        # The weights hold the residuals of a fixed mean, so a gradient in its parameters would be partial.
-        fixed = {name: parameter.detach() for name, parameter in self.mean_module.named_parameters()}
-        prior = (
-            functional_call(self.mean_module, fixed, (x,)) if torch.is_grad_enabled() else self.mean_module(x)
-        )
-        mean = prior + moments.mean(stream.weights_mean)
-        distribution = exact_normal(
-            mean, moments, x.shape[:-2], given.dtype if given.is_floating_point() else x.dtype, None
-        )
-        distribution.inputs = (x,)
-        return distribution
-
-    @torch.no_grad()
     def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float | None = None) -> Self:
         """Let ``dt`` pass, and then add observations, in ``O(N^2)`` each.
 
+        :param x: One point, or points ``(m, D)``.
+        :param y: Their targets ``(m,)``.
         :param noise: Their noise variances, in place of the model's.
         :param dt: The time since the last observations, which a model that forgets needs.
+        :return: This model.
+        :raises ValueError: For bad data, or noise of zero. Nothing has then changed.
         """
-        (x,), y = data.as_observations(x, y, (self.basis,), self.basis.device, columns=self._columns)
-        if x.dim() > 2 or y.dim() > 1:
-            raise ValueError(
-                "RecursiveGP takes points of shape (m, D) and targets of shape (m,), with no batch."
-            )
-        own = x.to(self.basis.dtype)
-        noise = training_noise(self.likelihood, (own,)) if noise is None else data.as_noise(noise, x)
-        require_variances(noise, "noise")
+        change_data(self, lambda: self._stream_in(self._read_observations(x, y, noise), dt))
+        return self
+
+    @torch.no_grad()
+    def _stream_in(self, new: Dataset, dt: float | None) -> None:
+        (x,) = data.like_inputs(new.inputs, (self.basis,))
+        if per_point_noise(self.likelihood) is not None:
+            check_new_noise(self.likelihood, new.noise if new.size else new.targets)
+        if new.noise is not None:
+            require_variances(new.noise, "noise")
+            noise = new.noise + getattr(self.likelihood, "second_noise", 0.0)
+        else:
+            noise = training_noise(self.likelihood, (x,))
         require_rows(
             noise > 0, "noise", lambda _: "is zero, and RecursiveGP needs some. Pass a small variance."
         )
-        stream = self._current()
-        basis, points = _bind(stream, x)
+        stream, columns = self._current(), active_columns(self.covar_module)
+        posterior = _posterior(stream)
+        aged = relaxed(posterior.weights, self.forgetting * _duration(dt or 0.0, "dt"))
+        sites, residual = (
+            x if columns is None else x[..., columns],
+            new.targets.double() - self.mean_module(x),
+        )
+        _, weights, total = posterior._replace(weights=aged).extend(Observations(sites, noise, residual))
         if dt is None and self.forgetting and self.count:
             raise ValueError("The model forgets with time. Pass dt=, the time since the last observations.")
-        residual, total = y.double() - self.mean_module(own), stream.log_likelihood
-        state = RootGaussian(stream.weights_mean, stream.weights_root)
-        state = relaxed(state, self.forgetting * _duration(dt or 0.0, "dt"))
-        for rows in spans(0, len(y), basis.chunk_rows(points)):
-            features = basis.features(points[rows])
-            variances = noise[rows] + basis.rest(points[rows], features)
-            state, log_density = information_update(
-                state, features, residual[rows] - features @ state.mean, variances
-            )
-            total = total + log_density
-        if stream.observed + len(y):
+        if stream.observed + new.size:
+            if self._stream is None:
+                claim_values(self)
             self._stream = stream._replace(
-                weights_mean=state.mean,
-                weights_root=state.root,
+                weights_mean=weights.mean,
+                weights_root=weights.root,
                 log_likelihood=total,
-                observed=stream.observed + len(y),
+                observed=stream.observed + new.size,
             )
-        return self
+        if self.training:
+            self.eval()
 
     def advance(self, dt: float) -> Self:
-        """Let ``dt`` pass without an observation."""
+        """Let time pass without an observation.
+
+        :param dt: How much.
+        :return: This model.
+        """
         return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt)
 
     def get_fantasy_model(
         self, inputs: Any, targets: Any, noise: Any = None, *, dt: float | None = None
     ) -> Self:
-        """A new model with more observations; this one is unchanged."""
-        return independent_copy(self, shared=(self._stream,)).observe(inputs, targets, noise, dt=dt)
+        """A new model with more observations; this one is unchanged.
+
+        :param inputs: The points, as for ``observe``.
+        :param targets: Their targets.
+        :param noise: Their noise variances, in place of the model's.
+        :param dt: The time since the last observations.
+        """
+        with lock_of(self):
+            twin = independent_copy(self, shared=(self._stream,))
+        return twin.observe(inputs, targets, noise, dt=dt)
 
     def reset(self) -> Self:
         """Drop all observations, after which the hyperparameters may change again."""
-        self._stream = None
+        with lock_of(self):
+            self._stream = None
         return self
 
-    def checkpoint(self) -> dict[str, Any]:
-        """The hyperparameters and the state, for ``torch.save`` and ``torch.load(weights_only=True)``."""
+    def _known_inputs(self) -> Inputs:
+        return (self.basis,)
+
+    def _fingerprint_inputs(self) -> Inputs:
+        return (self.basis,)
+
+    def _has_data(self) -> bool:
+        return self._stream is not None
+
+    def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
+        # As the posterior has none, the prior has no gradient in the hyperparameters.
+        return ReadyMade._prior(
+            independent_copy(self, (self._stream,)).requires_grad_(False), inputs, options
+        )
+
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, BasisPosterior]:
+        posterior = _posterior(self._current())
+        return self._fixed_prior(test[0], posterior.covariance), posterior
+
+    def _saved_state(self) -> dict[str, Any]:
         stream = None if self._stream is None else _plain(self._current())
-        witness = checkpoints.witness(self, (self.basis,), self.forward)
-        return {
-            **checkpoints.header("recursive", self),
-            "forgetting": self.forgetting,
-            "columns": self._columns,
-            "stream": stream,
-            "witness": witness,
-        }
+        return {"forgetting": self.forgetting, "stream": stream}
 
-    def load_checkpoint(self, state: dict[str, Any]) -> Self:
-        """Take over a ``checkpoint``, with its basis. If it does not match, raise and change nothing."""
-
-        def apply(model: RecursiveGP) -> None:
-            model.basis = state["state_dict"]["basis"].to(model.basis.device, copy=True)
-            checkpoints.load_hyperparameters(model, state)
-            checkpoints.require_same_values(
-                state["witness"], checkpoints.witness(model, (model.basis,), model.forward)
-            )
-            model.forgetting, model._columns = state["forgetting"], state.get("columns")
-            model.train(state["training"])._restore(state["stream"])
-
-        checkpoints.load_whole(self, state, "recursive", apply)
-        return self
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        self.basis = state["state_dict"]["basis"].to(device, copy=True)
+        checkpoints.load_hyperparameters(self, state)
+        self.forgetting = state["forgetting"]
+        self._restore(state["stream"])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("covar_module", "mean_module", "likelihood") and self.__dict__.get("_stream"):
@@ -215,9 +213,10 @@ class RecursiveGP(gpytorch.models.GP):
         super().__setstate__({**state, "_stream": state["_stream"] and _Stream(**state["_stream"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
-        saved = None if self._stream is None else _plain(self._current())
-        super()._apply(fn, *arguments, **options)
-        self._restore(saved)
+        with lock_of(self):
+            saved = None if self._stream is None else _plain(self._current())
+            super()._apply(fn, *arguments, **options)
+            self._restore(saved)
         return self
 
     def _hyperparameters(self) -> list[Tensor]:
@@ -256,11 +255,12 @@ class RecursiveGP(gpytorch.models.GP):
         return _Stream(kernel, basis_points, projection, zeros, identity, points.new_zeros(()), 0, copies)
 
 
-def _bind(stream: _Stream, x: Tensor) -> tuple[WhitenedBasis, Tensor]:
-    """The stream's basis, and ``x`` as prepared points."""
-    covariance, basis_points, columns = bound_at(stream.kernel, stream.basis_points, torch.float64)
-    points = covariance.prepare((x if columns is None else x[..., columns]).to(torch.float64, copy=True))
-    return WhitenedBasis(covariance, covariance.prepare(basis_points), stream.projection), points
+def _posterior(stream: _Stream) -> BasisPosterior:
+    covariance, points, _ = bound_at(stream.kernel, stream.basis_points, torch.float64)
+    basis = WhitenedBasis(covariance, covariance.prepare(points), stream.projection)
+    return BasisPosterior(
+        basis, RootGaussian(stream.weights_mean, stream.weights_root), stream.log_likelihood
+    )
 
 
 def _plain(stream: _Stream) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local import model as model_module
+from gpytorch_metric.models.local import posterior as posterior_module
 from gpytorch_metric.models.local.searches import SEARCHES
 
 from ..devices import strict_devices
@@ -243,7 +243,7 @@ def test_memory_does_not_grow_with_the_queries():
 
 def test_progress(capsys, monkeypatch):
     x, y = sphere_data(20)
-    monkeypatch.setattr(model_module, "_PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(posterior_module, "_PROGRESS_DELAY_SECONDS", 0)
     local_gp(x, y, progress=False)(x)
     assert not capsys.readouterr().err
     local_gp(x, y)(x)

@@ -354,6 +354,12 @@ for family, build in {"MetricGP": exact, "LocalGP": local, "RecursiveGP": recurs
         add_model(f"{family}, {noise} noise", partial(build, noise=noise))
 add_model("MetricGP, per-point noise", partial(exact, noise="per-point"), noise=0.07)
 add_model("LocalGP, per-point noise", partial(local, noise="per-point"), noise=0.07)
+add_model("MetricGP, trend", lambda n: gm.MetricGP(*sphere_data(n), matern(), gm.Trend([2])))
+add_model(
+    "MetricGP, known noise",
+    lambda n: gm.MetricGP(*sphere_data(n), matern(), noise=gm.KnownNoise(torch.rand(n))),
+    noise=0.07,
+)
 add_model("MetricGP, window", partial(exact, window=12))
 add_model("MetricGP, float32", partial(exact, dtype=torch.float32))
 add_model("MetricGP, float32 solves", partial(exact, dtype=torch.float32, solve_dtype=torch.float32))

@@ -9,11 +9,12 @@ from tqdm.auto import tqdm
 
 from ...inference.module_copies import independent_copy
 from ...inputs import data
-from ..conditioned import task_count
+from ..likelihoods import task_count
 from ..local import LocalGP
 from ..metric_gp import MetricGP
 from ..optimization import FitResult
 from ..recursive import RecursiveGP
+from ..transaction import change_hyperparameters
 from .objectives import ExactObjective
 from .search import optimize
 from .starting_values import guesses_for, require_scale
@@ -45,7 +46,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitRes
         raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
     if x is None or y is None:
         raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
-    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device, columns=model._columns)
+    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device, columns=model.column_names())
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
     rows = order[:_RECURSIVE_FIT_POINTS].sort().values.to(x.device)
     trial = independent_copy(model)
@@ -72,7 +73,8 @@ def fit(
     :param progress: Whether to show a progress bar once the fit has taken two seconds.
     """
     if isinstance(model, RecursiveGP):
-        return _fit_recursive(model, x, y, max_iterations=max_iterations, progress=progress)
+        options = {"max_iterations": max_iterations, "progress": progress}
+        return change_hyperparameters(model, lambda: _fit_recursive(model, x, y, **options))
     if x is not None or y is not None:
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
     if not isinstance(model, (gpytorch.models.ExactGP, LocalGP)):
@@ -83,23 +85,17 @@ def fit(
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
     data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
-    saved = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
-    modes = [(module, module.training) for module in model.modules()]
     bar = tqdm(
         desc="Fitting", unit=" steps", delay=_PROGRESS_DELAY_SECONDS, leave=False, disable=not progress
     )
-    try:
-        model.train()
-        with bar, torch.enable_grad():
-            result = _fit(model, bar, max_iterations)
-    except BaseException:
-        with torch.no_grad():
-            for tensor, value in saved:
-                tensor.copy_(value)
-        for module, mode in modes:
-            module.training = mode
-        raise
-    model.eval()
+
+    def search() -> FitResult:
+        result = _fit(model.train(), bar, max_iterations)
+        model.eval()
+        return result
+
+    with bar:
+        result = change_hyperparameters(model, search)
     if not result.converged:
         warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)
     return result

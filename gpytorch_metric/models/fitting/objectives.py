@@ -12,8 +12,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...inference.distribution import ExactNormal
-from ..conditioned import task_count
 from ..exact import ExactGP
+from ..likelihoods import task_count
 from .starting_values import Guess, spread
 
 # The least learned noise as a share of the prior variance, and in roundings of the solve. Above it, more

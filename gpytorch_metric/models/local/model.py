@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-import gpytorch
 import numpy as np
 import torch
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ...compute.batches import unexpand
-from ...compute.sizes import chunk_entries, require_memory, spans
-from ...inference.binding import is_pointwise
-from ...inference.distribution import ExactNormal
-from ...inference.module_copies import snapshot
-from ...inference.noise import check_new_noise, training_noise
-from ...inputs import as_matching_floats, data, require_finite, require_whole
-from .. import checkpoints
-from ..likelihoods import NoiseFunction, PerPointNoise, likelihood_for
-from ..means import mean_for
+from ...inference.distribution import Prediction
+from ...inference.noise import per_point_noise, training_noise
+from ...inference.protocols import StoredPosterior
+from ...inference.trend import TrendPosterior
+from ...inputs import data, require_whole
+from ...inputs.data import Inputs
+from ..base import Query
+from ..dataset import Dataset
+from ..likelihoods import NoiseFunction
+from ..means import Trend
 from ..neighbours.pool import Pool
-from ..priors import bound_at
+from ..priors import Prior, bound_at
+from ..ready_made import StoredReadyMade, in_chunks
+from ..transaction import lock_of
 from . import kriging
 from .kriging import Neighbourhoods
 from .lengthscales import LocalLengthscales
 from .marginals import MarginalNormal
+from .posterior import LocalData, LocalPosterior
 from .ranks import Ranks
 from .searches import Search, check_search
-from .storage import Storage, prepared
+from .storage import Storage
 
-_PROGRESS_DELAY_SECONDS = 2.0
-_WITNESS_PARTNERS = 100_000
 _SETTINGS = (
     "size",
     "search",
@@ -60,7 +56,7 @@ class LocalDesigns(NamedTuple):
     lengthscale_factors: Tensor
 
 
-class LocalGP(gpytorch.models.GP):
+class LocalGP(StoredReadyMade):
     """A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
 
     ``x``, ``y``, ``kernel``, ``mean`` and ``noise`` are as for ``MetricGP``, without batches. The other
@@ -79,8 +75,11 @@ class LocalGP(gpytorch.models.GP):
     :param seed: Decides the order and the sample of those terms, and the landmarks of ``"features"``.
     :param distributed: Whether the ranks of ``torch.distributed`` share the work. Every rank must then hold
         the same model and make the same calls. A lone process works alone.
+    :param window: The most observations to keep. The oldest are dropped, from ``x`` and ``y`` too.
     :param progress: Whether to show a progress bar once a prediction has taken two seconds.
     """
+
+    checkpoint_kind = "local"
 
     def __init__(
         self,
@@ -99,163 +98,57 @@ class LocalGP(gpytorch.models.GP):
         fit_terms: int | None = 8000,
         seed: int = 0,
         distributed: bool = False,
+        window: int | None = None,
         progress: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(kernel, Kernel) or kernel.batch_shape or not is_pointwise(kernel):
-            raise TypeError(
-                "LocalGP takes one pointwise kernel without batches, such as ChordalKernel(space, "
-                f"Matern(1.5)), but got {kernel!r}."
-            )
         self.size, self.search, self.candidates, self.start = size, search, candidates, start
         self.local_lengthscale, self.distributed, self.progress = local_lengthscale, distributed, progress
         self.fit_neighbours, self.fit_terms, self.seed = fit_neighbours, fit_terms, seed
         self._check_settings()
-        if x is None or y is None:
-            raise ValueError("LocalGP starts from at least one observation. Pass x and y.")
-        self._columns = data.column_names(x)
-        x, y = (tensor.detach().clone() for tensor in as_matching_floats(x=x, y=y))
-        x = data.as_inputs((x,), None, None)[0]
-        self.train_inputs, self.train_targets = (x,), data.as_targets(y, x)
-        _check_observations(x, self.train_targets)
-        if len(x) == 0:
-            raise ValueError("LocalGP starts from at least one observation, but x has no rows.")
-        self.likelihood = likelihood_for(noise, x)
-        self.mean_module: Mean = ConstantMean() if mean is None else mean_for(mean)
-        self.covar_module, self._storage = kernel, Storage()
-        # A cast of the user's kernel cannot be taken back, so the points are checked first.
-        _check_points(self._preparer(), x)
-        self.to(x.device, x.dtype).eval()
-        self._noise()
-        self.pool()
-
-    def forward(self, x: Tensor) -> MultivariateNormal:
-        """The prior at ``x``."""
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
-
-    def __call__(self, x: Any) -> MarginalNormal | ExactNormal:
-        """The mean and variance of the latent function, differentiable in ``x`` at fixed designs."""
-        given = self._as_queries(x)
-        own = given.to(self.train_targets.dtype)
-        prediction: MarginalNormal | ExactNormal
-        if gpytorch.settings.prior_mode.on():
-            prior = self.forward(own)
-            prediction = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
-        else:
-            prediction = self._marginals(given, own)
-        # A noise function reads the points later, when the caller may have reused their memory.
-        prediction.inputs = (own.clone() if isinstance(self.likelihood, NoiseFunction) else own,)
-        return prediction
-
-    def _marginals(self, given: Tensor, own: Tensor) -> MarginalNormal:
-        tracked, prior_mean = torch.is_grad_enabled() and given.requires_grad, self.mean_module
-        if tracked:
-            # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
-            with torch.no_grad():
-                prior_mean = snapshot(prior_mean, own.dtype)[0]
-        with torch.set_grad_enabled(tracked):
-            moments = self._for_each(given, designs=False)
-            mean = moments[..., 0] + _in_chunks(prior_mean, own)
-        dtype = given.dtype if given.is_floating_point() else own.dtype
-        return MarginalNormal.from_moments(mean.to(dtype), moments[..., 1].to(dtype).contiguous())
+        self._set_window(window)
+        self.train_inputs = self.train_targets = None  # type: ignore[assignment]
+        self._storage = Storage()
+        with torch.inference_mode(False):
+            self.likelihood = self._likelihood_for(kernel, noise)
+            self._assemble(kernel, mean)
+            self._start(x, y, noise)
+        self.eval()
 
     @torch.no_grad()
     def designs(self, x: Any) -> LocalDesigns:
-        """The training points that the prediction at each of ``x`` rests on."""
-        found = self._for_each(self._as_queries(x), designs=True)
-        factors = found[..., -1].to(self.train_targets.dtype, copy=True)
+        """The training points that the prediction at each of the points ``x`` rests on."""
+        with lock_of(self):
+            (queries,), posterior = self._read_queries((x,))[1], self._local_posterior()
+        found = posterior.designs(self._fixed_prior(queries, posterior.covariance).points)
+        factors = found[..., -1].to(queries.dtype, copy=True)
         return LocalDesigns(found[..., :-2].long(), found[..., -2].long(), factors)
-
-    @torch.no_grad()
-    def observe(self, x: Any, y: Any, noise: Any = None) -> Self:
-        """Add observations in place. The next prediction indexes only these, and a few recent ones.
-
-        :param noise: Their noise variances, if and only if the model has one for each point.
-        """
-        (known,) = self.train_inputs
-        (x,), y = data.as_observations(x, y, self.train_inputs, known.device, columns=self._columns)
-        (x,) = data.like_inputs((x,), self.train_inputs)
-        noise = None if noise is None else data.as_noise(noise, x)
-        _check_observations(x, y, noise)
-        check_new_noise(self.likelihood, noise)
-        self._preparer()(x)
-        self.mean_module(x)
-        storage = self._storage
-        if noise is None:
-            training_noise(self.likelihood, (x,))
-        else:
-            self.likelihood.noise_covar.noise = storage.appended("noise", self.likelihood.noise, noise)
-        self.train_targets = storage.appended("y", self.train_targets, y)
-        self.train_inputs = (storage.extend_inputs(known, x),)
-        return self
-
-    def checkpoint(self) -> dict[str, Any]:
-        """Hyperparameters, data and settings, for ``torch.save`` and ``torch.load(weights_only=True)``."""
-        per_point = isinstance(self.likelihood, PerPointNoise)
-        return {
-            **checkpoints.header("local", self),
-            "inputs": [checkpoints.stored(x) for x in self.train_inputs],
-            "targets": checkpoints.stored(self.train_targets),
-            "noise": checkpoints.stored(self.likelihood.noise) if per_point else None,
-            "columns": self._columns,
-            "settings": {name: np.asarray(getattr(self, name)).item() for name in _SETTINGS},
-            "witness": self._witness(),
-        }
-
-    def load_checkpoint(self, state: dict[str, Any]) -> Self:
-        """Take over a ``checkpoint``, whatever data this model holds; or raise and change nothing."""
-
-        def apply(model: LocalGP) -> None:
-            checkpoints.require_same_noise(model, state)
-            checkpoints.load_hyperparameters(model, state)
-            device = model.train_targets.device
-            x, y = (tensor.to(device, copy=True) for tensor in (*state["inputs"], state["targets"]))
-            model.train_inputs, model.train_targets = (x,), data.as_targets(y, x)
-            if state["noise"] is not None:
-                model.likelihood.noise_covar.noise = data.as_noise(state["noise"].to(device, copy=True), x)
-            model._storage, model._columns = Storage(), state["columns"]
-            for name in _SETTINGS:
-                setattr(model, name, state["settings"][name])
-            checkpoints.require_same_values(state["witness"], model._witness())
-
-        checkpoints.load_whole(self, state, "local", apply)
-        return self
-
-    def _witness(self) -> dict[str, Tensor]:
-        return checkpoints.witness(self, (self.train_inputs[0][:_WITNESS_PARTNERS],), self.forward)
 
     @torch.no_grad()
     def pool(self) -> Pool:
         """The training points under the current hyperparameters. For the searches and ``fit``."""
         kriging.keep_freed_tiles()
-        (x,) = self.train_inputs
-        covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
-        if not isinstance(self.likelihood, NoiseFunction):
-            _check_observations(x[:0], self.train_targets[:0], training_noise(self.likelihood, (x,)))
-        return self._storage.pool(covariance, columns, x, self._noise)
-
-    @torch.no_grad()
-    def _noise(self) -> Tensor:
-        (x,) = self.train_inputs
-        if isinstance(self.likelihood, NoiseFunction):
-            return _in_chunks(lambda part: training_noise(self.likelihood, (part,)), x).double()
-        return unexpand(training_noise(self.likelihood, (x,)), 0).double().expand(len(x))
+        held = self._held()
+        covariance, _, columns = bound_at(self.covar_module, held.x[:1], torch.float64)
+        return self._storage.pool(covariance, columns, held.x, held.noise)
 
     def neighbourhoods(self, points: Tensor, rows: Tensor) -> Neighbourhoods:
-        """The data in some ``rows``, given all prepared ``points``. For predictions and ``fit``."""
-        x = self.train_inputs[0][rows.flatten()]
-        per_point = isinstance(self.likelihood, PerPointNoise)
-        noise = self.likelihood.noise[rows] if per_point else training_noise(self.likelihood, (x,))
-        residual = self.train_targets[rows].double() - self.mean_module(x).reshape(rows.shape)
-        return Neighbourhoods(rows, points[rows], noise.double().reshape(rows.shape), residual)
+        """The data in some ``rows``, given all prepared ``points``. For ``fit``."""
+        return self._held().neighbourhoods(points, rows)
 
     def ranks(self, *queries: Tensor) -> Ranks:
         """The processes that share a job, once they are known to have the same one."""
         self._check_settings()
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
         ranks = Ranks(self.distributed and not tracked, self.train_targets.device)
-        noise = [self.likelihood.noise] if isinstance(self.likelihood, PerPointNoise) else []
-        values = (*queries, *self.train_inputs, self.train_targets, *noise, *self.state_dict().values())
+        noise = [] if (known := per_point_noise(self.likelihood)) is None else [known]
+        values = (
+            *queries,
+            *(self.train_inputs or ()),
+            self.train_targets,
+            *noise,
+            *self.state_dict().values(),
+        )
         ranks.require_same(values, [getattr(self, name) for name in _SETTINGS])
         return ranks
 
@@ -266,99 +159,71 @@ class LocalGP(gpytorch.models.GP):
         if self.fit_terms is not None:
             require_whole(self.fit_terms, "fit_terms, unless it is None,")
 
-    def _as_queries(self, x: Any) -> Tensor:
-        return data.as_inputs((x,), self.train_inputs, self.train_targets.device, self._columns)[0]
+    def _held(self) -> LocalData:
+        if (dataset := self._dataset()) is None or not dataset.size:
+            raise ValueError("The model holds no observations. Add some with observe.")
+        return LocalData(dataset.inputs[0], dataset.targets, dataset.noise, self.mean_module, self.likelihood)
+
+    def _local_posterior(self) -> LocalPosterior:
+        self._check_settings()
+        held = self._held()
+        search = Search(self.pool(), self.search, self.size, self.candidates, self.start, self.seed)
+        refit = LocalLengthscales(self.covar_module, held.x[:1]) if self.local_lengthscale else None
+        return LocalPosterior(held, search, refit, self.ranks, self.progress)
+
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
+        posterior, trend = self._local_posterior(), self.mean_module
+        if not isinstance(trend, Trend):
+            return posterior
+        features = trend.with_columns(self._columns).features(posterior.data.x).detach()
+        return TrendPosterior(posterior, features, trend.names(features.shape[-1]))
+
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
+        posterior = self._training_posterior(options)
+        return self._fixed_prior(test[0], posterior.covariance), posterior
+
+    def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
+        if query.posterior is None:
+            return super()._prediction(query, batch_shape)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and query.prior.sites.requires_grad):
+            mean, moments = query.moments()
+            variance = moments.variance()
+        return MarginalNormal.from_moments(mean.to(query.dtype), variance.to(query.dtype).contiguous())
 
     @torch.no_grad()
-    def _preparer(self) -> Callable[[Tensor], Tensor]:
-        covariance, _, columns = bound_at(self.covar_module, self.train_inputs[0][:1], torch.float64)
-        return partial(prepared, covariance, columns)
+    def _check_noise_and_mean(self, x: Tensor) -> None:
+        in_chunks(self.mean_module, x)
+        if isinstance(self.likelihood, NoiseFunction):
+            in_chunks(lambda part: training_noise(self.likelihood, (part,)), x)
 
-    def _for_each(self, x: Tensor, designs: bool) -> Tensor:
-        """For each query, the mean less the prior's and the variance; or its ``LocalDesigns`` in a row."""
-        ranks, prepare, flat = self.ranks(x), self._preparer(), x.flatten(0, -2)
-        _check_points(prepare, x)
+    def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
+        """The next prediction indexes only the new points, and a few recent ones."""
+        (x,), storage = data.like_inputs(new.inputs, old.inputs), self._storage
+        targets = data.like_targets(new.targets, old.targets)
+        self._check_points((x,), options)
+        self._check_noise_and_mean(x)
+        noise = (
+            None
+            if old.noise is None or new.noise is None
+            else storage.appended("noise", old.noise, new.noise)
+        )
+        inputs = (storage.extend_inputs(old.inputs[0], x),)
+        self._store(Dataset(inputs, storage.appended("y", old.targets, targets), noise, None))
 
-        def own_share() -> Tensor:
-            search = Search(self.pool(), self.search, self.size, self.candidates, self.start, self.seed)
-            require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
-            refit = self.local_lengthscale and LocalLengthscales(self.covar_module, self.train_inputs[0][:1])
-            results = flat.new_zeros(len(flat), search.size + 2 if designs else 2, dtype=torch.float64)
-            work = self._describe if designs else self._predict
-            for part in self._chunks(ranks, len(flat), search.queries_per_chunk):
-                results[part] = work(search, refit or None, prepare(flat[part]))
-            return results
+    def _saved_state(self) -> dict[str, Any]:
+        settings = {name: np.asarray(getattr(self, name)).item() for name in _SETTINGS}
+        return {**super()._saved_state(), "settings": settings}
 
-        return ranks.total(own_share).unflatten(0, x.shape[:-1])
-
-    def _chunks(self, ranks: Ranks, count: int, step: int) -> Iterator[slice]:
-        own = ranks.share(count)
-        with tqdm(
-            total=own.stop - own.start,
-            desc="Predicting",
-            unit=" points",
-            delay=_PROGRESS_DELAY_SECONDS,
-            leave=False,
-            disable=not self.progress or ranks.rank > 0,
-        ) as bar:
-            for part in spans(own.start, own.stop, step):
-                yield part
-                bar.update(part.stop - part.start)
-
-    def _tiles(self, search: Search, rows: Tensor) -> Iterator[tuple[slice, Neighbourhoods]]:
-        """The data of some designs at a time; or of just one, if all are the same."""
-        step = len(rows) if search.takes_all else kriging.designs_per_tile(search.size, rows.device)
-        for part in spans(0, len(rows), step):
-            with torch.no_grad():
-                own = self.neighbourhoods(search.pool.points, rows[:1] if search.takes_all else rows[part])
-            yield part, own
-
-    def _predict(self, search: Search, refit: LocalLengthscales | None, queries: Tensor) -> Tensor:
-        posterior = refit.posterior if refit else partial(kriging.posterior, search.pool.covariance)
-        moments = [
-            posterior(own, queries[part].unflatten(0, (len(own.rows), -1))).flatten(0, 1)
-            for part, own in self._tiles(search, search(queries.detach())[0])
-        ]
-        return torch.cat(moments)
-
-    def _describe(self, search: Search, refit: LocalLengthscales | None, queries: Tensor) -> Tensor:
-        rows, examined = search(queries)
-        factors = queries.new_ones(len(queries))
-        if refit:
-            for part, own in self._tiles(search, rows):
-                factors[part] = refit.factors(own)
-        return torch.column_stack((rows, examined, factors))
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        super()._load_state(state, device)
+        self._storage = Storage()
+        for name in _SETTINGS:
+            setattr(self, name, state["settings"][name])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
-        self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
-        self._storage = Storage()
-        return super()._apply(fn, *arguments, **options)
-
-
-def _in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """One number for each row of ``x``, from a function whose memory may grow with the rows that it gets."""
-    parts = x.flatten(0, -2).split(max(chunk_entries(x.device) // (32 * x.shape[-1]), 1))
-    try:
-        values = [function(part) for part in parts]
-    except ValueError:
-        # Name the row among all the points, not within a chunk.
-        function(x)
-        raise
-    if values[0].dim() > 1:
-        raise ValueError("LocalGP takes a mean and a noise without batches: one number for each point.")
-    return torch.cat([own.expand(len(part)) for own, part in zip(values, parts, strict=True)]).view(
-        x.shape[:-1]
-    )
-
-
-@torch.no_grad()
-def _check_points(prepare: Callable[[Tensor], Tensor], x: Tensor) -> None:
-    _in_chunks(lambda part: prepare(part).new_zeros((), dtype=torch.bool), x)
-
-
-def _check_observations(x: Tensor, y: Tensor, noise: Tensor | None = None) -> None:
-    if x.dim() > 2 or y.dim() > 1 or (noise is not None and noise.dim() > 1):
-        raise ValueError(
-            "LocalGP takes points of shape (n, D), and targets and noise of shape (n,): no batch."
-        )
-    require_finite(y, "y")
+        with lock_of(self):
+            super()._apply(fn, *arguments, **options)
+            if self.train_inputs is not None:
+                self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
+            self._storage = Storage()
+        return self

@@ -1,0 +1,188 @@
+"""Models that are built from a kernel, a mean and a noise, and need no ``forward`` from the user."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, Mean
+from torch import Tensor
+
+from ..compute.precision import safe_dtype
+from ..compute.sizes import chunk_entries
+from ..inference.binding import active_columns, is_pointwise
+from ..inference.covariances import Covariance
+from ..inference.module_copies import snapshot
+from ..inference.noise import check_new_noise, per_point_noise, training_noise
+from ..inputs import as_matching_floats, data, paired
+from ..inputs.data import Inputs
+from .base import Model
+from .dataset import Dataset
+from .likelihoods import KnownNoise, likelihood_for
+from .means import mean_for
+from .priors import Prior, bound_at, pointwise_prior
+from .stored import StoredModel
+from .transaction import change_hyperparameters
+
+
+class ReadyMade(Model):
+    """A model with a ``mean_module``, a ``covar_module`` and a ``likelihood``."""
+
+    #: Whether the family takes batches, and kernels that are not pointwise.
+    general: ClassVar[bool] = False
+    mean_module: Mean
+    covar_module: Kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior at the points ``x``, ``(..., n, D)``."""
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    def _likelihood_for(self, kernel: Kernel, noise: Any) -> Any:
+        """Check the kernel, and make the likelihood, as yet without per-point variances."""
+        if not isinstance(kernel, Kernel):
+            raise TypeError(
+                f"Expected a kernel such as ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
+            )
+        if not self.general and (kernel.batch_shape or not is_pointwise(kernel)):
+            raise TypeError(
+                f"{type(self).__name__} takes one pointwise kernel without batches, such as "
+                f"ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
+            )
+        return likelihood_for(noise, kernel.batch_shape)
+
+    def _assemble(self, kernel: Kernel, mean: Any) -> None:
+        self.mean_module = ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
+        self.covar_module = kernel
+        device = next((tensor.device for tensor in (*kernel.parameters(), *kernel.buffers())), None)
+        self.mean_module.to(device)
+        self.likelihood.to(device)
+
+    def _adopt(self, x: Tensor, then: Callable[[], object]) -> None:
+        """Take the float type and device of the first points, and go on; or raise and change nothing."""
+
+        def change() -> None:
+            self.to(x.device, x.dtype)
+            with torch.set_grad_enabled(tracking):
+                then()
+
+        tracking, tensors = torch.is_grad_enabled(), (*self.parameters(), *self.buffers())
+        own = (*tensors, *(self._known_inputs() or ()))
+        if any(t.is_floating_point() and (t.dtype, t.device) != (x.dtype, x.device) for t in own):
+            change_hyperparameters(self, change, claim=False)
+        else:
+            then()
+
+    def _output_batch(self) -> torch.Size:
+        return self.covar_module.batch_shape
+
+    def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
+        if options:
+            raise TypeError(f"{type(self).__name__} takes points alone, but got {', '.join(options)}.")
+        (x,), dtype = inputs, safe_dtype(self.solve_dtype, inputs[0].device)
+        return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
+
+    def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
+        """The prior beside a posterior that has no gradient in the hyperparameters, at any number of points.
+
+        Its points are not copied, and keep their float type.
+        """
+        tracked, mean = torch.is_grad_enabled() and x.requires_grad, self.mean_module
+        if tracked:
+            # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
+            with torch.no_grad():
+                mean = snapshot(mean, x.dtype)[0]
+        with torch.set_grad_enabled(tracked):
+            columns = active_columns(self.covar_module)
+            points = x if columns is None else x[..., columns]
+            return self._with_trend(Prior(in_chunks(mean, x), covariance, points, True, columns), x)
+
+    @torch.no_grad()
+    def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
+        (x,) = inputs
+        covariance, _, columns = bound_at(self.covar_module, x[..., :1, :], torch.float64)
+        require_points(covariance, x if columns is None else x[..., columns])
+
+    def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        return self._usable(super()._read_observations(x, y, noise, batch_of_one))
+
+    def _usable(self, new: Dataset) -> Dataset:
+        """What a family without batches keeps of new data: a missing target is no observation."""
+        if self.general:
+            return new
+        if new.batch_shape or (new.noise is not None and new.noise.dim() > 1):
+            raise ValueError(
+                f"{type(self).__name__} takes points of shape (n, D), and targets and noise of shape (n,): "
+                "no batch."
+            )
+        missing = new.targets.isnan()
+        return new.select((~missing).nonzero().squeeze(-1)) if missing.any() else new
+
+
+class StoredReadyMade(ReadyMade, StoredModel):
+    """A ready-made model that keeps its data. The first of it decides the float type and the device."""
+
+    def _observed(self) -> None:
+        if self.training:
+            self.eval()
+
+    def _start(self, x: Any, y: Any, noise: Any) -> None:
+        """Take the constructor's data, at no more cost than checking it."""
+        if (x is None) != (y is None):
+            raise ValueError("Pass both inputs and targets, or None for both to start without data.")
+        per_point = per_point_noise(self.likelihood) is not None
+        variances = (noise.variances if isinstance(noise, KnownNoise) else noise) if per_point else None
+        if x is None:
+            if variances is not None:
+                data.as_noise(variances, torch.empty(0, 1, device=self.data_device()))
+            return
+        x, y, variances = paired(x, y, variances, batch_shape=self._output_batch())
+        self._columns = data.column_names(x)
+        x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
+        (x,) = data.as_inputs((x,), None, None)
+        variances = None if variances is None else data.as_noise(variances, x).to(x.dtype, copy=True)
+        check_new_noise(self.likelihood, variances)
+        first = self._usable(Dataset((x,), data.as_targets(y, x), variances, None))
+
+        def keep() -> None:
+            self._check_points(first.inputs, {})
+            self._store(first if self.general else first.detached())
+            self._slide(0)
+            self._check_noise_and_mean(x)
+
+        self._adopt(x, keep)
+
+    @torch.no_grad()
+    def _check_noise_and_mean(self, x: Tensor) -> None:
+        if hasattr(self.likelihood, "function"):
+            training_noise(self.likelihood, (x,))
+
+    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
+        if self._has_data():
+            return super()._append(new, options)
+        x, targets = as_matching_floats(x=new.inputs[0], y=new.targets)
+        first = new._replace(inputs=(x,), targets=targets)
+        return self._adopt(x, lambda: StoredModel._append(self, first, options))
+
+
+def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """One number for each row of ``x``, from a function whose memory may grow with the rows that it gets."""
+    parts = x.flatten(0, -2).split(max(chunk_entries(x.device) // (32 * x.shape[-1]), 1))
+    try:
+        values = [function(part) for part in parts]
+    except ValueError:
+        # Name the row among all the points, not within a chunk.
+        function(x)
+        raise
+    if values[0].dim() > 1:
+        raise ValueError("This model takes a mean and a noise without batches: one number for each point.")
+    whole = [own.expand(len(part)) for own, part in zip(values, parts, strict=True)]
+    return torch.cat(whole).view(x.shape[:-1])
+
+
+@torch.no_grad()
+def require_points(covariance: Covariance, points: Tensor) -> None:
+    """Refuse what the covariance does not take, in little memory."""
+    in_chunks(lambda part: covariance.prepare(part.double()).new_zeros((), dtype=torch.bool), points)

@@ -1,0 +1,190 @@
+"""Models that keep their observations, and so can drop them or leave them out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..compute.batches import fits_in
+from ..inference.noise import check_new_noise, per_point_noise, training_noise
+from ..inference.protocols import StoredPosterior
+from ..inputs import data, require_whole
+from ..inputs.data import Inputs
+from . import checkpoints
+from .base import Model
+from .dataset import Dataset
+from .leave_one_out import LeaveOneOut, leave_one_out
+from .likelihoods import task_count
+from .priors import Prior
+from .transaction import change_data, lock_of
+
+
+class StoredModel(Model):
+    """Holds ``train_inputs``, ``train_targets`` and the likelihood's per-point noise, as in GPyTorch."""
+
+    train_inputs: Inputs | None
+    train_targets: Tensor
+    #: The most observations to keep.
+    window: int | None = None
+
+    def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
+        """Add observations in place, without a refit. They are kept as data, without their graph.
+
+        :param x: One point, or points ``(..., m, D)``.
+        :param y: Their targets ``(..., m)``.
+        :param noise: Their noise variances, if and only if the model has one for each point.
+        :param options: Further arguments of ``forward``.
+        :return: This model.
+        :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
+        """
+
+        def change() -> None:
+            old, new = self._dataset(), self._read_observations(x, y, noise)
+            if old is not None and new.batch_shape:
+                if not fits_in(new.batch_shape, old.batch_shape):
+                    raise ValueError(
+                        f"Data of batch shape {tuple(new.batch_shape)} would add batches to a model of batch "
+                        f"shape {tuple(old.batch_shape)}. For that, use get_fantasy_model."
+                    )
+                if len(new.batch_shape) > len(old.batch_shape):
+                    new = new.with_batch_dims(len(old.batch_shape))
+            if self._columns is None:
+                self.__dict__["_columns"] = data.column_names(x)
+            self._append(new.detached(), options)
+            self._observed()
+
+        change_data(self, change)
+        return self
+
+    def forget(self, indices: Any) -> Self:
+        """Drop observations in place, without a refit.
+
+        :param indices: Their current rows in ``train_targets``: a number, a list, a slice or a mask.
+        :return: This model.
+        :raises IndexError: If there is no such row.
+        """
+
+        def change() -> None:
+            if (dataset := self._dataset()) is None:
+                raise IndexError("The model holds no observations.")
+            self._drop(dataset, dataset.positions(indices))
+
+        change_data(self, change)
+        return self
+
+    def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
+        """Predict each observation from all the others, at the current hyperparameters and without a graph.
+
+        :param groups: A label for each observation, such as its station or block. Each group is then left
+            out as a whole, which is the honest test where observations come in clusters.
+        :param options: Further arguments of ``forward``.
+        :return: Means and variances of the targets' shape, with the scores ``rmse``, ``crps``, ``coverage``.
+        :raises ValueError: If the model has no data, or there is not one label for each observation.
+        """
+        with lock_of(self), torch.no_grad():
+            dataset, posterior = self._dataset(), self.current_posterior(**options)
+        if dataset is None or posterior is None:
+            raise ValueError("The model holds no observations to leave out. Add some with observe.")
+        return leave_one_out(posterior, dataset, groups, self.user_outputs)
+
+    def current_posterior(self, **options: Any) -> StoredPosterior | None:
+        """The posterior of the function less its prior mean, or ``None`` if the model holds no data."""
+        with lock_of(self):
+            return self._training_posterior(options) if self._has_data() else None
+
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
+        raise NotImplementedError
+
+    def _observed(self) -> None:
+        """The last step of ``observe``."""
+
+    def _set_window(self, window: int | None) -> None:
+        if window is not None:
+            require_whole(window, "window")
+        self.window = window
+
+    def _known_inputs(self) -> Inputs | None:
+        return self.train_inputs
+
+    def _has_data(self) -> bool:
+        return self.train_inputs is not None and self.train_inputs[0].shape[-2] > 0
+
+    def _level(self, prior: Prior) -> Tensor:
+        return self.train_targets.nan_to_num().abs().max() if self._has_data() else super()._level(prior)
+
+    def _require_sharp_cast(self, cast: Callable[[Tensor], Tensor]) -> None:
+        super()._require_sharp_cast(cast)
+        if self.train_inputs is not None:
+            data.like_targets(self.train_targets, cast(self.train_targets.new_empty(0)))
+
+    def _dataset(self) -> Dataset | None:
+        if self.train_inputs is None:
+            return None
+        noise = per_point_noise(self.likelihood)
+        return Dataset(tuple(self.train_inputs), self.train_targets, noise, task_count(self.likelihood))
+
+    def _store(self, dataset: Dataset) -> None:
+        self.__dict__["train_inputs"], self.train_targets = dataset.inputs, dataset.targets
+        if dataset.noise is not None:
+            self.likelihood.noise_covar.noise = dataset.noise
+
+    def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        new = super()._read_observations(x, y, noise, batch_of_one)
+        check_new_noise(self.likelihood, new.noise)
+        return new
+
+    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
+        self._slide(new.size)
+        if self.window is not None and new.size > self.window:
+            self._check_points(new.inputs, options)
+            new = new.select(slice(-self.window, None))
+        self._extend(self._dataset() or new.select(slice(0)), new, options)
+
+    def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
+        """Store both, or raise if the new observations cannot be conditioned on."""
+        raise NotImplementedError
+
+    def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
+        self._prior(inputs, options).moments()
+
+    def _slide(self, room: int) -> None:
+        """Drop the oldest observations until the window has ``room`` for more."""
+        if self.window is not None and (dataset := self._dataset()) is not None:
+            self._drop(dataset, list(range(min(dataset.size, dataset.size + room - self.window))))
+
+    def _drop(self, dataset: Dataset, rows: list[int]) -> None:
+        if rows:
+            self._store(dataset.without(rows))
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {**checkpoints.stored_data(self._dataset()), "window": self.window}
+
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        noise, tasks, window = (
+            per_point_noise(self.likelihood),
+            task_count(self.likelihood),
+            state.get("window"),
+        )
+        if state["inputs"] is not None and (noise is None) != (state["noise"] is None):
+            raise ValueError(
+                "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
+                "and the other has not"
+            )
+        if self.window not in (None, window):
+            raise ValueError(f"its window is {window}, and the model's {self.window}")
+        checkpoints.load_hyperparameters(self, state)
+        self.window = window
+        if state["inputs"] is None:
+            self.train_inputs = self.train_targets = None  # type: ignore[assignment]
+            if noise is not None:
+                self.likelihood.noise_covar.noise = noise.new_empty(0)
+            return
+        *inputs, targets = (tensor.to(device, copy=True) for tensor in (*state["inputs"], state["targets"]))
+        data.as_targets(targets, inputs[0], tasks=tasks, allow_missing=True)
+        noise = None if noise is None else state["noise"].to(device, copy=True)
+        self._store(Dataset(tuple(inputs), targets, noise, tasks))
+        if noise is not None:
+            training_noise(self.likelihood, inputs)
