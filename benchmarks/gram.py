@@ -2,13 +2,15 @@
 
 from functools import partial
 
-import geoopt
 import gpytorch
 import mpmath
 import torch
 from harness import Table, arguments, median_ms
 
 import gpytorch_metric as gm
+
+# isort: split
+import geoopt
 
 mpmath.mp.dps = 50
 CHECKED = 6

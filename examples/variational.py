@@ -1,10 +1,12 @@
 """A variational GP on rotations, whose inducing points are trained on the manifold by RiemannianAdam."""
 
-import geoopt
 import gpytorch
 import torch
 
 import gpytorch_metric as gm
+
+# isort: split
+import geoopt  # From torch 2.16 on, it loads only after gpytorch_metric.
 
 TRAINING, HELD_OUT, INDUCING, BATCH, STEPS = 5000, 1000, 12, 256, 300
 

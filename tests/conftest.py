@@ -5,6 +5,8 @@ import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
+import gpytorch_metric  # noqa: F401  From torch 2.16 on, geoopt loads only after it.
+
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -113,3 +113,12 @@ def test_reduced_precision_does_not_reach_the_distances(mode, space, device):
     for ours, reference in zip(found, expected, strict=True):
         assert ours.dtype == torch.float32
         assert_close(ours, reference, 1e-4)
+
+
+@pytest.mark.parametrize("space", [gm.Sphere(2), gm.Torus(2), gm.Hyperbolic(2)], ids=repr)
+def test_an_intrinsic_kernel_gives_the_same_bits_every_time(space, device):
+    """Otherwise every update would take the factor for stale."""
+    x = space.random(20, dtype=torch.float64, device=device)
+    kernel = gm.IntrinsicMaternKernel(space, 1.5).to(x)
+    first = kernel(x).to_dense()
+    assert all(kernel(x).to_dense().equal(first) for _ in range(3))

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from .processes import ROOT, run_python
+from .processes import ROOT, run_python, run_script_on
 
 EXAMPLES = ROOT / "examples"
 
@@ -23,19 +23,8 @@ def test_the_rotation_is_found():
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, device):
     def run(name, steps, batches):
-        options = [
-            "--device",
-            device,
-            "--points",
-            200,
-            "--steps",
-            steps,
-            "--batches",
-            batches,
-            "--checkpoint",
-            name,
-        ]
-        return run_python(EXAMPLES / "train_cuda.py", *options, cwd=tmp_path).splitlines()
+        options = ["--points", 200, "--steps", steps, "--batches", batches, "--checkpoint", name]
+        return run_script_on(device, EXAMPLES / "train_cuda.py", *options, cwd=tmp_path).splitlines()
 
     run("broken.pt", 7, 0)
     resumed = run("broken.pt", 20, 3)

@@ -29,6 +29,11 @@ def panel_rows(device: torch.device, size: int) -> int:
     return 384 if size <= 384 else 192
 
 
+def largest_batched_svd(device: torch.device) -> float:
+    """The side of the largest matrices whose SVD takes no call of its own for each."""
+    return torch.inf if device.type == "cpu" else 32
+
+
 def memory_streams(matrix: torch.Tensor) -> int:
     """Into how many batches to cut the product of a row and a matrix, which a CPU's BLAS gives one core."""
     large = matrix.numel() > 2**21 and matrix.device.type == "cpu"

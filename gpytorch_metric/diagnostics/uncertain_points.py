@@ -1,5 +1,6 @@
 """Sampling points that are known only roughly: to first order, their error is more noise in the targets."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from ..compute.sizes import chunk_entries, spans
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances, training_noise
 from ..inputs import require_rows, require_whole
+from ..linalg.batched import in_batches
 from ..models import MetricGP
 from ..spaces import Circle, Euclidean, Space, Torus, as_space
 from .process import as_points, observed_points, point_set, predict, space_of, values_on
@@ -47,7 +49,7 @@ def _squared_slopes(space: Space, manifold: Any, x: Tensor, gradient: Tensor) ->
     rows = [squared_lengths(basis + row) - squared_lengths(basis - row) for row in basis.split(1, 1)]
     along = basis @ gradient.unsqueeze(-1)
     # Some directions, such as a change of basis within a subspace, do not move the point.
-    inverse = torch.linalg.pinv(torch.stack(rows, -1) / 4, rtol=1e-12, hermitian=True)
+    inverse = in_batches(partial(torch.linalg.pinv, rtol=1e-12, hermitian=True), torch.stack(rows, -1) / 4)
     return (along.mT @ inverse @ along).flatten()
 
 

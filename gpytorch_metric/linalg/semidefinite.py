@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .batched import eigh
 from .cholesky import FactorizationError
 
 
@@ -29,7 +30,7 @@ def square_root(matrix: Tensor, scale: Tensor, rounding: float) -> Tensor:
     lower, failed_at = torch.linalg.cholesky_ex(matrix)
     if not failed_at.any():
         return lower
-    values, vectors = torch.linalg.eigh(matrix.detach())
+    values, vectors = eigh(matrix.detach())
     scale = scale.detach().unsqueeze(-1) + values[..., -1:]
     values = without_rounding(values, scale, rounding)
     resolved = values > scale * rounding

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power
 from ..compute.recompute import needing_gradients
+from ..linalg.batched import singular_values
 from .pairing import Pairing
 
 #: Entry ``[i][j]``, ``j <= i``, of a triangular or symmetric matrix, for every pair of points.
@@ -49,7 +50,7 @@ def _from_singular_values(x: Tensor, y: Tensor, n: int, pairing: Pairing) -> Ten
         side.unflatten(-1, (2, n, n)).unbind(-3) for side in pairing.align(x, y)
     )
     step = y_factor - x_factor
-    halves = (torch.linalg.svdvals(x_inverse @ step + (y_inverse @ step).mT) / 2).asinh()
+    halves = (singular_values(x_inverse @ step + (y_inverse @ step).mT) / 2).asinh()
     return 4 * halves.square().sum(-1)
 
 

@@ -12,6 +12,7 @@ from ..compute.norms import masked_power
 from ..compute.recompute import in_pieces
 from ..compute.sizes import tile_entries
 from ..inputs import as_floats, require_finite, require_rows
+from ..linalg.batched import in_batches, orthonormalised, singular_values
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
@@ -21,7 +22,6 @@ from .matrices import (
     LARGEST_PROJECTOR,
     flat_rows,
     orthonormal_columns,
-    orthonormalised,
 )
 from .pairing import ALL_PAIRS, MATCHING, ImplicitChordal, PairedSpace, Pairing
 from .projective import ProjectiveSpace
@@ -76,7 +76,7 @@ class Stiefel(Frames, EmbeddedSpace):
 def _sines(residuals: Tensor) -> Tensor:
     """The singular values of ``n x k`` matrices in descending order, accurate as squares."""
     if residuals.shape[-1] != 2:
-        return torch.linalg.svdvals(residuals)
+        return masked_power(in_batches(torch.linalg.eigvalsh, residuals.mT @ residuals).flip(-1), 0.5)
     first, second = residuals.unbind(-1)
     a, b, c = (first * first).sum(-1), (first * second).sum(-1), (second * second).sum(-1)
     gap = masked_power((a - c) ** 2 + 4 * b * b, 0.5)
@@ -86,7 +86,7 @@ def _sines(residuals: Tensor) -> Tensor:
 def _cosines(overlaps: Tensor) -> Tensor:
     """The singular values of ``k x k`` matrices in ascending order."""
     if overlaps.shape[-1] != 2:
-        return torch.linalg.svdvals(overlaps).flip(-1)
+        return singular_values(overlaps).flip(-1)
     a, b, c, d = overlaps.flatten(-2).unbind(-1)
     turn = masked_power((a + d) ** 2 + (b - c) ** 2, 0.5)
     mirror = masked_power((a - d) ** 2 + (b + c) ** 2, 0.5)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import as_floats, keeps_labels, require_rows
+from ..linalg.batched import orthonormalised, singular_values
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count
@@ -80,7 +81,7 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         def from_singular_values(x: Tensor, y: Tensor) -> Tensor:
             x, y = (side.unflatten(-1, (self.n, self.n)) for side in pairing.align(x, y))
             # Those of X -+ Y are twice the sines and cosines of the half angles, each angle twice.
-            halves = torch.atan2(torch.linalg.svdvals(x - y), torch.linalg.svdvals(x + y).flip(-1))
+            halves = torch.atan2(singular_values(x - y), singular_values(x + y).flip(-1))
             return torch.linalg.vector_norm(halves, dim=-1) * math.sqrt(2)
 
         return pairing.in_tiles(from_singular_values, x, y, 8 * self.width)

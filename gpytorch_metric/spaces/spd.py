@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import as_floats, require_rows
+from ..linalg.batched import eigh, polar_factors
 from ..linalg.matrix_functions import symmetric_log, symmetric_root
 from ..validity import Validity
 from . import affine_invariant
@@ -75,7 +76,7 @@ class PositiveMatrices(BuiltinSpace):
     def random(self, n: int, **options: Any) -> Tensor:
         """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one."""
         noise = torch.randn(n, self.n, self.n, **options)
-        logs, axes = torch.linalg.eigh((noise + noise.mT) / math.sqrt(2 * self.n + 2))
+        logs, axes = eigh((noise + noise.mT) / math.sqrt(2 * self.n + 2))
         matrices = (axes * logs.exp().unsqueeze(-2)) @ axes.mT
         return ((matrices + matrices.mT) / 2).flatten(-2)
 
@@ -135,8 +136,7 @@ class SPD(PositiveMatrices, PairedSpace):
 def _nearest_orthogonal(matrices: Tensor) -> Tensor:
     """The polar factors of matrices with a positive determinant."""
     if matrices.shape[-1] != 2:
-        left, _, right = torch.linalg.svd(matrices)
-        return left @ right
+        return polar_factors(matrices)
     a, b, c, d = matrices.flatten(-2).unbind(-1)
     cosine, sine = a + d, c - b
     turns = torch.stack((cosine, -sine, sine, cosine), -1) / torch.hypot(cosine, sine).unsqueeze(-1)

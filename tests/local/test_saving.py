@@ -28,8 +28,8 @@ def test_a_checkpoint_resumes(per_point, dtype, device):
     more = [x[150:], y[150:], *([noise[150:]] if per_point else [])]
     expected = model.observe(*more)(x[::20])
     found = resumed.observe(*(part.to(device) for part in more))(x[::20].to(device))
-    assert_close(found.mean, expected.mean, 1e-6)
-    assert_close(found.variance, expected.variance, 1e-6)
+    assert_close(found.mean, expected.mean.to(device), 1e-6)
+    assert_close(found.variance, expected.variance.to(device), 1e-6)
 
 
 def test_a_checkpoint_of_another_kernel_is_refused_whole():

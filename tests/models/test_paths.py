@@ -21,7 +21,7 @@ KERNELS = {
 
 def assert_has_moments(samples, expected):
     scale = expected.variance.max()
-    assert_close((samples.mean(0) - expected.mean).flatten() / scale.sqrt(), torch.zeros(()), 0.06)
+    assert_close((samples.mean(0) - expected.mean).flatten() / scale.sqrt(), scale.new_zeros(()), 0.06)
     assert_close(samples.flatten(1).T.cov() / scale, expected.covariance_matrix / scale, 0.12)
 
 

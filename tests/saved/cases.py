@@ -247,7 +247,6 @@ for name, arguments in KERNELS.items():
 
 
 def geoopt_manifolds():
-    gm.Sphere(2).to_geoopt()
     import geoopt
 
     return {

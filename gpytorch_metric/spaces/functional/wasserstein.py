@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 
 from ...compute.norms import masked_power
 from ...inputs import require_rows
+from ...linalg.batched import orthonormalised
 from ...validity import Validity
 from ..arguments import require_count
 from ..base import Space
 from ..euclidean import EmbeddedSpace
-from ..matrices import orthonormalised
 from .ragged import stacked, weighted_samples
 from .samples import SampleSpace, all_pairs, matching_pairs, random_clouds
 

@@ -103,8 +103,10 @@ def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int, slope
     log_shares = (log_weights + (lagrange * diagonal[rows]).sum(-1) + beyond).log_softmax(-1)
     # Before the first row, a heat kernel's slope goes on growing like 1 / s.
     shares = (log_shares + (inside - position).clamp_min(0) * table.step if slope else log_shares).exp()
-    spread = (shares.unsqueeze(-1) * lagrange).flatten(-2)
-    return spread.new_zeros(*spread.shape[:-1], len(diagonal)).scatter_add(-1, rows.flatten(-2), spread)
+    spread = shares.unsqueeze(-1) * lagrange
+    # On a GPU, scatter_add sums in a varying order. Equal hyperparameters must give equal bits, or every
+    # update takes the factor for stale.
+    return spread.new_zeros(*spread.shape[:-1], len(diagonal)).scatter(-1, rows, spread).sum(-2)
 
 
 @lru_cache(maxsize=12)
