@@ -584,7 +584,8 @@ def tracker(dim=2, scans=8, box=False, **options):
 
 def ask_estimate(estimate, *_):
     names = ("position", "rotation", "velocity", "angular_velocity", "centroid", "pose_covariance")
-    inner, outer = estimate.band()
+    # At a basis direction the width is the root of a difference that rounds otherwise on another torch.
+    inner, outer = (Roughly(side, 1e-3) for side in estimate.band())
     return {name: getattr(estimate, name) for name in names} | {"inner": inner, "outer": outer}
 
 
