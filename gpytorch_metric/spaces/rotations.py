@@ -13,7 +13,7 @@ from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count
 from .euclidean import IsometricManifold
-from .matrices import flat_rows, orthonormal_columns, orthonormalised
+from .matrices import flat_rows, orthonormal_columns
 from .pairing import PairedSpace, Pairing
 from .projective import half_line_angle
 from .spectra.round import Round, RoundSpectrum
