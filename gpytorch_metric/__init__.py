@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import design, kernels, models, profiles, spaces
+from .inputs import Average, Gradient
 from .kernels import *  # noqa: F403
 from .linalg.cholesky import FactorizationError
 from .models import *  # noqa: F403
@@ -14,6 +15,7 @@ from .validity import CompactSupport, InvalidKernelError, Validity
 __version__ = "0.2.0"
 
 __all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity", "design"]
+__all__ += ["Average", "Gradient"]
 __all__ += kernels.__all__
 __all__ += models.__all__
 __all__ += profiles.__all__

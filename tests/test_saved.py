@@ -18,6 +18,8 @@ NEVER_SAVED = {
     "ExactGP": "abstract; a user's subclass is saved",
     "Trend": "TO SAVE",
     "KnownNoise": "an argument; the likelihood that it makes is saved",
+    "Average": "an argument; a model that has observed one is saved",
+    "Gradient": "an argument; a model that has observed one is saved",
     "Tracker": "the base of the two trackers",
 }
 

@@ -2,10 +2,13 @@
 
 from .checks import require_finite, require_rows, require_whole
 from .containers import as_floats, as_matching_floats, as_tensor
+from .functionals import Average, Gradient
 from .labels import keeps_labels
 from .pairs import paired
 
 __all__ = [
+    "Average",
+    "Gradient",
     "as_floats",
     "as_matching_floats",
     "as_tensor",

@@ -1,0 +1,96 @@
+"""What may stand in place of points: the gradient at them, or the average over them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import require_finite, require_rows
+from .columns import column_names, is_named_array
+from .containers import as_floats, as_tensor
+from .labels import aligned, axes_of
+from .pairs import paired
+
+# Weights whose sum is a smaller share of their sizes than this have cancelled.
+_CANCELLED = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    """The function's gradient at some points, as an observation or a query of an exact model.
+
+    Its values ``(n, D)`` are tangent vectors in the points' own coordinates, whose length is the steepest
+    slope per unit of distance. Forces are minus the gradient of an energy.
+
+    .. code-block:: python
+
+        model.observe(gm.Gradient(x), -forces)
+        slopes = model(gm.Gradient(x_new)).mean
+
+    :param x: Points ``(..., n, D)``, in any container that the model takes.
+    """
+
+    x: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Average:
+    r"""The weighted mean :math:`\sum_i w_i f(x_i) / \sum_i w_i`, as one observation or one query.
+
+    .. code-block:: python
+
+        model.observe(gm.Average(pixel), reading)
+        global_mean = model(gm.Average(grid, weights=areas))
+
+    :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them.
+    :param weights: ``(m,)`` or ``(..., k, m)``, in any units; equal by default. A point of weight zero is
+        left out, so that averages may differ in size.
+    :raises ValueError: If there is not one finite weight for each point, or they sum to zero.
+    """
+
+    x: Any
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        x, weights = self.x, self.weights
+        if is_named_array(weights):
+            x, weights, _ = paired(x, weights)
+        else:
+            weights = aligned(weights, axes_of(x)[:1], "weights")
+        shape = tuple(x.shape if column_names(x) else as_tensor(x, "x").shape)
+        rows = shape[:-1] or shape or (1,)
+        if not rows[-1]:
+            raise ValueError("An Average needs at least one point, but x has none.")
+        object.__setattr__(self, "x", x)
+        object.__setattr__(self, "weights", None if weights is None else _checked(weights, rows))
+
+    def read(self, read_points: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:
+        """The points ``(..., k, m, D)``, and weights ``(..., k, m)`` in float64 that sum to one.
+
+        :param read_points: Turns ``x`` into a model's checked points.
+        """
+        points = read_points(self.x)
+        weights = points.new_ones(points.shape[-2]) if self.weights is None else self.weights
+        weights = torch.atleast_2d(_checked(weights, points.shape[:-1]).to(points.device, torch.float64))
+        shape = torch.broadcast_shapes(points.shape[:-1], weights.shape)
+        return points.expand(*shape, -1), (weights / weights.sum(-1, keepdim=True)).expand(shape)
+
+
+def _checked(given: Any, rows: tuple[int, ...]) -> Tensor:
+    weights = torch.atleast_1d(as_floats(given, "weights"))
+    sizes = zip(weights.shape[-2::-1], rows[-2::-1], strict=False)
+    if weights.shape[-1] != rows[-1] or any(1 not in pair and pair[0] != pair[1] for pair in sizes):
+        raise ValueError(
+            f"The weights have shape {tuple(weights.shape)}, but the points of the average have shape "
+            f"{tuple(rows)} without their coordinates. Give one weight for each point: shape ({rows[-1]},), "
+            "or a row of that length for each average."
+        )
+    require_finite(weights, "weights")
+    require_rows(
+        weights.sum(-1).abs() > _CANCELLED * weights.abs().sum(-1),
+        "weights",
+        lambda _: "sums to zero, so there is no weighted mean. Give some point a positive weight.",
+    )
+    return weights
