@@ -1,0 +1,269 @@
+"""The same contracts and the same arguments, in every family of models."""
+
+import contextlib
+import threading
+from functools import partial
+
+import gpytorch
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+
+import gpytorch_metric as gm
+from gpytorch_metric.inference.protocols import Observations
+from gpytorch_metric.models.base import Model
+
+from ..interruptions import press_ctrl_c, run_until, stops
+from ..oracle import (
+    SPHERE,
+    SubclassGP,
+    assert_close,
+    dense_log_likelihood,
+    dense_posterior,
+    metric_gp,
+    our_kernel,
+    sphere_data,
+)
+
+with torch.random.fork_rng():
+    torch.manual_seed(1)
+    X, Y = sphere_data(24)
+
+
+def recursive(x, y, kernel, mean=None, noise=None):
+    """On these points as its basis it is exact. Per-point noise goes to `observe`."""
+    basis = (
+        pd.DataFrame(X.numpy(), columns=x.columns) if hasattr(x, "columns") else X.to(getattr(x, "device", X))
+    )
+    variances = getattr(noise, "variances", noise)
+    each = np.ndim(variances) > 0
+    empty = gm.KnownNoise([]) if isinstance(noise, gm.KnownNoise) else []
+    model = gm.RecursiveGP(kernel, basis, mean, empty if each else noise)
+    return model if x is None else model.observe(x, y, variances if each else None)
+
+
+#: Each takes (x, y, kernel, mean, noise), and is the exact GP on a few points.
+FAMILIES = {"MetricGP": gm.MetricGP, "LocalGP": gm.LocalGP, "RecursiveGP": recursive}
+STORING = [name for name in FAMILIES if name != "RecursiveGP"]
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return FAMILIES[request.param]
+
+
+def fixed(family, x=X[:18], y=Y[:18], mean=0.2, noise=0.01, **options):
+    return family(x, y, our_kernel().to(getattr(x, "device", None)), mean, noise, **options).eval()
+
+
+def answer(model, queries=X):
+    with torch.no_grad():
+        prediction = model(queries)
+        return torch.stack((prediction.mean, prediction.variance))
+
+
+def exact_answer(rows, noise=0.01):
+    noise = torch.as_tensor(noise, dtype=X.dtype).expand(len(X))[rows]
+    mean, covariance = dense_posterior(fixed(gm.MetricGP), X, X[rows], Y[rows], noise)
+    return torch.stack((mean, covariance.diagonal())).detach()
+
+
+def fit(model, x, y, **options):
+    data = (x, y) if isinstance(model, gm.RecursiveGP) else ()
+    return gm.fit(model.reset() if data else model, *data, **options)
+
+
+def test_every_family_is_listed():
+    public = {
+        name for name in gm.__all__ if isinstance(kind := getattr(gm, name), type) and issubclass(kind, Model)
+    }
+    assert public - set(FAMILIES) == {"ExactGP"}
+
+
+def test_contracts(family, device):
+    gm.testing.check_model(partial(fixed, family), X.to(device), Y.to(device))
+
+
+def test_contracts_of_a_subclass_and_a_trend(device):
+    gm.testing.check_model(SubclassGP, X.to(device), Y.to(device))
+    gm.testing.check_model(partial(fixed, gm.MetricGP, mean=gm.Trend([2])), X.to(device), Y.to(device))
+
+
+def test_the_check_finds_a_broken_contract():
+    class Deaf(gm.MetricGP):
+        def forget(self, indices):
+            return self
+
+    with pytest.raises(AssertionError, match="forgetting equals building"):
+        gm.testing.check_model(partial(fixed, Deaf), X, Y)
+
+
+@pytest.mark.parametrize("kind", ["number", "function", "per point", "known"])
+def test_noise_means_the_same(family, kind):
+    each = 0.01 + X[:, 0] ** 2
+    noise = {"number": 0.01, "function": lambda x: 0.01 + x[..., 0] ** 2, "per point": each[:18]}
+    model = fixed(family, noise=noise.get(kind, gm.KnownNoise(each[:18])))
+    model.observe(X[18:], Y[18:], *([each[18:]] if kind in ("per point", "known") else []))
+    total = {"number": 0.01, "known": each + np.log(2)}.get(kind, each)
+    assert_close(answer(model), exact_answer(slice(None), total), 1e-7)
+    options = {"noise": each} if kind in ("per point", "known") else {}
+    assert_close(model.likelihood(model(X), **options).variance, answer(model)[1] + total, 1e-7)
+    if options:
+        with pytest.raises(ValueError, match="Pass noise="):
+            model.observe(X[0], Y[0])
+
+
+def test_a_missing_target_among_the_first_data(family):
+    targets = Y.index_fill(0, torch.tensor(0), torch.nan)
+    with pytest.raises(ValueError, match="Row 0 of y"):
+        fixed(family, X, targets)
+    with gpytorch.settings.observation_nan_policy("mask"):
+        assert_close(answer(fixed(family, X, targets)), exact_answer(slice(1, None)), 1e-7)
+
+
+def test_frames_are_read_by_name(family):
+    table = pd.DataFrame(X.numpy(), columns=list("abc"))
+    model = family(table[:18], Y[:18].numpy(), our_kernel(), 0.2, 0.01)
+    model.observe(table[list("cab")][18:], pd.Series(Y.numpy())[18:][::-1])
+    assert_close(answer(model, table[list("bca")]), exact_answer(slice(None)), 1e-7)
+
+
+def test_an_empty_model_learns_from_its_first_observation(family, device):
+    kernel = our_kernel().to(device)
+    model = (
+        family(None, None, kernel, 0.2, 0.01)
+        if family is not recursive
+        else gm.RecursiveGP(kernel, X.to(device), 0.2, 0.01)
+    )
+    assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {device}
+    assert not model.train().observe(X.numpy(), Y.numpy()).training
+    assert_close(answer(model, X.to(device)).cpu(), exact_answer(slice(None)), 1e-7)
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_a_window_keeps_the_newest(name):
+    model = fixed(FAMILIES[name], window=10)
+    assert_close(answer(model), exact_answer(slice(8, 18)), 1e-7)
+    assert_close(answer(model.observe(X[18:], Y[18:])), exact_answer(slice(14, None)), 1e-7)
+    assert_close(answer(model.observe(X, Y)), exact_answer(slice(14, None)), 1e-7)
+
+
+@pytest.mark.parametrize("name", STORING)
+@pytest.mark.parametrize("groups", [None, list("aabcccdddddddddeffgghhha")])
+def test_leaving_out_equals_a_refit(name, groups, device):
+    result = fixed(FAMILIES[name], X.to(device), Y.to(device)).leave_one_out(groups)
+    labels = np.arange(24) if groups is None else np.array(groups)
+    for row, label in enumerate(labels):
+        mean, variance = exact_answer(torch.from_numpy(labels != label))[:, row]
+        assert_close(
+            torch.stack([own[row].cpu() for own in result]),
+            torch.stack((mean, variance, variance + 0.01)),
+            1e-7,
+        )
+
+
+def interrupted(build, action, count):
+    """For some lines, a model on which `action` was stopped there."""
+    for stop in stops(partial(action, build()), count):
+        model = build()
+        with contextlib.suppress(KeyboardInterrupt):
+            run_until(partial(action, model), stop, press_ctrl_c)
+        yield stop, model
+
+
+@pytest.mark.parametrize("call", ["observe", "load_checkpoint", "forget"])
+def test_ctrl_c_leaves_the_old_model_or_the_new(family, call):
+    if call == "forget" and family is recursive:
+        pytest.skip("it keeps no data")
+    noise = torch.full_like(Y, 0.01)
+    arguments, rows = {
+        "observe": ((X[18:], Y[18:], noise[18:]), slice(None)),
+        "load_checkpoint": ((fixed(family, X, Y, noise=noise).checkpoint(),), slice(None)),
+        "forget": ((0,), slice(1, 18)),
+    }[call]
+    allowed = [exact_answer(slice(18)), exact_answer(rows)]
+    build = partial(fixed, family, noise=noise[:18])
+    for stop, model in interrupted(build, lambda model: getattr(model, call)(*arguments), 15):
+        assert any(answer(model).allclose(option) for option in allowed), stop
+
+
+def test_a_writer_waits_for_another(family):
+    for stop in stops(partial(fixed(family, X[:22], Y[:22]).observe, X[22], Y[22]), 6)[::2]:
+        model = fixed(family, X[:22], Y[:22])
+        other = threading.Thread(target=model.observe, args=(X[23], Y[23]))
+        run_until(
+            partial(model.observe, X[22], Y[22]), stop, lambda other=other: (other.start(), other.join(0.01))
+        )
+        if other.ident is None:
+            other.start()
+        other.join()
+        assert_close(answer(model), exact_answer(slice(None)), 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_metric.ConvergenceWarning")
+@pytest.mark.parametrize("change", ["fit", "cast", "load_checkpoint"])
+def test_a_fitted_model_keeps_its_values_when_its_kernel_is_used_again(family, change):
+    kernel = our_kernel()
+    first = family(X, Y, kernel)
+    fit(first, X, Y)
+    before = answer(first)
+    if change == "fit":
+        second = gm.MetricGP(X, 1e-3 * X[:, 1] + 1e-4 * Y, kernel)
+        gm.fit(second)
+        assert second.covar_module is kernel
+    elif change == "cast":
+        gm.MetricGP(X.float(), Y.float(), kernel)
+    else:
+        gm.MetricGP(None, None, kernel).load_checkpoint(metric_gp(X, Y).checkpoint())
+    assert answer(first).equal(before)
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_metric.ConvergenceWarning")
+def test_fitting_in_and_after_inference_mode(family):
+    def build():
+        return family(X, Y, ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5))))
+
+    expected, outside = fit(build(), X, Y).log_likelihood, build()
+    with torch.inference_mode():
+        inside = build()
+        assert fit(outside, X, Y).log_likelihood == pytest.approx(expected)
+    assert fit(inside, X, Y).log_likelihood == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "cause"),
+    [
+        ({"mean": lambda x: 1e5 + x[..., 0]}, {"mean": lambda x: 1e5 + 0 * x[..., 0]}, "mean"),
+        (
+            {"noise": lambda x: 1 + 9.0 * (x[..., 0] == X[20, 0])},
+            {"noise": lambda x: 1 + 0 * x[..., 0]},
+            "noise",
+        ),
+    ],
+)
+def test_a_checkpoint_of_another_function_is_refused(family, saved, other, cause):
+    with pytest.raises(ValueError, match=f"its {cause} has other values"):
+        fixed(family, **other).load_checkpoint(fixed(family, X, Y, **saved).checkpoint())
+
+
+def test_float32_never_rounds_away_a_signal(family):
+    model = fixed(family, X, Y + 5e6, mean=5e6 + 0.2)
+    assert_close(answer(model, X.float())[0] - 5e6, exact_answer(slice(None))[0], 1e-5)
+    assert fixed(family)(X.float()).mean.dtype == torch.float32
+    if family is not recursive:
+        with pytest.raises(ValueError, match="float32 would round"):
+            model.float()
+        assert model.train_targets.dtype == model.covar_module.outputscale.dtype == torch.float64
+        with pytest.raises(ValueError, match="float32 would round"):
+            fixed(family, X.float(), torch.full((24,), 5e6)).observe(X, Y + 5e6)
+
+
+def test_joint_posteriors_extend_and_give_their_likelihood():
+    expected = 24 * dense_log_likelihood(fixed(gm.MetricGP, X, Y))
+    more = Observations(X[18:], torch.full_like(Y[18:], 0.01), Y[18:] - 0.2)
+    for family in (gm.MetricGP, recursive):
+        posterior = fixed(family).query_at(X).posterior.extend(more)
+        assert_close(posterior.moments(X).mean() + 0.2, exact_answer(slice(None))[0], 1e-7)
+        assert_close(posterior.log_likelihood(), expected, 1e-7)

@@ -1,0 +1,183 @@
+"""Universal kriging against its textbook system of equations."""
+
+import gpytorch
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.integrate import quad
+from scipy.stats import norm
+
+import gpytorch_metric as gm
+
+from ..oracle import (
+    SubclassGP,
+    assert_close,
+    assert_same_gradients,
+    covariance_of,
+    log_likelihood,
+    metric_gp,
+    our_kernel,
+    sphere_data,
+)
+
+
+def covariates(x):
+    return torch.stack((x[..., 2], x[..., 0] * x[..., 1]), -1)
+
+
+def design(x):
+    return torch.cat((torch.ones_like(x[..., :1]), covariates(x)), -1)
+
+
+def trend_data(count, **options):
+    x, y = sphere_data(count, **options)
+    return x, y + 40 + 3 * x[:, 2]
+
+
+def noisy_gram(model, x):
+    return covariance_of(model)(x, x) + model.likelihood.noise * torch.eye(len(x), device=x.device)
+
+
+def kriging(model, x, y, test):
+    """The mean and covariance from the system with Lagrange multipliers."""
+    k, rows = covariance_of(model), design(x)
+    system = torch.cat(
+        (torch.cat((noisy_gram(model, x), rows), 1), torch.cat((rows.T, x.new_zeros(3, 3)), 1))
+    )
+    right = torch.cat((k(x, test), design(test).T))
+    weights = torch.linalg.solve(system, right)
+    return y @ weights[: len(x)], k(test, test) - right.T @ weights
+
+
+def with_trend(x, y):
+    return metric_gp(x, y, mean=gm.Trend(covariates))
+
+
+@pytest.mark.parametrize(
+    "build", [with_trend, lambda x, y: SubclassGP(x, y, mean=gm.Trend(covariates)).eval()]
+)
+def test_predictions_and_their_gradients(build, device):
+    (x, y), (test, _) = trend_data(40, device=device), trend_data(6, device=device)
+    model = build(x[:2], y[:2]).observe(x[2:], y[2:])
+    found, (mean, covariance) = model(test.requires_grad_()), kriging(model, x, y, test)
+    assert_close(found.mean, mean)
+    assert_close(found.covariance_matrix, covariance)
+    assert_close(found[2:4].variance, covariance.diagonal()[2:4])
+    assert_same_gradients(
+        found.mean + found.variance, mean + covariance.diagonal(), [test, *model.parameters()]
+    )
+
+
+def test_fantasies_in_batches():
+    (x, y), (test, _), (more, outcomes) = trend_data(30), trend_data(4), sphere_data(3, 2)
+    model = with_trend(x, y)
+    found = model.get_fantasy_model(more.requires_grad_(), outcomes)(test)
+    for batch in range(3):
+        mean, covariance = kriging(model, torch.cat((x, more[batch])), torch.cat((y, outcomes[batch])), test)
+        assert_close(found.variance[batch], covariance.diagonal())
+        assert_close(found.mean[batch], mean)
+        assert_same_gradients(found.mean[batch], mean, [more], 1e-6)
+
+
+def test_the_likelihood_and_the_coefficients_are_those_of_generalised_least_squares(device):
+    x, y = trend_data(50, device=device)
+    model = with_trend(x, y)
+    gram, rows = noisy_gram(model, x), design(x)
+    covariance = torch.linalg.inv(rows.T @ torch.linalg.solve(gram, rows))
+    best = covariance @ rows.T @ torch.linalg.solve(gram, y)
+    for found, expected in zip(model.current_posterior().coefficients(), (best, covariance), strict=True):
+        assert_close(found, expected)
+    found, expected = (
+        log_likelihood(model),
+        torch.distributions.MultivariateNormal(rows @ best, gram).log_prob(y) / 50,
+    )
+    assert_close(found, expected)
+    assert_same_gradients(found, expected, list(model.parameters()))
+    slopes = [
+        torch.autograd.grad(value, model.likelihood.raw_noise, create_graph=True)[0]
+        for value in (found, expected)
+    ]
+    assert_same_gradients(*slopes, list(model.parameters()))
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(30) % 4])
+def test_leaving_out_solves_the_coefficients_again(groups):
+    x, y = trend_data(30)
+    model = with_trend(x, y)
+    found, labels = model.leave_one_out(groups), np.arange(30) if groups is None else groups
+    for row in range(0, 30, 3):
+        mean, variance = kriging(model, x[labels != labels[row]], y[labels != labels[row]], x[row, None])
+        assert_close(found.mean[row], mean[0])
+        assert_close(found.variance[row], variance[0, 0])
+
+
+def test_scores():
+    x, y = sphere_data(20)
+    found = metric_gp(x, y).leave_one_out()
+    errors, spreads = (y - found.mean).numpy(), found.predictive_variance.sqrt().numpy()
+    areas = [
+        quad(lambda t, s=s: norm.cdf(t / s) ** 2, -20, e)[0]
+        + quad(lambda t, s=s: norm.sf(t / s) ** 2, e, 20)[0]
+        for e, s in zip(errors, spreads, strict=True)
+    ]
+    assert found.crps == pytest.approx(np.mean(areas))
+    assert found.rmse == pytest.approx(np.sqrt(np.mean(errors**2)))
+    assert found.coverage == np.mean(norm.sf(abs(errors) / spreads) >= 0.025)
+
+
+def test_watches_paths_and_designs_carry_the_trend():
+    (x, y), (test, _) = trend_data(12), trend_data(5)
+    model = with_trend(x[:10], y[:10])
+    watch = model.watch(test)
+    mean, covariance = kriging(model.observe(x[10:], y[10:]), x, y, test)
+    assert_close(watch.mean, mean)
+    assert_close(watch.variance, covariance.diagonal())
+    values = model.sample_paths(3000, features=2048)(test)
+    assert_close(values.mean(0) - 40, mean - 40, 0.08)
+    torch.testing.assert_close(values.var(0), covariance.diagonal(), rtol=0.15, atol=0)
+    gains = covariance.square().mean(0) / (covariance.diagonal() + 0.01)
+    assert_close(gm.design.variance_reduction(model, test), gains)
+
+
+def test_missing_targets():
+    (x, y), (test, _) = trend_data(20), trend_data(3)
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model = with_trend(x, y.index_fill(0, torch.tensor(0), torch.nan))
+        assert_close(model(test).mean, kriging(model, x[1:], y[1:], test)[0])
+        assert_close(20 * log_likelihood(model), 19 * log_likelihood(with_trend(x[1:], y[1:])))
+
+
+def table_model(table, y, features):
+    return gm.MetricGP(table, y, our_kernel(active_dims=[0, 1, 2]), gm.Trend(features), 0.01).eval()
+
+
+def test_named_covariates_in_any_units():
+    x, y = trend_data(40)
+    table = pd.DataFrame(x.numpy(), columns=list("xyz")).assign(
+        day=np.random.default_rng(0).uniform(0, 30, 40)
+    )
+    unix = table.assign(day=1.7e9 + 86_400 * table["day"])
+    days, seconds = (table_model(own[5:], y[5:], ["day", 2])(own[:5].iloc[:, ::-1]) for own in (table, unix))
+    assert_close(seconds.mean, days.mean)
+    assert_close(seconds.variance, days.variance)
+
+
+def test_bad_covariates_and_groups_are_named():
+    x, y = trend_data(20)
+    table = pd.DataFrame(x.numpy(), columns=list("xyz"))
+    table = table.assign(kelvin=table["z"] + 273.15, coast=np.arange(20) < 5)
+    model = table_model(table, y, ["coast"])
+    for message, call in {
+        "kelvin is a combination of intercept, z": lambda: gm.fit(table_model(table, y, ["z", "kelvin"])),
+        "'height' is missing": lambda: table_model(table, y, ["height"])(table),
+        "coast": lambda: model(table.drop(columns="coast")),
+        "Row 3 of x": lambda: model(table.assign(coast=np.where(np.arange(20) == 3, np.nan, 1))),
+        "2 observations cannot determine": lambda: with_trend(x[:2], y[:2])(x),
+        "20 observations": lambda: model.leave_one_out([1, 2]),
+        "Row 19 of groups": lambda: model.leave_one_out(["a"] * 19 + [None]),
+        "Without row 0 and its group": lambda: model.leave_one_out(np.arange(20) // 5),
+        "its trend has other": lambda: table_model(table, y, ["z"]).load_checkpoint(model.checkpoint()),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
