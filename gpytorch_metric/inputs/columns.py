@@ -52,6 +52,9 @@ def in_column_order(x: Any, names: Sequence[str] | None) -> Any:
         return x
     if set(names) <= set(given):
         return x.select(list(names)) if hasattr(type(x), "select") else x[list(names)]
+    if len(given) < len(names) and set(given) & set(names):
+        lacking = [name for name in names if name not in given]
+        raise ValueError(f"x lacks the columns {lacking}, which the model's points have. Add them.")
     if len(given) == len(names) and any(a in names and a != b for a, b in zip(given, names, strict=True)):
         raise ValueError(
             f"x has the columns {given}, and the model's points have {list(names)}. Rename or reorder them."
@@ -61,4 +64,4 @@ def in_column_order(x: Any, names: Sequence[str] | None) -> Any:
 
 def in_model_order(x: Any, model: Any) -> Any:
     """A table in the order of the columns that ``model`` was given, if those had names."""
-    return in_column_order(x, getattr(model, "_columns", None))
+    return in_column_order(x, model.column_names() if hasattr(model, "column_names") else None)

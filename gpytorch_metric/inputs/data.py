@@ -181,7 +181,13 @@ def as_targets(
     if y.device != x.device:
         raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")
     missing_allowed = allow_missing or (name == "y" and masks_missing())
-    require_finite(y.masked_fill(y.isnan(), 0) if missing_allowed else y, name, row_dims=len(event) - 1)
+    try:
+        require_finite(y.masked_fill(y.isnan(), 0) if missing_allowed else y, name, row_dims=len(event) - 1)
+    except ValueError as error:
+        if name != "y" or missing_allowed or not y.isnan().any():
+            raise
+        policy = 'gpytorch.settings.observation_nan_policy("mask")'
+        raise ValueError(f"{error} To skip missing targets, work inside `with {policy}:`.") from None
     return y
 
 
