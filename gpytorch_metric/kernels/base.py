@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gpytorch
 import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..compute.batches import broadcast
@@ -24,6 +27,14 @@ _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).para
 def _are_same_points(x: Tensor, y: Tensor) -> bool:
     """GPyTorch cuts its rows and columns from one tensor separately, so equal sides are rarely one object."""
     return x is y or (not (x.requires_grad or y.requires_grad) and x.dtype == y.dtype and x.is_set_to(y))
+
+
+def _read(name: str, kernel: gpytorch.kernels.Kernel) -> Tensor:
+    return getattr(kernel, name)
+
+
+def _write(name: str, kernel: gpytorch.kernels.Kernel, value: Tensor) -> None:
+    setattr(kernel, name, value)
 
 
 class CovarianceKernel(gpytorch.kernels.Kernel):
@@ -137,6 +148,10 @@ class SpaceKernel(CovarianceKernel):
         """Distances between points in the lengthscale's units, from which a fit takes its starting value."""
         return self.space.pairwise(points, points)
 
+    def natural_values(self, points: Tensor) -> dict[str, Tensor]:
+        """By raw name, values of other parameters that suit these points. :meth:`distances` assumes them."""
+        return {}
+
     @property
     def lengthscale(self) -> Tensor:
         """The lengthscale, in the units of the space's distance."""
@@ -156,6 +171,16 @@ class SpaceKernel(CovarianceKernel):
                 f"The {name} must be positive and strictly within {constraint}, but is {value.tolist()}."
             )
         self.initialize(**{f"raw_{name}": raw.to(parameter)})
+
+    def _register_positive(self, name: str, start: float, constraint: Interval, prior: Prior | None) -> None:
+        """Add a learned number, with one value for each batch, behind the property ``name``."""
+        self.register_parameter(
+            f"raw_{name}", torch.nn.Parameter(self.raw_lengthscale.new_zeros(self.batch_shape))
+        )
+        self.register_constraint(f"raw_{name}", constraint)
+        self._set_positive(name, start)
+        if prior is not None:
+            self.register_prior(f"{name}_prior", prior, partial(_read, name), partial(_write, name))
 
     def _any_parameter(self) -> Tensor:
         return self.raw_lengthscale

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
 from torch import Tensor, nn
 
 from ..compute.norms import pairwise_l2, rowwise_l2
@@ -15,8 +17,8 @@ from ..spaces import Euclidean, Space, as_space
 from ..special.jets import Jet, Tangents
 from ..validity import CompactSupport, InvalidKernelError, Validity
 from . import rules
-from .base import SpaceKernel
 from .metric import metric_covariance
+from .smoothness import ProfileKernel
 
 
 class Embedding(Space, nn.Module):
@@ -125,7 +127,7 @@ class ExtrinsicCovariance(Covariance):
         return lambda x: flat(embedding.coordinates(x))
 
 
-class ExtrinsicKernel(SpaceKernel):
+class ExtrinsicKernel(ProfileKernel):
     """``k(x, y) = profile(|embedding(x) - embedding(y)| / lengthscale)``, valid for any embedding.
 
     :param embedding: A function or a ``torch.nn.Module`` from points ``(N, D)`` to coordinates ``(N, E)``.
@@ -133,6 +135,9 @@ class ExtrinsicKernel(SpaceKernel):
     :param profile: The correlation as a function of scaled distance.
     :param domain: The space of the points, to check them against.
     :param dim: ``E``. Compactly supported profiles need it.
+    :param learn_nu: Train the smoothness of a ``Matern``, as in :class:`MetricKernel`.
+    :param nu_prior: A GPyTorch prior on the learned smoothness.
+    :param nu_constraint: Another ``Interval`` for it, within 0.05 to 30.
     :param options: As for ``MetricKernel``; ``ard_num_dims=E`` scales each coordinate on its own.
     """
 
@@ -143,6 +148,9 @@ class ExtrinsicKernel(SpaceKernel):
         *,
         domain: Any = None,
         dim: int | None = None,
+        learn_nu: bool = False,
+        nu_prior: Prior | None = None,
+        nu_constraint: Interval | None = None,
         **options: Any,
     ) -> None:
         if not callable(embedding):
@@ -161,12 +169,13 @@ class ExtrinsicKernel(SpaceKernel):
         super().__init__(**options)
         self.space, self.profile = space, profile
         self._allow_ard_on_embedding(None)
+        self._learn_smoothness(learn_nu, nu_prior, nu_constraint)
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
-        return ExtrinsicCovariance(self.space, self.profile, self.lengthscale.to(dtype))
+        return ExtrinsicCovariance(self.space, self._present_profile(dtype), self.lengthscale.to(dtype))
 
     def why_definite(self) -> str | None:
-        return rules.theorem(self.space, self.profile, self.raw_lengthscale_constraint)
+        return rules.theorem(self.space, self._smoothest_profile(), self.raw_lengthscale_constraint)
 
     def extra_repr(self) -> str:
-        return repr(self.profile)
+        return self._profile_repr()

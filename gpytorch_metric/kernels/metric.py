@@ -5,16 +5,18 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from gpytorch.constraints import Interval
+from gpytorch.constraints import Interval, Positive
+from gpytorch.priors import Prior
 from torch import Tensor
 
+from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
 from ..inference.covariances import Covariance, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
 from ..profiles import Profile
-from ..spaces import Euclidean, Space, as_space
+from ..spaces import Euclidean, Space, SpecialEuclidean, Sphere, as_space
 from ..spaces.base import BuiltinSpace
 from ..spaces.euclidean import EmbeddedSpace
 from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
@@ -22,7 +24,7 @@ from ..special.jets import Jet, Tangents, autograd_jet, squared_chord_jet
 from ..special.sampling import host_generator, plane_waves, wave_count
 from ..special.squares import Radial, once_differentiable, twice_differentiable
 from . import rules
-from .base import SpaceKernel
+from .smoothness import LearnedMatern, ProfileKernel
 
 
 class MetricCovariance(Covariance):
@@ -39,6 +41,8 @@ class MetricCovariance(Covariance):
         self.space = self._fixed(space)
         self._first_of_profile = len(self.parameters)
         self.profile = self._fixed(profile)
+        if isinstance(profile, LearnedMatern):
+            self.parameters = [*self.parameters, *profile.tables]
 
     def _fixed(self, part: Any) -> Any:
         if isinstance(part, torch.nn.Module):
@@ -53,6 +57,11 @@ class MetricCovariance(Covariance):
         return self._values(x, y, ALL_PAIRS)
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.batch_shape and isinstance(self.profile, LearnedMatern):
+            # Its tables need the batches before two dimensions, so each pair becomes a 1 x 1 matrix in front.
+            batch = broadcast(self.batch_shape, x.shape[:-2], y.shape[:-2])
+            x, y = (side.expand(*batch, -1, -1).movedim(-2, 0).unsqueeze(-2) for side in (x, y))
+            return self.between(x, y)[..., 0, 0].movedim(0, -1)
         return self._values(x, y, MATCHING)
 
     def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,7 +153,7 @@ class MetricCovariance(Covariance):
             metric.embed,
             metric.distance,
             metric.ranks,
-            self.parameters[1:],
+            self.parameters[1 : self._first_of_profile],
         )
 
     def random_features(
@@ -178,11 +187,15 @@ def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> Me
     return kind(space, profile, lengthscale)
 
 
-class MetricKernel(SpaceKernel):
+class MetricKernel(ProfileKernel):
     """``k(x, y) = profile(space.distance(x, y) / lengthscale)``, with unit variance.
 
     :param space: The set and its metric.
     :param profile: The correlation as a function of scaled distance.
+    :param learn_nu: Train the smoothness of a ``Matern``, from its value on, as ``kernel.nu``. It stays
+        within 0.1 to 10, and at most 1/2 where the metric is not Hilbertian.
+    :param nu_prior: A GPyTorch prior on the learned smoothness.
+    :param nu_constraint: Another ``Interval`` for it, within 0.05 to 30.
     :param allow_indefinite: Build the kernel even if no theorem makes it positive definite.
     :param options: GPyTorch's ``batch_shape``, ``active_dims``, ``lengthscale_prior``,
         ``lengthscale_constraint``, and ``ard_num_dims`` where the metric is that of an embedding.
@@ -190,7 +203,15 @@ class MetricKernel(SpaceKernel):
     """
 
     def __init__(
-        self, space: Space, profile: Profile, *, allow_indefinite: bool = False, **options: Any
+        self,
+        space: Space,
+        profile: Profile,
+        *,
+        learn_nu: bool = False,
+        nu_prior: Prior | None = None,
+        nu_constraint: Interval | None = None,
+        allow_indefinite: bool = False,
+        **options: Any,
     ) -> None:
         space = as_space(space)
         rules.require_profile(profile)
@@ -206,6 +227,7 @@ class MetricKernel(SpaceKernel):
         self.allow_indefinite = allow_indefinite
         self.space, self.profile = space, profile
         self._allow_ard_on_embedding(space.width)
+        self._learn_smoothness(learn_nu, nu_prior, nu_constraint)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("space", "profile") and hasattr(self, name):
@@ -225,13 +247,16 @@ class MetricKernel(SpaceKernel):
         return isinstance(self.space, Euclidean)
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
-        return metric_covariance(self.space, self.profile, self.lengthscale.to(dtype))
+        return metric_covariance(self.space, self._present_profile(dtype), self._lengthscales(dtype))
+
+    def _lengthscales(self, dtype: torch.dtype) -> Tensor:
+        return self.lengthscale.to(dtype)
 
     def why_definite(self) -> str | None:
-        return rules.theorem(self.space, self.profile, self.raw_lengthscale_constraint)
+        return rules.theorem(self.space, self._smoothest_profile(), self.raw_lengthscale_constraint)
 
     def extra_repr(self) -> str:
-        return f"{self.space!r}, {self.profile!r}"
+        return f"{self.space!r}, {self._profile_repr()}"
 
 
 def _check_anisotropy(space: Space, count: int | None) -> None:
@@ -250,14 +275,117 @@ def _check_anisotropy(space: Space, count: int | None) -> None:
 
 
 class GeodesicKernel(MetricKernel):
-    """A profile of the distance along ``manifold``. On a curved one, only rough profiles are valid."""
+    """A profile of the distance along ``manifold``. On a curved one, only rough profiles are valid.
+
+    :param manifold: A space, or a geoopt manifold.
+    :param profile: The correlation as a function of scaled distance, such as ``Exponential()``.
+    :param options: As for :class:`MetricKernel`.
+    :raises InvalidKernelError: If the profile is too smooth for the metric. The message names valid kernels.
+    """
 
     def __init__(self, manifold: Any, profile: Profile, **options: Any) -> None:
         super().__init__(as_space(manifold), profile, **options)
 
 
 class ChordalKernel(MetricKernel):
-    """A profile of the straight-line distance between embedded points. Smooth profiles are valid."""
+    """``k(x, y) = profile(|embed(x) - embed(y)| / lengthscale)``, where smooth profiles are valid too.
 
-    def __init__(self, manifold: Any, profile: Profile, **options: Any) -> None:
-        super().__init__(as_space(manifold).chordal, profile, **options)
+    The two learned weights below stretch some coordinates of the embedding. The result is again an embedding
+    in Euclidean space, so the kernel stays positive definite at every weight.
+
+    >>> kernel = ChordalKernel(Sphere(2, radius=6371), Matern(1.5), learn_nu=True, learn_anisotropy=True)
+
+    :param manifold: A space, or a geoopt manifold.
+    :param profile: The correlation as a function of scaled distance.
+    :param learn_anisotropy: On ``Sphere(2)``, train ``kernel.anisotropy``: how many times further
+        correlation reaches east-west than north-south at the equator. ``lengthscale`` is the east-west range.
+    :param learn_rotation_weight: On ``SpecialEuclidean``, train ``kernel.rotation_weight``, from the space's
+        value on. ``lengthscale`` is the range in position.
+    :param weight_prior: A GPyTorch prior on whichever of the two is learned.
+    :param options: As for :class:`MetricKernel`, such as ``learn_nu``, ``ard_num_dims`` and ``active_dims``.
+    :raises ValueError: If the space has no such weight, or ``ard_num_dims`` is given as well.
+    """
+
+    #: The name of the learned weight, the first coordinate that it stretches, and its value in the embedding.
+    _weight: tuple[str, int, float] | None = None
+
+    def __init__(
+        self,
+        manifold: Any,
+        profile: Profile,
+        *,
+        learn_anisotropy: bool = False,
+        learn_rotation_weight: bool = False,
+        weight_prior: Prior | None = None,
+        **options: Any,
+    ) -> None:
+        space = as_space(manifold)
+        super().__init__(space.chordal, profile, **options)
+        space = getattr(space, "manifold", space)
+        if learn_anisotropy:
+            if not (isinstance(space, Sphere) and space.dim == 2):
+                raise ValueError(f"East and north exist on Sphere(2), not on {space!r}. Try ard_num_dims.")
+            self._weight = "anisotropy", 2, 1.0
+        if learn_rotation_weight:
+            if not isinstance(space, SpecialEuclidean):
+                raise ValueError(f"rotation_weight belongs to SpecialEuclidean, not to {space!r}.")
+            self._weight = "rotation_weight", space.n, space.rotation_weight
+        if self._weight is not None:
+            name, _, start = self._weight
+            if self.lengthscale.shape[-1] > 1:
+                raise ValueError(f"ard_num_dims already scales every coordinate. Leave out learn_{name}.")
+            self._register_positive(name, start, Positive(), weight_prior)
+        elif weight_prior is not None:
+            raise ValueError("weight_prior needs learn_anisotropy=True or learn_rotation_weight=True.")
+
+    def _learned(self, name: str) -> Tensor:
+        return getattr(self, f"raw_{name}_constraint").transform(getattr(self, f"raw_{name}"))
+
+    @property
+    def anisotropy(self) -> Tensor:
+        """The east-west range over the north-south range at the equator, if it is learned."""
+        return self._learned("anisotropy")
+
+    @anisotropy.setter
+    def anisotropy(self, value: Any) -> None:
+        self._set_positive("anisotropy", value)
+
+    @property
+    def rotation_weight(self) -> Tensor:
+        """The shift that counts as much as a turn of one radian, if it is learned."""
+        return self._learned("rotation_weight")
+
+    @rotation_weight.setter
+    def rotation_weight(self, value: Any) -> None:
+        self._set_positive("rotation_weight", value)
+
+    def _stretches(self, weight: Tensor) -> Tensor:
+        """The factor on each coordinate of the embedding, ``(..., 1, E)``."""
+        assert self._weight is not None
+        _, first, unit = self._weight
+        weighted = torch.arange(self.space.embedding_width, device=weight.device) >= first
+        return (weight[..., None, None] / unit).where(weighted, 1)
+
+    def _lengthscales(self, dtype: torch.dtype) -> Tensor:
+        lengthscale = self.lengthscale.to(dtype)
+        if self._weight is None:
+            return lengthscale
+        return lengthscale / self._stretches(self._learned(self._weight[0]).to(dtype))
+
+    def natural_values(self, points: Tensor) -> dict[str, Tensor]:
+        if self._weight is None:
+            return {}
+        name, first, unit = self._weight
+        if name == "anisotropy":
+            return {"raw_anisotropy": points.new_ones(())}
+        # At this weight, positions and rotations spread equally far.
+        variances = self.space.embed(points).var(-2, correction=0)
+        ratio = (variances[:first].sum() / variances[first:].sum()).sqrt()
+        return {"raw_rotation_weight": unit * ratio.where(ratio.isfinite() & (ratio > 0), 1)}
+
+    def distances(self, points: Tensor) -> Tensor:
+        if self._weight is None:
+            return super().distances(points)
+        (weight,) = self.natural_values(points).values()
+        coordinates = self.space.embed(points) * self._stretches(weight)
+        return ALL_PAIRS.l2(coordinates, coordinates)

@@ -71,7 +71,7 @@ def _breaks_a_premise(kernel: kernels.Kernel) -> bool:
     if isinstance(kernel, InvariantKernel) and kernel.isometric:
         # Training moves the lengthscales apart, and then few symmetries keep the kernel's values.
         parts = (part for part, _ in parts_with_columns(kernel) if part.has_lengthscale)
-        return any(part.lengthscale.shape[-1] > 1 for part in parts)
+        return any(part.lengthscale.shape[-1] > 1 or getattr(part, "_weight", None) for part in parts)
     return False
 
 
