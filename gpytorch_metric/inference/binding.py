@@ -9,7 +9,15 @@ from linear_operator.operators import LinearOperator, SumLinearOperator
 from torch import Tensor
 
 from ..compute.batches import concatenate
-from .covariances import PRODUCT, SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
+from .covariances import (
+    PRODUCT,
+    SUM,
+    CombinedCovariance,
+    Covariance,
+    ForeignCovariance,
+    LinearCovariance,
+    ScaledCovariance,
+)
 from .gpytorch_internals import adds_loss_terms
 
 _WHOLE_SET_KERNELS = (
@@ -57,6 +65,8 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
     )
     if own_form is not None:
         return own_form
+    if kind is kernels.LinearKernel:
+        return LinearCovariance(kernel, points.dtype, points.shape[-1])
     if not is_pointwise(kernel):
         raise NotPointwiseError
     return ForeignCovariance(kernel, points.dtype)

@@ -5,6 +5,7 @@ from torch import Tensor
 from .covariances import Covariance
 from .dense import DensePosterior
 from .forks import Fork
+from .low_rank import LowRankPosterior
 from .protocols import Cache, Observations, StoredPosterior
 from .solution import Slack
 
@@ -24,4 +25,6 @@ def condition(
     """
     if observed is not None:
         observations, fork = observations.rows(observed), fork and fork.among(observed)
+    if covariance.is_low_rank(observations.noise):
+        return LowRankPosterior(covariance, observations)
     return DensePosterior(covariance, observations, previous, slack, fork)

@@ -20,9 +20,14 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, tiled_pairs
 from ..compute.sizes import tile_entries
+from ..linalg.gaussian import log_density
+from ..linalg.kronecker import KroneckerGram
+from ..linalg.low_rank import LowRankGram
 from .envelopes import Envelope
 from .module_copies import snapshot
 
+#: Up to this many rows, no structure is worth giving up a factor that grows.
+STRUCTURED_ROWS = 256
 _SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256
 # Choosing among products of features adds an error of its own, which this many times more make up for.
 _PRODUCT_FEATURES = 4
@@ -42,6 +47,8 @@ class Covariance(ABC):
     opaque = False
     #: Whether the values are cut from a whole matrix.
     stored = False
+    #: How many columns ``root`` has, where there is one.
+    rank: int | None = None
     batch_shape = torch.Size()
 
     def prepare(self, points: Tensor) -> Tensor:
@@ -78,6 +85,19 @@ class Covariance(ABC):
             "stock kernel, or sample at fixed points with model(x).rsample()."
         )
 
+    def root(self, x: Tensor) -> Tensor:
+        """Features ``(..., N, rank)`` whose inner products are ``between`` exactly."""
+        raise NotImplementedError
+
+    def is_low_rank(self, noise: Tensor) -> bool:
+        """Whether observations with this noise are faster solved for through ``root``."""
+        many = self.rank is not None and noise.shape[-1] > max(4 * self.rank, STRUCTURED_ROWS)
+        return many and bool((noise > 0).all())
+
+    def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
+        """The noisy Gram matrix in two factors, if it has that form and solves are faster with it."""
+        return None
+
     def envelope(self) -> Envelope | None:
         """How the covariance falls with distance, if that is known. Without it, neighbours take a scan."""
         return None
@@ -94,7 +114,7 @@ class ScaledCovariance(Covariance):
         self.base, self.scale = base, scale
         self.parameters = (*base.parameters, scale)
         self.definition = ("scaled", base.definition)
-        self.opaque = base.opaque
+        self.opaque, self.rank = base.opaque, base.rank
         self.batch_shape = broadcast(base.batch_shape, scale.shape)
 
     def prepare(self, points: Tensor) -> Tensor:
@@ -105,6 +125,9 @@ class ScaledCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.base.variance(x) * self.scale.unsqueeze(-1)
+
+    def root(self, x: Tensor) -> Tensor:
+        return self.base.root(x) * self.scale.sqrt()[..., None, None]
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -136,6 +159,12 @@ class CombinedCovariance(Covariance):
         self.opaque = any(part.opaque for part in self.parts)
         self.batch_shape = broadcast(*(part.batch_shape for part in self.parts))
         self.widths = [prepared.shape[-1] for prepared in self._prepare_each(no_points)]
+        if combine is SUM and all(part.rank for part in self.parts):
+            self.rank = sum(part.rank for part in self.parts)
+
+    def root(self, x: Tensor) -> Tensor:
+        sides = zip(self.parts, x.split(self.widths, -1), strict=True)
+        return concatenate([part.root(own) for part, own in sides], -1, 2)
 
     def _prepare_each(self, points: Tensor) -> list[Tensor]:
         return [
@@ -211,6 +240,17 @@ class ForeignCovariance(Covariance):
         return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
 
 
+class LinearCovariance(ForeignCovariance):
+    """GPyTorch's ``LinearKernel`` on points of this ``width``."""
+
+    def __init__(self, kernel: gpytorch.kernels.LinearKernel, dtype: torch.dtype, width: int) -> None:
+        super().__init__(kernel, dtype)
+        self.rank = width
+
+    def root(self, x: Tensor) -> Tensor:
+        return x * self.kernel.variance.sqrt()
+
+
 class StoredCovariance(Covariance):
     """A whole covariance matrix. Its points are its row numbers."""
 
@@ -261,6 +301,16 @@ class NoisyGram:
         if rows is None:
             return self
         return NoisyGram(self.covariance, self.points[..., rows, :], self.noise[..., rows])
+
+    def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
+        """``gaussian.log_density``, through any structure that the matrix has."""
+        covariance, points, noise = self.covariance, self.points, self.noise
+        if covariance.is_low_rank(noise):
+            return LowRankGram(covariance.root(points), noise).log_density(residual, features)
+        plain = features is None and residual.dim() == 1
+        if plain and (kronecker := covariance.kronecker(points, noise)) is not None:
+            return kronecker.log_density(residual)
+        return log_density(self, residual, features)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
         return self.covariance.between(self.points[..., rows, :], self.points[..., columns, :])

@@ -35,7 +35,7 @@ class DenseCache(Cache):
     def without(self, rows: Sequence[int]) -> DenseCache | None:
         factored = [row for row in rows if row < self.solution.factor.size]
         solution = self.solution.without(factored) if factored else self.solution
-        return DenseCache(solution) if solution.factor.size and not solution.stored else None
+        return DenseCache(solution) if solution and solution.factor.size and not solution.stored else None
 
 
 class DensePosterior:

@@ -10,6 +10,7 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.models import ExactGP
 from gpytorch.module import Module
 from linear_operator.operators import DenseLinearOperator, LinearOperator, MaskedLinearOperator
 from torch import Tensor
@@ -87,6 +88,13 @@ def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -
     if not isinstance(prior, MultivariateNormal):
         raise TypeError(f"forward must return a gpytorch MultivariateNormal, not {type(prior).__name__}.")
     return prior
+
+
+def overrides_test_prior(model: Module) -> bool:
+    """Whether a model computes its prior at test points in a way of its own."""
+    return (
+        type(model)._get_test_prior_mean_and_covariances is not ExactGP._get_test_prior_mean_and_covariances
+    )
 
 
 def initialize_lazily(distribution: MultivariateNormal, mean: Tensor, covariance: LinearOperator) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..compute.batches import broadcast, column_squares, inner
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries, require_memory
-from ..linalg.gaussian import log_density
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance, NoisyGram, StoredCovariance
 
@@ -65,7 +64,7 @@ class Moments(ABC):
 
     def log_density(self, noise: Tensor, residual: Tensor, observed: Tensor | None = None) -> Tensor:
         """The log-density of the process plus ``noise``, at all points or at the ``observed`` ones."""
-        return log_density(self.with_noise(noise).among(observed), residual)
+        return self.with_noise(noise).among(observed).log_density(residual)
 
     def require_room_for_blocks(self) -> None:  # noqa: B027
         """Refuse now if ``blocks`` would not fit in memory."""

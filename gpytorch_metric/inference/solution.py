@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compute.batches import fits_in
 from ..inputs import require_finite
 from ..linalg.cholesky import CholeskyFactor
+from ..linalg.kronecker import KroneckerRoot
 from ..linalg.removal import Removal
 from .covariances import SAMPLE_COLUMNS, Covariance, NoisyGram
 from .protocols import Observations
@@ -22,6 +23,7 @@ _ROUNDINGS = 32
 # Removing one row takes about as long as factoring this many again.
 _ROWS_PER_REMOVAL = 128
 _REMOVALS_KEPT = 16
+_STREAMED_TASKS = 6
 
 
 class Slack(NamedTuple):
@@ -79,7 +81,7 @@ class Solution:
     sample: tuple[Tensor, Tensor] | None
     observations: Observations
     prepared_points: Tensor
-    factor: CholeskyFactor
+    factor: CholeskyFactor | KroneckerRoot
     #: ``L^-1 residual``, ``(..., n, 1)``.
     whitened: Tensor
     lineage: Lineage
@@ -113,9 +115,11 @@ class Solution:
         )
 
     @torch.no_grad()
-    def without(self, rows: Sequence[int]) -> Solution:
+    def without(self, rows: Sequence[int]) -> Solution | None:
         """The solution for the other rows, or for those before the first if refactoring is faster."""
         factor, whitened, lineage = self.factor, self.whitened, self.lineage
+        if isinstance(factor, KroneckerRoot):
+            return None
         first = min(rows)
         kept = torch.ones(factor.size, dtype=torch.bool, device=whitened.device)
         if len(rows) > 2 + (factor.size - first) // _ROWS_PER_REMOVAL:
@@ -143,6 +147,19 @@ class Solution:
 
 def _same_sample(covariance: Covariance, points: Tensor, values: Tensor) -> bool:
     return agree(values, covariance.sample(points), Slack.of(values.dtype), (-2, -1))
+
+
+def _grown(known: CholeskyFactor | KroneckerRoot | None, matrix: NoisyGram) -> CholeskyFactor | KroneckerRoot:
+    if isinstance(known, CholeskyFactor):
+        return known.extended(matrix)
+    if known is not None and known.size == matrix.size:
+        return known
+    # A model that has grown once is likely to go on, which with few tasks a Cholesky factor does faster.
+    streams = known is not None and len(known.task_values) <= _STREAMED_TASKS
+    kronecker = None if streams else matrix.covariance.kronecker(matrix.points, matrix.noise)
+    return (
+        CholeskyFactor(matrix.batch_shape).extended(matrix) if kronecker is None else KroneckerRoot(kronecker)
+    )
 
 
 @torch.no_grad()
@@ -176,8 +193,9 @@ def solve(
     if covariance.opaque and (sample is None or covariance.stored or known < SAMPLE_COLUMNS):
         sampled = prepared if covariance.stored else prepared[..., :SAMPLE_COLUMNS, :]
         sample = sampled, covariance.sample(sampled)
-    matrix = NoisyGram(covariance, prepared, noise)
-    factor = (CholeskyFactor(matrix.batch_shape) if previous is None else previous.factor).extended(matrix)
+    factor = _grown(previous.factor if previous else None, NoisyGram(covariance, prepared, noise))
+    if previous is not None and isinstance(previous.factor, KroneckerRoot) and factor is not previous.factor:
+        previous = whitened = None
     parameters = [] if covariance.stored else [parameter.detach() for parameter in covariance.parameters]
     return Solution(
         (covariance.definition, covariance.batch_shape, len(parameters)),

@@ -108,6 +108,7 @@ def prediction_strategy(
     train_prior_dist: MultivariateNormal,
     train_labels: Tensor,
     likelihood: Any,
+    cache: Cache | None = None,
 ) -> Any:
     """Our strategy, or GPyTorch's for what only that one handles."""
     gram = train_prior_dist.lazy_covariance_matrix
@@ -117,5 +118,6 @@ def prediction_strategy(
         or gram.last_dim_is_batch
         or gram.params
     )
-    strategy = DefaultPredictionStrategy if special else ExactStrategy
-    return strategy(train_inputs, train_prior_dist, train_labels, likelihood)
+    if special:
+        return DefaultPredictionStrategy(train_inputs, train_prior_dist, train_labels, likelihood)
+    return ExactStrategy(train_inputs, train_prior_dist, train_labels, likelihood, cache)

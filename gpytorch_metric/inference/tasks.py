@@ -8,9 +8,15 @@ from gpytorch import kernels
 from linear_operator.operators import BlockInterleavedLinearOperator, LinearOperator
 from torch import Tensor
 
+from ..linalg.kronecker import KroneckerGram
 from ..linalg.semidefinite import square_root
 from .binding import bind, bind_terms, gram_terms
-from .covariances import PRODUCT, SUM, CombinedCovariance, Covariance, Features
+from .covariances import PRODUCT, STRUCTURED_ROWS, SUM, CombinedCovariance, Covariance, Features
+
+# Up to this many tasks are prepared as rows of indicators, whose products are faster than look-ups.
+_FEW_TASKS = 32
+# With fewer, one Cholesky factor of all rows is faster than the eigenvectors of the points' Gram matrix.
+_KRONECKER_TASKS = 3
 
 
 class TaskCovariance(Covariance):
@@ -20,21 +26,52 @@ class TaskCovariance(Covariance):
 
     def __init__(self, matrix: Tensor) -> None:
         self.values, self.parameters, self.batch_shape = matrix, (matrix,), matrix.shape[:-2]
+        self.count = matrix.shape[-1]
 
     def prepare(self, points: Tensor) -> Tensor:
-        return _indicators(points, self.values.shape[-1])
+        return _indicators(points, self.count) if self.count <= _FEW_TASKS else points
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return x if self.count <= _FEW_TASKS else _indicators(x, self.count)
+
+    def numbers(self, x: Tensor) -> Tensor:
+        """The task of each prepared point."""
+        return x.argmax(-1) if self.count <= _FEW_TASKS else x[..., 0].long()
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
-        return x @ self.values @ y.mT
+        if self.count > _FEW_TASKS and not self.batch_shape:
+            return self.values[x.long(), y.long().mT]
+        return self._rows(x) @ self.values @ self._rows(y).mT
 
     def variance(self, x: Tensor) -> Tensor:
-        return (x @ self.values * x).sum(-1)
+        if self.count > _FEW_TASKS and not self.batch_shape:
+            return self.values.diagonal()[self.numbers(x)]
+        return (self._rows(x) @ self.values * self._rows(x)).sum(-1)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
         root = square_root(self.values, self.values.amax((-2, -1)), torch.finfo(self.values.dtype).eps)
-        return lambda x: x @ root
+        return lambda x: self._rows(x) @ root
+
+
+class SeparableTasks(CombinedCovariance):
+    """The product of a covariance of the points and a ``TaskCovariance``."""
+
+    def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
+        (base, tasks), rows = self.parts, x.shape[-2]
+        count = tasks.count
+        if count < _KRONECKER_TASKS or rows <= STRUCTURED_ROWS or rows % count:
+            return None
+        if self.batch_shape or x.dim() > 2 or noise.dim() > 1:
+            return None
+        points, own = (part.unflatten(0, (-1, count)) for part in x.split(self.widths, -1))
+        noises = noise.unflatten(0, (-1, count))
+        every_task = (tasks.numbers(own) == torch.arange(count, device=x.device)).all()
+        if not every_task & (points == points[:, :1]).all() & ((noises == noises[0]) & (noises > 0)).all():
+            return None
+        first = points[:, 0]
+        return KroneckerGram(base.matrix(first, first), tasks.values, noises[0])
 
 
 class IndependentTasks(Covariance):
@@ -94,7 +131,7 @@ def _bind_multitask(kernel: Any, points: Tensor) -> Covariance:
         (bind(kernel.data_covar_module, no_points[..., :width]), list(range(width))),
         (TaskCovariance(factor @ factor.mT + torch.diag_embed(own)), [width]),
     ]
-    return CombinedCovariance(PRODUCT, parts, no_points)
+    return SeparableTasks(PRODUCT, parts, no_points)
 
 
 def bind_tasks(operator: LinearOperator, tasks: int, dtype: torch.dtype) -> tuple[Covariance, Tensor] | None:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast, column_squares, concatenate, inner
-from ..linalg.gaussian import log_density
 from .covariances import Covariance
 from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
 from .protocols import LeftOut, StoredPosterior
@@ -64,7 +63,7 @@ class TrendPriorMoments(PriorMoments):
         features = self.features if observed is None else self.features[..., observed, :]
         features = features @ standardizer(features, self.names)
         rest = _detrended(features, residual.unsqueeze(-1))[0].squeeze(-1)
-        return log_density(self.with_noise(noise).among(observed), rest, features)
+        return self.with_noise(noise).among(observed).log_density(rest, features)
 
 
 def _detrended(features: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from linear_operator.utils.errors import NotPSDError
@@ -22,6 +22,19 @@ _CHEAP_COPY_ENTRIES = 2**14
 
 class FactorizationError(NotPSDError):
     """A covariance matrix is singular or indefinite at the precision in use."""
+
+
+class Root(Protocol):
+    """Solves with some ``L`` of a matrix ``L @ L.mT``, as ``CholeskyFactor`` documents them."""
+
+    batch_shape: torch.Size
+    size: int
+
+    def solve(self, columns: Tensor, known: Tensor | None = None) -> Tensor: ...
+
+    def solve_transposed(self, columns: Tensor) -> Tensor: ...
+
+    def inverse_diagonal(self) -> Tensor: ...
 
 
 class Panel(NamedTuple):

@@ -17,13 +17,16 @@ from .symmetric import SymmetricMatrix, WholeMatrix, backpropagate
 _KEPT_TILES = 2
 
 
-def whitened_log_density(whitened: Tensor, log_determinant: Tensor) -> Tensor:
-    """The log-density from ``L^-1 residual``, ``(..., n, 1)``, and the matrix's log-determinant."""
-    constant = whitened.shape[-2] * math.log(2 * math.pi)
+def whitened_log_density(whitened: Tensor, log_determinant: Tensor, size: int | None = None) -> Tensor:
+    """The log-density from ``L^-1 residual``, ``(..., n, 1)``, and the matrix's log-determinant.
+
+    :param size: The matrix's, where another root than a square one gives more rows than that.
+    """
+    constant = (size or whitened.shape[-2]) * math.log(2 * math.pi)
     return -(whitened.square().sum((-2, -1)) + log_determinant + constant) / 2
 
 
-def _less_trend(whitened: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def less_trend(whitened: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """What least squares on whitened ``features`` leaves of ``whitened``, and its coefficients."""
     coefficients = torch.linalg.solve(features.mT @ features, features.mT @ whitened)
     return whitened - features @ coefficients, coefficients
@@ -34,7 +37,7 @@ def _through_autograd(matrix: SymmetricMatrix, residual: Tensor, features: Tenso
     lower = torch.linalg.cholesky(matrix.corner(slice(0, matrix.size)))
     whitened = torch.linalg.solve_triangular(lower, residual.unsqueeze(-1), upper=False)
     if features is not None:
-        whitened = _less_trend(whitened, torch.linalg.solve_triangular(lower, features, upper=False))[0]
+        whitened = less_trend(whitened, torch.linalg.solve_triangular(lower, features, upper=False))[0]
     return whitened_log_density(whitened, 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1))
 
 
@@ -53,7 +56,7 @@ class LogDensity(torch.autograd.Function):
         whitened, coefficients = factor.solve(residual.unsqueeze(-1)), None
         if features is not None:
             # At the best coefficients, their own change has no effect on the gradient.
-            whitened, coefficients = _less_trend(whitened, factor.solve(features))
+            whitened, coefficients = less_trend(whitened, factor.solve(features))
         # Saved tensors are released by the backward pass; attributes would live as long as the loss.
         ctx.save_for_backward(residual, features, coefficients, whitened, *factor.tensors())
         ctx.matrix, ctx.sources = matrix, sources

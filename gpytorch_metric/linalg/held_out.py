@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from ..compute.sizes import chunk_entries, require_memory
-from .cholesky import CholeskyFactor
+from .cholesky import Root
 
 
 @torch.no_grad()
-def held_out_errors(
-    factor: CholeskyFactor, columns: Tensor, groups: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def held_out_errors(factor: Root, columns: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The errors ``(..., n, k)``, their variances ``(..., n)``, and the errors whitened within each group.
 
     :param groups: Each row's group, numbered from zero; ``None`` for a group of each row.

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..compute.batches import broadcast, fold_into_columns
 from ..compute.recompute import needing_gradients
 from ..compute.sizes import panel_rows, spans
-from .cholesky import CholeskyFactor
+from .cholesky import Root
 from .symmetric import SymmetricMatrix, backpropagate
 
 
@@ -68,7 +68,7 @@ class TriangularSolve(torch.autograd.Function):
 class Whitener:
     """Solves with the ``factor`` of ``matrix``, differentiable in their argument and in the matrix."""
 
-    def __init__(self, factor: CholeskyFactor, matrix: SymmetricMatrix) -> None:
+    def __init__(self, factor: Root, matrix: SymmetricMatrix) -> None:
         self.factor = factor
         self.matrix = matrix
 

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
 from ..compute.precision import safe_dtype
+from ..inference.binding import gram_terms, is_pointwise
 from ..inference.conditioning import condition
 from ..inference.distribution import Prediction
 from ..inference.forks import Fork, without_repeats
-from ..inference.gpytorch_internals import task_noise
+from ..inference.gpytorch_internals import overrides_test_prior, prior_of, task_noise
 from ..inference.noise import training_noise
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from ..inference.solution import Slack, leading
+from ..inference.strategy import prediction_strategy
 from ..inference.trend import TrendPosterior
 from ..inputs import data
 from ..inputs.data import Inputs
@@ -28,6 +30,7 @@ from .dataset import Dataset
 from .likelihoods import task_count
 from .priors import Prior, UnsupportedPriorError, read_prior
 from .stored import StoredModel
+from .transaction import lock_of
 
 
 class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
@@ -53,7 +56,19 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
         except UnsupportedPriorError as unsupported:
             if not self._is_conditioned() or gpytorch.settings.prior_mode.on():
                 return unsupported.prior
-        return gpytorch.models.ExactGP.__call__(self, *self._read_queries(inputs)[1], **options)
+        with lock_of(self):
+            if overrides_test_prior(self):
+                self._renew_strategy(options)
+            return gpytorch.models.ExactGP.__call__(self, *self._read_queries(inputs)[1], **options)
+
+    def _renew_strategy(self, options: dict[str, Any]) -> None:
+        """Have GPyTorch's own call use an exact solve of the current values, where the kernel allows it."""
+        inputs, self.prediction_strategy = list(self.train_inputs or ()), None
+        prior = prior_of(self, inputs, options)
+        if len(gram_terms(prior.lazy_covariance_matrix) or ()) == 1 and is_pointwise(self):
+            strategy = prediction_strategy(inputs, prior, self.train_targets, self.likelihood, self._cache)
+            self.prediction_strategy = strategy
+            self._remember(getattr(strategy, "cache", None))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         self._remember(None)
@@ -100,6 +115,8 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
         return self._with_trend(prior, inputs[0])
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
+        if overrides_test_prior(self):
+            raise UnsupportedPriorError(None)
         train = self.train_inputs or ()
         count = train[0].shape[-2]
         data.common_batch(train[0].shape[:-2], test[0].shape[:-2])

@@ -73,4 +73,5 @@ def check_training_points(kernel: Kernel, x: Tensor, dtype: torch.dtype, window:
     with suppress(NotPointwiseError):
         covariance, points, _ = bound_at(kernel, x, dtype)
         covariance.prepare(points)
-        require_factor_memory(min(x.shape[-2], window or x.shape[-2]), x.shape[:-2], points)
+        if covariance.rank is None:
+            require_factor_memory(min(x.shape[-2], window or x.shape[-2]), x.shape[:-2], points)

@@ -58,8 +58,11 @@ class Prior(NamedTuple):
 class UnsupportedPriorError(NotImplementedError):
     """The prior has to take GPyTorch's own path."""
 
-    def __init__(self, prior: MultivariateNormal) -> None:
-        super().__init__("This needs a pointwise kernel, not inducing points, a grid or random features.")
+    def __init__(self, prior: MultivariateNormal | None) -> None:
+        super().__init__(
+            "This needs a pointwise kernel, not inducing points, a grid or random features; and a model "
+            "whose prior at test points is that of its forward."
+        )
         self.prior = prior
 
 
