@@ -84,17 +84,24 @@ def task_noise(likelihood: _GaussianLikelihoodBase) -> Tensor:
 
 def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -> MultivariateNormal:
     """Call a model's ``forward`` once."""
-    prior = model._get_train_prior_distribution(inputs, **options)
+    prior = Module.__call__(model, *inputs, **options)
     if not isinstance(prior, MultivariateNormal):
         raise TypeError(f"forward must return a gpytorch MultivariateNormal, not {type(prior).__name__}.")
     return prior
 
 
-def overrides_test_prior(model: Module) -> bool:
-    """Whether a model computes its prior at test points in a way of its own."""
+def overrides_prior(model: Module) -> bool:
+    """Whether a model computes its prior at training or test points in another way than by ``forward``."""
+    kind = type(model)
     return (
-        type(model)._get_test_prior_mean_and_covariances is not ExactGP._get_test_prior_mean_and_covariances
+        kind._get_test_prior_mean_and_covariances is not ExactGP._get_test_prior_mean_and_covariances
+        or kind._get_train_prior_distribution is not ExactGP._get_train_prior_distribution
     )
+
+
+def training_prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -> MultivariateNormal:
+    """The prior that GPyTorch conditions on, which a model may compute in a way of its own."""
+    return model._get_train_prior_distribution(inputs, **options)
 
 
 def initialize_lazily(distribution: MultivariateNormal, mean: Tensor, covariance: LinearOperator) -> None:

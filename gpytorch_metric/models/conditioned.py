@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
 from ..compute.precision import safe_dtype
-from ..inference.binding import gram_terms, is_pointwise
+from ..inference.binding import is_pointwise
 from ..inference.conditioning import condition
 from ..inference.distribution import Prediction
 from ..inference.forks import Fork, without_repeats
-from ..inference.gpytorch_internals import overrides_test_prior, prior_of, task_noise
+from ..inference.gpytorch_internals import overrides_prior, task_noise, training_prior_of
 from ..inference.noise import training_noise
 from ..inference.protocols import Cache, Observations, StoredPosterior
-from ..inference.solution import Slack, leading
+from ..inference.solution import Slack, agree, leading
 from ..inference.strategy import prediction_strategy
 from ..inference.trend import TrendPosterior
 from ..inputs import data
 from ..inputs.data import Inputs
 from ..inputs.missing import observed_rows
-from .base import Query
+from .base import Model, Query
 from .dataset import Dataset
 from .likelihoods import task_count
 from .priors import Prior, UnsupportedPriorError, read_prior
@@ -38,6 +39,8 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
 
     _cache: Cache | None = None
     _fork: Fork | None = None
+    #: What GPyTorch's ``prediction_strategy`` was made from, where the model needs one.
+    _strategy_values: Sequence[Tensor] = ()
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The prior in training mode; in evaluation mode, the posterior of the latent function.
@@ -57,27 +60,36 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
             if not self._is_conditioned() or gpytorch.settings.prior_mode.on():
                 return unsupported.prior
         with lock_of(self):
-            if overrides_test_prior(self):
+            if overrides_prior(self):
                 self._renew_strategy(options)
-            return gpytorch.models.ExactGP.__call__(self, *self._read_queries(inputs)[1], **options)
+            return super(Model, self).__call__(*self._read_queries(inputs)[1], **options)
 
     def _renew_strategy(self, options: dict[str, Any]) -> None:
         """Have GPyTorch's own call use an exact solve of the current values, where the kernel allows it."""
-        inputs, self.prediction_strategy = list(self.train_inputs or ()), None
-        prior = prior_of(self, inputs, options)
-        if len(gram_terms(prior.lazy_covariance_matrix) or ()) == 1 and is_pointwise(self):
+        inputs, known = list(self.train_inputs or ()), self._strategy_values
+        noise = getattr(self.likelihood, "noise", self.train_targets)
+        values = [*inputs, self.train_targets, noise, *self.parameters(), *self.buffers()]
+        if self.prediction_strategy and len(known) == len(values) and all(map(agree, known, values)):
+            return
+        self.prediction_strategy, self._strategy_values = None, [value.detach().clone() for value in values]
+        if not is_pointwise(self):
+            return
+        prior = training_prior_of(self, inputs, options)
+        if type(prior.lazy_covariance_matrix) is LazyEvaluatedKernelTensor:
             strategy = prediction_strategy(inputs, prior, self.train_targets, self.likelihood, self._cache)
             self.prediction_strategy = strategy
             self._remember(getattr(strategy, "cache", None))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
-        self._remember(None)
+        self.__dict__.update(_cache=None, prediction_strategy=None)
         return super()._apply(fn, *arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         # A saved model holds its data, from which the factor is rebuilt, and none of the classes behind it.
         return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_cache", "_fork")
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_cache", "_fork", "_strategy_values")
         }
 
     def _remember(self, cache: Cache | None) -> None:
@@ -115,7 +127,7 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
         return self._with_trend(prior, inputs[0])
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
-        if overrides_test_prior(self):
+        if overrides_prior(self):
             raise UnsupportedPriorError(None)
         train = self.train_inputs or ()
         count = train[0].shape[-2]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from gpytorch.models.exact_prediction_strategies import InterpolatedPredictionStrategy
 
 from ..inference.dense import DenseCache
 from ..inference.forks import next_fork
@@ -75,6 +76,12 @@ class ExactGP(ConditionedGP):
         """
         with lock_of(self):
             new = self._read_observations(inputs, targets, noise, batch_of_one=True)
+            if isinstance(self.prediction_strategy, InterpolatedPredictionStrategy):
+                # GPyTorch updates a grid in constant time, but ruins the model that it copies if that fails.
+                twin = independent_copy(self, shared=(self.prediction_strategy,))
+                known_noise = {} if new.noise is None else {"noise": new.noise}
+                stock = super(ConditionedGP, twin).get_fantasy_model
+                return stock(list(new.inputs), new.targets, **known_noise, **options)
             if self._cache is None:
                 self._factorize(options)
             cache, known = self._cache, self.train_inputs

@@ -10,7 +10,7 @@ from ..compute.random import drawn_seed, standard_normal
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries
 from ..inference.covariances import Covariance, Features
-from ..inference.gpytorch_internals import overrides_test_prior
+from ..inference.gpytorch_internals import overrides_prior
 from ..inference.module_copies import independent_copy
 from ..inference.protocols import Regression
 from ..inputs import require_whole
@@ -73,7 +73,7 @@ class SamplePaths:
         return self.model.user_outputs(self._values(self.model.model_inputs(inputs)))[0]
 
     def _values(self, inputs: Any) -> Tensor:
-        if overrides_test_prior(self.model):
+        if overrides_prior(self.model):
             raise UnsupportedPriorError(None)
         prior, _, dtype = self.model.query_at(*inputs, conditioned=False)
         points = prior.covariance.prepare(prior.points)

@@ -61,7 +61,7 @@ class UnsupportedPriorError(NotImplementedError):
     def __init__(self, prior: MultivariateNormal | None) -> None:
         super().__init__(
             "This needs a pointwise kernel, not inducing points, a grid or random features; and a model "
-            "whose prior at test points is that of its forward."
+            "whose prior at training and test points is that of its forward."
         )
         self.prior = prior
 

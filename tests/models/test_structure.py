@@ -136,3 +136,28 @@ def test_an_overridden_test_prior_is_honoured():
     assert_close(ours.watch(test).mean, dense_posterior(ours, test)[0] + 100)
     with pytest.raises(NotImplementedError, match="test points"):
         ours.sample_paths(2)
+
+
+def test_an_overridden_training_prior_is_honoured():
+    class Shifted:
+        def _get_train_prior_distribution(self, *arguments, **options):
+            prior = super()._get_train_prior_distribution(*arguments, **options)
+            return type(prior)(prior.mean + 1, prior.lazy_covariance_matrix)
+
+    (x, y), (test, _) = sphere_data(30), sphere_data(3)
+    model = type("Own", (Shifted, SubclassGP), {})(x, y).eval()
+    assert_refit(model, test, y=y - 1)
+
+
+@torch.no_grad()
+def test_a_grid_keeps_its_fast_fantasies():
+    x = torch.linspace(0, 1, 40, dtype=torch.float64).unsqueeze(-1)
+    answers = []
+    for kind in (SubclassGP, StockGP):
+        kernel = kernels.GridInterpolationKernel(kernels.RBFKernel(), 20, grid_bounds=[(0, 1)])
+        model = kind(x[::2], x[::2, 0].sin(), kernel).eval()
+        model(x[:3])
+        fantasy = model.get_fantasy_model(x[1::2], x[1::2, 0].sin())
+        assert fantasy.prediction_strategy.uses_wiski
+        answers.append(fantasy(x[:3]).mean)
+    assert_close(*answers, 1e-6)
