@@ -80,6 +80,11 @@ class ExactCovariance(OperatorOnDemand):
         return RootLinearOperator(root.to(self.dtype).expand(self.shape))
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
+            own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
+        if own is not None:
+            noisy = own if self.noise is None else own + self.noise.sqrt() * torch.randn_like(own)
+            return noisy.to(self.dtype)
         root = self.root_decomposition().root.to_dense()
         draws = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)
         return (root @ draws).movedim(-1, 0).contiguous()

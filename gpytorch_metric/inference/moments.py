@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, column_squares, inner
 from ..compute.recompute import in_pieces
-from ..compute.sizes import chunk_entries, require_memory
+from ..compute.sizes import chunk_entries, require_memory, spans
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance, NoisyGram, StoredCovariance
 
@@ -52,6 +52,16 @@ class Moments(ABC):
         """A function that gives any block of the covariance, after one preparation for all."""
         matrix = self.covariance()
         return lambda rows, columns: matrix[..., rows, columns]
+
+    def times(self, columns: Tensor) -> Tensor:
+        """The covariance times ``columns``, ``(m, k)``, without the whole matrix."""
+        block, count = self.blocks(), self.shape[-1]
+        parts = spans(0, count, chunk_entries(columns.device) // self.shape.numel())
+        return torch.cat([block(rows, slice(None)) @ columns for rows in parts], -2)
+
+    def sample(self, count: int) -> Tensor | None:
+        """Draws with mean zero, ``(count, *shape)``, if there is a faster way than a root of the matrix."""
+        return None
 
     def prior_variance(self) -> Tensor:
         """The size of the numbers whose rounding the covariance carries."""

@@ -190,6 +190,15 @@ class TrendMoments(ConditionalMoments):
         base, root = self.base.blocks(), self.root
         return lambda rows, columns: base(rows, columns) + inner(root[..., rows], root[..., columns])
 
+    def times(self, columns: Tensor) -> Tensor:
+        return self.base.times(columns) + inner(self.root, self.root @ columns)
+
+    def sample(self, count: int) -> Tensor | None:
+        if self.base.shape != self.shape or (draws := self.base.sample(count)) is None:
+            return None
+        white = torch.randn(*draws.shape[:-1], 1, self.root.shape[-2], dtype=draws.dtype, device=draws.device)
+        return draws + (white @ self.root).squeeze(-2)
+
     def require_room_for_blocks(self) -> None:
         self.base.require_room_for_blocks()
 
