@@ -73,12 +73,12 @@ JOBS = {
 
 
 def mean_ms(work, device, threads):
-    """The mean, since stalls are rare and long."""
+    """The mean, since stalls are rare and long. The first half is dropped: load is noticed within 0.2 s."""
     torch.set_num_threads(threads)
-    work()
-    times = [h.seconds(work, device)]
-    while sum(times) < 0.25:
-        times.append(h.seconds(work, device))
+    for _ in range(2):
+        times = [h.seconds(work, device)]
+        while sum(times) < 0.2:
+            times.append(h.seconds(work, device))
     return 1e3 * sum(times) / len(times)
 
 

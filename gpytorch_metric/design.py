@@ -9,6 +9,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
 from .compute.batches import concatenate
+from .compute.free_cores import on_free_cores
 from .compute.recompute import needing_gradients
 from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.distribution import ExactNormal
@@ -114,6 +115,7 @@ class _Problem:
         return Selection(indices, self.candidates[indices], gains.to(self.dtype))
 
 
+@on_free_cores
 def variance_reduction(
     model: Any, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
 ) -> Tensor:
@@ -142,6 +144,7 @@ def variance_reduction(
 
 
 @torch.no_grad()
+@on_free_cores
 def by_variance_reduction(
     model: Any,
     candidates: Any,
@@ -165,6 +168,7 @@ def by_variance_reduction(
 
 
 @torch.no_grad()
+@on_free_cores
 def by_largest_variance(
     model: Any, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
 ) -> Selection:

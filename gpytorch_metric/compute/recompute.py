@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from .batches import broadcast
+from .free_cores import on_free_cores
 from .sizes import require_memory, spans, tile_entries
 
 
+@on_free_cores
 def accumulate_gradients(
     pieces: Iterable[tuple[Callable[[], Tensor], Tensor]], sources: Sequence[Tensor]
 ) -> list[Tensor | None]:

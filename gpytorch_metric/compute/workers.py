@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -43,21 +43,30 @@ def worker_count() -> int:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Keep the calling thread's own operations to one core. ``share`` still uses all the workers."""
+def thread_limit(count: int) -> Iterator[None]:
+    """Keep the calling thread's own operations to ``count`` cores. ``share`` still uses all the workers."""
     # Torch sets a thread's limits when they are first read, which would undo these.
-    workers, outer = worker_count(), getattr(_own, "workers", None)
-    if torch.get_num_threads() == 1:
+    workers, outer, threads = worker_count(), getattr(_own, "workers", None), torch.get_num_threads()
+    if threads <= count:
         yield
         return
-    with _openmp().limit(limits=1):
-        previous = _mkl_limit()(1)
-        try:
-            _own.workers = workers
-            yield
-        finally:
-            _own.workers = outer
-            _mkl_limit()(previous)
+    libraries = [(library, library.get_num_threads()) for library in _openmp().lib_controllers]
+    previous = _mkl_limit()(count)
+    try:
+        for library, _ in libraries:
+            library.set_num_threads(count)
+        _own.workers = workers
+        yield
+    finally:
+        _own.workers = outer
+        _mkl_limit()(previous)
+        for library, before in libraries:
+            library.set_num_threads(before)
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """``thread_limit(1)``, for operations that are too small to split."""
+    return thread_limit(1)
 
 
 def share(

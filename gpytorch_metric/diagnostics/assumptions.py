@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean, ZeroMean
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.free_cores import on_free_cores
 from ..inference.noise import training_noise
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
 from ..kernels.base import SpaceKernel
@@ -322,6 +323,7 @@ def _evidence_points(model: Any, space: Space | None) -> tuple[Tensor | None, bo
 
 
 @torch.no_grad()
+@on_free_cores
 def check_assumptions(
     model: Any, points: Any = None, *, function: Any = None, recurrently_dense: bool | None = None
 ) -> AssumptionReport:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.free_cores import on_free_cores
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..inference.dense import DensePosterior
@@ -130,6 +131,7 @@ def _union_tail(stddev: Tensor, risk: float) -> float:
 
 
 @torch.no_grad()
+@on_free_cores
 def uniform_bounds(
     source: Any, points: Any, level: float = 0.95, *, centres: int | None = DEFAULT_CENTRES
 ) -> UniformBounds:
@@ -171,6 +173,7 @@ def _simulated_multiplier(
 
 
 @torch.no_grad()
+@on_free_cores
 def credible_band(
     source: Any,
     points: Any,
@@ -213,6 +216,7 @@ def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@on_free_cores
 def pointwise_bound(
     model: Any, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
 ) -> FixedFunctionBand:

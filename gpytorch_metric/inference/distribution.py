@@ -12,6 +12,7 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLi
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.free_cores import on_free_cores
 from ..compute.norms import masked_power
 from ..inputs import as_floats, require_finite
 from ..linalg.semidefinite import square_root
@@ -31,12 +32,14 @@ class ExactCovariance(OperatorOnDemand):
         self.tracking = torch.is_grad_enabled()
 
     @cached_property
+    @on_free_cores
     def _variances(self) -> Tensor:
         with torch.set_grad_enabled(self.tracking):
             values = self.moments.variance() if self.noise is None else self.moments.variance() + self.noise
             return values.to(self.dtype).expand(self.shape[:-1]).contiguous()
 
     @cached_property
+    @on_free_cores
     def _precise(self) -> Tensor:
         with torch.set_grad_enabled(self.tracking):
             matrix = self.moments.covariance()
@@ -68,17 +71,20 @@ class ExactCovariance(OperatorOnDemand):
     def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
         return self.log_density(residual.to(self.moments.like.dtype), observed).to(residual.dtype)
 
+    @on_free_cores
     def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
         """The log-density of a zero-mean normal with this covariance, at all rows or the ``observed``."""
         noise = self.moments.like.new_zeros(self.shape[-1]) if self.noise is None else self.noise
         return self.moments.log_density(noise, residual, observed)
 
+    @on_free_cores
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         if self.shape[-1] == 0:
             return RootLinearOperator(self.to_dense())
         root = square_root(self._precise, self.moments.prior_variance().amax(-1), self.moments.rounding)
         return RootLinearOperator(root.to(self.dtype).expand(self.shape))
 
+    @on_free_cores
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
             own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None

@@ -14,6 +14,7 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
+from ..compute.free_cores import on_free_cores
 from ..inputs.missing import observed_rows
 from .binding import bind
 from .dense import DensePosterior
@@ -47,6 +48,7 @@ class ExactStrategy:
         with torch.no_grad():
             self.detached = self._posterior()
 
+    @on_free_cores
     def _posterior(self) -> DensePosterior:
         gram = self.train_prior_dist.lazy_covariance_matrix
         points = unexpand(gram.x1, 2).to(_DTYPE, copy=True)
@@ -61,6 +63,7 @@ class ExactStrategy:
         self.cache = posterior.cache
         return posterior
 
+    @on_free_cores
     def exact_prediction(
         self,
         test_mean: Tensor,

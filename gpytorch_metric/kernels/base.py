@@ -14,6 +14,7 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.free_cores import on_free_cores
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance
@@ -74,6 +75,7 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """False: GPyTorch takes it to mean a function of ``x - y``, with Toeplitz structure on grids."""
         return False
 
+    @on_free_cores
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
     ) -> Tensor:

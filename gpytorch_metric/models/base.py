@@ -12,6 +12,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.free_cores import on_free_cores
 from ..inference.distribution import Prediction, exact_normal
 from ..inference.moments import Moments
 from ..inference.protocols import Posterior
@@ -56,6 +57,7 @@ class Model(gpytorch.models.GP):
     solve_dtype = torch.float64
     _columns: list[str] | None = None
 
+    @on_free_cores
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The posterior of the latent function, or its prior under ``gpytorch.settings.prior_mode``.
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from gpytorch.models.exact_prediction_strategies import InterpolatedPredictionStrategy
 
+from ..compute.free_cores import on_free_cores
 from ..inference.dense import DenseCache
 from ..inference.forks import next_fork
 from ..inference.module_copies import independent_copy
@@ -64,6 +65,7 @@ class ExactGP(ConditionedGP):
         self._set_window(window)
         self._slide(0)
 
+    @on_free_cores
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
         """A new model with more observations, which shares this one's factor and leaves it unchanged.
 

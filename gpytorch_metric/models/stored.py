@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import fits_in
+from ..compute.free_cores import on_free_cores
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import data, require_whole
@@ -75,6 +76,7 @@ class StoredModel(Model):
         change_data(self, change)
         return self
 
+    @on_free_cores
     def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
         """Predict each observation from all the others, at the current hyperparameters and without a graph.
 

@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..compute.free_cores import on_free_cores
 from ..inference.moments import ConditionalMoments
 from ..inference.protocols import StoredPosterior
 from ..inference.solution import Slack
@@ -46,6 +47,7 @@ class Watch:
         return {**self.__dict__, "_last": None}
 
     @torch.no_grad()
+    @on_free_cores
     def _marginals(self) -> tuple[Tensor, Tensor]:
         model = self.model
         with lock_of(model):

@@ -1,0 +1,37 @@
+import math
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpytorch_metric.compute import free_cores
+
+
+@pytest.mark.parametrize(("others", "free"), [(0.2, math.inf), (0.7, 3), (2.1, 2), (4.0, 1)])
+def test_other_processes_take_cores_and_this_one_does_not(monkeypatch, others, free):
+    def at(seconds, last=None):
+        own = SimpleNamespace(monotonic=lambda: seconds, process_time=lambda: 1.5 * seconds)
+        core = SimpleNamespace(user=(others + 1.5) * seconds / 4, system=0.0)
+        monkeypatch.setattr(free_cores, "time", own)
+        monkeypatch.setattr(free_cores.psutil, "cpu_times", lambda percpu: [core] * 4)
+        return free_cores._read(last)
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    assert at(2.0, at(1.0)).free == free
+
+
+def test_the_limit_ends_with_the_call(monkeypatch):
+    @free_cores.on_free_cores
+    def fail():
+        raise KeyError(torch.get_num_threads())
+
+    monkeypatch.setattr(free_cores, "free_cores", lambda: 1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(KeyError, match="1"):
+            fail()
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
