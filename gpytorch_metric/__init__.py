@@ -22,7 +22,7 @@ __all__ += profiles.__all__
 __all__ += spaces.__all__
 
 # These load on first use, so that importing the package imports none of their dependencies.
-_EXTRAS = ("botorch", "diagnostics", "plot", "testing", "tracking")
+_EXTRAS = ("botorch", "diagnostics", "plot", "sklearn", "testing", "tracking")
 
 
 def __getattr__(name: str) -> ModuleType:

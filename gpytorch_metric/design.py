@@ -16,6 +16,8 @@ from .inference.distribution import ExactNormal
 from .inference.moments import Blocks
 from .inference.noise import require_variances, training_noise
 from .inputs import as_floats, data
+from .inputs.columns import in_model_order
+from .inputs.labels import aligned, axes_of
 from .linalg.selection import GreedySelection, reductions
 
 __all__ = ["Selection", "by_largest_variance", "by_variance_reduction", "variance_reduction"]
@@ -38,13 +40,15 @@ class _Problem:
     def __init__(self, model: Any, candidates: Any, targets: Any, weights: Any, noise: Any) -> None:
         if model.training:
             raise RuntimeError("The model is in training mode. Call model.eval() first.")
-        known, columns = getattr(model, "train_inputs", None), getattr(model, "_columns", None)
+        known = getattr(model, "train_inputs", None)
+        noise = aligned(noise, axes_of(candidates)[:1], "noise")
+        weights = aligned(weights, axes_of(candidates if targets is None else targets)[:1], "weights")
         device = next((tensor.device for tensor in (known or model.state_dict().values())), None)
-        self.candidates = points = data.as_inputs((candidates,), known, device, columns)[0]
+        self.candidates = points = data.as_inputs((in_model_order(candidates, model),), known, device)[0]
         self.count = count = points.shape[-2]
         self.targets = slice(0, count)
         if targets is not None:
-            others = data.as_inputs((targets,), (points,), device, columns)[0]
+            others = data.as_inputs((in_model_order(targets, model),), (points,), device)[0]
             points = concatenate((points, others.to(points.dtype)), -2, 2)
             self.targets = slice(count, points.shape[-2])
         if count == 0 or self.targets.start == self.targets.stop:

@@ -14,6 +14,7 @@ from .covering import Bracket, Covering, Fill, cover, dudley_metric, fill_distan
 from .rkhs import NormGrowth, posterior_mean_norm, rkhs_norm
 from .study import Study, convergence_study, wrong_noise_study
 from .uncertain_points import input_noise, with_uncertain_points
+from .variograms import Variogram, variogram
 
 __all__ = [
     "CHAINING_CONSTANT",
@@ -27,6 +28,7 @@ __all__ = [
     "NormGrowth",
     "Study",
     "UniformBounds",
+    "Variogram",
     "check_assumptions",
     "convergence_study",
     "cover",
@@ -38,6 +40,7 @@ __all__ = [
     "posterior_mean_norm",
     "rkhs_norm",
     "uniform_bounds",
+    "variogram",
     "with_uncertain_points",
     "wrong_noise_study",
 ]

@@ -5,6 +5,7 @@ from .curves import calibration, convergence, smallest_eigenvalue
 from .discrete import graph, mesh
 from .manifolds import circle, globe, sphere_map, torus
 from .tracks import *  # noqa: F403
+from .variograms import variogram
 
 __all__ = [
     "calibration",
@@ -16,5 +17,6 @@ __all__ = [
     "smallest_eigenvalue",
     "sphere_map",
     "torus",
+    "variogram",
 ]
 __all__ += tracks.__all__

@@ -1,0 +1,119 @@
+"""GP regression as a scikit-learn estimator."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ..inputs import require_whole
+from ..models import KnownNoise, LocalGP, MetricGP, fit
+from .arguments import own_kernel, unmasked
+
+
+class GPRegressor(RegressorMixin, BaseEstimator):
+    """A :class:`~gpytorch_metric.MetricGP`, or a :class:`~gpytorch_metric.LocalGP` on large data.
+
+    >>> kernel = ScaleKernel(ChordalKernel(Sphere(2), Matern(1.5)))
+    >>> mean, std = GPRegressor(kernel).fit(x, y).predict(x_new, return_std=True)
+
+    :param kernel: Any GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the columns,
+        with a lengthscale for each.
+    :param mean: As for ``MetricGP``; a ``Trend`` may name the columns of a data frame.
+    :param noise: The noise variance: ``None`` to learn it, a number, or a function of the points.
+    :param optimize: Whether to fit the hyperparameters, or to keep those of ``kernel``.
+    :param exact_limit: The most observations for the exact model.
+    :ivar model_: The fitted model.
+    :ivar kernel_: Its kernel.
+    :ivar result_: What ``gm.fit`` returned, or ``None`` without ``optimize``.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        mean: Any = None,
+        noise: Any = None,
+        *,
+        optimize: bool = True,
+        exact_limit: int = 10_000,
+    ) -> None:
+        self.kernel, self.mean, self.noise = kernel, mean, noise
+        self.optimize, self.exact_limit = optimize, exact_limit
+
+    def fit(self, X: Any, y: Any, variances: Any = None) -> Self:
+        """Condition on the data. As everywhere in scikit-learn, rows are paired by position.
+
+        :param X: Points ``(n, D)``.
+        :param y: Targets ``(n,)``.
+        :param variances: Each target's known noise variance, to which a learned one is added.
+        :return: This estimator.
+        :raises ValueError: For data that is not finite or not on the kernel's space.
+        """
+        require_whole(self.exact_limit, "exact_limit", smallest=0)
+        if variances is not None and self.noise is not None:
+            raise ValueError("variances go with a learned noise. Leave out the estimator's noise=.")
+        points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
+        noise = (
+            copy.deepcopy(self.noise) if variances is None else KnownNoise(np.asarray(unmasked(variances)))
+        )
+        kind = MetricGP if len(y) <= self.exact_limit else LocalGP
+        # A trend finds its covariates by the frame's names.
+        points = X if hasattr(self, "feature_names_in_") else points
+        kernel = own_kernel(self.kernel, self.n_features_in_)
+        model = kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), noise)
+        self.result_ = fit(model, progress=False) if self.optimize else None
+        self.model_, self.kernel_ = model.eval(), model.covar_module
+        return self
+
+    @torch.no_grad()
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, *, noisy: bool = False
+    ) -> Any:
+        """The posterior mean at new points.
+
+        :param X: Points ``(m, D)``.
+        :param return_std: Whether to return the standard deviations ``(m,)`` too.
+        :param return_cov: Whether to return the covariance ``(m, m)`` too, which needs the exact model.
+        :param noisy: Whether those are of a new measurement, and not of the function. Of a fit with
+            ``variances``, only the learned part of the noise is added.
+        :return: An array ``(m,)``, or a pair of arrays.
+        """
+        if return_std and return_cov:
+            raise ValueError("Ask for one of return_std and return_cov, not both.")
+        found = self._posterior(X, joint=return_cov)
+        if noisy:
+            known = hasattr(self.model_.likelihood, "second_noise")
+            found = self.model_.likelihood(
+                found, **({"noise": torch.zeros_like(found.mean)} if known else {})
+            )
+        if not (return_std or return_cov):
+            return found.mean.numpy().copy()
+        return found.mean.numpy().copy(), (
+            found.stddev if return_std else found.covariance_matrix
+        ).numpy().copy()
+
+    @torch.no_grad()
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint samples of the function, which need the exact model.
+
+        :param X: Points ``(m, D)``.
+        :param n_samples: How many to draw.
+        :param random_state: A seed, a ``numpy.random.RandomState`` or ``None``.
+        :return: An array ``(m, n_samples)``.
+        """
+        require_whole(n_samples, "n_samples")
+        found = self._posterior(X, joint=True)
+        draws = check_random_state(random_state).standard_normal((n_samples, len(found.mean)))
+        return found.rsample(base_samples=torch.from_numpy(draws)).numpy().T
+
+    def _posterior(self, X: Any, joint: bool) -> Any:
+        check_is_fitted(self)
+        if joint and not isinstance(self.model_, MetricGP):
+            raise ValueError(
+                "A local model has no joint distribution. Raise exact_limit, or use gm.VecchiaGP."
+            )
+        return self.model_(validate_data(self, unmasked(X), dtype=np.float64, reset=False))
