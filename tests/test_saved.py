@@ -20,6 +20,8 @@ NEVER_SAVED = {
     "KnownNoise": "an argument; the likelihood that it makes is saved",
     "Average": "an argument; a model that has observed one is saved",
     "Gradient": "an argument; a model that has observed one is saved",
+    "GPRegressor": "TO SAVE",
+    "Variogram": "TO SAVE",
     "Tracker": "the base of the two trackers",
 }
 

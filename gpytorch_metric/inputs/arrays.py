@@ -2,7 +2,6 @@
 
 import sys
 from datetime import UTC, date, datetime
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -63,6 +62,6 @@ def _from_object(item: Any) -> Any:
         return as_array(item)
     if hasattr(item, "total_seconds"):
         raise TypeError(_REMEDIES["m"])
-    if not isinstance(item, Number) and not hasattr(item, "__float__"):
+    if not hasattr(item, "__float__"):
         raise TypeError(f"it holds a {type(item).__name__}. Convert it to floats first")
-    return float(item)  # type: ignore[arg-type]
+    return float(item)

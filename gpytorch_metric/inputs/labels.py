@@ -119,13 +119,15 @@ def keeps_labels(converter: Callable[P, Tensor]) -> Callable[P, Tensor]:
     def convert(*given: Any, **named: Any) -> Tensor:
         first = next((values for values in (*given, *named.values()) if axes_of(values)), None)
         axes = axes_of(first)[:1]
-        points = converter(
-            *(values if values is first else aligned(values, axes, "an argument") for values in given),
-            **{
-                key: values if values is first else aligned(values, axes, key)
-                for key, values in named.items()
-            },
-        )  # type: ignore[arg-type]
+
+        def ordered(values: Any, name: str) -> Any:
+            return values if values is first else aligned(values, axes, name)
+
+        call: Callable[..., Tensor] = converter
+        points = call(
+            *(ordered(values, "an argument") for values in given),
+            **{name: ordered(values, name) for name, values in named.items()},
+        )
         return labelled(points, axes) if first is not None and len(first) == len(points) else points
 
     return convert

@@ -53,7 +53,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
             stacklevel=2,
         )
         return x, y, noise
-    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0):
+    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0) > 0:
         noise = _flat_noise(as_tensor(noise, "noise", targets.device), shape)
     return _flat_points(x), targets.flatten(-len(shape)), noise
 

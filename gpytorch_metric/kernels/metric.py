@@ -361,7 +361,7 @@ class ChordalKernel(MetricKernel):
 
     def _stretches(self, weight: Tensor) -> Tensor:
         """The factor on each coordinate of the embedding, ``(..., 1, E)``."""
-        assert self._weight is not None
+        assert self._weight is not None and isinstance(self.space, EmbeddedSpace)
         _, first, unit = self._weight
         weighted = torch.arange(self.space.embedding_width, device=weight.device) >= first
         return (weight[..., None, None] / unit).where(weighted, 1)

@@ -5,7 +5,7 @@ nodes only the weights depend on ``nu``, so a table is one product of the weight
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -34,10 +34,8 @@ def _gaussians(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     # Products with subnormal numbers are slow, and past the grid the correlation is to be zero.
     splines[abs(splines) < 1e-60] = splines[:, -4:] = 0
     with torch.inference_mode(False):
-        nodes, log_steps, splines = (
-            torch.as_tensor(a, device=device) for a in (nodes, np.log(steps), splines)
-        )
-    return nodes, log_steps, splines.contiguous()
+        on_device = partial(torch.as_tensor, device=device)
+        return on_device(nodes), on_device(np.log(steps)), on_device(splines).contiguous()
 
 
 def mixture_weights(nu: Tensor) -> Tensor:

@@ -156,6 +156,11 @@ def ask_profile(profile, x):
 for name, build in PROFILES.items():
     CASES[name] = Case(lambda build=build: (build(), sphere_data(12)[0]), ask_profile)
 
+
+def matern_of_learned_shape(space, **options):
+    return gm.ChordalKernel(space, gm.Matern(1.5), learn_nu=True, **options)
+
+
 # Each takes a space.
 KERNELS = {
     "ChordalKernel": ("Sphere", lambda space: gm.ChordalKernel(space, gm.Matern(1.5))),
@@ -174,6 +179,11 @@ KERNELS = {
             lengthscale_prior=gpytorch.priors.GammaPrior(3.0, 6.0),
             lengthscale_constraint=gpytorch.constraints.Interval(0.1, 5.0),
         ),
+    ),
+    "ChordalKernel learned": ("Sphere", partial(matern_of_learned_shape, learn_anisotropy=True)),
+    "ChordalKernel learned on poses": (
+        "SpecialEuclidean",
+        partial(matern_of_learned_shape, learn_rotation_weight=True),
     ),
     "GeodesicKernel": ("Sphere", lambda space: gm.GeodesicKernel(space, gm.Exponential())),
     "GeodesicKernel indefinite": (
