@@ -1,6 +1,7 @@
 """How work is cut up on each device, and whether it fits there."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 
@@ -38,6 +39,15 @@ def memory_streams(matrix: torch.Tensor) -> int:
     """Into how many batches to cut the product of a row and a matrix, which a CPU's BLAS gives one core."""
     large = matrix.numel() > 2**21 and matrix.device.type == "cpu"
     return min(torch.get_num_threads(), len(matrix)) if large else 1
+
+
+@cache
+def keep_freed_tiles() -> None:
+    """Spare each tile the page faults that are a third of a fit's time.
+
+    glibc hands memory back to the system once twice the largest block that it has freed lies unused.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """The Gaussian log-density and its gradient, in the memory of one matrix."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,22 @@ def _alias(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
+def matrix_gradients(
+    matrix: SymmetricMatrix, factor: CholeskyFactor, solved: Tensor, weight: Tensor, sources: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """The gradient of ``weight`` times the log-density in the matrix's sources, given ``B^-1 residual``."""
+    sides = solved, solved * weight[..., None, None]
+    left, right = (fold_into_columns(side, matrix.batch_shape) for side in sides)
+    total = weight.sum_to_size(matrix.batch_shape)[..., None, None]
+
+    def weights() -> Iterator[tuple[slice, Tensor]]:
+        for columns, inverse in factor.inverse_columns():
+            outer = left[..., : columns.stop, :] @ right[..., columns, :].mT
+            yield columns, outer.addcmul_(inverse, total, value=-1)
+
+    return backpropagate(matrix, weights(), sources) if sources else ()
+
+
 class LogDensity(torch.autograd.Function):
     """Its gradient in the matrix ``B`` is ``(a a' - B^-1) / 2``, with ``a = B^-1 residual``."""
 
@@ -78,15 +94,7 @@ class LogDensity(torch.autograd.Function):
         factor = CholeskyFactor.from_tensors(matrix.batch_shape, panel_tensors)
         solved = factor.solve_transposed(whitened)
         scaled = solved * gradient[..., None, None]
-        left, right = (fold_into_columns(side, matrix.batch_shape) for side in (solved, scaled))
-        total = gradient.sum_to_size(matrix.batch_shape)[..., None, None]
-
-        def weights() -> Iterator[tuple[slice, Tensor]]:
-            for columns, inverse in factor.inverse_columns():
-                outer = left[..., : columns.stop, :] @ right[..., columns, :].mT
-                yield columns, outer.addcmul_(inverse, total, value=-1)
-
-        in_sources = backpropagate(matrix, weights(), ctx.sources) if ctx.sources else ()
+        in_sources = matrix_gradients(matrix, factor, solved, gradient, ctx.sources)
         in_features = None if features is None else (scaled @ coefficients.mT).sum_to_size(features.shape)
         return None, -scaled.squeeze(-1).sum_to_size(residual.shape), in_features, *in_sources
 

@@ -3,10 +3,15 @@ import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
-from tqdm import tqdm
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.fitting.vecchia import VecchiaObjective, sampled_terms
+from gpytorch_metric.compute.ranks import Ranks
+from gpytorch_metric.inference.covariances import NoisyGram
+from gpytorch_metric.models.fitting import surrogates
+from gpytorch_metric.models.neighbours import vecchia
+from gpytorch_metric.models.neighbours.blocks import grouped_terms, sampled, term_count
+from gpytorch_metric.models.neighbours.ordering import max_min_order
+from gpytorch_metric.models.priors import bound_at
 
 from ..devices import strict_devices
 from ..oracle import SPHERE, assert_close, covariance_of, dense_log_likelihood, our_kernel, sphere_data
@@ -18,10 +23,8 @@ def fresh_kernel():
     return ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5)))
 
 
-def objective_of(model):
-    objective = VecchiaObjective(model, [], tqdm(disable=True), model.ranks())
-    objective.adapt()
-    return objective
+def levels_of(model, neighbours):
+    return grouped_terms(model.pool(), max_min_order(model.pool())[0], neighbours)
 
 
 def draw(kernel, x, noise):
@@ -35,31 +38,57 @@ def fitted(x, y, kernel=None, **settings):
     return model
 
 
-def test_value_and_gradient_equal_a_plain_product_of_conditionals(device):
-    x, y = sphere_data(90, device=device)
-    model = local_gp(x, y, None, size=10, fit_neighbours=6, mean=gpytorch.means.LinearMean(3))
-    objective, expected = objective_of(model), 0
-    x, residual = x[objective.order], (y - model.mean_module(x))[objective.order]
+@pytest.mark.parametrize("kept_tiles", [0, 10])
+def test_value_and_gradient_equal_a_plain_product_of_conditionals(device, kept_tiles, monkeypatch):
+    monkeypatch.setattr(vecchia, "_KEPT_TILES", kept_tiles)
+    x, y = sphere_data(150, device=device)
+    model = local_gp(x, y, None, size=10, mean=gpytorch.means.LinearMean(3))
+    levels, residual, noise = (
+        sampled(levels_of(model, 6), 100),
+        y - model.mean_module(x),
+        model.likelihood.noise,
+    )
 
     def joint(rows):
-        noisy = covariance_of(model)(x[rows], x[rows]) + model.likelihood.noise * torch.eye(len(rows)).to(x)
+        noisy = 3 * (covariance_of(model)(x[rows], x[rows]) + noise * torch.eye(len(rows)).to(x))
         return torch.distributions.MultivariateNormal(0 * y[rows], noisy).log_prob(residual[rows])
 
-    for place in range(90):
-        earlier = (x[:place] @ x[place]).topk(min(place, 6)).indices.tolist()
-        expected = expected + joint([*earlier, place]) - (joint(earlier) if earlier else 0)
-    found = objective.evaluate()[0][0] * 90
-    assert_close(found, expected)
-    for ours, plain in zip(
-        *(torch.autograd.grad(v, list(model.parameters())) for v in (found, expected)), strict=True
-    ):
+    expected = sum(
+        level.weight * (joint(rows) - (joint(rows[: -level.own]) if len(rows) > level.own else 0))
+        for level in levels
+        for rows in level.rows
+    )
+    covariance = bound_at(model.covar_module, x, torch.float64)[0]
+    matrix = NoisyGram(covariance, covariance.prepare(x), noise.expand(150).clone())
+    found = vecchia.VecchiaDensity([levels], Ranks(False, device)).whiten(matrix, residual[:, None])
+    assert_close(-(found.products[0, 0] / 3 + found.log_determinant + 150 * np.log(6 * np.pi)) / 2, expected)
+    parameters = list(model.parameters())
+    slopes = (
+        torch.autograd.grad(v, parameters, retain_graph=True)
+        for v in (found.link(y.new_ones(1), 3), expected)
+    )
+    for ours, plain in zip(*slopes, strict=True):
         assert_close(ours, plain, 1e-8)
 
 
+@pytest.mark.parametrize(("count", "repeats"), [(5, 1), (143, 1), (144, 1), (3001, 1), (20, 40)])
+def test_the_terms_multiply_to_one_joint_density(count, repeats):
+    x = sphere_data(count)[0].repeat(repeats, 1)
+    levels, known = levels_of(local_gp(x, x[:, 0]), 30), set()
+    for level in levels:
+        for rows in level.rows.tolist():
+            assert len(set(rows)) == len(rows) and known >= set(rows[: -level.own])
+            known |= set(rows[-level.own :])
+    assert len(known) == term_count(levels) == len(x)
+    sample = sampled(levels, 500)
+    assert sum(level.weight * level.own * len(level.rows) for level in sample) == pytest.approx(len(x))
+    assert term_count(sample) == pytest.approx(min(500, len(x)), abs=32)
+
+
 def test_new_tensors_take_the_device_of_the_data():
-    model = local_gp(*sphere_data(200), fit_terms=50)
+    model = local_gp(*sphere_data(300))
     with strict_devices():
-        assert objective_of(model).evaluate()[0].isfinite()
+        assert gm.fit(model).converged
 
 
 def test_a_size_above_n_fits_as_the_exact_gp_does():
@@ -76,28 +105,42 @@ def test_the_optimum_is_close_to_the_exact_one():
     exact = gm.MetricGP(x, y, fresh_kernel())
     best = gm.fit(exact).log_likelihood
     assert 600 * dense_log_likelihood(fitted(x, y)) > best - 0.5
-    assert 600 * dense_log_likelihood(fitted(x, y, fit_terms=300)) > best - 6
+    assert 600 * dense_log_likelihood(fitted(x, y, fit_terms=300)) > best - 0.5
 
 
-def test_the_sample_follows_the_seed_and_not_the_units():
-    x, y = sphere_data(1000)
+def test_the_result_depends_on_neither_the_seed_nor_the_sample_nor_the_units():
+    x, y = sphere_data(1500)
     state = torch.get_rng_state()
-    first, again, scaled, other = (
-        fitted(x, unit * y, fit_terms=150, fit_neighbours=10, seed=seed).likelihood.noise.item() / unit**2
-        for unit, seed in ((1, 0), (1, 0), (1e-7, 0), (1, 1))
+    first, *others = (
+        gm.fit(gm.LocalGP(x, unit * y, fresh_kernel(), **settings)).log_likelihood + 1500 * np.log(unit)
+        for unit, settings in ((1, {}), (1, {"seed": 1}), (1e-7, {}), (1, {"fit_terms": 200}))
     )
-    assert first == again != other and scaled == pytest.approx(first, rel=1e-3)
-    assert torch.get_rng_state().equal(state)
+    assert others == pytest.approx([first] * 3, abs=0.01) and torch.get_rng_state().equal(state)
 
 
-@pytest.mark.parametrize("count", [31, 32, 100, 250, 251, 8000, 8031, 8100, 10**6])
-def test_the_sample_holds_all_the_earliest_terms_once(count):
-    strata = list(sampled_terms(count, 31, 8000))
-    assert all(stop // 2 <= places.min() and places.max() < stop for places, stop in strata)
-    places = [place for own, _ in strata for place in own.tolist()]
-    assert places[:219] == list(range(31, min(count, 250)))
-    assert len(set(places)) == len(places) == pytest.approx(min(count - 31, 8000), rel=0.03)
-    assert sum(len(own) for own, _ in sampled_terms(count, 31, count)) == count - 31
+def test_useless_covariates_gain_what_they_should():
+    x, y = sphere_data(3000)
+    x = torch.cat((x, torch.randn(3000, 5)), -1)
+    plain, more = (
+        gm.fit(gm.LocalGP(x, y, our_kernel(active_dims=[0, 1, 2]), mean=gm.Trend(columns), fit_terms=300))
+        for columns in ([], [3, 4, 5, 6, 7])
+    )
+    gain = more.log_likelihood - plain.log_likelihood
+    squares = sum((value / error) ** 2 for name, (value, error) in more.estimates.items() if "column" in name)
+    assert 0 < gain < 10.3 and gain == pytest.approx(squares / 2, abs=0.1)
+    assert more.aic - plain.aic == pytest.approx(10 - 2 * gain)
+
+
+def test_past_the_limit_a_weighted_sample_stands_for_all_terms(monkeypatch):
+    x, y = sphere_data(6000)
+    whole = gm.fit(gm.LocalGP(x, y, fresh_kernel(), fit_neighbours=10))
+    monkeypatch.setattr(surrogates, "MOST_TERMS", 2000)
+    part = gm.fit(gm.LocalGP(x, y, fresh_kernel(), fit_neighbours=10))
+    assert "of its 6,000 terms" in part.message and "terms" not in whole.message
+    assert part.log_likelihood == pytest.approx(whole.log_likelihood, abs=0.05 * 6000)
+    (value, error), (best, least) = part.estimates["noise"], whole.estimates["noise"]
+    assert abs(value - best) < 3 * error and 1.4 * least < error < 2.5 * least
+    assert "terms" not in gm.fit(gm.LocalGP(x, y, fresh_kernel(), fit_neighbours=10, fit_terms=None)).message
 
 
 def test_neighbours_follow_the_lengthscales_of_a_product():

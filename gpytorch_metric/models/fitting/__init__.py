@@ -15,10 +15,7 @@ from ..metric_gp import MetricGP
 from ..optimization import FitResult
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
-from .objectives import ExactObjective
-from .search import optimize
-from .starting_values import guesses_for, require_scale
-from .vecchia import VecchiaObjective
+from .procedure import Procedure
 
 _PROGRESS_DELAY_SECONDS = 2.0
 _RECURSIVE_FIT_POINTS = 3000
@@ -26,19 +23,6 @@ _RECURSIVE_FIT_POINTS = 3000
 
 class ConvergenceWarning(UserWarning):
     """``fit`` stopped before it reached an optimum."""
-
-
-def _fit(model: Any, bar: tqdm, max_iterations: int) -> FitResult:
-    guesses = guesses_for(model)
-    if isinstance(model, (MetricGP, LocalGP)):
-        require_scale(model, guesses)
-    if not isinstance(model, LocalGP):
-        return optimize(ExactObjective(model, guesses, bar), guesses, max_iterations)
-    ranks = model.ranks()
-    bar.disable |= ranks.rank > 0
-    result = optimize(VecchiaObjective(model, guesses, bar, ranks), guesses, max_iterations)
-    ranks.agree_on(model.parameters())
-    return result
 
 
 def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitResult:
@@ -90,7 +74,7 @@ def fit(
     )
 
     def search() -> FitResult:
-        result = _fit(model.train(), bar, max_iterations)
+        result = Procedure(model.train(), bar, max_iterations).run()
         model.eval()
         return result
 

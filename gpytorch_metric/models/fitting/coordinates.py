@@ -1,123 +1,191 @@
 """The optimiser's coordinates: logarithms of scales, and offsets in units of the data."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
+import geoopt
 import numpy as np
 import torch
-from gpytorch.constraints import GreaterThan
+from gpytorch.constraints import Interval
 from gpytorch.kernels import RQKernel
-from gpytorch.means import ConstantMean, LinearMean
+from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from .starting_values import Guess, per_batch, spread
+from .starting_values import Guess
 
 # How far, as a factor either way, a scale may move from the data's.
-_SCALE_RANGE = 1e-10
+_SCALE_RANGE = 1e10
 _LOGIT_RANGE = 30.0
 # By here the rational quadratic is the Gaussian, and GPyTorch's formula rounds by alpha times epsilon.
 _LARGEST_ALPHA = 1e5
+# On its bound a raw parameter would be infinite. It stays this share of the bound away, or its rounding.
+_MARGIN, _MARGIN_ROUNDINGS = 1e-7, 64
+
+
+def _flat(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().flatten().cpu().numpy().astype(float)
 
 
 class Coordinate:
     """One raw parameter as a function of unitless numbers: ``raw = origin + unit * position``."""
 
-    def __init__(self, parameter: nn.Parameter, unit: Tensor | float = 1.0) -> None:
-        self.parameter, self.unit = parameter, unit
-        self.origin = parameter.detach().to(torch.float64, copy=True)
-        self.lower = torch.full_like(self.origin, -math.inf)
-        self.upper = torch.full_like(self.origin, math.inf)
+    #: The places of its numbers in a whole position.
+    places: np.ndarray
+
+    def __init__(self, module: nn.Module, name: str, unit: Tensor | float = 1.0) -> None:
+        self.module, self.name, self.parameter, self.unit = module, name, getattr(module, name), unit
+        self.constraint: Interval | None = (
+            module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None  # type: ignore[operator]
+        )
+        self.origin = self.parameter.detach().to(torch.float64, copy=True)
+        self.start, self.lower, self.upper = (
+            np.full(self.origin.numel(), value) for value in (0.0, -math.inf, math.inf)
+        )
+        if self.constraint is not None:
+            self._take_bounds(self.constraint)
+
+    def _take_bounds(self, constraint: Interval) -> None:
+        ends = constraint.lower_bound, constraint.upper_bound
+        if constraint.enforced and not (ends[0].isfinite().all() and ends[1].isfinite().all()):
+            return
+        raw_ends = (-_LOGIT_RANGE, _LOGIT_RANGE) if constraint.enforced else ends
+        self.lower, self.upper = (_flat((end - self.origin) / self.unit) for end in raw_ends)
+
+    def shaped(self, position: np.ndarray) -> Tensor:
+        return torch.as_tensor(position, device=self.origin.device).view_as(self.origin)
 
     def raw(self, position: Tensor) -> Tensor:
         return self.origin + self.unit * position
 
+    def value(self, raw: Tensor) -> Tensor:
+        """What the user reads for a raw value."""
+        return raw if self.constraint is None else self.constraint.transform(raw)
+
+    def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
+        """The gradient in the position, from that in the raw parameter."""
+        return gradient * self.unit
+
 
 class LogCoordinate(Coordinate):
-    """A parameter with a lower bound: ``value = bound + origin * exp(position)``."""
+    """A positive parameter: ``value = natural * exp(position)``."""
 
-    def __init__(self, parameter: nn.Parameter, constraint: GreaterThan, guess: Guess | None) -> None:
-        super().__init__(parameter)
-        self.constraint, self.bound = constraint, constraint.lower_bound.double()
-        excess = constraint.transform(self.origin) - self.bound
-        natural = excess if guess is None else guess.value.expand_as(excess)
-        self.origin = excess.maximum(self.bound.abs() * 1e-3).maximum(natural * 1e-100)
-        # Closer to the bound than its rounding, the raw parameter would be infinite.
-        smallest = (natural * _SCALE_RANGE).maximum(self.bound.abs() * 1e-6)
-        self.lower = (smallest / self.origin).log().clamp_max(0)
-        self.upper = (natural / _SCALE_RANGE / self.origin).log().clamp_min(0)
+    def __init__(self, module: nn.Module, name: str, natural: Tensor | None) -> None:
+        self.natural = natural
+        super().__init__(module, name)
+
+    def _take_bounds(self, constraint: Interval) -> None:
+        margin = max(_MARGIN, _MARGIN_ROUNDINGS * torch.finfo(self.parameter.dtype).eps)
+        low, high = constraint.lower_bound.double(), constraint.upper_bound.double()
+        width = high - low
+        low = (low + margin * low.minimum(width)).clamp_min(torch.finfo(self.parameter.dtype).tiny ** 0.8)
+        high = high - margin * width.nan_to_num(posinf=0)
+        if isinstance(self.module, RQKernel) and self.name == "raw_alpha":
+            high = high.clamp_max(_LARGEST_ALPHA).maximum(low)
+        current = constraint.transform(self.origin)
+        natural = (current if self.natural is None else self.natural).expand_as(current)
+        self.origin = natural.maximum(low).minimum(high)
+        self.lower = np.maximum(_flat((low / self.origin).log()), -math.log(_SCALE_RANGE))
+        self.upper = np.minimum(_flat((high / self.origin).log()), math.log(_SCALE_RANGE))
+        self.start = self.position_of(current)
+
+    def position_of(self, value: Tensor) -> np.ndarray:
+        """The nearest position to a value that the bounds allow."""
+        return np.clip(_flat((value / self.origin).log()), self.lower, self.upper)
 
     def raw(self, position: Tensor) -> Tensor:
-        return self.constraint.inverse_transform(self.bound + self.origin * position.exp())
+        assert self.constraint is not None
+        return self.constraint.inverse_transform(self.origin * position.exp())
+
+    def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
+        # Dividing by the very slope that autograd multiplied by cancels its rounding near a bound.
+        raw = self.parameter.detach().requires_grad_()
+        value = self.value(raw)
+        return gradient / torch.autograd.grad(value, raw, torch.ones_like(value))[0] * value.detach()
 
 
-def _coordinate(
-    module: Any, name: str, parameter: nn.Parameter, guess: Guess | None, model: Any
-) -> Coordinate:
-    constraint = module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None
-    if isinstance(constraint, GreaterThan) and not isinstance(module, ConstantMean):
-        scale = LogCoordinate(parameter, constraint, guess)
-        if isinstance(module, RQKernel) and name == "raw_alpha":
-            scale.upper = (_LARGEST_ALPHA / scale.origin).log().clamp_min(0)
-        return scale
-    unit: Tensor | float = 1.0
-    if isinstance(module, (ConstantMean, LinearMean)) and (constraint is None or not constraint.enforced):
-        spreads = per_batch(
-            spread(model.train_targets.double()), parameter, {"weights": 2, "bias": 1}.get(name, 0)
-        )
-        unit = spreads if guess is None or guess.unit is None else guess.unit
-        columns = model.train_inputs[0].double().flatten(0, -2).mT
-        if name == "weights" and len(columns) == parameter.shape[-2]:
-            unit = unit / columns.square().mean(-1, keepdim=True).sqrt().where(
-                columns.any(-1, keepdim=True), 1
-            )
+class ManifoldCoordinate(Coordinate):
+    """A ``ManifoldParameter``, retracted onto its manifold along the tangent part of the position."""
+
+    def raw(self, position: Tensor) -> Tensor:
+        manifold = self.parameter.manifold
+        return manifold.retr(self.origin, manifold.proju(self.origin, position))
+
+    def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
+        tracked = self.shaped(position).requires_grad_()
+        return torch.autograd.grad(self.raw(tracked), tracked, gradient)[0]
+
+
+def _coordinate(module: nn.Module, name: str, guess: Guess | None, unit: Tensor | None) -> Coordinate:
+    parameter = getattr(module, name)
+    if isinstance(parameter, geoopt.ManifoldParameter):
+        return ManifoldCoordinate(module, name)
     if name in ("covar_factor", "task_noise_covar_factor"):
         lengths = parameter.detach().double().norm(dim=-1, keepdim=True)
         unit = lengths.where(lengths > 0, 1)
-    coordinate = Coordinate(parameter, unit)
-    if constraint is not None:
-        lower, upper = (-_LOGIT_RANGE, _LOGIT_RANGE) if constraint.enforced else constraint
-        if (
-            constraint.upper_bound.isfinite().all() and constraint.lower_bound.isfinite().all()
-        ) or not constraint.enforced:
-            coordinate.lower, coordinate.upper = ((end - coordinate.origin) / unit for end in (lower, upper))
-    return coordinate
+    constraint = module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None  # type: ignore[operator]
+    if constraint is not None and (constraint.lower_bound >= 0).all() and not isinstance(module, Mean):
+        return LogCoordinate(module, name, None if guess is None else guess.value)
+    return Coordinate(module, name, 1.0 if unit is None else unit)
 
 
 class Coordinates:
-    """All trainable parameters of a model as one vector, which is zero at their current values."""
+    """The trainable parameters of a model as one vector.
 
-    def __init__(self, model: Any, guesses: Sequence[Guess]) -> None:
-        by_parameter = {id(guess.parameter): guess for guess in guesses}
-        found = {
-            id(parameter): _coordinate(module, name, parameter, by_parameter.get(id(parameter)), model)
+    :param units: For some parameters, by ``id``, the step that changes the model by the data's spread.
+    :param left_out: Parameters that are solved for or held.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        guesses: Sequence[Guess],
+        units: Mapping[int, Tensor],
+        left_out: Iterable[Tensor] = (),
+    ) -> None:
+        known, skipped = {id(guess.parameter): guess for guess in guesses}, set(map(id, left_out))
+        self._parts = {
+            id(own): _coordinate(module, name, known.get(id(own)), units.get(id(own)))
             for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad
+            for name, own in module.named_parameters(recurse=False)
+            if own.requires_grad and id(own) not in skipped
         }
-        self.parts = list(found.values())
-        self.sizes = [part.parameter.numel() for part in self.parts]
+        self.parts, self.size = list(self._parts.values()), 0
+        for part in self.parts:
+            part.places = np.arange(self.size, self.size + len(part.start))
+            self.size += len(part.start)
+        self.lower, self.upper, self.start = (
+            np.concatenate([[], *(getattr(part, side) for part in self.parts)])
+            for side in ("lower", "upper", "start")
+        )
+        self.start, self._position = self.clip(self.start), np.full(self.size, math.nan)
 
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest positions."""
-        return _flat([part.lower for part in self.parts]), _flat([part.upper for part in self.parts])
+    def scale_of(self, parameter: Tensor) -> LogCoordinate | None:
+        """The coordinate of a parameter, if it is a trained scale."""
+        part = self._parts.get(id(parameter))
+        return part if isinstance(part, LogCoordinate) else None
 
+    def places_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
+        """The places of some scales in a position; none unless all are trained scales."""
+        parts = [self.scale_of(parameter) for parameter in parameters]
+        return np.array([] if None in parts else [at for own in parts if own for at in own.places], dtype=int)
+
+    def clip(self, position: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(position, self.lower), self.upper)
+
+    @torch.no_grad()
     def move_to(self, position: np.ndarray) -> None:
         """Set the model's parameters."""
-        self._position = torch.tensor(position, device=self.parts[0].origin.device, requires_grad=True)
-        pieces = zip(self.parts, self._position.split(self.sizes), strict=True)
-        self._raws = [part.raw(piece.view_as(part.origin)) for part, piece in pieces]
-        with torch.no_grad():
-            for part, raw in zip(self.parts, self._raws, strict=True):
-                part.parameter.copy_(raw)
+        moved = position != self._position
+        for part in self.parts:
+            if moved[part.places].any():
+                part.parameter.copy_(part.raw(part.shaped(position[part.places])))
+        self._position = position.copy()
 
-    def gradient(self, loss: Tensor) -> np.ndarray:
-        """The gradient, at the last position, of a loss that was computed from the parameters."""
-        in_parameters = torch.autograd.grad(
-            loss, [part.parameter for part in self.parts], materialize_grads=True
-        )
-        return _flat(torch.autograd.grad(self._raws, self._position, [g.double() for g in in_parameters]))
-
-
-def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
-    return torch.cat([tensor.flatten() for tensor in tensors]).cpu().numpy()
+    def gradient(self, value: Tensor) -> np.ndarray:
+        """The gradient, at the last position, of a number that was computed from the parameters."""
+        if not (value.requires_grad and self.parts):
+            return np.zeros(self.size)
+        in_raws = torch.autograd.grad(value, [part.parameter for part in self.parts], materialize_grads=True)
+        sides = zip(self.parts, in_raws, strict=True)
+        slopes = [part.pull_back(own.double(), self._position[part.places]).flatten() for part, own in sides]
+        return _flat(torch.cat(slopes))

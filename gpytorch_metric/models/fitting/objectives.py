@@ -1,96 +1,163 @@
-"""What ``fit`` minimises."""
+"""What ``fit`` minimises: minus the log-likelihood and the log-priors, as a function of a position."""
+
+from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import gpytorch
+import numpy as np
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ...inference.distribution import ExactNormal
-from ..exact import ExactGP
-from ..likelihoods import task_count
-from .starting_values import Guess, spread
+from ...compute.workers import one_thread
+from .coordinates import Coordinates
 
 # The least learned noise as a share of the prior variance, and in roundings of the solve. Above it, more
 # data can always be added, duplicates included.
 _LEAST_NOISE, _LEAST_NOISE_ROUNDINGS = 1e-9, 2e3
+# What the noise and the signal are multiplied by, from their guesses, to try a lengthscale.
+_SHARES = ((1.0, 1.0), (8.0, 0.2), (0.01, 1.0))
+#: Up to this many observations, an evaluation takes little more than the calls that it makes.
+FEW_OBSERVATIONS = 256
+
+
+class Coefficients(NamedTuple):
+    """Those of the whitened features of a mean, which are solved for."""
+
+    values: np.ndarray
+    precision: np.ndarray
+
+
+class Point(NamedTuple):
+    """The objective at a position. Where it cannot be computed, the loss is infinite."""
+
+    position: np.ndarray
+    loss: float
+    #: Empty where it was not asked for.
+    gradient: np.ndarray = np.empty(0)
+    #: With the log-priors.
+    log_likelihood: float = math.nan
+    coefficients: Coefficients | None = None
+    #: Whether the noise is held up by its floor.
+    on_floor: bool = False
+
+
+@dataclass
+class Problem:
+    """What all the objectives of one fit share."""
+
+    model: gpytorch.Module
+    coordinates: Coordinates
+    #: The number of observations.
+    count: int
+    #: The places of the scales that together multiply the kernel, and of the learned noise variances.
+    signal: np.ndarray
+    noise: np.ndarray
+    bar: tqdm
+    evaluations: int = 0
+    failures: int = 0
+    #: The last reason why a loss could not be computed.
+    error: Exception = field(default_factory=NotPSDError)
+    least_noise: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        rounding = torch.finfo(getattr(self.model, "solve_dtype", torch.float64)).eps
+        self.least_noise = max(_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS * rounding)
+        self._priors = list(self.model.named_priors())
+
+    def log_prior(self) -> Tensor | None:
+        """The log-density of the model's priors, if it has any."""
+        terms = [prior.log_prob(value_of(module)).sum() for _, module, prior, value_of, _ in self._priors]
+        return torch.stack(terms).sum() if terms else None
+
+    def learned_noise(self) -> Tensor:
+        """The current values at the places ``noise``."""
+        part = next(own for own in self.coordinates.parts if self.noise[0] in own.places)
+        return part.value(part.parameter)
+
+    def barrier(self, noise: Tensor, variance: Tensor) -> Tensor:
+        """Zero, until noise-free data drives a learned noise towards the rounding of the prior variance."""
+        return self.count * (self.least_noise * variance.double() / noise).clamp_min(1).log().square().mean()
 
 
 class Objective(ABC):
-    """The negative log-likelihood per point, shifted so that it does not depend on the units of y."""
+    """A loss in nats."""
 
-    def __init__(self, model: Any, guesses: list[Guess], bar: tqdm) -> None:
-        self.model, self.bar = model, bar
-        self.noises = [
-            guess
-            for guess in guesses
-            if guess.name == "raw_noise"
-            and guess.parameter.requires_grad
-            and not task_count(model.likelihood)
-        ]
-        rounding = torch.finfo(getattr(model, "solve_dtype", torch.float64)).eps
-        self.least_noise = max(_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS * rounding)
-        # Targets in float64 keep the loss of a float32 model from being rounded.
-        self.targets = model.train_targets.detach().double()
-        self.offset = spread(self.targets.flatten()).log().item()
-        self.evaluations = self.failures = 0
-        self.last_failure = ""
-        self.log_likelihood = math.nan
+    #: How many times as many terms it stands for as it evaluates.
+    thinning = 1.0
+    #: Whether it is made of operations that are too small to split among threads.
+    small_operations = False
+    #: The places of the scales whose best common factor is solved for, if there are any.
+    scales: np.ndarray | None = None
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.coordinates, self.count = problem, problem.coordinates, problem.count
+        self.evaluations = 0
 
     @abstractmethod
-    def evaluate(self) -> tuple[Tensor, int, Tensor | None]:
-        """The log-likelihood per point of each batch, the number of points, and their prior variances."""
+    def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
+        """The point, with its gradient if autograd is on. The model is at ``position``."""
 
-    def adapt(self) -> bool:
-        """Bring an approximation up to date with the hyperparameters, and say whether that changed it."""
-        return False
-
-    def __call__(self) -> Tensor:
+    def _attempt(self, position: np.ndarray, gradient: bool, evaluate: Callable[[], Point]) -> Point:
         self.evaluations += 1
-        per_batch, count, variances = self.evaluate()
-        loss = -per_batch.mean() - self.offset
-        if not loss.isfinite():
-            raise NanError("The log-likelihood is not finite. Check the hyperparameters and their priors.")
-        self.log_likelihood = per_batch.sum().item() * count
-        self.bar.set_postfix(log_likelihood=f"{self.log_likelihood:.7g}", refresh=False)
-        self.bar.update()
-        return loss + self._barrier(variances)
-
-    def _barrier(self, variances: Tensor | None) -> Tensor | float:
-        """Zero, until noise-free data drives a learned noise towards the rounding of the prior variance."""
-        if len(self.noises) != 1 or variances is None:
-            return 0.0
-        least = self.least_noise * variances.double().mean(-1, keepdim=True)
-        return (least / self.noises[0].module.noise).clamp_min(1).log().square().mean()
-
-    def or_infinity(self, compute: Callable[[], float]) -> float:
-        """The result of ``compute``, or infinity where the covariance cannot be factored."""
+        self.problem.evaluations += 1
+        self.coordinates.move_to(position)
         try:
-            return compute()
+            with torch.set_grad_enabled(gradient), one_thread() if self.small_operations else nullcontext():
+                point = evaluate()
+            if not math.isfinite(point.loss):
+                raise NanError(
+                    "The log-likelihood is not finite. Check the hyperparameters and their priors."
+                )
+            if not np.isfinite(point.gradient).all():
+                raise NanError(
+                    "The gradient of the log-likelihood is not finite. Check the kernel and the mean."
+                )
         except (NotPSDError, NanError) as error:
-            self.failures, self.last_failure = self.failures + 1, str(error)
-            return math.inf
+            self.problem.failures, self.problem.error = self.problem.failures + 1, error.with_traceback(None)
+            return Point(position, math.inf)
+        self.problem.bar.update()
+        return point
+
+    def at(self, position: np.ndarray, gradient: bool = True, rescale: bool = True) -> Point:
+        """The objective at a position.
+
+        :param rescale: Whether the point may move to the best common factor of the signal and the noise.
+        """
+        return self._attempt(position, gradient, lambda: self._evaluate(position, rescale))
+
+    def screen(self, position: np.ndarray) -> Point:
+        """About the best point that has this position's lengthscales, without its gradient."""
+        problem, trials = self.problem, []
+        for noise, signal in _SHARES[: (2 + (self.count <= FEW_OBSERVATIONS)) if len(problem.noise) else 1]:
+            trial = position.copy()
+            trial[problem.noise] = math.log(noise)
+            trial[problem.signal] += math.log(signal)
+            trials.append(self.at(self.coordinates.clip(trial), gradient=False))
+        return min(trials, key=lambda point: point.loss)
 
 
-class ExactObjective(Objective):
-    """The marginal likelihood of an exact GP, ours or GPyTorch's."""
+class ModelObjective(Objective):
+    """The likelihood that a model computes itself.
 
-    def __init__(self, model: gpytorch.models.ExactGP, guesses: list[Guess], bar: tqdm) -> None:
-        super().__init__(model, guesses, bar)
-        self.mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    :param log_likelihood: Gives it with the priors; and the prior variances, if the noise has a floor.
+    """
 
-    def evaluate(self) -> tuple[Tensor, int, Tensor | None]:
-        inputs = self.model.train_inputs
-        prior = self.model(*inputs)
-        if type(prior) is gpytorch.distributions.MultivariateNormal and not isinstance(self.model, ExactGP):
-            prior = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
-        targets = self.targets if isinstance(prior, ExactNormal) else self.model.train_targets
-        per_batch = self.mll(prior, targets, *inputs)
-        wanted = len(self.noises) == 1 and isinstance(prior, ExactNormal)
-        variances = prior.lazy_covariance_matrix.diagonal() if wanted else None
-        return per_batch, prior.event_shape.numel(), variances
+    def __init__(self, problem: Problem, log_likelihood: Callable[[], tuple[Tensor, Tensor | None]]) -> None:
+        super().__init__(problem)
+        self._log_likelihood = log_likelihood
+
+    def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
+        value, variances = self._log_likelihood()
+        loss = -value
+        if variances is not None:
+            loss = loss + self.problem.barrier(self.problem.learned_noise(), variances.mean(-1, keepdim=True))
+        gradient = self.coordinates.gradient(loss) if torch.is_grad_enabled() else np.empty(0)
+        return Point(position, loss.item(), gradient, value.item(), None, loss.item() > -value.item())

@@ -1,177 +1,241 @@
-"""The search for the best hyperparameters: where it starts, how it moves and how it ended."""
+"""The global search: every lengthscale is tried from the closest points' distance to the farthest's."""
+
+from __future__ import annotations
 
 import math
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from linear_operator.utils.errors import NanError
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-from ..optimization import FitResult
 from .coordinates import Coordinates
-from .objectives import Objective
+from .newton import MOST_DENSE, Descent, descend
+from .objectives import Objective, Point
 from .starting_values import Guess
 
-# Multiples of the typical distance. From too long a lengthscale, fine structure is mistaken for noise.
-_LENGTHSCALE_TRIALS = (1.0, 0.3, 0.1, 0.03, 0.01)
-# The largest gradient of the log-likelihood per point, in log-scales, that the optimiser stops at.
-_GRADIENT_TOLERANCE = 1e-5
-# The largest one that counts as converged when rounding, not the tolerance, has ended the search.
-_STALLED_TOLERANCE = 1e-2
-_GPYTORCH_NOISE_FLOOR = 1e-4
-# A scale this many powers of ten from the data's may be on a plateau, and is left for this gain per point.
-_PLATEAU_DECADES, _PLATEAU_GAIN, _RESTARTS = 2, 1e-6, 3
+# Trial lengthscales are about this factor apart, and reach this factor past the distances on either side.
+_TRIAL_RATIO, _OVERHANG = 3.0, 1.5
+_MOST_TRIALS = 24
+# A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
+_TRIALS_PER_CYCLE, _MOST_PERIODS = 3, 300
+# For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
+_COMBINATIONS, _DESCENTS = 16, 2
+# The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
+_MOST_SINGLY = 6
+# A trial is followed if it is within this many nats of the best optimum, and this many for each term.
+_PROMISE, _PROMISE_PER_TERM = 4.0, 0.04
+# The least distance between starts, in logarithms.
+_APART = 1.2
+# Rounds over all lengthscales end when one gains fewer nats than this.
+_ROUNDS, _WORTH = 3, 0.2
+#: In nats for each term that a sampled one stands for. Optima are told apart to about this.
+ROUGH_TOLERANCE = 0.01
+# A set value this far from the data's scale, in logarithms, may be on a plateau.
+_FAR = 4.0
 
 
-@torch.no_grad()
-def _choose_start(guesses: list[Guess], objective: Objective) -> None:
-    unset = [guess for guess in guesses if guess.unset]
+class Axis(NamedTuple):
+    """Lengthscales that are tried together."""
 
-    def start_at(reach: float, noisy: bool) -> None:
-        for guess in unset:
-            guess.apply(reach if guess.is_lengthscale else guess.factor_if_noisy if noisy else 1.0)
+    places: np.ndarray
+    #: Their positions in each trial, ``(trials, places)``.
+    trials: np.ndarray
+    #: The places of the scale of their term, in a sum.
+    amplitude: np.ndarray
+    periodic: bool
 
-    def loss_at(start: tuple[float, bool]) -> float:
-        start_at(*start)
-        return objective.or_infinity(lambda: objective().item())
-
-    start_at(1.0, noisy=False)
-    objective.adapt()
-    if not any(guess.is_lengthscale for guess in unset):
-        return
-    losses = {(reach, False): loss_at((reach, False)) for reach in _LENGTHSCALE_TRIALS}
-    shortest = _LENGTHSCALE_TRIALS[-1]
-    if losses[shortest, False] == min(losses.values()) and any(noise.unset for noise in objective.noises):
-        # The kernel may be standing in for noise, and would then hide a weak signal of longer range.
-        losses |= {(reach, True): loss_at((reach, True)) for reach in _LENGTHSCALE_TRIALS}
-    start_at(*min(losses, key=losses.__getitem__))
+    def at(self, share: float) -> np.ndarray:
+        """The positions at a share of the way from the first trial to the last."""
+        return self.trials[0] + share * (self.trials[-1] - self.trials[0])
 
 
-@torch.no_grad()
-def _leave_plateau(guesses: list[Guess], objective: Objective) -> bool:
-    """Move scales that lie far from the data's back towards them, if that is better, and say so.
-
-    In logarithms the likelihood is flat where a scale is negligible, whether or not it should grow. A
-    model that was first fitted to a few points would otherwise keep a noise of zero for good.
-    """
-    far = [(guess, ratio) for guess in guesses if abs(ratio := guess.log_ratio()) > _PLATEAU_DECADES]
-    moves = [[(guess, 0.0) for guess, _ in far]] if len(far) > 1 else []
-    for guess, ratio in far:
-        moves += [
-            [(guess, math.copysign(decades, ratio))] for decades in range(0, min(int(abs(ratio)), 6), 2)
-        ]
-    if not moves:
-        return False
-    reached = [(guess.parameter, guess.parameter.clone()) for guess, _ in far]
-
-    def loss_after(move: list[tuple[Guess, float]]) -> float:
-        for parameter, value in reached:
-            parameter.copy_(value)
-        for guess, decades in move:
-            guess.apply(10**decades)
-        return objective.or_infinity(lambda: objective().item())
-
-    best = min([[], *moves], key=lambda move: loss_after(move) + _PLATEAU_GAIN * bool(move))
-    loss_after(best)
-    return bool(best)
-
-
-@cache
-def _scipy_blas() -> Any:
-    """SciPy's own BLAS, whose threads would spin after each small step on the cores that torch needs."""
-    return ThreadpoolController().select(prefix="libscipy_openblas")
-
-
-def _minimize(coordinates: Coordinates, objective: Objective, max_iterations: int) -> FitResult:
-    # SciPy's optimisers take longer to import than the rest of this library.
-    from scipy.optimize import Bounds, minimize
-
-    lower, upper = coordinates.bounds()
-    best_loss, best_position, best_gradient = math.inf, np.zeros_like(lower), np.zeros_like(lower)
-    likelihood = math.nan
-    gradient = best_gradient
-
-    def evaluate(position: np.ndarray) -> float:
-        nonlocal best_loss, best_position, best_gradient, gradient, likelihood
-        coordinates.move_to(position)
-        loss = objective()
-        gradient = coordinates.gradient(loss)
-        if not np.isfinite(gradient).all():
-            raise NanError("The gradient of the log-likelihood is not finite. Check the kernel and the mean.")
-        if loss.item() < best_loss:
-            best_loss, best_position, best_gradient = loss.item(), position.copy(), gradient
-            likelihood = objective.log_likelihood
-        return loss.item()
-
-    def loss_and_gradient(position: np.ndarray) -> tuple[float, np.ndarray]:
-        if np.array_equal(position, best_position):
-            return best_loss, best_gradient
-        loss = objective.or_infinity(lambda: evaluate(position))
-        if loss < math.inf:
-            return loss, gradient
-        # L-BFGS-B gives up at infinity. The far side of a parabola makes it halve the step instead.
-        return best_loss + 1e-3 * abs(best_gradient @ (position - best_position)), -best_gradient
-
-    # A start that cannot be factored is the user's to mend, so its error passes.
-    evaluate(best_position)
-    options = {"maxiter": max_iterations, "gtol": _GRADIENT_TOLERANCE, "ftol": 1e-10, "maxcor": 20}
-    with _scipy_blas().limit(limits=1):
-        result = minimize(
-            loss_and_gradient,
-            best_position,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(lower, upper),
-            options=options,
-        )
-    coordinates.move_to(best_position)
-    slope = np.abs(np.clip(best_position - best_gradient, lower, upper) - best_position).max()
-    out_of_steps = result.status == 1
-    converged = bool(slope <= (_GRADIENT_TOLERANCE if out_of_steps else _STALLED_TOLERANCE))
-    if converged:
-        message = "converged"
-    elif out_of_steps:
-        message = f"stopped after {result.nit} iterations; call fit again, or raise max_iterations"
+def _axis(guess: Guess, coordinates: Coordinates) -> Axis | None:
+    part, periodic = coordinates.scale_of(guess.parameter), guess.name == "raw_period_length"
+    if part is None or guess.span is None or (periodic and not guess.unset):
+        return None
+    shortest, longest = guess.span
+    low, high = (part.position_of(end) for end in (shortest / _OVERHANG, longest * _OVERHANG))
+    low, high = np.nan_to_num(low), np.nan_to_num(high)
+    if periodic:
+        count = int(min(_TRIALS_PER_CYCLE * np.exp(high - low).max(), _MOST_PERIODS))
+        trials = np.maximum(high - np.log1p(np.arange(count)[::-1, None] / _TRIALS_PER_CYCLE), low)
     else:
-        message = f"stalled with a gradient of {slope:.2g} per point"
-        if objective.failures:
-            message += f", before values that cannot be factored ({objective.last_failure})"
-    return FitResult(converged, likelihood, result.nit, objective.evaluations, objective.failures, message)
+        count = min(math.ceil((high - low).max() / math.log(_TRIAL_RATIO)) + 1, _MOST_TRIALS)
+        trials = np.linspace(low, high, count)
+    amplitude = coordinates.places_of([] if guess.amplitude is None else [guess.amplitude])
+    return Axis(part.places, trials, amplitude, periodic)
 
 
-def optimize(objective: Objective, guesses: list[Guess], max_iterations: int) -> FitResult:
-    """Move the hyperparameters of the objective's model to its optimum."""
-    model = objective.model
-    _choose_start(guesses, objective)
-    coordinates = Coordinates(model, guesses)
-    if not coordinates.parts:
-        objective()
-        return FitResult(True, objective.log_likelihood, 0, 1, 0, "nothing to fit")
-    result = _minimize(coordinates, objective, max_iterations)
-    for _ in range(_RESTARTS):
-        if not (result.converged and (_leave_plateau(guesses, objective) or objective.adapt())):
-            break
-        again = _minimize(Coordinates(model, guesses), objective, max_iterations)
-        result = replace(again, iterations=result.iterations + again.iterations)
-    if any(
-        _held_by_default_floor(guess) for guess in guesses if guess.name in ("raw_noise", "raw_task_noises")
-    ):
-        message = (
-            f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large for data "
-            "in these units; build the likelihood with noise_constraint=gpytorch.constraints.Positive(), "
-            "or use MetricGP"
+def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
+    """The lengthscales and periods that are searched."""
+    return [axis for guess in guesses if (axis := _axis(guess, coordinates))]
+
+
+def _valleys(points: Sequence[Point]) -> list[Point]:
+    """Those of a row of trials that are better than both their neighbours, the best first."""
+    losses = [math.inf, *(point.loss for point in points), math.inf]
+    lowest = [own for at, own in enumerate(points) if losses[at] > own.loss <= losses[at + 2]]
+    return sorted(lowest, key=lambda point: point.loss)
+
+
+def _spread_shares(count: int, width: int) -> np.ndarray:
+    """Points that fill a unit cube evenly, however many are taken (Roberts's additive recurrence)."""
+    root = 2.0
+    for _ in range(30):
+        root = (1 + root) ** (1 / (width + 1))
+    return (0.5 + np.outer(np.arange(count), root ** -np.arange(1.0, width + 1))) % 1
+
+
+class Search:
+    """The local optima of an objective that are worth knowing.
+
+    :param thorough: False makes one pass over the lengthscales and one descent, for a costly objective.
+    """
+
+    def __init__(
+        self, objective: Objective, guesses: Sequence[Guess], max_steps: int, thorough: bool
+    ) -> None:
+        self.objective, self.coordinates, self.max_steps = objective, objective.coordinates, max_steps
+        self.thorough = thorough and self.coordinates.size <= MOST_DENSE
+        self.found: list[Descent] = []
+        self.axes = axes_of(guesses, self.coordinates)
+        self._base, self._is_set = self.coordinates.start.copy(), False
+        searched = {*objective.problem.signal, *objective.problem.noise}
+        searched.update(place for axis in self.axes for place in (*axis.places, *axis.amplitude))
+        for guess in guesses:
+            if (part := self.coordinates.scale_of(guess.parameter)) is None:
+                continue
+            self._is_set |= guess.starts_at_zero and not guess.unset
+            far = np.abs(part.start).max() > _FAR and guess.name != "raw_period_length"
+            if far or part.places[0] in searched or not guess.starts_at_zero:
+                self._base[part.places] = 0
+
+    def run(self) -> list[Descent]:
+        """The optima, the best first.
+
+        :raises FactorizationError: If the objective can be computed nowhere.
+        """
+        starts = self._first_trials()
+        if self._is_set:
+            # Earlier values are a candidate, though never the only one.
+            starts.append(self.objective.at(self.coordinates.start, gradient=False))
+        starts.sort(key=lambda point: point.loss)
+        self._follow(starts if self.thorough else starts[:1])
+        if not self.found:
+            raise self.objective.problem.error
+        return self.improved(self.found[0], everywhere=self.thorough) if self.thorough else self.found
+
+    def _with(self, position: np.ndarray, *changes: tuple[np.ndarray, np.ndarray | float]) -> np.ndarray:
+        position = position.copy()
+        for places, values in changes:
+            position[places] = values
+        return self.coordinates.clip(position)
+
+    def _along(self, axis: Axis, position: np.ndarray) -> list[Point]:
+        return [self.objective.screen(self._with(position, (axis.places, own))) for own in axis.trials]
+
+    def _first_trials(self) -> list[Point]:
+        axes, screen, base = (
+            [axis for axis in self.axes if not axis.periodic],
+            self.objective.screen,
+            self._base,
         )
-        return replace(result, converged=False, message=message)
-    return result
+        for axis in self.axes:
+            if axis.periodic:
+                base = self._with(
+                    base,
+                    (axis.places, min(self._along(axis, base), key=lambda p: p.loss).position[axis.places]),
+                )
+        if not axes:
+            return [screen(base)]
+        if not self.thorough:
+            # Terms of a sum that start alike stay alike.
+            lags = 0.15 * np.cumsum([bool(len(axis.amplitude)) for axis in axes]) - 0.15
+            rows = np.clip(
+                np.linspace(0.15, 0.85, min(max(len(a.trials) for a in axes), 5))[:, None] - lags, 0, 1
+            )
+        elif len(axes) == 1:
+            return _valleys(self._along(axes[0], base))
+        else:
+            rows = _spread_shares(_COMBINATIONS * len(axes), len(axes))
+        trials = [
+            screen(
+                self._with(
+                    base, *((axis.places, axis.at(share)) for axis, share in zip(axes, row, strict=True))
+                )
+            )
+            for row in rows
+        ]
+        starts: list[Point] = []
+        places = np.concatenate([axis.places for axis in axes])
+        for trial in sorted(trials, key=lambda point: point.loss):
+            if all(np.abs(trial.position - own.position)[places].max() > _APART for own in starts):
+                starts.append(trial)
+        return starts[: _DESCENTS * len(axes)]
 
+    def _follow(self, starts: Sequence[Point]) -> None:
+        objective = self.objective
+        promise = _PROMISE * objective.thinning + _PROMISE_PER_TERM * objective.count
+        for start in starts:
+            if start.loss >= (self.found[0].point.loss + promise if self.found else math.inf):
+                continue
+            tolerance, known = ROUGH_TOLERANCE * objective.thinning, [own.point for own in self.found]
+            descent = descend(objective, start.position, tolerance, self.max_steps, known=known)
+            if descent.point.loss < math.inf and not any(descent.point is own for own in known):
+                self.found.append(descent)
+                self.found.sort(key=lambda own: own.point.loss)
 
-def _held_by_default_floor(noise: Guess) -> bool:
-    constraint = noise.module.constraint_for_parameter_name(noise.name)
-    floor = constraint.lower_bound.max().item()
-    is_default = noise.parameter.requires_grad and math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6)
-    return is_default and bool(
-        ((constraint.transform(noise.parameter) < 1.1 * floor) & (noise.value < 10 * floor)).any()
-    )
+    def _is_lost(self, axis: Axis, position: np.ndarray) -> bool:
+        """Whether a lengthscale is where the likelihood hardly depends on it."""
+        own, scales = (
+            position[axis.places],
+            axis.amplitude if len(axis.amplitude) else self.objective.problem.signal,
+        )
+        outside = (own < axis.trials[0]).any() or (own > axis.trials[-1] + _FAR).any()
+        return bool(outside or (position[scales] < -_FAR).any())
+
+    def improved(self, best: Descent, everywhere: bool) -> list[Descent]:
+        """Try each lengthscale anew beside the others' best values, until that gains nothing.
+
+        :param everywhere: False tries only those that are on a plateau.
+        """
+        self.found = self.found or [best]
+        axes = [*self.axes]
+        for axis in self.axes:
+            if 1 < len(axis.places) <= _MOST_SINGLY:
+                axes += [
+                    axis._replace(places=axis.places[[at]], trials=axis.trials[:, [at]])
+                    for at in range(len(axis.places))
+                ]
+        for _ in range(_ROUNDS):
+            before = self.found[0].point
+            for axis in axes:
+                if (len(axes) > 1) if everywhere else self._is_lost(axis, self.found[0].point.position):
+                    self._follow(self._alternatives(axis, self.found[0].point.position))
+            if (before := before.loss - self.found[0].point.loss) < _WORTH * self.objective.thinning:
+                break
+        best = self.found[0].point
+        noise = self.objective.problem.noise
+        if (best.position[noise] < -_FAR).any():
+            # The noise may have been lost on the way, and the gradient cannot bring it back.
+            again = self.objective.screen(best.position)
+            self._follow([again] if (again.position[noise] > best.position[noise] + 1).any() else [])
+        return self.found
+
+    def _alternatives(self, axis: Axis, position: np.ndarray) -> list[Point]:
+        """The best trials of one lengthscale, but for the valley that it is in."""
+        starts, signal = [position], self.objective.problem.signal
+        if len(axis.amplitude):
+            # A term's best scale depends on its lengthscale, and one that has vanished tells nothing.
+            others = [own for other in self.axes for own in other.amplitude if own not in axis.amplitude]
+            top = position[others].max() if others else 0.0
+            noise = position[self.objective.problem.noise].max(initial=top - 6) - 1
+            levels = (top - 1, noise) if noise < top - 3 else (top - 1,)
+            starts = [self._with(position, (axis.amplitude, level)) for level in levels]
+        elif (position[signal] < -_FAR).any():
+            starts = [self._with(position, (signal, 0.0))]
+        rows = zip(*(self._along(axis, start) for start in starts), strict=True)
+        valleys = _valleys([min(own, key=lambda point: point.loss) for own in rows])
+        lost = self._is_lost(axis, position)
+        fresh = [own for own in valleys if lost or np.abs(own.position - position)[axis.places].max() > 1]
+        return fresh[:_DESCENTS]

@@ -1,32 +1,48 @@
-"""Starting values from the data's scales, for the hyperparameters that the user has not set."""
+"""The data's scales, from which the search takes its starts, its range and its units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import gpytorch
 import torch
-from gpytorch import kernels, means
+from gpytorch import kernels
 from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor, nn
 
 from ...compute.norms import pairwise_l2
-from ...inference.binding import active_columns, gram_terms
+from ...inference.binding import active_columns
 from ...inference.module_copies import snapshot
 from ...kernels.base import SpaceKernel
 from ...kernels.theorems import child_kernels
 from ..hyperparameters import set_within_bounds
+from ..neighbours.ordering import scattered
 
-# Distances among this many points give their scale closely enough.
-_SAMPLE_SIZE = 256
+# Among m of n points, the closest pairs are as close as neighbours among all once m^2 is a few times n.
+_LEAST_SAMPLE, _SAMPLE_PAIRS_PER_POINT, _LARGEST_SAMPLE = 128, 24, 1500
+# The shortest distance that counts is one that about this share of the points have to their neighbour.
+_CLOSEST_SHARE = 0.1
 _NOISE_SHARE = 0.1
-_FAR_RATIO = 30
-# Terms of a sum that start alike stay alike, so each starts at this multiple of the last one's lengthscale.
-_NEXT_TERM = 0.25
+FAR_RATIO = 30
+_USUAL_NU = 1.5
+# The weight of a rotation against a position is tried within this factor of an equal spread.
+_WEIGHT_RANGE = 20
 # Their lengthscale is a ratio, not a distance.
 _UNITLESS_LENGTHSCALE = (kernels.PeriodicKernel, kernels.ArcKernel, kernels.HammingIMQKernel)
+_AMPLITUDES = {
+    kernels.ScaleKernel: "raw_outputscale",
+    kernels.LinearKernel: "raw_variance",
+    kernels.ConstantKernel: "raw_constant",
+}
+
+
+class Term(NamedTuple):
+    """A kernel, and points as its ``forward`` gets them."""
+
+    kernel: kernels.Kernel
+    x1: Tensor
 
 
 @dataclass
@@ -36,40 +52,25 @@ class Guess:
     module: gpytorch.Module
     name: str
     value: Tensor
-    #: For an offset, the spread of the data that it is the offset of.
-    unit: Tensor | None = None
+    #: For a distance, the shortest and the longest in the data. They are NaN if all points are equal.
+    span: tuple[Tensor, Tensor] | None = None
+    #: For a distance in a term of a sum, the raw scale of that term.
+    amplitude: nn.Parameter | None = None
+    #: False for a parameter whose raw value does not tell whether the user has set it.
+    starts_at_zero: bool = True
     unset: bool = field(init=False)
 
     def __post_init__(self) -> None:
         # GPyTorch starts every raw parameter at zero.
-        self.unset = self.parameter.requires_grad and not self.parameter.any()
+        self.unset = self.starts_at_zero and self.parameter.requires_grad and not self.parameter.any()
 
     @property
     def parameter(self) -> nn.Parameter:
         return getattr(self.module, self.name)
 
-    @property
-    def is_lengthscale(self) -> bool:
-        return self.name == "raw_lengthscale"
-
-    @property
-    def factor_if_noisy(self) -> float:
-        """What the value is multiplied by if signal and noise trade their shares of the variance."""
-        return {"raw_noise": 1 / _NOISE_SHARE, "raw_outputscale": _NOISE_SHARE}.get(self.name, 1.0)
-
-    @torch.no_grad()
-    def log_ratio(self) -> float:
-        """The farthest that a positive scale now lies from the value, in powers of ten; zero for others."""
-        constraint = self.module.constraint_for_parameter_name(self.name)
-        if constraint is None or not self.parameter.requires_grad or isinstance(self.module, means.Mean):
-            return 0.0
-        ratios = (constraint.transform(self.parameter) / self.value).log10().flatten()
-        # One long lengthscale among several is how a coordinate is found irrelevant.
-        return 0.0 if len(ratios) > 1 and ratios.abs().min() < 1 else ratios[ratios.abs().argmax()].item()
-
-    def apply(self, factor: float = 1.0) -> None:
-        """Set the parameter to ``factor`` times the value, or as near to it as its constraint allows."""
-        set_within_bounds(self.module, self.name, self.value * factor)
+    def apply(self) -> None:
+        """Set the parameter to the value, or as near to it as its constraint allows."""
+        set_within_bounds(self.module, self.name, self.value)
 
 
 def spread(values: Tensor) -> Tensor:
@@ -90,37 +91,52 @@ def _rescale_rows(factor: Tensor, variance: Tensor) -> bool:
     """A task covariance starts at random, in no units. Bring its factor to the data's, if far from them."""
     current = factor.square().sum(-1)
     ratio = per_batch(variance, factor, 1).squeeze(-1) / current.where(current > 0, 1)
-    far = factor.requires_grad and bool((ratio.log().abs() > math.log(_FAR_RATIO)).any())
+    far = factor.requires_grad and bool((ratio.log().abs() > math.log(FAR_RATIO)).any())
     if far:
         factor.mul_(ratio.sqrt().unsqueeze(-1))
     return far
 
 
-def _typical(distances: Tensor) -> Tensor:
+def _extent(distances: Tensor, count: int) -> Tensor:
+    """The median, about the shortest and the longest of distances among some of ``count`` points."""
     usable = distances[(distances > 0) & distances.isfinite()]
-    return usable.median() if usable.numel() else distances.new_ones(())
+    if not usable.numel():
+        return distances.new_tensor([1, math.nan, math.nan])
+    closest = usable.topk(math.ceil(_CLOSEST_SHARE * len(usable) / count), largest=False).values[-1]
+    return torch.stack((usable.median(), closest, usable.max()))
 
 
-def _typical_distance(kernel: kernels.Kernel, points: Tensor, count: int) -> Tensor:
-    """The median distance between points, along each of ``count`` coordinates if there are several."""
-    if isinstance(kernel, SpaceKernel):
-        if count == 1:
-            return _typical(snapshot(kernel, points.dtype)[0].distances(points))
-        points = kernel.space.embed(points)
-    if count == 1:
-        return _typical(pairwise_l2(points, points))
-    columns = points.unsqueeze(-1).unbind(-2)
-    return torch.stack([_typical(pairwise_l2(column, column)) for column in columns]) * count**0.5
+def _distance_guess(kernel: kernels.Kernel, name: str, points: Tensor, count: int) -> Guess:
+    """From the distances between points, along each coordinate if the parameter has one for each."""
+    width = getattr(kernel, name).shape[-1]
+    if isinstance(kernel, SpaceKernel) and width == 1:
+        extent = _extent(snapshot(kernel, points.dtype)[0].distances(points), count)
+    elif width == 1:
+        extent = _extent(pairwise_l2(points, points), count)
+    else:
+        points = kernel.space.embed(points) if isinstance(kernel, SpaceKernel) else points
+        each = [_extent(pairwise_l2(column, column), count) for column in points.unsqueeze(-1).unbind(-2)]
+        extent = torch.stack(each, -1) * width**0.5
+        # One coordinate's closest pairs are far closer than those of the points.
+        scaled = points / extent[0]
+        extent[1] = extent[1].maximum(_extent(pairwise_l2(scaled, scaled), count)[1] * extent[0] / width)
+    return Guess(kernel, name, extent[0], (extent[1], extent[2]))
 
 
 def _kernel_guesses(
-    kernel: kernels.Kernel, points: Tensor, variance: Tensor, reach: float
+    kernel: kernels.Kernel, points: Tensor, count: int, variance: Tensor, in_sum: bool = False
 ) -> Iterator[Guess]:
-    """Guesses that give ``kernel`` the ``variance``, and lengthscales of ``reach`` typical distances."""
-    one = torch.ones_like(variance)
+    """Guesses that give ``kernel`` the ``variance``, from a sample of ``count`` points."""
+    one, parts = torch.ones_like(variance), list(child_kernels(kernel))
+    if in_sum:
+        scales = amplitudes([kernel])
+        for guess in _kernel_guesses(kernel, points, count, variance):
+            guess.amplitude = scales[0] if guess.amplitude is None and scales else guess.amplitude
+            yield guess
+        return
     if isinstance(kernel, kernels.ScaleKernel):
         yield Guess(kernel, "raw_outputscale", per_batch(variance, kernel.raw_outputscale, 0))
-        yield from _kernel_guesses(kernel.base_kernel, points, one, reach)
+        yield from _kernel_guesses(kernel.base_kernel, points, count, one)
         return
     if isinstance(kernel, kernels.LinearKernel):
         size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
@@ -132,92 +148,69 @@ def _kernel_guesses(
     elif isinstance(kernel, kernels.ConstantKernel):
         yield Guess(kernel, "raw_constant", variance.mean())
     elif isinstance(kernel, (kernels.PeriodicKernel, kernels.CosineKernel)):
-        period = _typical_distance(kernel, points, kernel.raw_period_length.shape[-1])
-        yield Guess(kernel, "raw_period_length", period)
+        yield _distance_guess(kernel, "raw_period_length", points, count)
     if kernel.has_lengthscale and not isinstance(kernel, _UNITLESS_LENGTHSCALE):
-        distance = _typical_distance(kernel, points, kernel.raw_lengthscale.shape[-1])
-        yield Guess(kernel, "raw_lengthscale", distance * reach)
+        yield _distance_guess(kernel, "raw_lengthscale", points, count)
+    for name, value in kernel.natural_values(points).items() if isinstance(kernel, SpaceKernel) else ():
+        span = (value / _WEIGHT_RANGE, value * _WEIGHT_RANGE) if name == "raw_rotation_weight" else None
+        yield Guess(kernel, name, value, span, starts_at_zero=False)
 
-    parts = list(child_kernels(kernel))
     is_sum = isinstance(kernel, (kernels.AdditiveKernel, kernels.LCMKernel))
-    for index, part in enumerate(parts):
+    for part in parts:
         if is_sum:
             share = variance / len(parts)
         else:
-            share, variance = (variance, one) if _has_scale(part) else (one, variance)
-        yield from _kernel_guesses(
-            part, _own_columns(part, points), share, reach * _NEXT_TERM ** (index * is_sum)
-        )
+            share, variance = (variance, one) if has_scale(part) else (one, variance)
+        yield from _kernel_guesses(part, own_columns(part, points), count, share, is_sum)
 
 
-def _has_scale(kernel: kernels.Kernel) -> bool:
-    scaled = (kernels.ScaleKernel, kernels.LinearKernel, kernels.ConstantKernel, kernels.IndexKernel)
-    return any(isinstance(part, scaled) for part in kernel.modules())
+def has_scale(kernel: kernels.Kernel) -> bool:
+    """Whether some part of a kernel carries a variance."""
+    return any(isinstance(part, (*_AMPLITUDES, kernels.IndexKernel)) for part in kernel.modules())
 
 
-def _own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
+def amplitudes(terms: Sequence[kernels.Kernel]) -> list[nn.Parameter]:
+    """Trained scales that multiply a sum of kernels if they are all multiplied; none if there are none."""
+    found = []
+    for kernel in terms:
+        kind = type(kernel)
+        if kind in _AMPLITUDES and (own := getattr(kernel, _AMPLITUDES[kind])).requires_grad:
+            found.append([own])
+        elif kind is kernels.AdditiveKernel:
+            found.append(amplitudes(kernel.kernels))
+        elif kind in (kernels.ScaleKernel, kernels.ProductKernel):
+            found.append(next(filter(None, (amplitudes([part]) for part in child_kernels(kernel))), []))
+        else:
+            return []
+    return list({id(own): own for scales in found for own in scales}.values()) if all(found) else []
+
+
+def own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
+    """What calling the kernel passes to its ``forward``."""
     columns = active_columns(kernel)
     return points if columns is None else points[..., columns]
 
 
 def _sample(points: Tensor) -> Tensor:
-    rows = points.detach().double().flatten(0, -2)
-    return rows[:: -(-len(rows) // _SAMPLE_SIZE)]
-
-
-def _flatten_linear_means(model: nn.Module, targets: Tensor, mean: Tensor) -> bool:
-    """A linear mean starts at random, in no units. Where a constant fits better, start from that."""
-    linear = [
-        module
-        for module in model.modules()
-        if isinstance(module, means.LinearMean) and all(p.requires_grad for p in module.parameters())
-    ]
-    if not linear or (targets - mean).square().nanmean() < spread(targets.flatten()).square():
-        return False
-    for module in linear:
-        module.weights.zero_()
-        if module.bias is not None:
-            module.bias.copy_(targets.nanmean() / len(linear))
-    return True
+    rows = points.detach().flatten(0, -2)
+    size = min(max(math.isqrt(_SAMPLE_PAIRS_PER_POINT * len(rows)), _LEAST_SAMPLE), _LARGEST_SAMPLE)
+    return rows[scattered(len(rows), rows.device)[:size]].double()
 
 
 @torch.no_grad()
-def guesses_for(model: Any) -> list[Guess]:
-    """A guess for each hyperparameter whose meaning is known, whether or not the user has set it."""
-    inputs, targets = model.train_inputs, model.train_targets.double()
-    with gpytorch.settings.lazily_evaluate_kernels(True):
-        prior = model.forward(*inputs)
-        if _flatten_linear_means(model, targets, prior.mean):
-            prior = model.forward(*inputs)
-    # Tasks count as the last batch dimension.
-    residual = (targets - prior.mean).mT if len(prior.event_shape) == 2 else targets - prior.mean
-    variance = spread(residual).square()
+def guesses_for(model: nn.Module, terms: Sequence[Term], variance: Tensor) -> list[Guess]:
+    """A guess for each hyperparameter whose meaning is known, whether or not the user has set it.
 
-    terms = gram_terms(prior.lazy_covariance_matrix)
-    if terms is not None:
-        roots = [(term.kernel, term.x1) for term in terms]
-    else:
-        # `forward` evaluates its kernels itself, so what it passes them can only be assumed.
-        roots = [
-            (kernel, _own_columns(kernel, inputs[0])) for kernel in child_kernels(model) if len(inputs) == 1
-        ]
+    :param terms: The kernels whose sum is the covariance.
+    :param variance: That of the residuals, for each batch and then each task.
+    """
     guesses: list[Guess] = []
-    for index, (kernel, points) in enumerate(roots):
-        guesses += _kernel_guesses(kernel, _sample(points), variance / len(roots), _NEXT_TERM**index)
-
-    task_residuals = {
-        mean: residual[..., task, :]
-        for module in model.modules()
-        if isinstance(module, means.MultitaskMean)
-        for task, mean in enumerate(module.base_means)
-    }
+    for kernel, points in terms:
+        count = points.shape[-2]
+        guesses += _kernel_guesses(kernel, _sample(points), count, variance / len(terms), len(terms) > 1)
     for module in model.modules():
-        if isinstance(module, means.ConstantMean):
-            own = task_residuals.get(module, residual)
-            offset, unit = (
-                per_batch(each, module.raw_constant, 0) for each in (own.nanmean(-1), spread(own))
-            )
-            guesses.append(Guess(module, "raw_constant", offset, unit))
+        if isinstance(getattr(module, "raw_nu", None), nn.Parameter):
+            guesses.append(Guess(module, "raw_nu", variance.new_tensor(_USUAL_NU), starts_at_zero=False))
         elif isinstance(module, HomoskedasticNoise):
             guesses.append(
                 Guess(module, "raw_noise", per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
@@ -231,28 +224,3 @@ def guesses_for(model: Any) -> list[Guess]:
             if hasattr(module, "task_noise_covar_factor"):
                 _rescale_rows(module.task_noise_covar_factor, variance * _NOISE_SHARE)
     return guesses
-
-
-def require_scale(model: Any, guesses: list[Guess]) -> None:
-    """Refuse a kernel that cannot take the data's scale, where no known mean or noise accounts for that."""
-    noise = next((guess for guess in guesses if guess.name == "raw_noise"), None)
-    if (
-        noise is None
-        or not noise.parameter.requires_grad
-        or type(model.mean_module) is not means.ConstantMean
-    ):
-        return
-    kernel, targets = model.covar_module, model.train_targets.double()
-    spreads = spread(targets)[(targets != targets[..., :1]).any(-1)]
-    if not kernel.batch_shape and len(spreads) and spreads.max() > _FAR_RATIO * spreads.min():
-        raise ValueError(
-            f"The outputs spread by {spreads.min().item():.3g} to {spreads.max().item():.3g}, which one set "
-            f"of hyperparameters cannot fit. Give the kernels batch_shape={targets.shape[:-1]}."
-        )
-    names = {name.rpartition(".")[2] for name, _ in kernel.named_parameters()}
-    variance = noise.value.max().item() / _NOISE_SHARE
-    if names <= {"raw_lengthscale", "raw_nu"} and variance > _FAR_RATIO:
-        raise ValueError(
-            f"The targets have variance {variance:.3g} and the kernel has variance one, so the signal "
-            "would be taken for noise. Wrap the kernel in gpytorch.kernels.ScaleKernel."
-        )

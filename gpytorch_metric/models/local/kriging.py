@@ -1,6 +1,5 @@
 """The exact GP on each of a batch of small designs."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -29,15 +28,6 @@ class Neighbourhoods(NamedTuple):
 def designs_per_tile(size: int, device: torch.device) -> int:
     """How many designs to factor at once."""
     return max(chunk_entries(device) // (8 * size**2), 1)
-
-
-@cache
-def keep_freed_tiles() -> None:
-    """Spare each tile the page faults that are a third of a fit's time.
-
-    glibc hands memory back to the system once twice the largest block that it has freed lies unused.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def noisy_factor(gram: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

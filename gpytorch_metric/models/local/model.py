@@ -10,6 +10,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ...compute.ranks import Ranks
+from ...compute.sizes import keep_freed_tiles
 from ...inference.distribution import Prediction
 from ...inference.noise import per_point_noise, training_noise
 from ...inference.protocols import StoredPosterior
@@ -24,12 +26,10 @@ from ..neighbours.pool import Pool
 from ..priors import Prior, bound_at
 from ..ready_made import StoredReadyMade, in_chunks
 from ..transaction import lock_of
-from . import kriging
 from .kriging import Neighbourhoods
 from .lengthscales import LocalLengthscales
 from .marginals import MarginalNormal
 from .posterior import LocalData, LocalPosterior
-from .ranks import Ranks
 from .searches import Search, check_search
 from .storage import Storage
 
@@ -127,7 +127,7 @@ class LocalGP(StoredReadyMade):
     @torch.no_grad()
     def pool(self) -> Pool:
         """The training points under the current hyperparameters. For the searches and ``fit``."""
-        kriging.keep_freed_tiles()
+        keep_freed_tiles()
         held = self._held()
         covariance, _, columns = bound_at(self.covar_module, held.x[:1], torch.float64)
         return self._storage.pool(covariance, columns, held.x, held.noise)

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...compute.batches import unexpand
+from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory, spans
 from ...inference.covariances import Covariance
 from ...inference.moments import ConditionalMoments, Moments
@@ -23,7 +24,6 @@ from ..ready_made import in_chunks, require_points
 from . import kriging
 from .kriging import Neighbourhoods
 from .lengthscales import LocalLengthscales
-from .ranks import Ranks
 from .searches import Search
 
 _PROGRESS_DELAY_SECONDS = 2.0

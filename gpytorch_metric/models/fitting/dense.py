@@ -1,0 +1,36 @@
+"""The exact Gaussian density, for a matrix that is too large to be one block of Vecchia's."""
+
+import torch
+from torch import Tensor
+
+from ...compute.ranks import Ranks
+from ...compute.recompute import needing_gradients
+from ...inference.covariances import NoisyGram
+from ...linalg.cholesky import CholeskyFactor, require_factor_memory
+from ...linalg.gaussian import matrix_gradients
+from ..neighbours.vecchia import Whitened, linked
+
+
+class DenseDensity:
+    """A ``Density`` by one Cholesky factor."""
+
+    thinning = 1.0
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def whiten(self, matrix: NoisyGram, columns: Tensor) -> Whitened:
+        sources = needing_gradients(matrix.sources)
+        require_factor_memory(matrix.size, matrix.batch_shape, matrix.like, triangles=2 if sources else 1)
+        with torch.no_grad():
+            factor = CholeskyFactor(matrix.batch_shape).extended(matrix)
+        whitened = factor.solve(columns)
+
+        def link(coefficients: Tensor, scale: float) -> Tensor:
+            with torch.no_grad():
+                solved = factor.solve_transposed(whitened @ coefficients.unsqueeze(-1)) / scale**0.5
+                in_sources = matrix_gradients(matrix, factor, solved, solved.new_ones(()), sources)
+            in_residuals = solved.squeeze(-1) / -(scale**0.5)
+            return linked((*sources, columns @ coefficients), (*in_sources, in_residuals), solved)
+
+        return Whitened(whitened.mT @ whitened, factor.log_determinant(), link)

@@ -1,0 +1,226 @@
+"""One fit from start to end: which objectives a model gets, and what is reported."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import gpytorch
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...compute.ranks import Ranks
+from ...inference.distribution import ExactNormal
+from ..base import Model
+from ..likelihoods import task_count
+from ..neighbours.blocks import Level
+from ..neighbours.vecchia import Density, VecchiaDensity
+from ..optimization import Estimate, FitResult
+from .coordinates import Coordinates
+from .dense import DenseDensity
+from .estimates import bound_sides, element_names, parameter_names, tabulate
+from .linear_terms import LinearTerms, with_priors
+from .objectives import FEW_OBSERVATIONS, ModelObjective, Objective, Problem
+from .reading import Reading
+from .regression import Regression, RegressionObjective
+from .search import Search, axes_of
+from .stages import Optimum, Stage, refine
+from .starting_values import Term
+from .surrogates import Surrogates
+
+# For the exact model's stand-in: its neighbours, and the terms that give the Hessian.
+_NEIGHBOURS, _HESSIAN_TERMS = 30, 8000
+_SEARCH_TERMS = 1024
+# A sample is worth a stage of its own if it is at most this share of the next.
+_WORTHWHILE_SHARE = 0.6
+# At least one in this many of the last stage's terms give the Hessian.
+_HESSIAN_RATIO = 8
+_GPYTORCH_NOISE_FLOOR = 1e-4
+
+
+class Procedure:
+    """The fit of a model that holds its data and is in training mode."""
+
+    def __init__(self, model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> None:
+        self.model, self.max_steps = model, max_steps
+        self.approximate = hasattr(model, "fit_neighbours")
+        self.ranks = model.ranks() if self.approximate else Ranks(False, model.train_targets.device)
+        bar.disable |= self.ranks.rank > 0
+        self.reading = reading = Reading(model)
+        reading.require_scale()
+        self.held, self.why_held = reading.undetermined()
+        for guess in reading.guesses:
+            if guess.unset:
+                guess.apply()
+        present = reading.targets.isfinite()
+        self.observed: Tensor | slice = slice(None) if present.all() else present
+        self.linear = LinearTerms(reading, self.observed) if reading.is_regression else None
+        left_out = [
+            *(guess.parameter for guess in self.held),
+            *(self.linear.parameters if self.linear else ()),
+        ]
+        self.coordinates = Coordinates(model, reading.guesses, reading.units, left_out)
+        self.noises = [own.parameter for own in reading.guesses if own.name == "raw_noise"]
+        single = len(self.noises) == 1 and not task_count(model.likelihood)
+        signal, noise = map(self.coordinates.places_of, (reading.signal, self.noises if single else ()))
+        self.problem = Problem(model, self.coordinates, int(present.sum()), signal, noise, bar)
+
+    def run(self) -> FitResult:
+        """Move the hyperparameters to the best optimum."""
+        best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
+        self.coordinates.move_to(best.position)
+        result = self._result(best)
+        self.ranks.agree_on(self.model.parameters())
+        return result
+
+    def _search(self, objective: Objective, thorough: bool = True) -> Search:
+        return Search(objective, self.reading.guesses, self.max_steps, thorough)
+
+    def _directly(self, objective: Objective, thorough: bool) -> Optimum:
+        best = refine(self._search(objective, thorough), (), lambda _: objective, self._search)
+        assert best is not None
+        return best
+
+    def _own_likelihood(self) -> Optimum:
+        model, inputs, problem = self.model, self.reading.inputs, self.problem
+
+        mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+
+        def exact() -> tuple[Tensor, Tensor | None]:
+            prior = model(*inputs)
+            if type(prior) is gpytorch.distributions.MultivariateNormal and not isinstance(model, Model):
+                prior = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
+            ours = isinstance(prior, ExactNormal)
+            # Targets in float64 keep the loss of a float32 model from being rounded.
+            per_point = mll(prior, self.reading.targets if ours else model.train_targets, *inputs)
+            variances = prior.lazy_covariance_matrix.diagonal() if ours and len(problem.noise) else None
+            return per_point.sum() * prior.event_shape.numel(), variances
+
+        objective = ModelObjective(problem, exact)
+        return self._directly(objective, thorough=problem.count <= FEW_OBSERVATIONS)
+
+    def _is_scalable(self, data: Regression) -> bool:
+        """Whether the learned scales multiply the whole covariance, and nothing else depends on them.
+
+        Without noise they would, but the rounding of another factor can make a singular matrix of it.
+        """
+        problem = self.problem
+        if not (len(problem.signal) and len(problem.noise)):
+            return False
+        with_prior = with_priors(self.model, [*self.reading.signal, *self.noises])
+        return not with_prior and bool((data.noise() == problem.learned_noise()).all())
+
+    def _regression(self, linear: LinearTerms) -> Optimum:
+        model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
+        terms = [Term(term.kernel, term.x1[observed]) for term in self.reading.terms]
+        data = Regression(terms, lambda: self.reading.noise()[observed], linear.columns, linear.varies)
+        objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
+        exact = not self.approximate or count <= getattr(model, "size", 0)
+        density: Density = DenseDensity(Ranks(False, data.points.device))
+        if exact and count <= FEW_OBSERVATIONS:
+            everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
+            return self._directly(objective(VecchiaDensity([[everything]], density.ranks)), thorough=True)
+        whole = objective(density)
+        if exact and not data.suits_blocks():
+            return self._directly(whole, thorough=False)
+
+        neighbours, wanted = (
+            (_NEIGHBOURS, _HESSIAN_TERMS) if exact else (model.fit_neighbours, model.fit_terms)
+        )
+        surrogates = Surrogates(problem, data, objective, neighbours, self.ranks, limited=wanted is not None)
+
+        def at_most(size: int, finer: int) -> int:
+            return size if size <= _WORTHWHILE_SHARE * finer else finer
+
+        def stage(size: int) -> Stage:
+            return partial(surrogates.at, terms=size)
+
+        middle = at_most(max(wanted or _HESSIAN_TERMS, surrogates.terms // _HESSIAN_RATIO), surrogates.terms)
+        first = surrogates.for_all_scales(
+            axes_of(self.reading.guesses, self.coordinates), at_most(_SEARCH_TERMS, middle)
+        )
+        last = (lambda _: whole) if exact else stage(surrogates.terms)
+        try:
+            best = refine(self._search(first), [stage(middle)], last, self._search)
+        except gpytorch.utils.errors.NotPSDError:
+            if not exact:
+                raise
+            best = None
+        if best is None and not exact:
+            raise problem.error
+        # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
+        return best or self._directly(whole, thorough=False)
+
+    def _trend_estimates(self) -> Iterator[tuple[str, Estimate]]:
+        """For a model that solves for its trend itself."""
+        if (trend := self.reading.trend) is None:
+            return
+        with torch.no_grad():
+            values, covariance = self.model.eval().current_posterior().coefficients()
+        errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
+        for name, value, error in zip(
+            trend.names(values.shape[-1]), values.unbind(-1), errors.unbind(-1), strict=True
+        ):
+            pairs = map(Estimate, value.flatten().tolist(), error.flatten().tolist())
+            yield from zip(element_names(name, value), pairs, strict=True)
+
+    def _result(self, best: Optimum) -> FitResult:
+        (point, steps, trouble), problem, names = best.descent, self.problem, parameter_names(self.model)
+        sides = bound_sides(self.coordinates, point.position)
+        if point.on_floor:
+            sides[problem.noise[point.position[problem.noise].argmin()]] = -1
+        estimates, notes = tabulate(self.model, self.coordinates, best.hessian, sides)
+        for guess in self.held:
+            value = guess.module.constraint_for_parameter_name(guess.name).transform(guess.parameter.detach())
+            held = (Estimate(own, math.inf) for own in value.flatten().tolist())
+            estimates.update(zip(element_names(names[id(guess.parameter)], value), held, strict=True))
+        if self.held:
+            listed = ", ".join(names[id(guess.parameter)] for guess in self.held)
+            notes.append(f"{self.why_held}, so the data does not determine {listed}")
+        if self.linear and point.coefficients:
+            solved, count = list(self.linear.settle(point.coefficients, names)), self.linear.rank
+        else:
+            count = len(solved := list(self._trend_estimates()))
+        for name, estimate in solved:
+            estimates[f"{name} (mean)" if name in estimates else name] = estimate
+        count, value, thinning = count + self.coordinates.size, point.log_likelihood, best.objective.thinning
+        if thinning > 1:
+            terms = round(problem.count / thinning)
+            notes.append(f"the likelihood is estimated from {terms:,} of its {problem.count:,} terms")
+            # Each parameter gains half a nat on the sample, which the weights have multiplied.
+            value -= (thinning - 1) * count / 2
+            estimates = {
+                name: Estimate(own, error * thinning**0.5) for name, (own, error) in estimates.items()
+            }
+        trouble = trouble or self._floor_trouble(sides)
+        with torch.no_grad():
+            log_prior = float(problem.log_prior() or 0)
+        return FitResult(
+            converged=not trouble,
+            log_likelihood=value,
+            iterations=steps,
+            evaluations=best.objective.evaluations,
+            failed_evaluations=problem.failures,
+            message="; ".join([trouble or ("converged" if count else "nothing to fit"), *notes]),
+            estimates=estimates,
+            aic=2 * (count - value + log_prior),
+            surrogate_evaluations=problem.evaluations - best.objective.evaluations,
+        )
+
+    def _floor_trouble(self, sides: np.ndarray) -> str:
+        for guess in self.reading.guesses:
+            part = self.coordinates.scale_of(guess.parameter)
+            if part is None or part.constraint is None or guess.name not in ("raw_noise", "raw_task_noises"):
+                continue
+            floor = part.constraint.lower_bound.max().item()
+            binds = (sides[part.places] < 0).any() and (guess.value < 10 * floor).any()
+            if binds and math.isclose(floor, _GPYTORCH_NOISE_FLOOR, rel_tol=1e-6):
+                return (
+                    f"ended on GPyTorch's least noise variance, {_GPYTORCH_NOISE_FLOOR:g}, which is large "
+                    "for data in these units; build the likelihood with "
+                    "noise_constraint=gpytorch.constraints.Positive(), or use MetricGP"
+                )
+        return ""

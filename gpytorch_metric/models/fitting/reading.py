@@ -1,0 +1,190 @@
+"""Take a model apart for a fit: its kernels, its mean, what that leaves of the targets, and their scales."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import _GaussianLikelihoodBase
+from linear_operator import to_dense
+from torch import Tensor, nn
+
+from ...inference.binding import bind_terms, gram_terms, is_pointwise
+from ...inference.noise import per_point_noise, training_noise
+from ...inference.trend import standardizer
+from ...kernels.theorems import child_kernels
+from ..base import Model
+from ..means import Trend
+from ..ready_made import ReadyMade
+from .mean_parameters import MeanParameters
+from .starting_values import FAR_RATIO, Guess, Term, amplitudes, guesses_for, has_scale, own_columns, spread
+
+# Residuals within this many roundings of the targets are zero.
+_ROUNDINGS = 16
+# Under a kernel of variance one, targets with less variance than this are taken for a flat function.
+_TINY_VARIANCE = 1e-4
+
+
+class Reading:
+    """A model in training mode. Reading it moves its mean to least squares."""
+
+    def __init__(self, model: gpytorch.models.GP) -> None:
+        self.model, self.inputs = model, tuple(model.train_inputs)
+        given = model.train_targets
+        self.targets = given.detach().double()
+        self.trained = [own for own in model.parameters() if own.requires_grad]
+        prior = self._prior()
+        self._shape = torch.broadcast_shapes(prior.mean.shape, self.targets.shape)
+        found = gram_terms(prior.lazy_covariance_matrix)
+        # Where `forward` evaluates its kernels itself, what it passes them can only be assumed.
+        assumed = child_kernels(model) if found is None and len(self.inputs) == 1 else ()
+        self.terms = [Term(own.kernel, own.x1) for own in found or ()]
+        self.terms += [Term(kernel, own_columns(kernel, self.inputs[0])) for kernel in assumed]
+        #: Whether the covariance is that of ``terms`` at fixed points, for one output, with Gaussian noise.
+        self.is_regression = (
+            found is not None
+            and len(self._shape) == len(prior.lazy_covariance_matrix.shape[1:]) == 1
+            and not any(term.x1.requires_grad for term in self.terms)
+            and getattr(model, "train_functionals", None) is None
+            and is_pointwise(model)
+            and self._has_independent_noise()
+            and (hasattr(model, "fit_neighbours") or not self._has_own_solver())
+        )
+
+        self.mean = MeanParameters(lambda: self.prior_mean().flatten(), self.trained)
+        self.units = self.mean.start(self.targets.expand(self._shape).flatten())
+        self.trend = self._trend()
+        residual = self._residual()
+        rounding = _ROUNDINGS * torch.finfo(given.dtype if given.is_floating_point() else torch.float64).eps
+        flat = residual.nan_to_num().abs() <= rounding * self.targets.nan_to_num().abs().max()
+        #: Whether the mean alone gives every target.
+        self.explained = bool(flat.all())
+        residual, flat, targets = (
+            own.mT if len(prior.event_shape) == 2 else own
+            for own in (residual, flat, self.targets.expand(self._shape))
+        )
+        #: Of the residuals, for each batch and then each task.
+        self.variance = spread(targets.where(flat.all(-1, keepdim=True), residual)).square()
+        self.guesses = guesses_for(model, self.terms, self.variance)
+        self.signal = amplitudes([term.kernel for term in self.terms])
+
+    def _prior(self) -> MultivariateNormal:
+        with gpytorch.settings.lazily_evaluate_kernels(True):
+            return self.model.forward(*self.inputs)
+
+    def prior_mean(self) -> Tensor:
+        """At the observations, without a trend."""
+        plain = type(self.model).forward is ReadyMade.forward
+        return (self.model.mean_module(*self.inputs) if plain else self._prior().mean).expand(self._shape)
+
+    def noise(self) -> Tensor:
+        """The variance of each observation."""
+        return training_noise(self.model.likelihood, self.inputs).double()
+
+    def _has_independent_noise(self) -> bool:
+        try:
+            return isinstance(self.model.likelihood, _GaussianLikelihoodBase) and self.noise().dim() == 1
+        except TypeError:
+            return False
+
+    @torch.no_grad()
+    def _has_own_solver(self) -> bool:
+        """Whether the model has a faster way to its likelihood than a dense matrix."""
+        covariance = bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], torch.float64)[0]
+        return covariance.is_low_rank(self.noise()) or getattr(covariance, "sparse", False)
+
+    def _trend(self) -> Trend | None:
+        trends = [module for module in self.model.modules() if isinstance(module, Trend)]
+        if not trends:
+            return None
+        if not isinstance(self.model, Model) or trends != [getattr(self.model, "mean_module", None)]:
+            raise TypeError(
+                "A Trend's coefficients are solved for by this library's models alone. Subclass gm.ExactGP, "
+                "and make the Trend its mean_module."
+            )
+        return trends[0].with_columns(self.model.column_names())
+
+    @torch.no_grad()
+    def _residual(self) -> Tensor:
+        residual = self.targets - self.prior_mean()
+        if self.trend is None:
+            return residual
+        observed = residual.isfinite().reshape(-1, residual.shape[-1]).all(0)
+        features = self.trend.features(self.inputs[0])[..., observed, :]
+        features = features @ standardizer(features, self.trend.names(features.shape[-1]))
+        own = residual[..., observed, None]
+        # The second pass takes out the rounding of the first.
+        for _ in range(2):
+            own = own - features @ torch.linalg.solve(features.mT @ features, features.mT @ own)
+        residual[..., observed] = own.squeeze(-1)
+        return residual
+
+    def undetermined(self) -> tuple[list[Guess], str]:
+        """The scales that the data says nothing about, and why. The likelihood would take them to zero."""
+        trained = [guess for guess in self.guesses if guess.parameter.requires_grad]
+        if self.explained:
+            return trained, "the mean alone gives every target"
+        distances = [guess for guess in self.guesses if guess.span is not None and guess.starts_at_zero]
+        blind = [guess for guess in distances if guess.span and guess.span[1].isnan().all()]
+        held = {id(guess.parameter) for guess in blind}
+        if blind and len(blind) == len(distances) and (self.mean.used or self.trend):
+            held |= {*map(id, self.signal), *(id(own.parameter) for own in trained if not own.starts_at_zero)}
+        return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"
+
+    def require_scale(self) -> None:
+        """Refuse, or for a user's own class point out, a kernel that cannot take the data's scale."""
+        ready_made, kernels = isinstance(self.model, ReadyMade), [term.kernel for term in self.terms]
+        if self.explained or not kernels:
+            return
+        if ready_made and not kernels[0].batch_shape:
+            self._require_like_outputs()
+        if any(map(has_scale, kernels)) or _variance_is_trained(self.terms):
+            return
+        with torch.no_grad():
+            level = sum(_variances(term).mean().item() for term in self.terms)
+            known = per_point_noise(self.model.likelihood)
+            known = getattr(self.model.likelihood, "variance", None) if known is None else known
+        variance = self.variance.max().item()
+        advice = (
+            f"The targets have variance {variance:.3g} and the kernel has variance {level:.3g}, so the "
+            "signal would be {}. Wrap the kernel in gpytorch.kernels.ScaleKernel."
+        )
+        if variance - (0 if known is None else known.mean().item()) > FAR_RATIO * level:
+            if ready_made:
+                raise ValueError(advice.format("taken for noise"))
+            warnings.warn(advice.format("taken for noise"), stacklevel=7)
+        elif variance < _TINY_VARIANCE * level:
+            warnings.warn(advice.format("given too long a lengthscale"), stacklevel=7)
+
+    def _require_like_outputs(self) -> None:
+        learned = any(guess.name == "raw_noise" and guess.parameter.requires_grad for guess in self.guesses)
+        spreads = self.variance.sqrt()[(self.targets != self.targets[..., :1]).any(-1)]
+        if learned and len(spreads) and spreads.max() > FAR_RATIO * spreads.min() and self.mean.used:
+            raise ValueError(
+                f"The outputs spread by {spreads.min().item():.3g} to {spreads.max().item():.3g}, which "
+                "one set of hyperparameters cannot fit. Give the kernels "
+                f"batch_shape={self.targets.shape[:-1]}."
+            )
+
+
+def _variances(term: Term) -> Tensor:
+    points = term.x1[..., :16, :]
+    return to_dense(term.kernel.forward(points, points, diag=True))
+
+
+def _variance_is_trained(terms: Sequence[Term]) -> bool:
+    """Whether a user's own kernel has a parameter for its variance."""
+    others: list[nn.Parameter] = [
+        own
+        for term in terms
+        for name, own in term.kernel.named_parameters()
+        if own.requires_grad and not name.endswith(("raw_lengthscale", "raw_nu"))
+    ]
+    if not others:
+        return False
+    total = torch.stack([_variances(term).mean() for term in terms]).sum()
+    slopes = torch.autograd.grad(total, others, materialize_grads=True) if total.requires_grad else ()
+    return any(slope.abs().max() > 1e-4 * total for slope in slopes)

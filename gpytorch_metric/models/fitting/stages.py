@@ -1,0 +1,117 @@
+"""Carry the optima of a cheap objective to the model's own, through ever finer ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .newton import Descent, descend, measured_hessian
+from .objectives import Objective
+from .search import ROUGH_TOLERANCE, Search
+
+#: Gives an objective that suits a position.
+Stage = Callable[[np.ndarray], Objective]
+
+# The last step promises fewer nats than this times n^2, within limits: steps on little data cost nothing.
+_TOLERANCE_PER_PAIR, _LEAST_TOLERANCE, _MOST_TOLERANCE = 5e-10, 1e-6, 0.05
+# An optimum may overtake the best if it is this many nats behind, and this many for each observation.
+_RIVALRY, _RIVALRY_PER_POINT = 2.0, 0.01
+_MOST_RIVALS, _MOST_REPLANS = 3, 2
+# If the last stage takes more steps, or moves farther, its first Hessian is too poor for standard errors.
+_NEWTON_STEPS, _HESSIAN_RANGE = 5, 0.7
+# In logarithms, and in nats: optima that are closer than this are one.
+_SAME_POSITION, _SAME_LOSS = 0.5, 0.05
+
+
+class Optimum(NamedTuple):
+    """The end of a descent, with its objective and the Hessian of that or of a like one."""
+
+    descent: Descent
+    objective: Objective
+    hessian: np.ndarray | None = None
+
+    @property
+    def loss(self) -> float:
+        return self.descent.point.loss
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.descent.point.position
+
+
+def _measured(optimum: Optimum) -> Optimum:
+    return optimum._replace(hessian=measured_hessian(optimum.objective, optimum.descent.point))
+
+
+def _same_basin(better: Optimum, other: Optimum) -> bool:
+    """Descents stop at different places on one flat ridge, between which the loss does not rise."""
+    slack = _SAME_LOSS * better.objective.thinning
+    if np.abs(other.position - better.position).max() < _SAME_POSITION or other.loss - better.loss < slack:
+        return True
+    if other.objective is not better.objective:
+        return False
+    middle = (better.position + other.position) / 2
+    return better.objective.at(middle, gradient=False).loss < other.loss + slack
+
+
+def _rivals(optima: Sequence[Optimum], exact: bool) -> list[Optimum]:
+    """The different optima that might be the best under a finer objective."""
+    first, *others = sorted(optima, key=lambda own: own.loss)
+    kept, objective = [first], first.objective
+    margin = 0.0 if exact else _RIVALRY * objective.thinning + _RIVALRY_PER_POINT * objective.count
+    for other in others:
+        # Different samples of the terms cannot be compared.
+        comparable = other.objective is objective or objective.thinning == 1
+        close = other.loss < (first.loss + margin if comparable else math.inf)
+        if close and len(kept) < _MOST_RIVALS and not any(_same_basin(own, other) for own in kept):
+            kept.append(other)
+    return kept
+
+
+def _moved(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, replans: int) -> Optimum:
+    for _ in range(replans + 1):
+        objective, (point, steps, _) = stage(optimum.position), optimum.descent
+        start = point if objective is optimum.objective and len(point.gradient) else point.position
+        descent = descend(objective, start, tolerance * objective.thinning, max_steps, optimum.hessian)
+        optimum = Optimum(descent._replace(steps=steps + descent.steps), objective, optimum.hessian)
+        if optimum.loss == math.inf or stage(optimum.position) is objective:
+            break
+    return optimum
+
+
+def refine(
+    search: Search, middle: Sequence[Stage], last: Stage, searches: Callable[[Objective], Search]
+) -> Optimum | None:
+    """The best optimum of the last stage; or ``None`` if its objective cannot be computed near any.
+
+    :param middle: The stages between the search's and the last. The finest gives the Hessian.
+    :param searches: Makes a search on another objective.
+    """
+    objective, max_steps = search.objective, search.max_steps
+    optima = [Optimum(descent, objective) for descent in search.run()]
+    optima = _rivals(optima, exact=not middle and last(optima[0].position) is objective)
+    for stage in middle:
+        if stage(optima[0].position) is not objective:
+            optima = list(map(_measured, optima))
+        optima = _rivals(
+            [_moved(own, stage, ROUGH_TOLERANCE, max_steps, _MOST_REPLANS) for own in optima], False
+        )
+        best = optima[0]
+        if best.objective.thinning < objective.thinning and best.loss < math.inf:
+            # A weak signal that the first sample missed has left its lengthscale on a plateau.
+            found = searches(best.objective).improved(best.descent, everywhere=False)[0]
+            optima[0] = best._replace(descent=found)
+    tolerance = min(max(_TOLERANCE_PER_PAIR * objective.count**2, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+
+    pairs = [(_moved(_measured(own), last, tolerance, max_steps, 0), own) for own in optima]
+    best, start = min(pairs, key=lambda pair: pair[0].loss)
+    if best.loss == math.inf:
+        return None
+    # On a plateau, long steps change nothing.
+    determined = best.hessian is None or best.hessian.diagonal() > 1
+    moved = (np.abs(best.position - start.position) * determined).max(initial=0) > _HESSIAN_RANGE
+    poor = best.objective is not start.objective and best.descent.steps - start.descent.steps > _NEWTON_STEPS
+    return _measured(best) if moved or poor else best
