@@ -22,6 +22,7 @@ NEVER_SAVED = {
     "Gradient": "an argument; a model that has observed one is saved",
     "GPRegressor": "TO SAVE",
     "Variogram": "TO SAVE",
+    "VectorFieldKernel": "TO SAVE",
     "Tracker": "the base of the two trackers",
 }
 

@@ -64,6 +64,14 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
     return torch.einsum("...ki,...kj->...ij", left, right)
 
 
+def along_rows(pairs: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, batch_dims: int) -> Tensor:
+    """The diagonal of ``pairs(x, y)`` alone, for a function that has ``batch_dims`` of its own."""
+    # Each pair of rows becomes a batch of its own, in front of all the other batch dimensions.
+    rank = max(x.dim(), y.dim(), batch_dims + 2)
+    x, y = (side[(None,) * (rank - side.dim())].movedim(-2, 0).unsqueeze(-2) for side in (x, y))
+    return pairs(x, y)[..., 0, 0].movedim(0, -1)
+
+
 def column_squares(matrix: Tensor) -> Tensor:
     """``matrix.square().sum(-2)``, without a second matrix of that size."""
     if matrix.stride(-2) == 1 or matrix.numel() == 0:

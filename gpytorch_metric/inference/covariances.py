@@ -7,15 +7,15 @@ once per tile, in another precision, and sometimes after the user has changed it
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any
+from functools import cached_property, reduce
+from typing import Any, Protocol
 
 import gpytorch
 import torch
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..compute.batches import broadcast, concatenate
+from ..compute.batches import along_rows, broadcast, concatenate
 from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, tiled_pairs
@@ -23,8 +23,11 @@ from ..compute.sizes import tile_entries
 from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.low_rank import LowRankGram
+from ..special.jets import Jet, Tangents
+from ..special.tangent_frames import Frame
 from .envelopes import Envelope
 from .module_copies import snapshot
+from .stock_derivatives import StockJets
 
 #: Up to this many rows, no structure is worth giving up a factor that grows.
 STRUCTURED_ROWS = 256
@@ -34,6 +37,19 @@ _PRODUCT_FEATURES = 4
 
 #: A fixed function from prepared points ``(..., N, D)`` to features ``(..., N, F)``.
 Features = Callable[[Tensor], Tensor]
+
+
+class TangentSpace(Protocol):
+    """What derivatives need of a space."""
+
+    @property
+    def is_flat(self) -> bool: ...
+
+    def tangent_frame(self, x: Tensor) -> Frame: ...
+
+
+#: The spaces that a covariance takes points from, each with its columns.
+Factors = list[tuple[list[int], TangentSpace]]
 
 
 class Covariance(ABC):
@@ -64,15 +80,28 @@ class Covariance(ABC):
         """The variance at each point, in a shape that broadcasts to ``(..., N)``."""
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
-        """The covariances of matching rows, ``(..., N)``. Only a kernel's own covariance needs it."""
-        raise NotImplementedError
+        """The covariances of matching rows, ``(..., N)``."""
+        return along_rows(self.between, x, y, len(self.batch_shape))
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        """:meth:`between`, with its derivatives along the velocities of the prepared points."""
+        raise TypeError("This kernel has no derivatives in its points, so it takes no Gradient.")
+
+    def factors(self, columns: list[int]) -> Factors:
+        """The spaces of the points, which are these ``columns`` of a larger row. Any others are flat."""
+        return []
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """All that the values are differentiable in. None is computed from another."""
+        return self.parameters
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         """The covariances of all pairs, for any number of points."""
         if y is x and not self.opaque:
-            return mirrored_pairs(self.between, x, None, self.batch_shape, self.parameters)
+            return mirrored_pairs(self.between, x, None, self.batch_shape, self.sources)
         return tiled_pairs(
-            self.between, x, y, self.batch_shape, sources=None if self.opaque else self.parameters
+            self.between, x, y, self.batch_shape, sources=None if self.opaque else self.sources
         )
 
     def random_features(
@@ -107,6 +136,11 @@ class Covariance(ABC):
         return self.between(x[..., :_SAMPLE_ROWS, :], x[..., :SAMPLE_COLUMNS, :])
 
 
+def picked(columns: list[int], active: list[int] | None) -> list[int]:
+    """Those of the ``columns`` that a kernel's ``active_dims`` select."""
+    return columns if active is None else [columns[place] for place in active]
+
+
 class ScaledCovariance(Covariance):
     """Another covariance times a scale."""
 
@@ -129,6 +163,12 @@ class ScaledCovariance(Covariance):
     def root(self, x: Tensor) -> Tensor:
         return self.base.root(x) * self.scale.sqrt()[..., None, None]
 
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        return self.base.jet(x, y) * self.scale[..., None, None]
+
+    def factors(self, columns: list[int]) -> Factors:
+        return self.base.factors(columns)
+
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
@@ -148,7 +188,7 @@ class CombinedCovariance(Covariance):
 
     def __init__(
         self,
-        combine: Callable[[Tensor, Tensor], Tensor],
+        combine: Callable[[Any, Any], Any],
         parts: Sequence[tuple[Covariance, list[int] | None]],
         no_points: Tensor,
     ) -> None:
@@ -183,6 +223,14 @@ class CombinedCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         sides = zip(self.parts, x.split(self.widths, -1), strict=True)
         return reduce(self.combine, (part.variance(own_x) for part, own_x in sides))
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        sides = zip(self.parts, x.split(self.widths), y.split(self.widths), strict=True)
+        return reduce(self.combine, (part.jet(own_x, own_y) for part, own_x, own_y in sides))
+
+    def factors(self, columns: list[int]) -> Factors:
+        parts = zip(self.parts, self.columns, strict=True)
+        return [factor for part, own in parts for factor in part.factors(picked(columns, own))]
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -239,6 +287,13 @@ class ForeignCovariance(Covariance):
         ignored_diag = values.dim() == max(x.dim(), len(self.batch_shape) + 2)
         return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
 
+    @cached_property
+    def _jets(self) -> StockJets:
+        return StockJets(self.kernel)
+
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        return self._jets(x, y)
+
 
 class LinearCovariance(ForeignCovariance):
     """GPyTorch's ``LinearKernel`` on points of this ``width``."""
@@ -291,7 +346,7 @@ class NoisyGram:
         self.size = points.shape[-2]
         self.batch_shape = broadcast(covariance.batch_shape, points.shape[:-2], noise.shape[:-1])
         self.like = points
-        self.sources: Sequence[Tensor] = (*covariance.parameters, points, noise)
+        self.sources: Sequence[Tensor] = (*covariance.sources, points, noise)
         self.stored = covariance.stored
         if covariance.opaque and not covariance.stored and self.size and torch.is_grad_enabled():
             self.sources = (*self.sources, *hidden_sources(covariance.sample(points), self.sources))

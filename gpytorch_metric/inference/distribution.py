@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,8 @@ from .moments import Moments, OperatorMoments
 
 class ExactCovariance(OperatorOnDemand):
     """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
+
+    _noise_rule: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self, moments: Moments, shape: torch.Size, dtype: torch.dtype, noise: Tensor | None = None
@@ -58,10 +61,15 @@ class ExactCovariance(OperatorOnDemand):
             noise = None if self.noise is None else self.noise[..., rows]
             return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype, noise)
 
+    def replace_noise(self, rule: Callable[[Tensor], Tensor]) -> None:
+        """Pass the noise that a likelihood adds through ``rule``, for sites of a kind that has its own."""
+        self._noise_rule = rule
+
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
-        noise = other.diagonal().to(self.moments.like.dtype, copy=True)
+        noise = other.diagonal() if self._noise_rule is None else self._noise_rule(other.diagonal())
+        noise = noise.to(self.moments.like.dtype, copy=True)
         shape = broadcast(self.shape[:-1], noise.shape)
         noise = noise.expand(*noise.shape[:-1], shape[-1])
         return ExactCovariance(

@@ -40,6 +40,11 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._modules, module._parameters, module._buffers
 
 
+def replace_child(module: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+    """Set a child in a new table, so that putting back the module's attributes undoes it."""
+    vars(module)["_modules"] = {**module._modules, name: child}
+
+
 def adds_loss_terms(module: torch.nn.Module) -> bool:
     """Whether evaluating this module leaves a term for the marginal likelihood."""
     return isinstance(module, Module) and bool(module._added_loss_terms)

@@ -103,6 +103,14 @@ class _Snapshotter(_TreeCopier):
         return value
 
 
+class _Sharer(_TreeCopier):
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def copy_other(self, value: Any) -> Any:
+        return value
+
+
 def independent_copy(module: AnyModule, shared: tuple[Any, ...] = ()) -> AnyModule:
     """A deep copy that holds the very objects in ``shared``. Computed tensors keep their graph."""
     copier: Callable[[Any], Any] = _IndependentCopier({id(value): value for value in shared})
@@ -113,3 +121,8 @@ def snapshot(module: AnyModule, dtype: torch.dtype) -> tuple[AnyModule, list[Ten
     """A copy in ``dtype`` whose gradients reach ``module``, and the copy's tensors."""
     copier = _Snapshotter(dtype)
     return copier(module), copier.tensors
+
+
+def shallow_copy(module: AnyModule) -> AnyModule:
+    """A copy of the modules that holds the very same tensors."""
+    return _Sharer({})(module)

@@ -11,6 +11,7 @@ from .checks import require_finite, require_rows
 from .columns import column_names as column_names
 from .columns import in_column_order, in_model_order
 from .containers import as_floats, as_tensor
+from .functionals import Average, Gradient
 from .missing import masks_missing
 
 Inputs = tuple[Tensor, ...]
@@ -40,6 +41,12 @@ def as_inputs(
 
     :param columns: The names of the model's columns, by which a data frame is read.
     """
+    for x in inputs:
+        if isinstance(x, (Average, Gradient)):
+            raise TypeError(
+                f"Points are needed here, and not a {type(x).__name__}. MetricGP and ExactGP take one in a "
+                "call, in observe and in get_fantasy_model."
+            )
     if known is not None and len(inputs) != len(known):
         raise TypeError(f"The model takes {len(known)} input tensors, but got {len(inputs)}.")
     tensors = tuple(

@@ -58,6 +58,26 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
     return _flat_points(x), targets.flatten(-len(shape)), noise
 
 
+def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
+    """:func:`paired` for targets ``(..., n, T)`` that have a vector, or several tasks, at each point."""
+    axes = _axes_of_points(x)
+    if len(axes) < 2:
+        return x, aligned(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
+    shape, noise = tuple(x.shape[:-1]), aligned(noise, axes, "noise")
+    if is_named_array(y) and y.ndim > len(axes):
+        y = aligned(y, axes, "y")
+        y = y.transpose(..., y.dims[0])
+    targets = as_tensor(y, "y", x.device if isinstance(x, Tensor) else None)
+    if targets.shape[:-1] != shape:
+        raise ValueError(
+            f"x is a grid of shape {shape}, but y has shape {tuple(targets.shape)}. Give one vector for each "
+            "point of the grid, along the last dimension."
+        )
+    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0):
+        noise = _flat_noise(as_tensor(noise, "noise", targets.device), shape)
+    return _flat_points(x), targets.flatten(0, -2), noise
+
+
 def _axes_of_points(x: Any) -> Axes:
     axes = axes_of(x)
     return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes

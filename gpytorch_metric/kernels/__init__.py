@@ -6,6 +6,7 @@ from .extrinsic import ExtrinsicKernel
 from .intrinsic import IntrinsicMaternKernel
 from .invariant import InvariantKernel
 from .metric import ChordalKernel, GeodesicKernel, MetricKernel
+from .vector_field import VectorFieldKernel
 
 __all__ = [
     "ChordalKernel",
@@ -16,5 +17,6 @@ __all__ = [
     "InvariantKernel",
     "MetricKernel",
     "UnresolvedLengthscaleError",
+    "VectorFieldKernel",
     "check_positive_definite",
 ]

@@ -9,7 +9,7 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 
 from ..compute.norms import pairwise_l2, rowwise_l2
-from ..inference.covariances import Covariance, Features
+from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import independent_copy, snapshot
 from ..profiles import Profile
@@ -103,6 +103,9 @@ class ExtrinsicCovariance(Covariance):
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         return self.flat.matrix(*self._images(x, y))
+
+    def factors(self, columns: list[int]) -> Factors:
+        return [] if self.embedding.domain is None else [(columns, self.embedding.domain)]
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         return self.flat.jet(x.pushed(self.embedding.coordinates), y.pushed(self.embedding.coordinates))

@@ -11,7 +11,7 @@ from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from ..inference.covariances import Covariance, Features
+from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
@@ -68,6 +68,9 @@ class IntrinsicCovariance(Covariance):
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
         return self._resolved.values(x, y, MATCHING)
+
+    def factors(self, columns: list[int]) -> Factors:
+        return [(columns, self.spectrum.space)]
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         return self._resolved.jet(x, y)

@@ -9,8 +9,9 @@ from gpytorch import kernels
 from torch import Tensor
 
 from ..inference.binding import active_columns, bind
-from ..inference.covariances import Covariance, Features, ForeignCovariance
+from ..inference.covariances import Covariance, Factors, Features, ForeignCovariance, picked
 from ..inputs import as_floats
+from ..special.jets import Jet, Tangents
 from .base import CovarianceKernel
 
 Action = Callable[[Tensor], Tensor]
@@ -90,11 +91,14 @@ class InvariantCovariance(Covariance):
         values = (self.base.between(left, right) for left in xs for right in ys)
         return sum(values, next(values)) / (len(xs) * len(ys))
 
-    def along(self, x: Tensor, y: Tensor) -> Tensor:
-        # Each pair of rows becomes a batch of its own, in front of all the other batch dimensions.
-        rank = max(x.dim(), y.dim(), len(self.batch_shape) + 2)
-        x, y = (side[(None,) * (rank - side.dim())].movedim(-2, 0).unsqueeze(-2) for side in (x, y))
-        return self.between(x, y)[..., 0, 0].movedim(0, -1)
+    def jet(self, x: Tangents, y: Tangents) -> Jet:
+        widths = [x.points.shape[-1] // self.order] * self.order
+        xs, ys = x.split(widths)[: 1 if self.isometric else None], y.split(widths)
+        jets = (self.base.jet(left, right) for left in xs for right in ys)
+        return sum(jets, next(jets)) * (1 / (len(xs) * len(ys)))
+
+    def factors(self, columns: list[int]) -> Factors:
+        return self.base.factors(picked(columns, self.columns))
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
-from ..inference.covariances import Covariance, Features
+from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
 from ..profiles import Profile
@@ -119,15 +119,20 @@ class MetricCovariance(Covariance):
             )
         return None
 
+    def factors(self, columns: list[int]) -> Factors:
+        return [(columns, self.space)]
+
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         if reason := self._why_rough():
             raise ValueError(f"A gradient was asked for, but {reason}")
-        if isinstance(self.space, EmbeddedSpace):
-            velocities = self._stretch(x.velocities), self._stretch(y.velocities)
-            squares = squared_chord_jet(*map(Tangents, self._stretched(x.points, y.points), velocities))
-        else:
-            squares = autograd_jet(self.space.squared_distance, x, y) * self.inverse_lengthscale.square()
-        return squares.then(self._radial)
+        return self.squared_jet(x, y).then(self._radial)
+
+    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
+        """That of the squared distance, in units of the lengthscale."""
+        if not isinstance(self.space, EmbeddedSpace):
+            return autograd_jet(self.space.squared_distance, x, y) * self.inverse_lengthscale.square()
+        velocities = self._stretch(x.velocities), self._stretch(y.velocities)
+        return squared_chord_jet(*map(Tangents, self._stretched(x.points, y.points), velocities))
 
     def _correlate(self, distances: Tensor) -> Tensor:
         return self.profile(distances * self.inverse_lengthscale)

@@ -16,8 +16,10 @@ from ..compute.free_cores import on_free_cores
 from ..inference.distribution import Prediction, exact_normal
 from ..inference.moments import Moments
 from ..inference.protocols import Posterior
+from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
 from ..inputs.data import Inputs
+from ..inputs.pairs import paired_vectors
 from . import checkpoints
 from .dataset import Dataset
 from .likelihoods import task_count
@@ -149,8 +151,13 @@ class Model(gpytorch.models.GP):
         given, known = self.read_points(*inputs), self._known_inputs()
         return given, given if known is None else data.like_inputs(given, known)
 
+    def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
+        if task_count(self.likelihood):
+            return paired_vectors(x, y, noise)
+        return paired(x, y, noise, batch_shape=self._output_batch())
+
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
-        x, y, noise = paired(x, y, noise, batch_shape=self._output_batch())
+        x, y, noise = self._paired(x, y, noise)
         known, tasks = self._known_inputs(), task_count(self.likelihood)
         inputs, targets = data.as_observations(
             x, y, known, self.data_device(), tasks, self._input_count(), batch_of_one, self._columns
@@ -227,4 +234,14 @@ class Model(gpytorch.models.GP):
         return torch.Size()
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
-        return exact_normal(*query.moments(), batch_shape, query.dtype, query.prior.tasks)
+        if (tangent := query.prior.tangent) is None:
+            return exact_normal(*query.moments(), batch_shape, query.dtype, query.prior.tasks)
+
+        def along(velocities: Tensor) -> Moments:
+            prior = tangent.along(velocities)._replace(covariance=query.prior.covariance)
+            return prior.moments() if query.posterior is None else query.posterior.moments(prior.sites)
+
+        mean, moments = query._replace(prior=tangent.components).moments()
+        return tangent_normal(
+            exact_normal(mean, moments, batch_shape, query.dtype, None), mean, tangent.frame, along
+        )

@@ -9,12 +9,14 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
 from ..compute.precision import safe_dtype
 from ..inference.binding import is_pointwise
 from ..inference.conditioning import condition
+from ..inference.covariances import Covariance
 from ..inference.distribution import Prediction
 from ..inference.forks import Fork, without_repeats
 from ..inference.gpytorch_internals import overrides_prior, task_noise, training_prior_of
@@ -43,13 +45,6 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
     _strategy_values: Sequence[Tensor] = ()
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
-        """The prior in training mode; in evaluation mode, the posterior of the latent function.
-
-        :param inputs: Points ``(..., m, D)``; one argument for each input of ``forward``.
-        :param options: Further arguments of ``forward``.
-        :return: A distribution of event shape ``(m,)``, or ``(m, tasks)``.
-        :raises RuntimeError: In training mode, for other points than the training inputs.
-        """
         if self.training:
             self._require_training_inputs(inputs)
             # Training changes the hyperparameters, and needs the factor's memory.
@@ -152,15 +147,26 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
             data.as_targets(targets, x, tasks=tasks)
         return targets.flatten(-2) if tasks else targets
 
+    def _training_noise(self, prior: Prior) -> Tensor:
+        """One variance for each flat target."""
+        train = self.train_inputs or ()
+        if isinstance(self.likelihood, MultitaskGaussianLikelihood):
+            return task_noise(self.likelihood).diagonal(dim1=-2, dim2=-1).tile(train[0].shape[-2])
+        noise = training_noise(self.likelihood, train)
+        return noise if prior.tasks is None else noise.repeat_interleave(prior.tasks, -1)
+
+    def _posterior_under(
+        self, covariance: Covariance, options: dict[str, Any], forked: bool
+    ) -> StoredPosterior:
+        """The posterior for queries whose prior was made apart from that of the training data."""
+        return self._posterior(self._training_prior(options)._replace(covariance=covariance), forked)
+
     def _posterior(self, prior: Prior, forked: bool = True) -> StoredPosterior:
         """Condition on the training data a prior whose first rows are at the training inputs."""
         train, fork = self.train_inputs or (), self._fork if forked else None
         targets = self._flat_targets(prior.tasks)
         rows = targets.shape[-1]
-        if prior.tasks is None:
-            noise = training_noise(self.likelihood, train)
-        else:
-            noise = task_noise(self.likelihood).diagonal(dim1=-2, dim2=-1).tile(rows // prior.tasks)
+        noise = self._training_noise(prior)
         if prior.direct:
             slack = Slack(noise=Slack.of(noise.dtype))
             own = unexpand(train[0], 2)

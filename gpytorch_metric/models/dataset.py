@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import concatenate, unexpand
+from ..inference.functionals import Functionals
 from ..inputs import data
 from ..inputs.data import Inputs
 
@@ -21,6 +22,8 @@ class Dataset(NamedTuple):
     targets: Tensor
     noise: Tensor | None
     tasks: int | None
+    #: What the rows measure, unless all are values.
+    functionals: Functionals | None = None
 
     @property
     def size(self) -> int:
@@ -34,9 +37,15 @@ class Dataset(NamedTuple):
     def batch_shape(self) -> torch.Size:
         return data.common_batch(*(x.shape[:-2] for x in self.inputs), self.targets.shape[: -self.event_dims])
 
+    def measures(self) -> Functionals:
+        """What the rows measure, also where all are values."""
+        return self.functionals or Functionals.values(self.inputs[0])
+
     def detached(self) -> Dataset:
         noise = None if self.noise is None else self.noise.detach()
-        return Dataset(tuple(x.detach() for x in self.inputs), self.targets.detach(), noise, self.tasks)
+        inputs, functionals = tuple(x.detach() for x in self.inputs), self.functionals
+        functionals = functionals and functionals.mapped(Tensor.detach)
+        return Dataset(inputs, self.targets.detach(), noise, self.tasks, functionals)
 
     def with_batch_dims(self, dims: int) -> Dataset:
         """Without the leading batch dimensions beyond ``dims``, which must have size one."""
@@ -46,7 +55,7 @@ class Dataset(NamedTuple):
 
         noise = None if self.noise is None else trimmed(self.noise, 1)
         inputs = tuple(trimmed(x, 2) for x in self.inputs)
-        return Dataset(inputs, trimmed(self.targets, self.event_dims), noise, self.tasks)
+        return self._replace(inputs=inputs, targets=trimmed(self.targets, self.event_dims), noise=noise)
 
     def followed_by(self, new: Dataset) -> Dataset:
         """Both sets, in this one's float types, with inputs and targets expanded to the common batch."""
@@ -60,12 +69,15 @@ class Dataset(NamedTuple):
         noise = self.noise
         if noise is not None and new.noise is not None:
             noise = concatenate((noise, new.noise.to(noise.dtype)), -1, 1)
-        return Dataset(inputs, targets, noise, self.tasks)
+        plain = self.functionals is None and new.functionals is None
+        functionals = None if plain else self.measures().followed_by(new.measures())
+        return Dataset(inputs, targets, noise, self.tasks, functionals)
 
     def select(self, rows: slice | Tensor) -> Dataset:
         inputs = tuple(unexpand(x, 2)[..., rows, :].expand(*x.shape[:-2], -1, -1) for x in self.inputs)
         targets = self.targets[..., rows] if self.tasks is None else self.targets[..., rows, :]
-        return Dataset(inputs, targets, None if self.noise is None else self.noise[..., rows], self.tasks)
+        noise = None if self.noise is None else self.noise[..., rows]
+        return Dataset(inputs, targets, noise, self.tasks, self.functionals and self.functionals.select(rows))
 
     def without(self, rows: Sequence[int]) -> Dataset:
         kept = torch.ones(self.size, dtype=torch.bool, device=self.targets.device)

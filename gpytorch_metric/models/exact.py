@@ -20,13 +20,14 @@ from ..inputs.data import Inputs
 from ..inputs.missing import observed_rows
 from .conditioned import ConditionedGP
 from .dataset import Dataset
+from .functionals import FunctionalGP
 from .likelihoods import PerPointNoise, task_count
 from .paths import SamplePaths
 from .transaction import change_data, lock_of
 from .watch import Watch
 
 
-class ExactGP(ConditionedGP):
+class ExactGP(FunctionalGP):
     """Subclass this in place of ``gpytorch.models.ExactGP``; ``forward`` and training stay as they are.
 
     :param train_inputs: Inputs ``(..., n, D)``, a tuple of such tensors, or ``None`` for a model without
@@ -87,7 +88,8 @@ class ExactGP(ConditionedGP):
             if self._cache is None:
                 self._factorize(options)
             cache, known = self._cache, self.train_inputs
-            model = independent_copy(self, shared=(cache, self._fork, known, self.train_targets))
+            shared = (cache, self._fork, known, self.train_targets, self.train_functionals)
+            model = independent_copy(self, shared)
             if not isinstance(cache, DenseCache) or known is None:
                 model._append(new, options)
                 return model
@@ -131,7 +133,7 @@ class ExactGP(ConditionedGP):
         :param strict: Whether shapes, float types and devices must stay as they are.
         :param noise: New variances, for a model with one for each point.
         """
-        change_data(self, lambda: self._replace_data(*paired(inputs, targets, noise), strict))
+        change_data(self, lambda: self._replace_data(*self._paired(inputs, targets, noise), strict))
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
         strict, columns = strict and self._has_data(), data.column_names(inputs)
@@ -157,7 +159,7 @@ class ExactGP(ConditionedGP):
         if noise is not None:
             self.likelihood.noise_covar.noise = noise
         if inputs is not None:
-            self._fork = None
+            self._fork = self.train_functionals = None
             known = self._columns or []
             if len(known) != inputs[0].shape[-1] or (columns and set(columns) != set(known)):
                 self._columns = columns
@@ -186,7 +188,7 @@ class ExactGP(ConditionedGP):
 
     def _drop(self, dataset: Dataset, rows: list[int]) -> None:
         if rows and self._cache is not None:
-            self._remember(self._cache.without(_factor_rows(dataset, rows)))
+            self._remember(self._cache.without(_factor_rows(self._in_components(dataset), rows)))
         if self._fork is not None:
             self._fork = self._fork._replace(rows=self._fork.rows - bisect_left(rows, self._fork.rows))
         super()._drop(dataset, rows)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..inference.protocols import StoredPosterior
 from ..inputs.missing import observed_rows
 from ..linalg.semidefinite import without_rounding
+from ..special.tangent_frames import Frame
 from .dataset import Dataset
 
 # The half-width of a 95% interval, in standard deviations.
@@ -60,6 +61,24 @@ class LeaveOneOut(_Predictions):
         """The share of the targets inside their 95% intervals."""
         errors, spreads = self._errors()
         return (errors.abs() <= _NORMAL_95 * spreads).double().mean().item()
+
+
+class VectorsLeftOut(LeaveOneOut):
+    """The same for tangent vectors, which are scored by their independent ``components``."""
+
+    components: LeaveOneOut
+
+    @staticmethod
+    def of(components: LeaveOneOut, frame: Frame, targets: Tensor) -> VectorsLeftOut:
+        """In coordinates. The variances leave out the correlation of a vector's components."""
+        squares = frame._replace(axes=frame.axes.square())
+        parts = frame.vectors(components.mean), *map(squares.vectors, components[1:])
+        result = VectorsLeftOut(*(part.to(targets.dtype) for part in parts))
+        result.components, result.targets = components, targets.clone()
+        return result
+
+    def _errors(self) -> tuple[Tensor, Tensor]:
+        return self.components._errors()
 
 
 def _group_numbers(groups: Any, dataset: Dataset, observed: slice | Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gpytorch.constraints import GreaterThan
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator.operators import DiagLinearOperator, LinearOperator
@@ -28,6 +28,9 @@ def _one_variance(value: Any, like: Tensor) -> Tensor:
 class IndependentNoise(NoiseHook):
     """The common part: a ``noise=`` argument, of any array type, stands in for the likelihood's own."""
 
+    #: The outputs at each point, if there are several. They share that point's variance.
+    num_tasks: int | None = None
+
     def variances(self, shape: torch.Size, *inputs: Any) -> Tensor:
         """The likelihood's own variances, in a shape that broadcasts to ``shape``."""
         raise NotImplementedError
@@ -41,12 +44,17 @@ class IndependentNoise(NoiseHook):
         return DiagLinearOperator(variances.expand(*variances.shape[:-1], shape[-1]))
 
     def marginal(self, function_dist: MultivariateNormal, *inputs: Any, **options: Any) -> MultivariateNormal:
+        several = isinstance(function_dist, MultitaskMultivariateNormal)
+        rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
         if options.get("noise") is not None:
-            options["noise"] = as_noise(options["noise"], function_dist.mean.unsqueeze(-1))
+            options["noise"] = as_noise(options["noise"], rows)
             require_variances(options["noise"], "noise")
-        return super().marginal(
-            function_dist, *(inputs or getattr(function_dist, "inputs", None) or ()), **options
-        )
+        inputs = inputs or getattr(function_dist, "inputs", None) or ()
+        if not several:
+            return super().marginal(function_dist, *inputs, **options)
+        variances = self.noise_operator(rows.shape[:-1], *inputs, **options).diagonal()
+        noise = DiagLinearOperator(variances.repeat_interleave(rows.shape[-1], -1))
+        return type(function_dist)(rows, function_dist.lazy_covariance_matrix + noise)
 
 
 class LearnedNoise(IndependentNoise, GaussianLikelihood):
@@ -126,6 +134,10 @@ class PerPointNoise(IndependentNoise, FixedNoiseGaussianLikelihood):
                 "This model has a noise variance for each training point and none for other points. Call "
                 "likelihood(model(x), noise=variances)."
             )
+        if options.get("noise") is None and isinstance(function_dist, MultitaskMultivariateNormal):
+            # A gradient is held as a row for each of its components.
+            known = self.noise_covar.noise
+            options["noise"] = known[..., :: known.shape[-1] // function_dist.event_shape[0]]
         return super().marginal(function_dist, *inputs, **options)
 
 
@@ -195,4 +207,5 @@ def likelihood_for(noise: Any, batch_shape: Sequence[int] = ()) -> IndependentNo
 
 def task_count(likelihood: Any) -> int | None:
     """The number of outputs at each point, where the likelihood is a multitask one."""
-    return likelihood.num_tasks if isinstance(likelihood, MultitaskGaussianLikelihood) else None
+    several = isinstance(likelihood, (MultitaskGaussianLikelihood, IndependentNoise))
+    return likelihood.num_tasks if several else None

@@ -10,10 +10,12 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..inference.binding import NotPointwiseError
+from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
 from .exact import ExactGP
-from .priors import Prior, bound_at
+from .likelihoods import task_count
+from .priors import Prior, UnsupportedPriorError, bound_at
 from .ready_made import ReadyMade, StoredReadyMade
 
 
@@ -33,7 +35,7 @@ class MetricGP(StoredReadyMade, ExactGP):
     :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
     """
 
-    general = True
+    general = takes_outputs = True
 
     def __init__(
         self,
@@ -55,16 +57,36 @@ class MetricGP(StoredReadyMade, ExactGP):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
         # Building GPyTorch's lazy distribution, only to take it apart, would be a third of a small update.
-        if type(self).forward is ReadyMade.forward and len(inputs) == 1 and not options:
+        plain = type(self).forward is ReadyMade.forward and len(inputs) == 1 and not options
+        if plain and (not task_count(self.likelihood) or self._is_field()):
             with suppress(NotPointwiseError):
                 return ReadyMade._prior(self, inputs, options)
         return ExactGP._prior(self, inputs, options, noisy_points)
+
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
+        if not self._is_field():
+            return super()._query(test, options, forked)
+        prior = self._prior(test, options)
+        return prior, self._posterior_under(prior.covariance, options, forked)
+
+    def _training_prior(self, options: dict[str, Any]) -> Prior:
+        prior = super()._training_prior(options)
+        return prior if prior.tangent is None else prior.tangent.components
+
+    def _flat_targets(self, tasks: int | None) -> Tensor:
+        if not self._is_field() or (dataset := self._dataset()) is None:
+            return super()._flat_targets(tasks)
+        return self._in_components(dataset).targets.flatten(-2)
 
     def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
         self._check_new_points(inputs)
 
     def _check_new_points(self, inputs: Inputs) -> None:
-        check_training_points(self.covar_module, inputs[0], self.solve_dtype, self.window)
+        if not task_count(self.likelihood):
+            return check_training_points(self.covar_module, inputs[0], self.solve_dtype, self.window)
+        with torch.no_grad(), suppress(UnsupportedPriorError):
+            self._prior(inputs, {}).moments()
+        return None
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """One call of a model's ``forward``, taken apart into a mean, a covariance function and its points."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -18,6 +18,7 @@ from ..inference.module_copies import snapshot
 from ..inference.moments import Moments, PriorMoments
 from ..inference.tasks import bind_tasks
 from ..inference.trend import TrendPriorMoments
+from ..special.tangent_frames import Frame
 
 
 class Prior(NamedTuple):
@@ -37,6 +38,8 @@ class Prior(NamedTuple):
     #: Those of a ``Trend``, ``(..., n, p)``.
     features: Tensor | None = None
     feature_names: Sequence[str] = ()
+    #: For a tangent vector at each input.
+    tangent: "Tangent | None" = None
 
     @property
     def sites(self) -> Tensor:
@@ -53,6 +56,15 @@ class Prior(NamedTuple):
     def points_of(self, x: Tensor) -> Tensor:
         """The points for some rows of a direct prior's input, free of the other rows' batches and graph."""
         return (x if self.columns is None else x[..., self.columns]).to(self.points.dtype, copy=True)
+
+
+class Tangent(NamedTuple):
+    """Tangent vectors by their components in a frame, of which there may be fewer than coordinates."""
+
+    frame: Frame
+    components: Prior
+    #: Gives the sites of the components along other velocities, ``(..., n, k, D)``.
+    along: Callable[[Tensor], Prior]
 
 
 class UnsupportedPriorError(NotImplementedError):

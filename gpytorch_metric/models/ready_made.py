@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
@@ -17,12 +17,16 @@ from ..inference.binding import active_columns, is_pointwise
 from ..inference.covariances import Covariance
 from ..inference.module_copies import snapshot
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
-from ..inputs import as_matching_floats, data, paired
+from ..inference.protocols import StoredPosterior
+from ..inputs import Average, Gradient, as_matching_floats, data
 from ..inputs.data import Inputs
 from .base import Model
 from .dataset import Dataset
-from .likelihoods import KnownNoise, likelihood_for
+from .leave_one_out import LeaveOneOut, VectorsLeftOut
+from .likelihoods import KnownNoise, likelihood_for, task_count
 from .means import mean_for
+from .measurements import tangent_components
+from .outputs import field_frame, field_prior, field_space, output_count, output_likelihood, output_mean
 from .priors import Prior, bound_at, pointwise_prior
 from .stored import StoredModel
 from .transaction import change_hyperparameters
@@ -33,12 +37,15 @@ class ReadyMade(Model):
 
     #: Whether the family takes batches, and kernels that are not pointwise.
     general: ClassVar[bool] = False
+    #: Whether it takes kernels with several outputs at each point.
+    takes_outputs: ClassVar[bool] = False
     mean_module: Mean
     covar_module: Kernel
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The prior at the points ``x``, ``(..., n, D)``."""
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        kind = MultitaskMultivariateNormal if task_count(self.likelihood) else MultivariateNormal
+        return kind(self.mean_module(x), self.covar_module(x))
 
     def _likelihood_for(self, kernel: Kernel, noise: Any) -> Any:
         """Check the kernel, and make the likelihood, as yet without per-point variances."""
@@ -51,10 +58,22 @@ class ReadyMade(Model):
                 f"{type(self).__name__} takes one pointwise kernel without batches, such as "
                 f"ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
             )
-        return likelihood_for(noise, kernel.batch_shape)
+        if (outputs := output_count(kernel)) is None:
+            return likelihood_for(noise, kernel.batch_shape)
+        if not self.takes_outputs:
+            raise TypeError(
+                f"{type(self).__name__} has one output, and this kernel has {outputs}. Use MetricGP or "
+                "LocalGP, or one model for each output."
+            )
+        return output_likelihood(kernel, outputs, noise)
 
     def _assemble(self, kernel: Kernel, mean: Any) -> None:
-        self.mean_module = ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
+        if outputs := task_count(self.likelihood):
+            self.mean_module = output_mean(kernel, outputs, mean)
+        else:
+            self.mean_module = (
+                ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
+            )
         self.covar_module = kernel
         device = next((tensor.device for tensor in (*kernel.parameters(), *kernel.buffers())), None)
         self.mean_module.to(device)
@@ -75,6 +94,16 @@ class ReadyMade(Model):
         else:
             then()
 
+    def _is_field(self) -> bool:
+        several = bool(task_count(self.likelihood)) and type(self).forward is ReadyMade.forward
+        return several and field_space(self.covar_module) is not None
+
+    def _in_components(self, dataset: Dataset) -> Dataset:
+        if not self._is_field():
+            return dataset
+        components = tangent_components(field_frame(self.covar_module, dataset.inputs[0])[1], dataset.targets)
+        return dataset._replace(targets=components, tasks=components.shape[-1])
+
     def _output_batch(self) -> torch.Size:
         return self.covar_module.batch_shape
 
@@ -82,6 +111,8 @@ class ReadyMade(Model):
         if options:
             raise TypeError(f"{type(self).__name__} takes points alone, but got {', '.join(options)}.")
         (x,), dtype = inputs, safe_dtype(self.solve_dtype, inputs[0].device)
+        if self._is_field():
+            return field_prior(self.mean_module, self.covar_module, x, dtype)
         return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
 
     def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
@@ -110,6 +141,9 @@ class ReadyMade(Model):
 
     def _usable(self, new: Dataset) -> Dataset:
         """What a family without batches keeps of new data: a missing target is no observation."""
+        if self._is_field():
+            with torch.no_grad():
+                self._in_components(new)
         if self.general:
             return new
         if new.batch_shape or (new.noise is not None and new.noise.dim() > 1):
@@ -128,6 +162,15 @@ class StoredReadyMade(ReadyMade, StoredModel):
         if self.training:
             self.eval()
 
+    @torch.no_grad()
+    def _leave_out(self, posterior: StoredPosterior, dataset: Dataset, groups: Any) -> LeaveOneOut:
+        if not self._is_field():
+            return super()._leave_out(posterior, dataset, groups)
+        groups = range(dataset.size) if groups is None else groups
+        components = super()._leave_out(posterior, self._in_components(dataset), groups)
+        frame = field_frame(self.covar_module, dataset.inputs[0])[1]
+        return VectorsLeftOut.of(components, frame, dataset.targets)
+
     def _start(self, x: Any, y: Any, noise: Any) -> None:
         """Take the constructor's data, at no more cost than checking it."""
         if (x is None) != (y is None):
@@ -138,13 +181,17 @@ class StoredReadyMade(ReadyMade, StoredModel):
             if variances is not None:
                 data.as_noise(variances, torch.empty(0, 1, device=self.data_device()))
             return
-        x, y, variances = paired(x, y, variances, batch_shape=self._output_batch())
+        if isinstance(x, (Average, Gradient)):
+            self.observe(x, y, variances).train()
+            return
+        x, y, variances = self._paired(x, y, variances)
         self._columns = data.column_names(x)
         x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
         (x,) = data.as_inputs((x,), None, None)
         variances = None if variances is None else data.as_noise(variances, x).to(x.dtype, copy=True)
         check_new_noise(self.likelihood, variances)
-        first = self._usable(Dataset((x,), data.as_targets(y, x), variances, None))
+        tasks = task_count(self.likelihood)
+        first = self._usable(Dataset((x,), data.as_targets(y, x, tasks=tasks), variances, tasks))
 
         def keep() -> None:
             self._check_points(first.inputs, {})

@@ -12,7 +12,7 @@ from ..compute.batches import fits_in
 from ..compute.free_cores import on_free_cores
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
-from ..inputs import data, require_whole
+from ..inputs import Average, Gradient, data, require_whole
 from ..inputs.data import Inputs
 from . import checkpoints
 from .base import Model
@@ -53,7 +53,9 @@ class StoredModel(Model):
                 if len(new.batch_shape) > len(old.batch_shape):
                     new = new.with_batch_dims(len(old.batch_shape))
             if self._columns is None:
-                self.__dict__["_columns"] = data.column_names(x)
+                self.__dict__["_columns"] = data.column_names(
+                    x.x if isinstance(x, (Average, Gradient)) else x
+                )
             self._append(new.detached(), options)
             self._observed()
 
@@ -90,6 +92,9 @@ class StoredModel(Model):
             dataset, posterior = self._dataset(), self.current_posterior(**options)
         if dataset is None or posterior is None:
             raise ValueError("The model holds no observations to leave out. Add some with observe.")
+        return self._leave_out(posterior, dataset, groups)
+
+    def _leave_out(self, posterior: StoredPosterior, dataset: Dataset, groups: Any) -> LeaveOneOut:
         return leave_one_out(posterior, dataset, groups, self.user_outputs)
 
     def current_posterior(self, **options: Any) -> StoredPosterior | None:
@@ -99,6 +104,10 @@ class StoredModel(Model):
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         raise NotImplementedError
+
+    def _in_components(self, dataset: Dataset) -> Dataset:
+        """The data with the targets that are conditioned on: for tangent vectors, their components."""
+        return dataset
 
     def _observed(self) -> None:
         """The last step of ``observe``."""

@@ -13,6 +13,7 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.precision import in_safe_dtype
 from ..compute.recompute import tiled_pairs
 from ..inputs import as_matching_floats, require_finite
+from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from .search import SearchMetric
 
@@ -25,6 +26,8 @@ class Space(ABC):
 
     #: The class of the metric, which decides the profiles that are valid on it.
     validity: Validity = Validity.UNKNOWN
+    #: Whether each coordinate is a distance along one of several perpendicular directions.
+    is_flat = False
     #: Whether the distance is known to obey the triangle inequality, whatever its ``validity``.
     obeys_triangle_inequality = False
 
@@ -123,6 +126,15 @@ class Space(ABC):
     def squared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`squared_distance` between all pairs."""
         return self.squared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        """An orthonormal basis of the tangent space at each of the points ``x``, ``(..., D)``."""
+        if not self.is_flat:
+            raise TypeError(
+                f"{self!r} has no tangent vectors, so no gradients or vector fields. Use a manifold such as "
+                "Sphere or Euclidean, or ExtrinsicKernel with an embedding of plain coordinates."
+            )
+        return Frame.flat(x)
 
     def _check_width(self, x: Tensor, remedy: str = "") -> None:
         if self.width is not None and x.shape[-1:] != (self.width,):

@@ -21,6 +21,7 @@ class Circle(IsometricManifold):
     period: float = 2 * math.pi
 
     validity = Validity.NEGATIVE_TYPE
+    is_flat = True
     chord_ranks_pairs = True
 
     def __post_init__(self) -> None:

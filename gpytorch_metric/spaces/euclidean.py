@@ -11,6 +11,7 @@ from torch import Tensor
 from ..compute.norms import pairwise_l2, pairwise_squares, rowwise_l2, rowwise_squares, smooth_square
 from ..compute.precision import in_safe_dtype
 from ..inputs import as_floats
+from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
@@ -59,6 +60,8 @@ class Euclidean(EmbeddedSpace):
     """``R^dim`` with the l2 distance. Random points are standard normal."""
 
     dim: int
+
+    is_flat = True
 
     def __post_init__(self) -> None:
         require_count(self, "dim")
@@ -140,6 +143,13 @@ class Chordal(EmbeddedSpace):
 
     def prepare(self, x: Tensor) -> Tensor:
         return self.manifold.embed_prepared(self.manifold.prepare(x))
+
+    @property
+    def is_flat(self) -> bool:  # type: ignore[override]
+        return self.manifold.is_flat
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return self.manifold.tangent_frame(x)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return self.manifold.random(n, **options)

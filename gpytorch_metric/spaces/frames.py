@@ -13,6 +13,7 @@ from ..compute.recompute import in_pieces
 from ..compute.sizes import tile_entries
 from ..inputs import as_floats, require_finite, require_rows
 from ..linalg.batched import in_batches, orthonormalised, singular_values
+from ..special.tangent_frames import Frame, complement, matrix_basis
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
@@ -56,6 +57,12 @@ class Frames(BuiltinSpace):
     def prepare(self, x: Tensor) -> Tensor:
         return self.to_matrix(x).flatten(-2)
 
+    def _tilts(self, matrices: Tensor) -> Tensor:
+        """An orthonormal basis of the changes that move one column out of the span of all, as flat rows."""
+        outside = complement(matrices)
+        identity = torch.eye(self.k, dtype=matrices.dtype, device=matrices.device)
+        return torch.einsum("...an,bk->...abnk", outside, identity).flatten(-4, -3).flatten(-2)
+
     def random(self, n: int, **options: Any) -> Tensor:
         return orthonormalised(torch.randn(n, self.n, self.k, **options)).flatten(-2)
 
@@ -67,6 +74,11 @@ class Stiefel(Frames, EmbeddedSpace):
     @property
     def embedding_width(self) -> int:
         return self.width
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        matrices = self.to_matrix(x)
+        turns = matrices.unsqueeze(-3) @ matrix_basis(self.k, x, skew=True)
+        return Frame.orthonormal(torch.cat((turns.flatten(-2), self._tilts(matrices)), -2))
 
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from matrices with orthonormal columns, ``(..., n, k)``."""
@@ -180,6 +192,9 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
 
         exact = in_pieces(recompute, len(close), tile_entries(x.device) // self.width, 0, (x, y))
         return masked_power(squares, 0.5).index_put(close.unbind(-1), exact)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return Frame.orthonormal(self._tilts(self.to_matrix(x)))
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         vectors = x.unflatten(-1, (self.k, self.n))

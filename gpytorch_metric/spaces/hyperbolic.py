@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power, rowwise_squares, smooth_square
 from ..inputs import as_floats, keeps_labels, require_finite, require_rows
+from ..special.tangent_frames import Frame
 from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
 from .base import Space
@@ -133,6 +134,13 @@ class Hyperbolic(PairedSpace):
 
     def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.log1p(2 * _smooth_squared_half_sinh(x, y)) * (2 * self.radius**2)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        """The images of the origin's axes under the boost that takes it to each point."""
+        times, spatial = lift(self.prepare(x)[..., -self.dim :]).unsqueeze(-1).split((1, self.dim), -2)
+        identity = torch.eye(self.dim, dtype=x.dtype, device=x.device)
+        boost = identity + spatial * spatial.mT / (1 + times)
+        return Frame.riemannian(torch.cat((spatial, boost), -1), self.radius)
 
     def spectrum(self) -> HyperbolicSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""

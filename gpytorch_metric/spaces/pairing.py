@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compute.norms import pairwise_l2, pairwise_squares, rowwise_l2, rowwise_squares
 from ..compute.recompute import tiled_pairs
+from ..special.tangent_frames import Frame
 from ..validity import Validity
 from .base import BuiltinSpace, Space
 
@@ -116,6 +117,9 @@ class ImplicitChordal(PairedSpace):
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         return self.manifold.squared_chord(x, y)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return self.manifold.tangent_frame(x)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return self.manifold.random(n, **options)

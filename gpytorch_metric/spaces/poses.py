@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power, rowwise_squares
 from ..inputs import as_floats, as_matching_floats, keeps_labels, require_rows
+from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count, require_length
@@ -81,6 +82,13 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
     def embed_prepared(self, x: Tensor) -> Tensor:
         rotation = self.rotations.embed_prepared(x[..., self.n :])
         return torch.cat((x[..., : self.n], rotation * self.rotation_weight), -1)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        position, rotation = self._split(x)
+        turns = self.rotations.tangent_frame(rotation)
+        turns = turns._replace(velocities=turns.velocities / self.rotation_weight)
+        parts = (range(self.n), Frame.flat(position)), (range(self.n, self.width), turns)
+        return Frame.of_product(parts, self.width)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.n, **options), self.rotations.random(n, **options)), -1)

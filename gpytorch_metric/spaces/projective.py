@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.norms import rowwise_squares
+from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import Space
@@ -74,6 +75,9 @@ class ProjectiveSpace(PairedSpace, IsometricManifold):
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return line_coordinates(x)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return Sphere(self.dim).tangent_frame(self.prepare(x))
 
     def spectrum(self) -> RoundSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""

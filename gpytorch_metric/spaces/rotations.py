@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..inputs import as_floats, keeps_labels, require_rows
 from ..linalg.batched import orthonormalised, singular_values
+from ..special.tangent_frames import Frame, matrix_basis
 from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count
@@ -95,6 +96,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         if self.n == 2:
             return x
         return (quaternions.to_rotations(x) if self.n == 3 else x) * math.sqrt(0.5)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        axes = self.to_matrix(x).unsqueeze(-3) @ matrix_basis(self.n, x, skew=True)
+        return Frame.orthonormal(axes.flatten(-2), math.sqrt(0.5))
 
     def spectrum(self) -> RoundSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power
 from ..inputs import keeps_labels, require_rows
+from ..special.tangent_frames import Frame, complement
 from ..validity import CompactSupport, Validity
 from .arguments import finite_rows, require_count
 from .euclidean import IsometricManifold
@@ -80,6 +81,15 @@ class Simplex(PairedSpace, IsometricManifold):
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return 2 * x
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        roots = self.prepare(x)
+        require_rows(
+            (roots > 0).all(-1),
+            "the points",
+            lambda _: "has an empty bin, where there is no tangent space. Add a small count to every bin.",
+        )
+        return Frame.riemannian(complement(roots.unsqueeze(-1)) * roots.unsqueeze(-2))
 
     def random(self, n: int, **options: Any) -> Tensor:
         """Uniform in the Fisher-Rao volume, which is the Dirichlet distribution with parameter 1/2."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..inputs import as_floats, require_rows
 from ..linalg.batched import eigh, polar_factors
 from ..linalg.matrix_functions import symmetric_log, symmetric_root
+from ..special.jets import Tangents
+from ..special.tangent_frames import Frame, matrix_basis
 from ..validity import Validity
 from . import affine_invariant
 from .arguments import require_count
@@ -73,6 +75,18 @@ class PositiveMatrices(BuiltinSpace):
         )
         return matrices, torch.linalg.cholesky_ex(matrices).L
 
+    def _invariant_axes(self, x: Tensor) -> Tensor:
+        """A basis of the symmetric matrices that is orthonormal in the affine-invariant metric at ``x``."""
+        factors = self._factorise(x)[1].to(x.dtype).unsqueeze(-3)
+        return (factors @ matrix_basis(self.n, x, skew=False) @ factors.mT).flatten(-2)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        """Orthonormal in the metric of the embedding."""
+        axes = self._invariant_axes(x)
+        images = Tangents(x.unsqueeze(-2).expand_as(axes), axes).pushed(self.chordal.prepare).velocities
+        lower = torch.linalg.qr(images.mT).R.mT
+        return Frame.riemannian(torch.linalg.solve_triangular(lower, axes, upper=False))
+
     def random(self, n: int, **options: Any) -> Tensor:
         """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one."""
         noise = torch.randn(n, self.n, self.n, **options)
@@ -125,6 +139,9 @@ class SPD(PositiveMatrices, PairedSpace):
 
     def embed(self, x: Any) -> Tensor:
         return self.chordal.embed(x)
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return Frame.riemannian(self._invariant_axes(x))
 
     def prepare(self, x: Tensor) -> Tensor:
         return affine_invariant.prepare(self._factorise(x)[1]).to(x.dtype)

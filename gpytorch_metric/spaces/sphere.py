@@ -1,6 +1,7 @@
 """Spheres of any dimension, and latitude and longitude on the 2-sphere."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.batches import fits_in
 from ..compute.norms import pairwise_l2, rowwise_l2
 from ..inputs import as_floats, as_matching_floats, require_finite, require_rows
 from ..inputs.grids import broadcast_by_label, grid_axes
-from ..inputs.labels import labelled
+from ..inputs.labels import aligned, axes_of, labelled
+from ..special.tangent_frames import Frame, complement
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
 from .euclidean import IsometricManifold
@@ -72,6 +75,31 @@ def _require_degrees(lat: Tensor, lon: Tensor) -> None:
         )
 
 
+def _at_pole(x: Tensor) -> Tensor:
+    return (x[..., :2] == 0).all(-1, keepdim=True)
+
+
+def _require_one_each(values: Tensor, x: Tensor, name: str) -> None:
+    shape, rows = values.shape, x.shape[:-1]
+    if not (fits_in(shape, rows) or shape[len(shape) - len(rows) :] == rows or rows.numel() == 1):
+        raise ValueError(
+            f"There are points in the shape {tuple(rows)}, and {name} in the shape {tuple(shape)}. Give one "
+            "for each point."
+        )
+
+
+def _warn_of_meridians(x: Tensor, vectors: Tensor) -> None:
+    """A grid repeats each pole, and gives its one vector in the components of every meridian."""
+    for side in (x[..., 2] > 0, x[..., 2] < 0):
+        own = vectors.detach()[side & _at_pole(x).squeeze(-1)]
+        if len(own) > 1 and (own - own[0]).abs().max() > TOLERANCE * own.abs().max():
+            warnings.warn(
+                "Several rows lie at one pole, and their components are all read along the prime meridian. "
+                "If each is along its own meridian, as on a grid, pass lon= too.",
+                stacklevel=3,
+            )
+
+
 @dataclass(frozen=True)
 class Sphere(IsometricManifold):
     """Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them."""
@@ -117,6 +145,9 @@ class Sphere(IsometricManifold):
     def embed_prepared(self, x: Tensor) -> Tensor:
         return x if self.radius == 1 else x * self.radius
 
+    def tangent_frame(self, x: Tensor) -> Frame:
+        return Frame.orthonormal(complement(self.prepare(x).unsqueeze(-1)), self.radius)
+
     def spectrum(self) -> RoundSpectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""
         return RoundSpectrum(self, Round(self.dim, antipodal=False), self.radius)
@@ -160,6 +191,55 @@ class Sphere(IsometricManifold):
         self._require_globe()
         first, second, up = self.prepare(as_floats(x, "the points")).unbind(-1)
         return torch.rad2deg(up.atan2(first.hypot(second))), torch.rad2deg(second.atan2(first))
+
+    def from_east_north(self, x: Any, *, east: Any, north: Any, lon: Any = None) -> Tensor:
+        """Tangent vectors from their map components, such as a wind's ``u`` and ``v``.
+
+        :param x: The points ``(..., 3)``.
+        :param east: The eastward components ``(...)``.
+        :param north: The northward components ``(...)``.
+        :param lon: The points' longitudes in degrees. They are read only at a pole, where east depends on
+            the meridian; by default that is the prime meridian.
+        :return: Vectors ``(..., 3)`` of the same lengths, NaN where a component is missing.
+        :raises ValueError: If there is not one of each component for each point.
+        """
+        axes = axes_of(x)
+        given = {name: aligned(values, axes, name) for name, values in (("east", east), ("north", north))}
+        x, east, north = as_matching_floats(x=x, **given)
+        eastward, northward = self._map_axes(x, aligned(lon, axes, "lon"))
+        for name, values in (("east", east), ("north", north)):
+            _require_one_each(values, x, name)
+        vectors = east.unsqueeze(-1) * eastward + north.unsqueeze(-1) * northward
+        if lon is None:
+            _warn_of_meridians(x.expand_as(vectors), vectors)
+        return labelled(vectors, axes)
+
+    def to_east_north(self, x: Any, vectors: Any, *, lon: Any = None) -> tuple[Tensor, Tensor]:
+        """The map components of tangent vectors.
+
+        :param x: The points ``(..., 3)``.
+        :param vectors: A vector at each, ``(..., 3)``, after any dimensions for samples.
+        :param lon: As for :meth:`from_east_north`.
+        :return: ``(east, north)``, each ``(...)``.
+        :raises ValueError: If there is not one vector for each point.
+        """
+        x, vectors = as_matching_floats(x=x, vectors=vectors)
+        eastward, northward = self._map_axes(x, lon)
+        if vectors.shape[-1:] != (3,):
+            raise ValueError(f"The vectors must have shape (..., 3), not {tuple(vectors.shape)}.")
+        _require_one_each(vectors[..., 0], x, "vectors")
+        return (vectors * eastward).sum(-1), (vectors * northward).sum(-1)
+
+    def _map_axes(self, x: Tensor, lon: Any) -> tuple[Tensor, Tensor]:
+        """The unit vectors to the east and to the north."""
+        self._require_globe()
+        x = self.prepare(x)
+        meridian = torch.deg2rad(as_floats(0.0 if lon is None else lon, "lon", x.device)).to(x.dtype)
+        _require_one_each(meridian, x, "lon")
+        outward = torch.stack((meridian.cos(), meridian.sin()), -1).where(_at_pole(x), x[..., :2])
+        first, second = (outward / torch.linalg.vector_norm(outward, dim=-1, keepdim=True)).unbind(-1)
+        eastward = torch.stack((-second, first, torch.zeros_like(first)), -1)
+        return eastward, torch.linalg.cross(x.expand_as(eastward), eastward)
 
     def _require_globe(self) -> None:
         if self.dim != 2:

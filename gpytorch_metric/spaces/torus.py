@@ -32,6 +32,8 @@ class Torus(PairedSpace, IsometricManifold):
 
     chord_bounds_distance = True
 
+    is_flat = True
+
     def __post_init__(self) -> None:
         require_count(self, "dim")
         period: Any = self.period.tolist() if hasattr(self.period, "tolist") else self.period

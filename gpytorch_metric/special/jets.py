@@ -24,6 +24,9 @@ class Tangents(NamedTuple):
     def columns(self, columns: slice | list[int]) -> Tangents:
         return Tangents(self.points[..., columns], self.velocities[..., columns])
 
+    def split(self, widths: list[int]) -> list[Tangents]:
+        return list(map(Tangents, self.points.split(widths, -1), self.velocities.split(widths, -1)))
+
     def pushed(self, function: Callable[[Tensor], Tensor]) -> Tangents:
         """The images under a function of each row, and their velocities."""
         tracking = torch.is_grad_enabled()
@@ -71,6 +74,10 @@ class Jet:
             torch.addcmul(self.right * other.value, self.value, other.right),
             both.addcmul(self.left, other.right).addcmul(self.right, other.left),
         )
+
+    def weighted(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """The covariances of slopes plus values times weights, ``(..., N, 1)`` and ``(..., 1, M)``."""
+        return self.both.addcmul(self.left, columns).addcmul(self.right.addcmul(self.value, columns), rows)
 
     def then(self, radial: Radial) -> Jet:
         """The chain rule, for the jet of a squared distance."""

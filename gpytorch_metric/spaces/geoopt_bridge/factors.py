@@ -12,6 +12,8 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from ...inputs import require_finite
+from ...special.jets import Tangents
+from ...special.tangent_frames import Frame
 from ...validity import Validity
 from ..base import BuiltinSpace, Space
 from ..euclidean import Euclidean
@@ -77,6 +79,13 @@ class Factor(ABC):
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing, chordal: bool) -> Tensor:
         return pairing.distance(self._metric(chordal), x, y) * self.unit
+
+    def tangent_frame(self, x: Tensor, chordal: bool) -> Frame:
+        """Its axes are geoopt's own tangent vectors of length one."""
+        ours = self.to_ours(x)
+        velocities = self._metric(chordal, x.shape[-1]).tangent_frame(ours).velocities / self.unit
+        moved = Tangents(ours.unsqueeze(-2).expand_as(velocities), velocities).pushed(self.from_ours)
+        return Frame.riemannian(moved.velocities)
 
     def has_smooth_square(self, chordal: bool) -> bool:
         return self._metric(chordal).has_smooth_square

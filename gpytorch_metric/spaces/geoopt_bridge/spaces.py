@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...compute.norms import masked_power
 from ...compute.recompute import needing_gradients, tiled_pairs
 from ...inputs import as_matching_floats
+from ...special.tangent_frames import Frame
 from ...validity import Validity
 from ..base import Space
 from ..hyperbolic import Hyperbolic
@@ -178,6 +179,15 @@ class GeooptSpace(PairedSpace):
             4 * len(widths) if needing_gradients((x, y)) else 1,
         )
 
+    def tangent_frame(self, x: Tensor) -> Frame:
+        self._check_width(x)
+        columns = np.split(np.arange(x.shape[-1]), np.cumsum([own.width or 0 for own in self.factors[:-1]]))
+        parts = [
+            (own.tolist(), factor.tangent_frame(x[..., own.tolist()], self.is_chordal))
+            for factor, own in zip(self.factors, columns, strict=True)
+        ]
+        return Frame.of_product(parts, x.shape[-1])
+
     def spectrum(self) -> Spectrum:
         """The heat kernels of a sphere or a hyperbolic space, for ``IntrinsicMaternKernel``."""
         factor, *others = self.factors
@@ -287,6 +297,12 @@ class LearnedGeooptSpace(ManifoldModule):
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         space = self._current()
         return space.squared_distance(space.prepare(x), space.prepare(y))
+
+    def tangent_frame(self, x: Tensor) -> Frame:
+        raise TypeError(
+            f"Lengths on {self!r} change as it is trained, so a slope per unit of distance has no fixed "
+            "meaning. Build the manifold with learnable=False."
+        )
 
     def check_points(self, x: Any) -> None:
         with torch.no_grad():

@@ -1,0 +1,133 @@
+"""Normal distributions of tangent vectors, which have fewer dimensions than coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from linear_operator.operators import (
+    DenseLinearOperator,
+    DiagLinearOperator,
+    LinearOperator,
+    RootLinearOperator,
+)
+from torch import Tensor
+
+from ..inputs import as_floats
+from ..special.tangent_frames import Frame
+from .distribution import ExactCovariance, ExactMultitaskNormal, ExactNormal
+from .moments import Moments
+
+
+class TangentCovariance(ExactCovariance):
+    """The covariance of ``n`` vectors' ``D`` coordinates, from that of their ``d`` components in a frame.
+
+    Noise is tangent too, with one variance at each point.
+
+    :param along: Gives the moments of the components along velocities ``(..., n, k, D)``.
+    """
+
+    def __init__(self, components: ExactCovariance, frame: Frame, along: Callable[[Tensor], Moments]) -> None:
+        self.components, self.frame, self.along = components, frame, along
+        self.count, self.dimension, self.width = frame.axes.shape[-3:]
+        shape = torch.Size((*components.batch_shape, self.count * self.width))
+        super().__init__(components.moments, shape, components.dtype)
+
+    def variances_along(self, components: Tensor) -> Tensor:
+        """``(..., n, k)`` for the products with ``k`` vectors at each point, given as ``components``."""
+        with torch.set_grad_enabled(self.tracking):
+            shape = (*self.batch_shape, self.count, components.shape[-2])
+            values = self.along(components @ self.frame.velocities).variance()
+            values = values.expand(*values.shape[:-1], shape[-2] * shape[-1]).unflatten(-1, shape[-2:])
+            if (noise := self.components.noise) is not None:
+                values = values + noise[..., :: self.dimension, None] * components.square().sum(-1)
+            return values.to(self.dtype).expand(shape)
+
+    @cached_property
+    def _variances(self) -> Tensor:
+        with torch.set_grad_enabled(self.tracking):
+            return self.variances_along(self.frame.axes.mT).flatten(-2)
+
+    def _in_coordinates(self, matrix: Tensor) -> Tensor:
+        """``(..., n D, k)`` from rows of components, ``(..., n d, k)``."""
+        return (self.frame.axes.mT @ matrix.unflatten(-2, (self.count, self.dimension))).flatten(-3, -2)
+
+    @cached_property
+    def _precise(self) -> Tensor:
+        with torch.set_grad_enabled(self.tracking):
+            return self._in_coordinates(self._in_coordinates(self.components._precise).mT)
+
+    def principal_block(self, rows: slice) -> LinearOperator:
+        start, stop, step = rows.indices(self.shape[-1])
+        with torch.set_grad_enabled(self.tracking):
+            if self.components.noise is None:
+                moments = self.along(self.frame.coordinate_velocities()).at(slice(start, stop, step))
+                return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype)
+            return DenseLinearOperator(self.to_dense()[..., rows, rows])
+
+    def replace_noise(self, rule: Callable[[Tensor], Tensor]) -> None:
+        self.components.replace_noise(rule)
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if not isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        noise = other.diagonal()
+        # A likelihood for one output takes the points for a batch.
+        if noise.shape[-1] == self.shape[-1]:
+            noise = noise.unflatten(-1, (self.count, self.width))
+        if not noise.equal(noise[..., :1].expand_as(noise)):
+            return DenseLinearOperator(self.to_dense() + torch.diag_embed(noise.flatten(-2)))
+        each = DiagLinearOperator(noise[..., 0].repeat_interleave(self.dimension, -1))
+        return TangentCovariance(self.components + each, self.frame, self.along)
+
+    def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
+        """That of the components. What is not tangent in ``residual`` does not count."""
+        if observed is not None:
+            whole = residual.new_full((*residual.shape[:-1], self.shape[-1]), torch.nan)
+            whole[..., observed] = residual
+            residual = whole
+        components = self.frame.components(residual.unflatten(-1, (self.count, self.width))).flatten(-2)
+        if observed is None:
+            return self.components.log_density(components)
+        present = ~components.isnan().reshape(-1, components.shape[-1]).any(0)
+        return self.components.log_density(components[..., present], present)
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        root = self._in_coordinates(self.components.root_decomposition().root.to_dense().to(self.frame.axes))
+        return RootLinearOperator(
+            torch.nn.functional.pad(root, (0, self.shape[-1] - root.shape[-1])).to(self.dtype)
+        )
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        draws = self.components.zero_mean_mvn_samples(num_samples).unflatten(-1, (self.count, self.dimension))
+        return self.frame.vectors(draws).flatten(-2).to(self.dtype)
+
+
+class TangentNormal(ExactMultitaskNormal):
+    """A prediction of tangent vectors, of event shape ``(n, D)``. Its mean and its samples are tangent."""
+
+    def variance_along(self, vectors: Any) -> Tensor:
+        """The variance of each vector's component along another, such as the unit vector to the east.
+
+        :param vectors: One tangent vector at each point, ``(..., n, D)``.
+        :return: ``(..., n)``, with the noise if a likelihood has added it.
+        """
+        covariance = self.lazy_covariance_matrix
+        vectors = as_floats(vectors, "vectors", self.loc.device)
+        if vectors.shape[-2:] != self.event_shape:
+            raise ValueError(
+                f"Give one vector for each point, in the shape {tuple(self.event_shape)}, and not "
+                f"{tuple(vectors.shape)}."
+            )
+        return covariance.variances_along(covariance.frame.components(vectors).unsqueeze(-2)).squeeze(-1)
+
+
+def tangent_normal(
+    components: ExactNormal, mean: Tensor, frame: Frame, along: Callable[[Tensor], Moments]
+) -> TangentNormal:
+    """The distribution of the vectors whose ``components`` in ``frame`` have the precise ``mean``."""
+    vectors = frame.vectors(mean.unflatten(-1, frame.axes.shape[-3:-1])).to(components.loc.dtype)
+    covariance = TangentCovariance(components.lazy_covariance_matrix, frame, along)
+    return TangentNormal(vectors.expand(*covariance.batch_shape, -1, -1), covariance)

@@ -1,0 +1,259 @@
+"""Kernels for tangent vector fields, from the derivatives of scalar potentials."""
+
+from __future__ import annotations
+
+from functools import reduce
+from itertools import combinations
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from gpytorch.kernels import ConstantKernel, ScaleKernel
+from torch import Tensor
+
+from ..compute.batches import concatenate
+from ..inference.covariances import Covariance, Features
+from ..inputs import as_floats
+from ..profiles import Matern
+from ..spaces import Space, Sphere, as_space
+from ..special.jets import Tangents
+from .base import CovarianceKernel
+from .metric import ChordalKernel, MetricCovariance
+
+_KINDS = ("full", "divergence-free", "curl-free")
+# Beyond this, a divergence-free field needs too many potentials: one for each pair of axes.
+_LARGEST_FLAT_DIMENSION = 6
+
+
+def _turn_count(space: Space) -> int:
+    """How many stream functions make a divergence-free field; zero where there is no such rule."""
+    if space.is_flat and (dimension := space.width or 0) <= _LARGEST_FLAT_DIMENSION:
+        return dimension * (dimension - 1) // 2
+    return int(isinstance(space, Sphere) and space.dim == 2)
+
+
+def _turned(space: Space, x: Tensor, velocities: Tensor) -> list[Tensor]:
+    """The velocities after a quarter turn in the tangent plane, or in each plane of two axes."""
+    if not space.is_flat:
+        return [torch.linalg.cross(space.prepare(x), velocities)]
+    axes = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+    return [
+        velocities[..., a, None] * axes[b] - velocities[..., b, None] * axes[a]
+        for a, b in combinations(range(len(axes)), 2)
+    ]
+
+
+def field_sites(x: Tensor, velocities: Tensor) -> Tensor:
+    """The rows ``[point | velocity]`` for points ``(..., n, D)`` and velocities ``(..., n, d, D)``."""
+    return torch.cat((x.unsqueeze(-2).expand_as(velocities), velocities), -1).flatten(-3, -2)
+
+
+class FieldCovariance(Covariance):
+    """The covariance of a field's components. A site is a point and the velocity of one direction there.
+
+    A prepared site holds the point, the velocity and its quarter turns after the embedding, and then the
+    velocity as it was.
+    """
+
+    def __init__(self, kernel: VectorFieldKernel, dtype: torch.dtype) -> None:
+        self.space, self.chordal = kernel.space, kernel.space.chordal
+        self.turns = _turn_count(self.space) if kernel.divergence_free is not None else 0
+        self.parts: dict[str, tuple[Any, Tensor]] = {}
+        for name, part in kernel.parts().items():
+            base, scale = part.base_kernel, part.outputscale.to(dtype)[..., None, None]
+            # The scale is the variance of each component of the field, and not that of the potential.
+            steepness = 1.0 if name == "projected" else -base.profile.curvature
+            copies = (self.space.width or 0) - 1 if name == "divergence_free" and self.space.is_flat else 1
+            self.parts[name] = (
+                base.covariance(dtype),
+                scale * base.lengthscale.to(dtype) ** 2 / (steepness * copies),
+            )
+        own = [tensor for part, scale in self.parts.values() for tensor in (*part.parameters, scale)]
+        self.constant = None
+        if kernel.uniform is not None:
+            self.constant = kernel.uniform.constant.to(dtype, copy=True).view(*kernel.batch_shape, 1, 1)
+        self.parameters = own if self.constant is None else [*own, self.constant]
+        self.definition = ("field", {name: part.definition for name, (part, _) in self.parts.items()})
+        self.opaque = any(part.opaque for part, _ in self.parts.values())
+        self.batch_shape = kernel.batch_shape
+
+    def prepare(self, points: Tensor) -> Tensor:
+        if points.shape[-1] != 2 * (self.space.width or 0):
+            raise TypeError(
+                "A VectorFieldKernel has a vector at each point, which this model does not take. Use "
+                "MetricGP or LocalGP, with the kernel alone, scaled, or added to others of its class."
+            )
+        x, velocities = points.chunk(2, -1)
+        turned = _turned(self.space, x, velocities) if self.turns else []
+        pushed = [Tangents(x, own).pushed(self.chordal.prepare) for own in (velocities, *turned)]
+        return torch.cat((pushed[0].points, *(own.velocities for own in pushed), velocities), -1)
+
+    def _moving(self, name: str, x: Tensor) -> list[Tangents]:
+        """The slopes of potentials that add up to the components of one part."""
+        points, along, *turned = x[..., : -(self.space.width or 0)].chunk(2 + self.turns, -1)
+        return [Tangents(points, own) for own in (turned if name == "divergence_free" else [along])]
+
+    def _unmoved(self, x: Tensor) -> Tensor:
+        return x[..., -(self.space.width or 0) :]
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        terms = [
+            _pairs(name, part, rows, columns) * scale
+            for name, (part, scale) in self.parts.items()
+            for rows, columns in zip(self._moving(name, x), self._moving(name, y), strict=True)
+        ]
+        if self.constant is not None:
+            terms.append(self._unmoved(x) * self.constant @ self._unmoved(y).mT)
+        return reduce(torch.add, terms)
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.along(x, x)
+
+    def random_features(
+        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
+    ) -> Features:
+        """The slopes of the potentials' features."""
+        example = self._moving("curl_free", prepared_like)[0].points
+        waves = {
+            name: own.random_features(count, generator, example) for name, (own, _) in self.parts.items()
+        }
+
+        def features(x: Tensor) -> Tensor:
+            found = [
+                _part_features(name, part, waves[name], moving) * scale.sqrt()
+                for name, (part, scale) in self.parts.items()
+                for moving in self._moving(name, x)
+            ]
+            if self.constant is not None:
+                found.append(self._unmoved(x) * self.constant.sqrt())
+            return concatenate(found, -1, 2)
+
+        return features
+
+
+def _pairs(name: str, part: MetricCovariance, x: Tangents, y: Tangents) -> Tensor:
+    if name != "projected":
+        return part.jet(x, y).both
+    # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
+    return part.between(x.points, y.points) * part.squared_jet(x, y).both / -2
+
+
+def _part_features(name: str, part: MetricCovariance, waves: Features, x: Tangents) -> Tensor:
+    if name != "projected":
+        return x.pushed(waves).velocities
+    velocities = x.velocities * part.inverse_lengthscale
+    return (waves(x.points).unsqueeze(-1) * velocities.unsqueeze(-2)).flatten(-2)
+
+
+class VectorFieldKernel(CovarianceKernel):
+    r"""A Matern kernel for tangent vector fields, such as wind, currents or forces.
+
+    The field is :math:`\nabla \phi + n \times \nabla \psi`: the gradient of one chordal Matern process of
+    smoothness ``nu + 1``, which has no curl, plus that of another turned by a right angle, which has no
+    divergence (Robert-Nicoud, Krause and Borovitskiy, Intrinsic Gaussian Vector Fields on Manifolds, 2024).
+    It does not depend on a map, so nothing happens at the poles or at the date line.
+
+    The parts ``curl_free`` and ``divergence_free`` are scale kernels. The ``outputscale`` of each is the
+    variance that it gives to every component, and its ``base_kernel`` has the lengthscale. Flat spaces add
+    a constant field, whose variance is ``uniform.constant``. Where there is no right angle to turn by, the
+    full kind's second part is ``projected``: the tangent part of a field in the space of the embedding.
+
+    .. code-block:: python
+
+        model = gm.MetricGP(x, wind, gm.VectorFieldKernel(gm.Sphere(2), nu=2.5))  # both (n, 3)
+        gm.fit(model)
+        model(x_new).mean  # (m, 3), tangent
+
+    Called on ``n`` and ``m`` points it gives a matrix ``(n D, m D)``, with each point's coordinates together.
+
+    :param space: A manifold. The divergence-free kind needs ``Sphere(2)``, or a ``Euclidean`` space or a
+        ``Torus`` of two to six dimensions.
+    :param nu: The field's smoothness, above 0; ``math.inf`` gives Gaussian potentials.
+    :param kind: ``"full"``, ``"divergence-free"`` or ``"curl-free"``.
+    :param active_dims: The columns that make a point.
+    :param options: GPyTorch's ``batch_shape``, ``lengthscale_prior`` and ``lengthscale_constraint``, for
+        each part.
+    :raises ValueError: If the space has no field of that kind.
+    """
+
+    working_dtype = torch.float64
+
+    def __init__(
+        self,
+        space: Any,
+        nu: float = 2.5,
+        kind: Literal["full", "divergence-free", "curl-free"] = "full",
+        *,
+        active_dims: Any = None,
+        **options: Any,
+    ) -> None:
+        space = as_space(space)
+        _require_field(space, nu, kind)
+        batch_shape = torch.Size(options.get("batch_shape") or ())
+        super().__init__(active_dims=active_dims, batch_shape=batch_shape)
+        self.space, self.nu, self.kind = space, nu, kind
+
+        def part(wanted: bool, smoothness: float) -> ScaleKernel | None:
+            base = ChordalKernel(space, Matern(smoothness), **options)
+            return ScaleKernel(base, batch_shape=batch_shape) if wanted else None
+
+        turns, is_line = _turn_count(space), space.is_flat and space.width == 1
+        self.curl_free = part(kind != "divergence-free", nu + 1)
+        self.divergence_free = part(kind != "curl-free" and turns > 0, nu + 1)
+        self.projected = part(kind == "full" and not turns and not is_line, nu)
+        self.uniform = ConstantKernel(batch_shape=batch_shape) if space.is_flat else None
+
+    def parts(self) -> dict[str, ScaleKernel]:
+        """The parts that have a scale and a lengthscale, by name."""
+        return {name: part for name, part in self.named_children() if isinstance(part, ScaleKernel)}
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """Those of the parts, along the last dimension. Setting one number sets them all."""
+        return torch.cat([part.base_kernel.lengthscale for part in self.parts().values()], -1)
+
+    @lengthscale.setter
+    def lengthscale(self, value: Any) -> None:
+        values = as_floats(value, "lengthscale").expand(self.lengthscale.shape)
+        for part, own in zip(self.parts().values(), values.split(1, -1), strict=True):
+            part.base_kernel.lengthscale = own
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        """The number ``D`` of coordinates in a vector."""
+        return self.space.width or 0
+
+    def covariance(self, dtype: torch.dtype) -> Covariance:
+        return FieldCovariance(self, dtype)
+
+    def as_covariance(self, dtype: torch.dtype) -> Covariance:
+        return self.covariance(dtype)
+
+    def why_definite(self) -> str:
+        return "its fields are derivatives and projections of chordal Matern processes"
+
+    def forward(self, x1: Tensor, x2: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        def sites(x: Tensor) -> Tensor:
+            return field_sites(x, self.space.chordal.tangent_frame(x).coordinate_velocities())
+
+        dtype = x1.dtype if x1.is_floating_point() else self._any_parameter().dtype
+        return super().forward(sites(x1.double()), sites(x2.double()), *arguments, **options).to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.space!r}, nu={self.nu}, kind={self.kind!r}"
+
+
+def _require_field(space: Space, nu: Any, kind: Any) -> None:
+    if kind not in _KINDS:
+        raise ValueError(f"kind must be one of {', '.join(map(repr, _KINDS))}, not {kind!r}.")
+    if not (isinstance(nu, Real) and float(nu) > 0):
+        raise ValueError(f"nu must be a number above 0, such as 2.5, or math.inf; not {nu!r}.")
+    if space.width is None:
+        raise ValueError(
+            f"{space!r} does not know its dimension. Give it with as_space(manifold, shape=...)."
+        )
+    if kind == "divergence-free" and not _turn_count(space):
+        raise ValueError(
+            f"Divergence-free fields are known on Sphere(2), and on Euclidean spaces and tori of 2 to "
+            f'{_LARGEST_FLAT_DIMENSION} dimensions, but not on {space!r}. Use kind="full".'
+        )
+    space.tangent_frame(torch.empty(0, space.width, dtype=torch.float64, device="cpu"))

@@ -1,0 +1,299 @@
+"""The part of ``ExactGP`` that observes and predicts gradients and averages, on the factor of the values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
+from torch import Tensor
+
+from ..compute.batches import concatenate, unexpand
+from ..inference.dense import DenseCache
+from ..inference.distribution import Prediction
+from ..inference.functionals import SLOPE, VALUE, FunctionalCovariance, Functionals, Terms
+from ..inference.gpytorch_internals import overrides_prior, replace_child
+from ..inference.noise import check_new_noise, per_point_noise
+from ..inputs import Average, Gradient, data
+from ..inputs.data import Inputs
+from ..inputs.pairs import paired_vectors
+from . import checkpoints
+from .base import Query
+from .conditioned import ConditionedGP
+from .dataset import Dataset
+from .likelihoods import LearnedNoise, task_count
+from .measurements import average_data, frame_at, gradient_data
+from .priors import Prior, Tangent, UnsupportedPriorError
+from .transaction import lock_of
+
+#: The likelihood that learns each kind's own noise, with a test for that kind's rows.
+KIND_LIKELIHOODS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gradient_likelihood": lambda kinds: kinds == SLOPE,
+    "average_likelihood": lambda kinds: kinds > VALUE,
+}
+_INDIRECT = (
+    "Gradients and averages need a model with one output, whose forward calls one pointwise kernel on x as "
+    "it is. Put a transform of the points in an ExtrinsicKernel, and add or multiply kernels, not matrices."
+)
+
+
+class FunctionalGP(ConditionedGP):
+    """A row of ``train_inputs`` and ``train_targets`` is a value, one slope of a gradient or an average."""
+
+    #: What the rows measure; ``None`` while all are values.
+    train_functionals: Functionals | None = None
+
+    def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
+        """The prior in training mode; in evaluation mode, the posterior of the latent function.
+
+        :param inputs: Points ``(..., m, D)``, one argument for each input of ``forward``; or a ``Gradient``
+            or an ``Average``.
+        :param options: Further arguments of ``forward``.
+        :return: A distribution of event shape ``(m,)``; ``(m, tasks)``; or ``(m, D)`` for vectors.
+        :raises RuntimeError: In training mode, for other points than the training inputs.
+        """
+        if len(inputs) != 1 or not isinstance(inputs[0], (Gradient, Average)):
+            return super().__call__(*inputs, **options)
+        with lock_of(self):
+            if isinstance(inputs[0], Gradient):
+                (given,), (x,) = self._read_queries((inputs[0].x,))
+                prior, rows, asked = self._gradient_prior(x, options)
+            else:
+                given, weights = self._read_average(inputs[0])
+                (x,) = data.like_inputs((given,), self._known_inputs() or (given,))
+                rows, asked = Functionals.averages(x, weights)
+                prior = self._measured(rows, asked, options)
+            if self.training and gpytorch.settings.prior_mode.off():
+                self._require_training_inputs((rows,))
+            conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
+            query = self._answer(prior, given, x, options, conditioned, True)
+            batches = [own.shape[:-2] for own in (rows, *(self.train_inputs or ()))] if conditioned else []
+            prediction = self._prediction(query, data.common_batch(*batches), asked)
+        prediction.inputs = (x.clone() if isinstance(inputs[0], Gradient) else rows,)
+        return prediction
+
+    def _direct_prior(self, x: Tensor, options: dict[str, Any]) -> Prior:
+        if task_count(self.likelihood) or self._input_count() not in (None, 1) or overrides_prior(self):
+            raise TypeError(_INDIRECT)
+        try:
+            prior = self._prior((x,), options)
+        except UnsupportedPriorError:
+            raise TypeError(_INDIRECT) from None
+        if not prior.direct:
+            raise TypeError(_INDIRECT)
+        return prior
+
+    def _measured(
+        self, x: Tensor, functionals: Functionals, options: dict[str, Any], is_training: bool = False
+    ) -> Prior:
+        """The prior of what some rows measure, with a covariance that knows the training rows too."""
+
+        def levels(points: Tensor) -> Tensor:
+            own = plain if points is x else self._direct_prior(points, options)
+            mean = own.mean.unsqueeze(-1).to(own.points.dtype)
+            return mean if own.features is None else concatenate((mean, own.features.to(mean.dtype)), -1, 2)
+
+        x = unexpand(x, 2)
+        plain = self._direct_prior(x, options)
+        if self.train_functionals is not None and not is_training:
+            functionals = functionals.after(self.train_functionals)
+        measured, seen = functionals.of(levels, x), functionals.on_columns(plain.columns)
+        return plain._replace(
+            mean=measured[..., 0],
+            covariance=FunctionalCovariance(plain.covariance, seen.terms, plain.points.dtype),
+            points=seen.sites(plain.points),
+            direct=False,
+            exact_points=True,
+            features=None if plain.features is None else measured[..., 1:],
+        )
+
+    def _gradient_prior(self, x: Tensor, options: dict[str, Any]) -> tuple[Prior, Tensor, Functionals]:
+        """The prior of the gradient's components, and their rows."""
+        plain = self._direct_prior(x, options)
+        frame = frame_at(plain.covariance, plain.columns, x)
+        rows, slopes = Functionals.slopes(x, frame.velocities)
+
+        def along(velocities: Tensor) -> Prior:
+            return self._measured(*Functionals.slopes(x, velocities), options)
+
+        components = self._measured(rows, slopes, options)
+        require_slopes(components)
+        return components._replace(tangent=Tangent(frame, components, along)), rows, slopes
+
+    def _read_average(self, average: Average) -> tuple[Tensor, Tensor]:
+        return average.read(lambda x: self.read_points(x)[0])
+
+    def _answer(
+        self,
+        prior: Prior,
+        given: Tensor,
+        own: Tensor,
+        options: dict[str, Any],
+        conditioned: bool,
+        forked: bool,
+    ) -> Query:
+        posterior = self._posterior_under(prior.covariance, options, forked) if conditioned else None
+        return Query(prior, posterior, self._result_dtype(given, own, prior))
+
+    def _ask(
+        self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
+    ) -> Query:
+        if self.train_functionals is None:
+            return super()._ask(given, test, options, conditioned, forked)
+        # Only a call forks, and one in training mode is on the training rows.
+        if self.training and forked and test[0].shape[-2] == self.train_targets.shape[-1]:
+            prior = self._training_prior(options)
+        else:
+            prior = self._measured(test[0], Functionals.values(test[0]), options)
+        return self._answer(prior, given[0], test[0], options, conditioned, forked)
+
+    def _training_prior(self, options: dict[str, Any]) -> Prior:
+        if self.train_functionals is None:
+            return super()._training_prior(options)
+        return self._measured((self.train_inputs or ())[0], self.train_functionals, options, is_training=True)
+
+    def _prediction(
+        self, query: Query, batch_shape: torch.Size, asked: Functionals | None = None
+    ) -> Prediction:
+        prediction = super()._prediction(query, batch_shape)
+        if self.training and self.train_functionals is not None:
+            usual = super()._training_noise(query.prior._replace(tasks=None))
+            prediction.lazy_covariance_matrix.replace_noise(
+                partial(_in_place_of, usual, self._training_noise(query.prior))
+            )
+        elif asked is not None and (learned := self._learned_noise()) is not None:
+            name = next(name for name, test in KIND_LIKELIHOODS.items() if test(asked.kinds).all())
+            if hasattr(self, name):
+                change = _in_place_of if per_point_noise(self.likelihood) is None else _with_nugget
+                own = getattr(self, name).noise
+                prediction.lazy_covariance_matrix.replace_noise(partial(change, learned.noise, own))
+        return prediction
+
+    def _learned_noise(self) -> HomoskedasticNoise | None:
+        """The variance that all values share, if the likelihood learns one."""
+        parts = (getattr(self.likelihood, name, None) for name in ("noise_covar", "second_noise_covar"))
+        return next((part for part in parts if isinstance(part, HomoskedasticNoise)), None)
+
+    def _training_noise(self, prior: Prior) -> Tensor:
+        noise, held = super()._training_noise(prior), self.train_functionals
+        if held is None:
+            return noise
+        known = per_point_noise(self.likelihood)
+        for name, test in KIND_LIKELIHOODS.items():
+            if hasattr(self, name):
+                own = getattr(self, name).noise
+                noise = torch.where(test(held.kinds), own if known is None else own + known, noise)
+        return unexpand(torch.where(held.noise.isnan(), noise, held.noise), 1)
+
+    def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        if isinstance(x, Gradient):
+            points, y, noise = paired_vectors(x.x, y, noise)
+            (points,) = self.read_points(points)
+            with torch.no_grad():
+                plain = self._direct_prior(
+                    data.like_inputs((points,), self._known_inputs() or (points,))[0], {}
+                )
+            new = gradient_data(points, frame_at(plain.covariance, plain.columns, points), y, noise)
+        elif isinstance(x, Average):
+            new = average_data(*self._read_average(x), y, noise)
+        else:
+            return super()._read_observations(x, y, noise, batch_of_one)
+        if per_point_noise(self.likelihood) is not None:
+            check_new_noise(self.likelihood, new.noise)
+        elif new.noise is not None:
+            return new._replace(noise=None, functionals=new.measures()._replace(noise=new.noise.double()))
+        elif isinstance(x, Average) and hasattr(self.likelihood, "function"):
+            raise ValueError("This model's noise is a function of one point. Pass noise= for an Average.")
+        return new
+
+    def _extend_noise(self, new: Dataset) -> None:
+        """Give a kind that is new to the model a learned variance of its own, if values have one."""
+        learned, added = self._learned_noise(), new.measures()
+        if learned is None or not learned.raw_noise.requires_grad:
+            return
+        for name, test in KIND_LIKELIHOODS.items():
+            if not hasattr(self, name) and (test(added.kinds) & added.noise.isnan()).any():
+                self._kind_likelihood(name, learned).noise = learned.noise.detach()
+
+    def _kind_likelihood(self, name: str, like: HomoskedasticNoise) -> LearnedNoise:
+        with torch.inference_mode(False):
+            likelihood = LearnedNoise(like.raw_noise.shape[:-1]).to(like.raw_noise).train(self.training)
+        replace_child(self, name, likelihood)
+        return likelihood
+
+    def _dataset(self) -> Dataset | None:
+        dataset = super()._dataset()
+        if dataset is None or self.train_functionals is None:
+            return dataset
+        return dataset._replace(functionals=self.train_functionals)
+
+    def _store(self, dataset: Dataset) -> None:
+        if dataset.functionals is not None:
+            self._extend_noise(dataset)
+        if (dataset.functionals is None) != (self.train_functionals is None):
+            self._remember(_relaid(self._cache, wide=dataset.functionals is not None))
+        if dataset.functionals is not self.train_functionals:
+            vars(self)["train_functionals"] = dataset.functionals
+        super()._store(dataset)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
+        with lock_of(self):
+            super()._apply(fn, *arguments, **options)
+            if self.train_functionals is not None:
+                self.train_functionals = self.train_functionals.mapped(lambda own: own.to(self.data_device()))
+        return self
+
+    def _saved_state(self) -> dict[str, Any]:
+        if self.train_functionals is None:
+            return super()._saved_state()
+        held = self.train_functionals.mapped(checkpoints.stored)
+        return {**super()._saved_state(), "functionals": {**held._asdict(), "terms": held.terms._asdict()}}
+
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        learned = self._learned_noise()
+        for name in KIND_LIKELIHOODS:
+            if learned is not None and any(key.startswith(f"{name}.") for key in state["state_dict"]):
+                self._kind_likelihood(name, learned)
+            elif hasattr(self, name):
+                delattr(self, name)
+        self.train_functionals = None
+        super()._load_state(state, device)
+        if saved := state.get("functionals"):
+            held = Functionals(**{**saved, "terms": Terms(**saved["terms"])})
+            self.train_functionals = held.mapped(lambda own: own.to(device, copy=True))
+
+
+@torch.no_grad()
+def require_slopes(prior: Prior) -> None:
+    """Refuse a kernel without derivatives now, and not when a lazy result is first read."""
+    prior.covariance.variance(prior.covariance.prepare(prior.points[..., -1:, :]))
+
+
+def _in_place_of(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
+    """``own`` where a likelihood adds its ``usual`` noise. Any other diagonal is the caller's choice."""
+    return own if added.shape[-1] and bool((added == usual).all()) else added
+
+
+def _with_nugget(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
+    return added - usual + own if bool((added >= usual).all()) else added
+
+
+def _relaid(cache: Any, wide: bool) -> DenseCache | None:
+    """The same factor of values, whose sites gain or lose their zero velocity and kind."""
+    if not isinstance(cache, DenseCache):
+        return None
+
+    def relaid(rows: Tensor) -> Tensor:
+        width = rows.shape[-1]
+        return torch.nn.functional.pad(rows, (0, width + 1)) if wide else rows[..., : width // 2].contiguous()
+
+    solution = cache.solution
+    observations = solution.observations._replace(sites=relaid(solution.observations.sites))
+    return DenseCache(
+        replace(solution, observations=observations, prepared_points=relaid(solution.prepared_points))
+    )

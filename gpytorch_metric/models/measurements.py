@@ -1,0 +1,81 @@
+"""Read a ``Gradient`` or an ``Average``, with its targets, into rows that each measure one number."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compute.batches import unexpand
+from ..inference.covariances import Covariance, picked
+from ..inference.functionals import Functionals
+from ..inference.noise import require_variances
+from ..inputs import as_floats, data, require_rows
+from ..spaces.sphere import TOLERANCE
+from ..special.tangent_frames import Frame
+from .dataset import Dataset
+
+# A vector that should be zero is all rounding, and points anywhere.
+_ROUNDINGS = 100
+
+
+def frame_at(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Frame:
+    """The tangent frames of the kernel's spaces at ``x``. Columns that no curved space takes are flat."""
+    x, every = unexpand(x, 2).double(), list(range(x.shape[-1]))
+    parts, flat = [], set(every)
+    for own, space in covariance.factors(picked(every, columns)):
+        if not space.is_flat and flat.issuperset(own):
+            parts.append((own, space.tangent_frame(x[..., own])))
+            flat -= set(own)
+    if flat:
+        parts.append((sorted(flat), Frame.flat(x[..., sorted(flat)])))
+    return Frame.of_product(parts, len(every))
+
+
+def tangent_components(frame: Frame, vectors: Tensor) -> Tensor:
+    """The components ``(..., n, d)`` of observed ``vectors``, which must be tangent up to rounding."""
+    components = frame.components(vectors)
+    if not vectors.numel():
+        return components
+    with torch.no_grad():
+        stray = torch.linalg.vector_norm(vectors - frame.vectors(components), dim=-1).nan_to_num()
+        lengths = torch.linalg.vector_norm(vectors, dim=-1).nan_to_num().expand_as(stray)
+        allowed = TOLERANCE * lengths.clamp_min(lengths.mean()) + _ROUNDINGS * torch.finfo(vectors.dtype).eps
+    require_rows(
+        stray <= allowed,
+        "y",
+        lambda index: (
+            f"is not tangent to the space at its point: it has length {lengths[index].item():.3g}, of which "
+            f"{stray[index].item():.3g} points out of it. Project it, as space.to_geoopt().proju(x, y) does; "
+            "on the globe, build it with from_east_north."
+        ),
+    )
+    return components
+
+
+def gradient_data(x: Tensor, frame: Frame, y: Any, noise: Any) -> Dataset:
+    """A row for each component of the gradients ``y`` at ``x``, with a ``noise`` for each point if any."""
+    y, (dimension, width) = as_floats(y, "y", x.device), frame.axes.shape[-2:]
+    y = data.as_targets(y.unsqueeze(-1) if width == 1 and y.dim() < x.dim() else y, x, tasks=width)
+    targets = tangent_components(frame, y).flatten(-2).to(y.dtype)
+    noise = None if noise is None else _variances(noise, x).repeat_interleave(dimension, -1)
+    rows, functionals = Functionals.slopes(x, frame.velocities)
+    return Dataset((rows,), targets, noise, None, functionals)
+
+
+def average_data(x: Tensor, weights: Tensor, y: Any, noise: Any) -> Dataset:
+    """A row for each average of the points ``x`` ``(..., k, m, D)``."""
+    rows, functionals = Functionals.averages(x, weights)
+    y = torch.atleast_1d(as_floats(y, "y", x.device))
+    if rows.shape[-2] not in y.shape[-2:]:
+        raise ValueError(
+            f"x makes {rows.shape[-2]} averages of {x.shape[-2]} points each, but y has shape "
+            f"{tuple(y.shape)}. Pass one value for each average."
+        )
+    noise = None if noise is None else _variances(noise, rows)
+    return Dataset((rows,), data.as_targets(y, rows), noise, None, functionals)
+
+
+def _variances(noise: Any, x: Tensor) -> Tensor:
+    variances = data.as_noise(noise, x)
+    require_variances(variances, "noise")
+    return variances

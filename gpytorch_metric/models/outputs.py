@@ -1,0 +1,132 @@
+"""Ready-made models with several outputs at each point: the tasks of a stock kernel, or a tangent vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gpytorch import kernels
+from gpytorch.constraints import GreaterThan
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.means import ConstantMean, Mean, MultitaskMean
+from torch import Tensor
+
+from ..compute.batches import unexpand
+from ..inference.binding import active_columns, bind
+from ..inputs import as_floats, require_finite
+from ..kernels.vector_field import VectorFieldKernel, field_sites
+from ..spaces import Space
+from ..special.tangent_frames import Frame
+from .likelihoods import likelihood_for
+from .means import Trend
+from .priors import Prior, Tangent
+
+
+class OutputMean(Mean):
+    """A function from points ``(..., n, D)`` to ``(..., n, outputs)``, or one constant for each output."""
+
+    def __init__(self, mean: Any, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.function: Callable[[Tensor], Any] | None = mean if callable(mean) else None
+        if not callable(mean):
+            constant = as_floats(mean, "mean").detach().clone()
+            require_finite(constant, "mean")
+            if constant.shape not in ((), (outputs,)):
+                raise ValueError(f"mean must be one number, {outputs} numbers or a function of the points.")
+            self.register_buffer("constant", constant)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], self.outputs)
+        if self.function is None:
+            return self.constant.expand(shape)
+        values = as_floats(self.function(x), "the result of the mean function", x.device)
+        if values.shape[-len(shape) :] != shape:
+            raise ValueError(
+                f"For points of shape {tuple(x.shape)}, the mean returned shape {tuple(values.shape)}. The "
+                f"kernel has {self.outputs} outputs, so it must return {shape}."
+            )
+        require_finite(values, "the result of the mean function")
+        return values
+
+
+def _fields_of(kernel: kernels.Kernel) -> list[VectorFieldKernel] | None:
+    """The vector kernels of which this is a weighted sum, if it is one."""
+    if isinstance(kernel, VectorFieldKernel):
+        return [kernel]
+    if type(kernel) is kernels.ScaleKernel:
+        return _fields_of(kernel.base_kernel)
+    if type(kernel) is not kernels.AdditiveKernel:
+        return None
+    parts = [None if active_columns(part) else _fields_of(part) for part in kernel.kernels]
+    return None if None in parts else [field for part in parts for field in part or ()]
+
+
+def field_space(kernel: kernels.Kernel) -> Space | None:
+    """The space whose tangent vectors the kernel models, if it does."""
+    fields = _fields_of(kernel)
+    return None if fields is None else fields[0].space
+
+
+def output_count(kernel: kernels.Kernel) -> int | None:
+    """The number of outputs at each point, or ``None`` for a scalar kernel."""
+    parts, fields = list(kernel.modules()), _fields_of(kernel)
+    if any(isinstance(part, VectorFieldKernel) for part in parts):
+        if fields is None or any(field.space != fields[0].space for field in fields):
+            raise TypeError(
+                "A VectorFieldKernel may be scaled, or added to others on the same space without "
+                "active_dims, but not combined in other ways."
+            )
+        return fields[0].space.width
+    tasks = next((part.num_tasks for part in parts if isinstance(part, kernels.MultitaskKernel)), None)
+    point = torch.zeros(1, 1, device="cpu")
+    if tasks is None and kernel.num_outputs_per_input(point, point) != 1:
+        raise TypeError(
+            f"{type(kernel).__name__} has several outputs at each point. For derivatives, use a scalar "
+            "kernel and observe gm.Gradient(x); for several tasks, use a MultitaskKernel."
+        )
+    return tasks
+
+
+def output_likelihood(kernel: kernels.Kernel, outputs: int, noise: Any) -> Any:
+    """Tasks learn a noise each, as they may differ in units. A vector's components share theirs."""
+    if noise is None and field_space(kernel) is None:
+        return MultitaskGaussianLikelihood(
+            outputs, batch_shape=kernel.batch_shape, noise_constraint=GreaterThan(0.0), has_global_noise=False
+        )
+    likelihood = likelihood_for(noise, kernel.batch_shape)
+    likelihood.num_tasks = outputs
+    return likelihood
+
+
+def output_mean(kernel: kernels.Kernel, outputs: int, mean: Any) -> Mean:
+    """By default a learned constant for each task, and zero for a field, where no constant is tangent."""
+    if isinstance(mean, Trend):
+        raise TypeError("A Trend is for one output. Pass mean=None, numbers or a function of the points.")
+    if mean is None and field_space(kernel) is None:
+        mean = ConstantMean(batch_shape=kernel.batch_shape)
+    if isinstance(mean, Mean) and not isinstance(mean, (MultitaskMean, OutputMean)):
+        return MultitaskMean(mean, outputs)
+    return mean if isinstance(mean, Mean) else OutputMean(0.0 if mean is None else mean, outputs)
+
+
+def field_frame(kernel: kernels.Kernel, x: Tensor) -> tuple[Tensor, Frame]:
+    """The columns of ``x`` that a vector kernel reads, in float64, and the tangent frames there."""
+    columns, space = active_columns(kernel), field_space(kernel)
+    assert space is not None
+    points = unexpand(x if columns is None else x[..., columns], 2).double()
+    space.check_points(points.detach())
+    return points, space.chordal.tangent_frame(points)
+
+
+def field_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
+    """The prior of a vector field's coordinates. Of the mean, only the tangent part counts."""
+    points, frame = field_frame(kernel, x)
+    level = frame.components(mean(unexpand(x, 2)))
+    covariance = bind(kernel, field_sites(points[..., :0, :], frame.velocities[..., :0, :, :]).to(dtype))
+
+    def along(velocities: Tensor, means: Tensor = level) -> Prior:
+        sites = field_sites(points, velocities).to(dtype)
+        return Prior(means.flatten(-2), covariance, sites, tasks=velocities.shape[-2], exact_points=True)
+
+    coordinates = along(frame.coordinate_velocities(), frame.vectors(level))
+    return coordinates._replace(tangent=Tangent(frame, along(frame.velocities), along))
