@@ -25,6 +25,8 @@ class ExactCovariance(OperatorOnDemand):
     """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
 
     _noise_rule: Callable[[Tensor], Tensor] | None = None
+    #: Where the batches are the rows of one grid, gives the moments of all its points, which samples need.
+    whole_grid: Callable[[], Moments] | None = None
 
     def __init__(
         self, moments: Moments, shape: torch.Size, dtype: torch.dtype, noise: Tensor | None = None
@@ -72,9 +74,11 @@ class ExactCovariance(OperatorOnDemand):
         noise = noise.to(self.moments.like.dtype, copy=True)
         shape = broadcast(self.shape[:-1], noise.shape)
         noise = noise.expand(*noise.shape[:-1], shape[-1])
-        return ExactCovariance(
+        noisy = ExactCovariance(
             self.moments, shape, self.dtype, noise if self.noise is None else self.noise + noise
         )
+        noisy.whole_grid = self.whole_grid if shape == self.shape[:-1] else None
+        return noisy
 
     def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
         return self.log_density(residual.to(self.moments.like.dtype), observed).to(residual.dtype)
@@ -95,7 +99,12 @@ class ExactCovariance(OperatorOnDemand):
     @on_free_cores
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
-            own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
+            if self.whole_grid is not None:
+                whole = self.whole_grid()
+                flat = ExactCovariance(whole, whole.shape, whole.like.dtype)
+                own: Tensor | None = flat.zero_mean_mvn_samples(num_samples).unflatten(-1, self.shape[:-1])
+            else:
+                own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
         if own is not None:
             noisy = own if self.noise is None else own + self.noise.sqrt() * torch.randn_like(own)
             return noisy.to(self.dtype)

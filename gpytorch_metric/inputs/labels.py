@@ -74,16 +74,18 @@ def _places(wanted: Any, index: Any, name: str) -> np.ndarray | None:
     )
 
 
+def _holds(index: Any, axis: Axis) -> bool:
+    """Whether an index has the labels of ``axis``, in any order."""
+    if index is None or axis.labels is None or len(index) != len(axis.labels) or index.nlevels > 1:
+        return False
+    return bool(index.isin(axis.labels).all())
+
+
 def _dimensions(axes: Axes, values: Any) -> list[Hashable]:
     """The dimensions of an xarray that stand for ``axes``: by name, by coordinates, or else its last."""
 
     def stands_for(dim: Hashable, axis: Axis) -> bool:
-        if axis.name is not None:
-            return dim == axis.name
-        index = values.indexes.get(dim)
-        if index is None or axis.labels is None or len(index) != len(axis.labels) or index.nlevels > 1:
-            return False
-        return bool(index.isin(axis.labels).all())
+        return _holds(values.indexes.get(dim), axis) if axis.name is None else dim == axis.name
 
     matches = [[dim for dim in values.dims if stands_for(dim, axis)] for axis in axes]
     sure = [own[0] if len(own) == 1 and matches.count(own) == 1 else None for own in matches]
@@ -100,6 +102,11 @@ def aligned(values: Any, axes: Axes, name: str) -> Any:
     if len(axes) == 1 and hasattr(values, "iloc"):
         places = _places(axes[0].labels, values.index, name)
         return values if places is None else values.iloc[places]
+    if len(axes) == 2 and hasattr(values, "iloc") and values.ndim == 2:
+        values = values.T if _holds(values.columns, axes[0]) and not _holds(values.index, axes[0]) else values
+        return aligned(aligned(values, axes[:1], name).T, axes[1:], name).T
+    if axes and isinstance(values, (list, tuple)) and values and axes_of(values[0]):
+        return [aligned(output, axes, name) for output in values]
     if isinstance(values, Tensor) and len(axes) == len(own := axes_of(values)) == 1:
         places = _places(axes[0].labels, own[0].labels, name)
         return values if places is None else values[places.tolist()]

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..compute.batches import broadcast
 from ..compute.free_cores import on_free_cores
-from ..inference.distribution import Prediction, exact_normal
+from ..inference.distribution import ExactNormal, Prediction, exact_normal
 from ..inference.moments import Moments
 from ..inference.protocols import Posterior
 from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
 from ..inputs.data import Inputs
+from ..inputs.labels import axes_of
 from ..inputs.pairs import paired_vectors
 from . import checkpoints
 from .dataset import Dataset
@@ -40,6 +41,10 @@ class Query(NamedTuple):
     posterior: Posterior | None
     #: That of the results.
     dtype: torch.dtype
+
+    def second_moments(self) -> Moments:
+        """The second moments alone."""
+        return self.prior.moments() if self.posterior is None else self.posterior.moments(self.prior.sites)
 
     def moments(self) -> tuple[Tensor, Moments]:
         """The mean and the second moments."""
@@ -72,8 +77,15 @@ class Model(gpytorch.models.GP):
             given, test = self._read_queries(inputs)
             conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
             query, known = self._ask(given, test, options, conditioned, True), self._known_inputs() or ()
+            whole_grid = self._whole_grid(inputs, test, options, query)
         batch_shape = broadcast(*(x.shape[:-2] for x in (*test, *known))) if conditioned else torch.Size()
         prediction = self._prediction(query, batch_shape)
+        if (
+            whole_grid is not None
+            and type(prediction) is ExactNormal
+            and prediction.loc.dim() < test[0].dim()
+        ):
+            prediction.lazy_covariance_matrix.whole_grid = whole_grid.second_moments
         # A noise function reads the points later, when the caller may have reused their memory.
         kept = hasattr(self.likelihood, "function")
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
@@ -171,6 +183,21 @@ class Model(gpytorch.models.GP):
             self._query(test, options, forked) if conditioned else (self._prior(test, options), None)
         )
         return Query(prior, posterior, self._result_dtype(given[0], test[0], prior))
+
+    def _whole_grid(self, inputs: Any, test: Inputs, options: dict[str, Any], rows: Query) -> Query | None:
+        """The query at all points of a grid, if its ``rows`` are not the batches of a model."""
+        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].dim() < 3:
+            return None
+        covariance, known = rows.prior.covariance, self._known_inputs() or ()
+        if (
+            not axes_of(inputs[0])
+            or covariance.batch_shape
+            or covariance.stored
+            or any(x.dim() > 2 for x in known)
+        ):
+            return None
+        flat = (test[0].flatten(0, -2),)
+        return self._ask(flat, flat, options, rows.posterior is not None, True)
 
     def _result_dtype(self, given: Tensor, own: Tensor, prior: Prior) -> torch.dtype:
         if not given.is_floating_point():

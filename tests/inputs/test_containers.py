@@ -155,3 +155,9 @@ def test_a_stack_of_matrices_is_pointed_to_from_matrix(space, count):
     ):
         with pytest.raises(ValueError, match="from_matrix"):
             call()
+
+
+def test_distances_from_inner_products_are_taken(dtype):
+    x = 10 * torch.randn(40, 30, dtype=dtype)
+    space = gm.MetricSpace.from_matrix(torch.cdist(x, x))
+    assert torch.allclose(space.distances.to(dtype), gm.Euclidean(30).pairwise(x, x), atol=1e-3)

@@ -22,6 +22,7 @@ def test_targets_and_noise_follow_the_index_of_the_points():
     for x in (TABLE, TABLE.lat, SPHERE.from_latlon(lat=TABLE.lat, lon=SHUFFLED.lon)):
         same, y, noise = paired(x, SHUFFLED.lat, SHUFFLED.lon.to_xarray())
         assert same is x and list(y) == list(TABLE.lat) and list(noise.values) == list(TABLE.lon)
+    assert [list(y) for y in paired(TABLE, [SHUFFLED.lat, TABLE.lat])[1]] == [list(TABLE.lat)] * 2
     assert list(paired(TABLE.to_numpy(), TABLE.lat, SHUFFLED.lon)[2]) == list(TABLE.lon)
 
 
@@ -61,7 +62,10 @@ def grids():
     yield SPHERE.from_latlon(lat=torch.tensor(north), lon=torch.tensor(east))
 
 
-@pytest.mark.parametrize("field", [FIELD, FIELD.T, FIELD[::-1], FIELD.values, torch.tensor(FIELD.values)])
+@pytest.mark.parametrize(
+    "field",
+    [FIELD, FIELD.T, FIELD[::-1], FIELD.to_pandas()[::-1].T, FIELD.values, torch.tensor(FIELD.values)],
+)
 def test_a_field_on_a_grid_is_one_function(field):
     for grid in grids():
         assert grid.shape == (4, 4, 3)
@@ -104,3 +108,35 @@ def test_a_grid_on_a_device(device):
     lat, lon = (torch.tensor(degrees, device=device) for degrees in (LAT, LON))
     x, y, _ = paired(SPHERE.from_latlon(lat=lat[:, None], lon=lon), FIELD.T)
     assert x.device == y.device == device and y.tolist() == list(FIELD.values.flat)
+
+
+def matern():
+    kernel = gm.ChordalKernel(SPHERE, gm.Matern(2.5))
+    kernel.lengthscale = 0.3
+    return kernel
+
+
+FAMILIES = {
+    "exact": lambda x, y: gm.MetricGP(x, y, matern(), noise=1e-4),
+    "observed": lambda x, y: gm.MetricGP(None, None, matern(), noise=1e-4).observe(x, y),
+    "local": lambda x, y: gm.LocalGP(x, y, matern(), noise=1e-4),
+    "recursive": lambda x, y: gm.RecursiveGP(matern(), x.reshape(-1, 3), noise=1e-4).observe(x, y),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_models_pair_rows_and_flatten_grids(family):
+    sites, grid = SPHERE.from_latlon(lat=TABLE.lat, lon=TABLE.lon), next(grids())
+    for x, y, plain in ((sites, SHUFFLED.lon, TABLE.lon.to_numpy()), (grid, FIELD.T, FIELD.values.ravel())):
+        found, expected = FAMILIES[family](x, y).eval(), FAMILIES[family](x.reshape(-1, 3), plain).eval()
+        assert torch.allclose(found(x).mean.flatten(), expected(x.reshape(-1, 3)).mean)
+
+
+@pytest.mark.parametrize("family", ["exact", "recursive"])
+def test_a_sample_over_a_grid_is_one_field(family):
+    model, grid = FAMILIES[family](SPHERE.random(3).double(), torch.zeros(3)).eval(), next(grids())
+    latent, whole = model(grid), model(grid.reshape(-1, 3)).covariance_matrix.detach()
+    model.observe(grid, FIELD)
+    for found in (latent, model.likelihood(latent)):
+        draws = found.sample(torch.Size([4000]))
+        assert draws.shape == (4000, 4, 4) and torch.allclose(draws.flatten(1).T.cov(), whole, atol=0.1)

@@ -46,9 +46,12 @@ class DistanceMatrix(TabulatedSpace):
             )
         _require_entries(matrix >= 0, matrix, "is negative or NaN in column {column}: {value:g}. Correct it.")
         finite = matrix.isfinite()
-        slack = SYMMETRY_TOLERANCE * matrix.where(finite, 0).amax(1)
+        extent, rounding = matrix.where(finite, 0).amax(1), torch.finfo(given.dtype).eps
+        slack = max(SYMMETRY_TOLERANCE, 64 * rounding) * extent
+        # Distances from inner products, as torch.cdist's are, have the root of a rounding on their diagonal.
         _require_entries(
-            (matrix.diagonal() <= slack).diag() | ~torch.ones_like(finite[0]).diag(),
+            (matrix.diagonal() <= slack.maximum(8 * rounding**0.5 * extent)).diag()
+            | ~torch.ones_like(finite[0]).diag(),
             matrix,
             "has {value:g} on the diagonal, which must be 0. Pass distances, not similarities.",
         )
@@ -70,7 +73,7 @@ class DistanceMatrix(TabulatedSpace):
             "is finite in column {column}, but the two reach different points. Fill in those distances.",
         )
         symmetric = ((matrix + matrix.T) / 2).fill_diagonal_(0)
-        self._define(distances=symmetric, rounding=torch.finfo(given.dtype).eps)
+        self._define(distances=symmetric, rounding=rounding)
 
     @property
     def size(self) -> int:  # type: ignore[override]
