@@ -157,7 +157,7 @@ def test_a_fit_recovers_smoothness_and_anisotropy(kind):
     assert 0.75 < kernel.nu < 1.4 and 2.3 < kernel.anisotropy < 3.9
 
 
-@pytest.mark.parametrize("unit", [1.0])
+@pytest.mark.parametrize("unit", [1e-4, 1.0, 1e4])
 def test_a_fit_recovers_the_rotation_weight_in_any_units(unit):
     poses = gm.SpecialEuclidean(2)
     x = poses.random(200, dtype=torch.float64)
