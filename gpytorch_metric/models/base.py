@@ -80,11 +80,7 @@ class Model(gpytorch.models.GP):
             whole_grid = self._whole_grid(inputs, test, options, query)
         batch_shape = broadcast(*(x.shape[:-2] for x in (*test, *known))) if conditioned else torch.Size()
         prediction = self._prediction(query, batch_shape)
-        if (
-            whole_grid is not None
-            and type(prediction) is ExactNormal
-            and prediction.loc.dim() < test[0].dim()
-        ):
+        if whole_grid and type(prediction) is ExactNormal and prediction.loc.shape == test[0].shape[:-1]:
             prediction.lazy_covariance_matrix.whole_grid = whole_grid.second_moments
         # A noise function reads the points later, when the caller may have reused their memory.
         kept = hasattr(self.likelihood, "function")
@@ -186,7 +182,7 @@ class Model(gpytorch.models.GP):
 
     def _whole_grid(self, inputs: Any, test: Inputs, options: dict[str, Any], rows: Query) -> Query | None:
         """The query at all points of a grid, if its ``rows`` are not the batches of a model."""
-        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].dim() < 3:
+        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].dim() < 3 or rows.prior.tasks:
             return None
         covariance, known = rows.prior.covariance, self._known_inputs() or ()
         if (
