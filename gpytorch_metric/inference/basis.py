@@ -10,6 +10,7 @@ from torch import Tensor
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..linalg.filtering import RootGaussian, information_update
+from ..linalg.selection import GreedySelection
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance
 from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
@@ -52,6 +53,30 @@ class WhitenedBasis:
         return without_rounding(
             prior - features.square().sum(-1), prior, torch.finfo(prior.dtype).eps ** 0.75
         )
+
+    def extended(self, points: Tensor, allowed: Tensor, most: int) -> tuple[WhitenedBasis, Tensor]:
+        """Add up to ``most`` of some prepared points, until none has a larger ``rest`` than is ``allowed``.
+
+        The earlier features stay as they are. Gives the new basis, and the rows that were added.
+        """
+        features = self.features(points)
+        rest = self.rest(points, features)
+        rows = (rest > allowed).nonzero().squeeze(-1)
+        points, features, allowed, most = points[rows], features[rows], allowed[rows], min(most, len(rows))
+        if not most:
+            return self, rows[:0]
+        unexplained = self.covariance.matrix(points, points) - features @ features.mT
+        search, picks = GreedySelection(rest[rows], torch.zeros_like(allowed), rest[rows], most), []
+        while len(picks) < most and (worst := (search.gains() / allowed).max(-1, keepdim=True)).values > 1:
+            picks.append(worst.indices)
+            search.pick(worst.indices, unexplained[worst.indices].squeeze(0))
+        chosen = torch.cat(picks)
+        identity = torch.eye(len(picks), dtype=points.dtype, device=points.device)
+        own = torch.linalg.solve_triangular(search.rows[: len(picks), chosen], identity, upper=True)
+        projection = torch.block_diag(self.projection, own)
+        projection[: -len(picks), -len(picks) :] = -self.projection @ (features[chosen].mT @ own)
+        grown = WhitenedBasis(self.covariance, torch.cat((self.points, points[chosen])), projection)
+        return grown, rows[chosen]
 
     def chunk_rows(self, points: Tensor) -> int:
         """How many points to take at a time."""

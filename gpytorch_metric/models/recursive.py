@@ -1,8 +1,9 @@
-"""A GP on fixed basis points, whose time and memory per observation are constant."""
+"""A GP on basis points, whose time and memory per observation are constant."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..compute.sizes import spans
 from ..inference.basis import BasisPosterior, WhitenedBasis
 from ..inference.binding import active_columns
 from ..inference.module_copies import independent_copy
@@ -21,9 +23,10 @@ from ..linalg.filtering import RootGaussian, relaxed
 from . import checkpoints
 from .dataset import Dataset
 from .means import Trend
+from .neighbours.ordering import scattered
 from .priors import Prior, bound_at
 from .ready_made import ReadyMade
-from .transaction import change_data, claim_values, lock_of
+from .transaction import change_data, change_hyperparameters, claim_values, lock_of
 
 
 class _Stream(NamedTuple):
@@ -42,6 +45,13 @@ class _Stream(NamedTuple):
 
 
 _TENSORS = _Stream._fields[1:6]
+# A basis that the model chooses stops at this size, where an observation takes some milliseconds.
+_LARGEST_BASIS = 3000
+_CANDIDATES_AT_ONCE = 2048
+# Such a basis takes a point where it misses more than these shares of the noise and of the signal.
+_MISSED_NOISE, _MISSED_SIGNAL = 0.5, (2e-3, 0.1)
+# A basis is too coarse if on average it misses this many times as much.
+_COARSE_RATIO = 3
 
 
 class RecursiveGP(ReadyMade):
@@ -52,6 +62,8 @@ class RecursiveGP(ReadyMade):
 
     :param kernel: Any pointwise GPyTorch kernel, without batches.
     :param basis: Points ``(N, D)``, at most about a lengthscale apart. Dense or repeated ones are harmless.
+        ``None`` lets the model choose: it adds the observed points that the basis so far represents poorly
+        under the current kernel, up to 3,000.
     :param mean: As for ``MetricGP``, but no ``Trend``.
     :param noise: The noise variance: ``None`` to learn it in ``fit``, a number or a function of the points.
     :param forgetting: The rate at which the function changes: its correlation over a time ``dt`` is
@@ -59,9 +71,16 @@ class RecursiveGP(ReadyMade):
     """
 
     checkpoint_kind = "recursive"
+    _chooses_basis = False
 
     def __init__(
-        self, kernel: Kernel, basis: Any, mean: Any = None, noise: Any = None, *, forgetting: float = 0.0
+        self,
+        kernel: Kernel,
+        basis: Any = None,
+        mean: Any = None,
+        noise: Any = None,
+        *,
+        forgetting: float = 0.0,
     ) -> None:
         super().__init__()
         if isinstance(mean, Trend):
@@ -74,16 +93,22 @@ class RecursiveGP(ReadyMade):
             self.likelihood = self._likelihood_for(kernel, noise)
             if per_point_noise(self.likelihood) is not None and len(getattr(noise, "variances", noise)):
                 raise ValueError("RecursiveGP keeps no data. Pass each observation's own noise to observe.")
-            points = data.as_inputs((as_floats(basis, "basis"),), None, None)[0]
-            if points.dim() != 2 or len(points) == 0:
-                raise ValueError(
-                    f"The basis must have shape (N, D) with N of at least 1, not {tuple(points.shape)}."
-                )
             self._assemble(kernel, mean)
-            self._columns = data.column_names(basis)
-            self.register_buffer("basis", points.detach().clone())
-            self._adopt(points, lambda: self._check_points((points,), {}))
+            self._chooses_basis = basis is None
+            device = next((own.device for own in (*self.parameters(), *self.buffers())), None)
+            self.register_buffer("basis", torch.empty(0, 0, device=device))
+            if basis is not None:
+                self._take_basis(as_floats(basis, "basis"), data.column_names(basis))
         self.eval()
+
+    def _take_basis(self, basis: Tensor, columns: list[str] | None) -> None:
+        (points,) = data.as_inputs((basis,), None, None)
+        if points.dim() != 2 or len(points) == 0:
+            raise ValueError(
+                f"The basis must have shape (N, D) with N of at least 1, not {tuple(points.shape)}."
+            )
+        self.basis, self._columns = points.detach().clone(), columns
+        self._adopt(points, lambda: self._check_points((points,), {}))
 
     @property
     def count(self) -> int:
@@ -105,23 +130,91 @@ class RecursiveGP(ReadyMade):
         :return: This model.
         :raises ValueError: For bad data, or noise of zero. Nothing has then changed.
         """
-        change_data(self, lambda: self._stream_in(self._read_observations(x, y, noise), dt))
+
+        def stream_in() -> None:
+            new = self._read_observations(x, y, noise)
+            if not len(self.basis):
+                if not new.size:
+                    return
+                self._take_basis(
+                    new.inputs[0][:1].to(torch.result_type(new.inputs[0], new.targets)),
+                    self._columns or data.column_names(x),
+                )
+            self._stream_in(new, dt)
+
+        # A basis that grows replaces a buffer.
+        (change_hyperparameters if self._chooses_basis else change_data)(self, stream_in)
         return self
+
+    @torch.no_grad()
+    def coarseness(self, x: Any, noise: Any = None) -> str:
+        """Why the basis is too coarse for observations at some points, or an empty string if it is not.
+
+        :param x: The points ``(m, D)``.
+        :param noise: Their noise variances, in place of the model's.
+        """
+        (x,), basis = self._read_queries((x,))[1], _posterior(self._current()).basis
+        noise = self._noise_at(x, None if noise is None else data.as_noise(noise, x))
+        rows = scattered(len(x), x.device)[:_CANDIDATES_AT_ONCE]
+        points = self._prepared(basis, x[rows])
+        rest = basis.rest(points, basis.features(points)).mean()
+        if not rest > _COARSE_RATIO * _allowed_rest(basis, points, noise[rows]).mean():
+            return ""
+        remedy = "Use a LocalGP" if self._chooses_basis else "Pass more points, or basis=None"
+        missed = (rest / basis.covariance.variance(points).mean()).item()
+        return (
+            f"basis of {len(self.basis):,} points is too coarse for the kernel's lengthscale: it misses "
+            f"{missed:.0%} of the signal's variance. {remedy}"
+        )
+
+    def _prepared(self, basis: WhitenedBasis, x: Tensor) -> Tensor:
+        columns = active_columns(self.covar_module)
+        return basis.covariance.prepare((x if columns is None else x[..., columns]).double())
+
+    def _noise_at(self, x: Tensor, given: Tensor | None) -> Tensor:
+        if given is None:
+            return training_noise(self.likelihood, (x,))
+        require_variances(given, "noise")
+        return given + getattr(self.likelihood, "second_noise", 0.0)
+
+    def _grown(self, stream: _Stream, x: Tensor, noise: Tensor) -> _Stream:
+        """The stream on a basis with some of ``x`` added. The new weights are still at their prior."""
+        basis, added = _posterior(stream).basis, [x[:0]]
+        order = scattered(len(x), x.device)
+        for part in spans(0, len(x), _CANDIDATES_AT_ONCE):
+            own, room = x[order[part]], _LARGEST_BASIS - len(basis.points)
+            if room > 0:
+                points = self._prepared(basis, own)
+                basis, rows = basis.extended(points, _allowed_rest(basis, points, noise[order[part]]), room)
+                added.append(own[rows])
+        if not (count := len(new := torch.cat(added))):
+            return stream
+        self.basis = torch.cat((self.basis, new))
+        if len(self.basis) == _LARGEST_BASIS:
+            message = (
+                f"The basis has reached {_LARGEST_BASIS:,} points, and may be too coarse. Use a LocalGP."
+            )
+            warnings.warn(message, stacklevel=7)
+        return stream._replace(
+            basis_points=torch.cat((stream.basis_points, new.double())),
+            projection=basis.projection,
+            weights_mean=torch.nn.functional.pad(stream.weights_mean, (0, count)),
+            weights_root=torch.block_diag(stream.weights_root, torch.eye(count, device=x.device).double()),
+            hyperparameters=[tensor.clone() for tensor in self._hyperparameters()],
+        )
 
     @torch.no_grad()
     def _stream_in(self, new: Dataset, dt: float | None) -> None:
         (x,) = data.like_inputs(new.inputs, (self.basis,))
         if per_point_noise(self.likelihood) is not None:
             check_new_noise(self.likelihood, new.noise if new.size else new.targets)
-        if new.noise is not None:
-            require_variances(new.noise, "noise")
-            noise = new.noise + getattr(self.likelihood, "second_noise", 0.0)
-        else:
-            noise = training_noise(self.likelihood, (x,))
+        noise = self._noise_at(x, new.noise)
         require_rows(
             noise > 0, "noise", lambda _: "is zero, and RecursiveGP needs some. Pass a small variance."
         )
         stream, columns = self._current(), active_columns(self.covar_module)
+        if self._chooses_basis:
+            stream = self._grown(stream, x, noise)
         posterior = _posterior(stream)
         aged = relaxed(posterior.weights, self.forgetting * _duration(dt or 0.0, "dt"))
         sites, residual = (
@@ -149,7 +242,7 @@ class RecursiveGP(ReadyMade):
         :param dt: How much.
         :return: This model.
         """
-        return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt)
+        return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt) if len(self.basis) else self
 
     def get_fantasy_model(
         self, inputs: Any, targets: Any, noise: Any = None, *, dt: float | None = None
@@ -169,13 +262,15 @@ class RecursiveGP(ReadyMade):
         """Drop all observations, after which the hyperparameters may change again."""
         with lock_of(self):
             self._stream = None
+            if self._chooses_basis:
+                self.basis = self.basis[:0]
         return self
 
-    def _known_inputs(self) -> Inputs:
-        return (self.basis,)
+    def _known_inputs(self) -> Inputs | None:
+        return (self.basis,) if self.basis.shape[-1] else None
 
-    def _fingerprint_inputs(self) -> Inputs:
-        return (self.basis,)
+    def _fingerprint_inputs(self) -> Inputs | None:
+        return (self.basis,) if len(self.basis) else None
 
     def _has_data(self) -> bool:
         return self._stream is not None
@@ -192,12 +287,12 @@ class RecursiveGP(ReadyMade):
 
     def _saved_state(self) -> dict[str, Any]:
         stream = None if self._stream is None else _plain(self._current())
-        return {"forgetting": self.forgetting, "stream": stream}
+        return {"forgetting": self.forgetting, "stream": stream, "chooses_basis": self._chooses_basis}
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
         self.basis = state["state_dict"]["basis"].to(device, copy=True)
         checkpoints.load_hyperparameters(self, state)
-        self.forgetting = state["forgetting"]
+        self.forgetting, self._chooses_basis = state["forgetting"], state.get("chooses_basis", False)
         self._restore(state["stream"])
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -253,6 +348,12 @@ class RecursiveGP(ReadyMade):
         identity = torch.eye(size, dtype=points.dtype, device=points.device)
         zeros, copies = points.new_zeros(size), [tensor.clone() for tensor in values]
         return _Stream(kernel, basis_points, projection, zeros, identity, points.new_zeros(()), 0, copies)
+
+
+def _allowed_rest(basis: WhitenedBasis, points: Tensor, noise: Tensor) -> Tensor:
+    """The variance that a basis may miss at each point."""
+    signal = basis.covariance.variance(points)
+    return (_MISSED_NOISE * noise.double()).clamp(*(share * signal for share in _MISSED_SIGNAL))
 
 
 def _posterior(stream: _Stream) -> BasisPosterior:

@@ -118,3 +118,47 @@ def test_memory_is_constant_and_on_the_datas_device():
     with PeakMemory() as memory, strict_devices():
         assert model.observe(x, y).observe(x[0], y[0], dt=1)(x[:3]).variance.isfinite().all()
     assert memory.alive < 10 * 60**2 * 8
+
+
+def fine_field(count):
+    x = SPHERE.random(count, dtype=torch.float64)
+    return x, torch.sin(6 * x[:, 0]) * torch.cos(6 * x[:, 1])
+
+
+def smooth_kernel():
+    return ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(2.5)))
+
+
+def test_a_chosen_basis_grows_with_the_stream_and_nears_the_exact_gp(device):
+    (x, signal), (test, truth) = ((own.to(device) for own in fine_field(count)) for count in (1500, 200))
+    y, model = signal + 0.1 * torch.randn(1500).to(device), gm.RecursiveGP(smooth_kernel())
+    assert "basis" not in gm.fit(model, x[:200], y[:200]).message
+    first = len(model.basis)
+    for rows in torch.arange(200, 1500).split(400):
+        model.observe(x[rows], y[rows])
+    assert first < len(model.basis) < len(x) / 1.5
+    exact = gm.MetricGP(x, y, model.covar_module, model.mean_module, model.likelihood.noise.item()).eval()
+    found = model(test)
+    assert (found.mean - truth).norm() < 1.25 * (exact(test).mean - truth).norm()
+    assert ((found.mean - truth).abs() < 2 * found.stddev).double().mean() > 0.9
+    assert_close(
+        gm.RecursiveGP(smooth_kernel()).to(device).load_checkpoint(model.checkpoint())(test).mean, found.mean
+    )
+    assert len(model.reset().basis) == 0 and len(model.advance(1.0).observe(x[0], y[0]).basis) == 1
+
+
+def test_a_chosen_basis_that_holds_every_point_is_exact():
+    (x, y), kernel = fine_field(20), smooth_kernel()
+    kernel.base_kernel.lengthscale = 0.3
+    model = gm.RecursiveGP(kernel, noise=0.001).observe(x[:8], y[:8]).observe(x[8:], y[8:])
+    with pytest.raises(ValueError, match="Row 1"):
+        model.observe(torch.stack((-x[0], 2 * x[0])), y[:2])
+    assert model.basis.shape == (20, 3)
+    assert_close(model(-x).mean, gm.MetricGP(x, y, kernel, noise=0.001).eval()(-x).mean, 1e-6)
+
+
+def test_a_coarse_basis_is_named():
+    x, y = fine_field(250)
+    with pytest.warns(UserWarning, match="basis of 20 points is too coarse") as caught:
+        result = gm.fit(gm.RecursiveGP(smooth_kernel(), x[:20]), x, y + 0.1 * torch.randn(250))
+    assert "too coarse" in result.message and caught[0].filename == __file__

@@ -1,43 +1,74 @@
 """Maximum likelihood, or maximum a posteriori where there are priors."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
+import geoopt
 import gpytorch
 import torch
 from tqdm.auto import tqdm
 
 from ...inference.module_copies import independent_copy
-from ...inputs import data
+from ...inputs import data, paired, require_whole
 from ..likelihoods import task_count
 from ..local import LocalGP
 from ..metric_gp import MetricGP
+from ..neighbours.ordering import scattered
 from ..optimization import FitResult
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
+from .members import fit_members, has_independent_members
 from .procedure import Procedure
 
 _PROGRESS_DELAY_SECONDS = 2.0
 _RECURSIVE_FIT_POINTS = 3000
+_MANIFOLD_RESTARTS, _RESTART_GAIN = 10, 0.01
 
 
 class ConvergenceWarning(UserWarning):
     """``fit`` stopped before it reached an optimum."""
 
 
-def _fit_recursive(model: RecursiveGP, x: Any, y: Any, **options: Any) -> FitResult:
+def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
+    if model.train_inputs is None or model.train_targets.numel() == 0:
+        raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
+    data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
+    if has_independent_members(model):
+        return fit_members(model, lambda member: _fit(member, bar, max_steps))
+    result = Procedure(model.train(), bar, max_steps).run()
+    # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
+    on_manifold = any(
+        isinstance(own, geoopt.ManifoldParameter) and own.requires_grad for own in model.parameters()
+    )
+    for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):
+        if not result.converged:
+            break
+        before, result = result, Procedure(model, bar, max_steps).run()
+        result = replace(result, iterations=before.iterations + result.iterations)
+        if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
+            break
+    return result
+
+
+def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int) -> FitResult:
     if model.count:
         raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
     if x is None or y is None:
         raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
-    (x,), y = data.as_observations(x, y, (model.basis,), model.basis.device, columns=model.column_names())
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")
-    rows = order[:_RECURSIVE_FIT_POINTS].sort().values.to(x.device)
+    x, y, _ = paired(x, y)
+    (points,) = model.read_points(x)
+    targets = data.as_targets(y, points)
+    rows = scattered(len(points), points.device)[:_RECURSIVE_FIT_POINTS].sort().values
+    dtype = model.basis.dtype if len(model.basis) else torch.result_type(points, targets)
     trial = independent_copy(model)
-    exact = MetricGP(x[rows].to(model.basis), y[rows].to(model.basis), trial.covar_module, trial.mean_module)
-    exact.likelihood = trial.likelihood
-    result = fit(exact, **options)
-    model.load_checkpoint(trial.observe(x, y).checkpoint()).eval()
+    exact = MetricGP(points[rows].to(dtype), targets[rows].to(dtype), trial.covar_module, trial.mean_module)
+    exact.likelihood = trial.likelihood.to(points.device, dtype)
+    result = _fit(exact, bar, max_steps)
+    model.load_checkpoint(trial.observe(x, y).checkpoint())
+    if coarseness := model.coarseness(x):
+        warnings.warn(f"The {coarseness}.", stacklevel=5)
+        return replace(result, message=f"{result.message}; the {coarseness}")
     return result
 
 
@@ -46,35 +77,45 @@ def fit(
 ) -> FitResult:
     """Fit the trainable hyperparameters of a GP, and leave it in evaluation mode.
 
-    Hyperparameters that are still at GPyTorch's defaults start from the data's scales, and the search runs
-    on logarithms, so the result does not depend on units. If it raises, the model is as it was.
+    It maximises the marginal likelihood, plus any priors. Every lengthscale is tried over all the scales in
+    the data, so neither starting values nor units matter. If it raises, the model is as it was.
+
+    .. code-block:: python
+
+        result = gm.fit(model)
+        print(result)  # a table of estimates and standard errors
+        value, error = result.estimates["lengthscale"]
 
     :param model: Any ``ExactGP``, ours or GPyTorch's; a ``RecursiveGP`` that has not streamed yet; or a
-        ``LocalGP``, for which the likelihood is Vecchia's, estimated from ``model.fit_terms`` of its terms.
-    :param x: With ``y``, the first data of a ``RecursiveGP``. The exact likelihood of up to 3,000 of these
-        points is maximised, and then the model observes them all.
-    :param max_iterations: The most L-BFGS-B steps to take.
+        model for large data, whose likelihood is Vecchia's (Guinness, 2018).
+    :param x: With ``y``, the first data of a ``RecursiveGP``, ``(n, D)``. The exact likelihood of up to 3,000
+        of these points is maximised, and then the model observes them all.
+    :param y: Their targets, ``(n,)``.
+    :param max_iterations: The most steps of each local search.
     :param progress: Whether to show a progress bar once the fit has taken two seconds.
+    :return: The likelihood, the estimates with their standard errors, and how the search ended. One that has
+        not converged also gives a ``ConvergenceWarning``.
+    :raises ValueError: For a model without data, collinear covariates, or a kernel that needs a
+        ``ScaleKernel``.
+    :raises FactorizationError: If the covariance is singular at every trial, as for duplicates without noise.
     """
-    if isinstance(model, RecursiveGP):
-        options = {"max_iterations": max_iterations, "progress": progress}
-        return change_hyperparameters(model, lambda: _fit_recursive(model, x, y, **options))
-    if x is not None or y is not None:
+    require_whole(max_iterations, "max_iterations", smallest=0)
+    if not isinstance(model, RecursiveGP) and (x is not None or y is not None):
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
-    if not isinstance(model, (gpytorch.models.ExactGP, LocalGP)):
+    if not isinstance(model, (gpytorch.models.ExactGP, LocalGP, RecursiveGP)):
         raise TypeError(
             f"fit takes an ExactGP, a RecursiveGP or a LocalGP, not a {type(model).__name__}. Train it "
             "with a torch optimiser."
         )
-    if model.train_inputs is None or model.train_targets.numel() == 0:
-        raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
-    data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
     bar = tqdm(
         desc="Fitting", unit=" steps", delay=_PROGRESS_DELAY_SECONDS, leave=False, disable=not progress
     )
 
     def search() -> FitResult:
-        result = Procedure(model.train(), bar, max_iterations).run()
+        if isinstance(model, RecursiveGP):
+            result = _fit_recursive(model, x, y, bar, max_iterations)
+        else:
+            result = _fit(model, bar, max_iterations)
         model.eval()
         return result
 

@@ -16,6 +16,8 @@ from .starting_values import Guess
 # How far, as a factor either way, a scale may move from the data's.
 _SCALE_RANGE = 1e10
 _LOGIT_RANGE = 30.0
+# A retraction distorts longer steps, so a fit starts anew from where it has come to.
+_TANGENT_RANGE = 1.5
 # By here the rational quadratic is the Gaussian, and GPyTorch's formula rounds by alpha times epsilon.
 _LARGEST_ALPHA = 1e5
 # On its bound a raw parameter would be infinite. It stays this share of the bound away, or its rounding.
@@ -106,9 +108,13 @@ class LogCoordinate(Coordinate):
 class ManifoldCoordinate(Coordinate):
     """A ``ManifoldParameter``, retracted onto its manifold along the tangent part of the position."""
 
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module, name, max(getattr(module, name).detach().abs().max().item(), 1.0))
+        self.lower[:], self.upper[:] = -_TANGENT_RANGE, _TANGENT_RANGE
+
     def raw(self, position: Tensor) -> Tensor:
         manifold = self.parameter.manifold
-        return manifold.retr(self.origin, manifold.proju(self.origin, position))
+        return manifold.retr(self.origin, manifold.proju(self.origin, self.unit * position))
 
     def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
         tracked = self.shaped(position).requires_grad_()

@@ -27,7 +27,7 @@ from .objectives import FEW_OBSERVATIONS, ModelObjective, Objective, Problem
 from .reading import Reading
 from .regression import Regression, RegressionObjective
 from .search import Search, axes_of
-from .stages import Optimum, Stage, refine
+from .stages import Optimum, Stage, refine, revived
 from .starting_values import Term
 from .surrogates import Surrogates
 
@@ -71,6 +71,7 @@ class Procedure:
     def run(self) -> FitResult:
         """Move the hyperparameters to the best optimum."""
         best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
+        best = revived(best, axes_of(self.reading.guesses, self.coordinates))
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .newton import Descent, descend, measured_hessian
-from .objectives import Objective
-from .search import ROUGH_TOLERANCE, Search
+from .objectives import FEW_OBSERVATIONS, Objective
+from .search import ROUGH_TOLERANCE, Axis, Search
 
 #: Gives an objective that suits a position.
 Stage = Callable[[np.ndarray], Objective]
@@ -21,9 +21,12 @@ _TOLERANCE_PER_PAIR, _LEAST_TOLERANCE, _MOST_TOLERANCE = 5e-10, 1e-6, 0.05
 _RIVALRY, _RIVALRY_PER_POINT = 2.0, 0.01
 _MOST_RIVALS, _MOST_REPLANS = 3, 2
 # If the last stage takes more steps, or moves farther, its first Hessian is too poor for standard errors.
-_NEWTON_STEPS, _HESSIAN_RANGE = 5, 0.7
+_NEWTON_STEPS, _HESSIAN_RANGE, _CHEAP_HESSIAN_RANGE = 5, 0.7, 0.05
 # In logarithms, and in nats: optima that are closer than this are one.
 _SAME_POSITION, _SAME_LOSS = 0.5, 0.05
+# In logarithms: a kernel's scale that is nothing beside the data's, and a range that correlates no points.
+_VANISHED, _BELOW_TRIALS = -6.0, 2.5
+_REVIVED_SHARES = (0.5, 0.1, 0.01)
 
 
 class Optimum(NamedTuple):
@@ -82,6 +85,27 @@ def _moved(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, rep
     return optimum
 
 
+def revived(best: Optimum, axes: Sequence[Axis]) -> Optimum:
+    """Where the kernel has vanished beside the noise, an equally likely point at which it has not.
+
+    On a few scattered points, noise and a signal of very short range are the same to the likelihood. Only
+    the second leaves the model unsure of the places that it has not seen.
+    """
+    objective, problem = best.objective, best.objective.problem
+    if not len(problem.signal) or best.position[problem.signal].max() > _VANISHED:
+        return best
+    for share in _REVIVED_SHARES:
+        position = best.position.copy()
+        position[problem.signal] = math.log(share)
+        position[problem.noise] += math.log1p(-share)
+        for axis in axes:
+            position[axis.places] = axis.trials[0] - _BELOW_TRIALS
+        point = objective.at(objective.coordinates.clip(position))
+        if point.loss < best.loss + _SAME_LOSS:
+            return _measured(best._replace(descent=best.descent._replace(point=point)))
+    return best
+
+
 def refine(
     search: Search, middle: Sequence[Stage], last: Stage, searches: Callable[[Objective], Search]
 ) -> Optimum | None:
@@ -111,7 +135,8 @@ def refine(
     if best.loss == math.inf:
         return None
     # On a plateau, long steps change nothing.
+    allowed = _CHEAP_HESSIAN_RANGE if objective.count <= FEW_OBSERVATIONS else _HESSIAN_RANGE
     determined = best.hessian is None or best.hessian.diagonal() > 1
-    moved = (np.abs(best.position - start.position) * determined).max(initial=0) > _HESSIAN_RANGE
+    moved = (np.abs(best.position - start.position) * determined).max(initial=0) > allowed
     poor = best.objective is not start.objective and best.descent.steps - start.descent.steps > _NEWTON_STEPS
     return _measured(best) if moved or poor else best
