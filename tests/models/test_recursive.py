@@ -140,7 +140,7 @@ def test_a_chosen_basis_grows_with_the_stream_and_nears_the_exact_gp(device):
     exact = gm.MetricGP(x, y, model.covar_module, model.mean_module, model.likelihood.noise.item()).eval()
     found = model(test)
     assert (found.mean - truth).norm() < 1.25 * (exact(test).mean - truth).norm()
-    assert ((found.mean - truth).abs() < 2 * found.stddev).double().mean() > 0.9
+    assert (found.stddev >= 0.9 * exact(test).stddev).all()
     assert_close(
         gm.RecursiveGP(smooth_kernel()).to(device).load_checkpoint(model.checkpoint())(test).mean, found.mean
     )

@@ -22,6 +22,7 @@ _RIVALRY, _RIVALRY_PER_POINT = 2.0, 0.01
 _MOST_RIVALS, _MOST_REPLANS = 3, 2
 # If the last stage takes more steps, or moves farther, its first Hessian is too poor for standard errors.
 _NEWTON_STEPS, _HESSIAN_RANGE, _CHEAP_HESSIAN_RANGE = 5, 0.7, 0.05
+_PLATEAU_CURVATURE = 0.1
 # In logarithms, and in nats: optima that are closer than this are one.
 _SAME_POSITION, _SAME_LOSS = 0.5, 0.05
 # In logarithms: a kernel's scale that is nothing beside the data's, and a range that correlates no points.
@@ -136,7 +137,7 @@ def refine(
         return None
     # On a plateau, long steps change nothing.
     allowed = _CHEAP_HESSIAN_RANGE if objective.count <= FEW_OBSERVATIONS else _HESSIAN_RANGE
-    determined = best.hessian is None or best.hessian.diagonal() > 1
+    determined = best.hessian is None or best.hessian.diagonal() > _PLATEAU_CURVATURE
     moved = (np.abs(best.position - start.position) * determined).max(initial=0) > allowed
     poor = best.objective is not start.objective and best.descent.steps - start.descent.steps > _NEWTON_STEPS
     return _measured(best) if moved or poor else best
