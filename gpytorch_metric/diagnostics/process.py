@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..inference.binding import NotPointwiseError
 from ..inference.distribution import ExactNormal
+from ..inference.functionals import VALUE
 from ..inference.moments import Moments, OperatorMoments, PriorMoments
 from ..inputs import as_floats, data, require_finite
 from ..kernels.base import SpaceKernel
@@ -47,12 +48,18 @@ def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:
     return rows
 
 
+def observed_values(model: Any) -> Tensor:
+    """Which of a model's targets are values at their points: not missing, slopes or averages."""
+    present, functionals = ~model.train_targets.isnan(), getattr(model, "train_functionals", None)
+    return present if functionals is None else present & (functionals.kinds == VALUE)
+
+
 def observed_points(model: Any) -> Tensor | None:
-    """The points that a model holds a target for, if there are any."""
+    """The points that a model holds a value for, if there are any."""
     inputs, targets = getattr(model, "train_inputs", None), getattr(model, "train_targets", None)
     if not inputs:
         return None
-    x = inputs[0][~targets.isnan()] if targets is not None and targets.dim() == 1 else inputs[0]
+    x = inputs[0][observed_values(model)] if targets is not None and targets.dim() == 1 else inputs[0]
     return x if x.numel() else None
 
 

@@ -122,6 +122,8 @@ def with_uncertain_points(
         raise TypeError(
             "Pass a MetricGP with data. For another model, add input_noise to its noise yourself."
         )
+    if model.train_functionals is not None:
+        raise TypeError("This is for a model of values alone. Observe its gradients and averages afterwards.")
     require_whole(iterations, "iterations")
     (x,), result = model.train_inputs or (), model
     own = training_noise(model.likelihood, (x,)).detach()

@@ -24,7 +24,7 @@ from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
 from ..models.means import Trend, mean_for
 from ..spaces import Euclidean, Space, as_space
-from .process import as_points, point_set
+from .process import as_points, observed_values, point_set
 
 # The points that show the extent of the data, and the share of pairs that are close enough to count.
 _PILOT_POINTS = 512
@@ -144,7 +144,8 @@ def _data_of(model: GP) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(
             "The targets of this model are not its function plus noise. Pass a space with x and y."
         )
-    return inputs[0], model.train_targets, _present(inputs[0], model.train_targets)
+    values = model.train_targets.where(observed_values(model), torch.nan)
+    return inputs[0], values, _present(inputs[0], values)
 
 
 def _measured_space(kernel: Kernel, wanted: Any, width: int) -> tuple[Space, list[int] | None]:

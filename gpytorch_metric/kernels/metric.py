@@ -22,7 +22,7 @@ from ..spaces.euclidean import EmbeddedSpace
 from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
 from ..special.jets import Jet, Tangents, autograd_jet, squared_chord_jet
 from ..special.sampling import host_generator, plane_waves, wave_count
-from ..special.squares import Radial, once_differentiable, twice_differentiable
+from ..special.squares import NoDerivativeError, Radial, once_differentiable, twice_differentiable
 from . import rules
 from .smoothness import LearnedMatern, ProfileKernel
 
@@ -124,7 +124,7 @@ class MetricCovariance(Covariance):
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         if reason := self._why_rough():
-            raise ValueError(f"A gradient was asked for, but {reason}")
+            raise NoDerivativeError(f"A gradient was asked for, but {reason}")
         return self.squared_jet(x, y).then(self._radial)
 
     def squared_jet(self, x: Tangents, y: Tangents) -> Jet:

@@ -6,6 +6,7 @@ from .discrete import graph, mesh
 from .manifolds import circle, globe, sphere_map, torus
 from .tracks import *  # noqa: F403
 from .variograms import variogram
+from .winds import wind
 
 __all__ = [
     "calibration",
@@ -18,5 +19,6 @@ __all__ = [
     "sphere_map",
     "torus",
     "variogram",
+    "wind",
 ]
 __all__ += tracks.__all__

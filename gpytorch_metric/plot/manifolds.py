@@ -6,7 +6,14 @@ import numpy as np
 import torch
 
 from ..diagnostics.bounds import normal_multiplier
-from ..diagnostics.process import device_of, observed_points, predict, require_level, space_of
+from ..diagnostics.process import (
+    device_of,
+    observed_points,
+    observed_values,
+    predict,
+    require_level,
+    space_of,
+)
 from ..inputs import require_whole
 from ..inputs.labels import aligned, axes_of
 from ..spaces import Circle, Sphere, Torus
@@ -66,8 +73,10 @@ def circle(
     handles = [line, ax.fill_between(grid * unit, mean - width, mean + width, **style)]
     if true is not None:
         handles += ax.plot(grid * unit, true, "k--", linewidth=1, label="truth")
-    if samples and observed_points(model) is not None:
-        mark_samples(ax, array(model.train_inputs[0])[:, 0] % period * unit, array(model.train_targets))
+    if samples and (seen := observed_points(model)) is not None:
+        mark_samples(
+            ax, array(seen)[:, 0] % period * unit, array(model.train_targets[observed_values(model)])
+        )
     ax.set_xlim(0, period * unit)
     if unit != 1:
         ticks = np.arange(8) * period / 8

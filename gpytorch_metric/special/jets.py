@@ -81,9 +81,10 @@ class Jet:
 
     def then(self, radial: Radial) -> Jet:
         """The chain rule, for the jet of a squared distance."""
-        slope, bend = radial.derivative(self.value), radial.derivative.derivative(self.value)
+        roots, orders = self.value.detach().sqrt(), (radial, radial.derivative, radial.derivative.derivative)
+        value, slope, bend = (order(self.value, roots) for order in orders)
         both = torch.addcmul(slope * self.both, bend * self.left, self.right)
-        return Jet(radial(self.value), slope * self.left, slope * self.right, both)
+        return Jet(value, slope * self.left, slope * self.right, both)
 
 
 def squared_chord_jet(x: Tangents, y: Tangents) -> Jet:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from ..compute.norms import masked_power
@@ -21,6 +22,10 @@ OfPairs = Callable[[Tensor, Tensor], Tensor]
 
 # Two passes through the same operations differ by no more than this many roundings.
 _ROUNDINGS = 1000
+
+
+class NoDerivativeError(ValueError, NanError):
+    """A kernel is too rough for a derivative. As a ``NanError``, it keeps ``fit``'s nu above 1."""
 
 
 class Radial:
@@ -47,10 +52,15 @@ class Radial:
     def through_root(self, squares: Tensor) -> Tensor:
         return self.function(masked_power(squares, 0.5))
 
-    def __call__(self, squares: Tensor) -> Tensor:
-        if self.is_smooth and needing_gradients([squares]):
-            return OfSquare.apply(self, squares, *needing_gradients(self.tables))
-        return self.through_root(squares)
+    def __call__(self, squares: Tensor, roots: Tensor | None = None) -> Tensor:
+        """The values. Pass the ``roots`` of the squares, without a graph, if they are at hand."""
+        tracked = needing_gradients([squares])
+        if tracked and not self.is_smooth:
+            return self.through_root(squares)
+        roots = squares.detach().sqrt() if roots is None else roots
+        if tracked:
+            return OfSquare.apply(self, squares, roots, *needing_gradients(self.tables))
+        return self.function(roots)
 
 
 def slope_in_square(function: Callable[[Tensor], Tensor], r: Tensor) -> Tensor:
@@ -68,16 +78,17 @@ class OfSquare(torch.autograd.Function):
     """A :class:`Radial`, whose derivative never divides by the distance."""
 
     @staticmethod
-    def forward(ctx: Any, radial: Radial, squares: Tensor, *tables: Tensor) -> Tensor:
+    def forward(ctx: Any, radial: Radial, squares: Tensor, roots: Tensor, *tables: Tensor) -> Tensor:
         ctx.radial, ctx.tables = radial, tables
-        ctx.save_for_backward(squares)
-        return radial.through_root(squares)
+        ctx.save_for_backward(squares, roots)
+        return radial.function(roots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (squares,) = ctx.saved_tensors
-        pieces = [(partial(ctx.radial.through_root, squares), gradient)] if ctx.tables else []
-        return None, gradient * ctx.radial.derivative(squares), *accumulate_gradients(pieces, ctx.tables)
+        radial, (squares, roots) = ctx.radial, ctx.saved_tensors
+        pieces = [(partial(radial.through_root, squares), gradient)] if ctx.tables else []
+        in_squares = gradient * radial.derivative(squares, roots)
+        return None, in_squares, None, *accumulate_gradients(pieces, ctx.tables)
 
 
 class TwiceDifferentiable(torch.autograd.Function):
@@ -123,7 +134,7 @@ class Refusal(torch.autograd.Function):
     def backward(ctx: Any, x_step: Tensor, y_step: Tensor) -> tuple[None, ...]:
         rounding = _ROUNDINGS * torch.finfo(x_step.dtype).eps * x_step.abs().max()
         if (ctx.equal & (ctx.l2(x_step, y_step) > rounding)).any():
-            raise ValueError(ctx.message)
+            raise NoDerivativeError(ctx.message)
         return None, None, None, None, None
 
 

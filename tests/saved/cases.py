@@ -369,6 +369,17 @@ add_model(
     lambda n: gm.MetricGP(*sphere_data(n), matern(), noise=gm.KnownNoise(torch.rand(n))),
     noise=0.07,
 )
+
+
+def with_functionals(n):
+    x, y = sphere_data(n)
+    model = gm.MetricGP(x, y, matern())
+    return (
+        model.observe(gm.Gradient(x[:2]), x[:2].cross(x[2:4], -1)).observe(gm.Average(x), 0.1) if n else model
+    )
+
+
+add_model("MetricGP, gradients and averages", with_functionals)
 add_model("MetricGP, window", partial(exact, window=12))
 add_model("MetricGP, float32", partial(exact, dtype=torch.float32))
 add_model("MetricGP, float32 solves", partial(exact, dtype=torch.float32, solve_dtype=torch.float32))

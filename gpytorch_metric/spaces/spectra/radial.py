@@ -21,7 +21,7 @@ from ...compute.recompute import needing_gradients
 from ...special.gamma_mixture import gamma_nodes
 from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import STEP, Grid, b_spline_weights, correlation_table, look_up, polynomial_table
-from ...special.squares import Radial, once_differentiable, twice_differentiable
+from ...special.squares import NoDerivativeError, Radial, once_differentiable, twice_differentiable
 from ..pairing import MATCHING, Pairing
 from .base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError, on_device
 from .slopes import heat_slopes
@@ -188,7 +188,7 @@ class RadialMatern(Matern):
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         if not self._radial.is_smooth:
-            raise ValueError(f"A gradient was asked for, but {_ROUGH}")
+            raise NoDerivativeError(f"A gradient was asked for, but {_ROUGH}")
         return self.spectrum.squared_jet(x, y).then(self._radial)
 
     def magnitude(self, distances: Tensor) -> Tensor:
