@@ -56,12 +56,11 @@ def main():
         with torch.no_grad():
             found, overall = model(test), model(gm.Average(test))
         errors = found.mean - energy(test)
-        print(
-            f"{label}: RMSE {errors.square().mean().sqrt():.2f} kJ/mol, 95% coverage "
-            f"{(errors.abs() < 1.96 * found.stddev).double().mean():.1%}, mean energy {overall.mean.item():.2f} "
-            f"+- {overall.stddev.item():.2f} (truly {energy(test).mean():.2f})"
-        )
+        coverage = (errors.abs() < 1.96 * found.stddev).double().mean()
+        print(f"{label}: RMSE {errors.square().mean().sqrt():.2f} kJ/mol, 95% coverage {coverage:.1%}")
+        print(f"  mean energy {overall.mean.item():.2f} +- {overall.stddev.item():.2f}")
         gm.plot.torus(model, ax=ax, samples=True, title=f"{label} at {CALCULATIONS} points", **colours)
+    print(f"True mean energy {energy(test).mean():.2f}")
     figure.savefig(PICTURE, dpi=110)
     print(f"Saved {PICTURE}")
 

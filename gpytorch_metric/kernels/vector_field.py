@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..compute.batches import concatenate
 from ..inference.covariances import Covariance, Features
+from ..inference.envelopes import Envelope
 from ..inputs import as_floats
 from ..profiles import Matern
 from ..spaces import Space, Sphere, as_space
@@ -109,6 +110,18 @@ class FieldCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x)
 
+    def envelope(self) -> Envelope | None:
+        """Sites are as near as their points. The bound is a potential's, and only roughly the field's."""
+        own = next(iter(self.parts.values()))[0].envelope()
+        if own is None:
+            return None
+
+        def embed(x: Tensor) -> Tensor:
+            points = self._moving("curl_free", x)[0].points
+            return points if own.embed is None else own.embed(points)
+
+        return own._replace(embed=embed, ranks=True)
+
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
@@ -133,7 +146,7 @@ class FieldCovariance(Covariance):
 
 def _pairs(name: str, part: MetricCovariance, x: Tangents, y: Tangents) -> Tensor:
     if name != "projected":
-        return part.jet(x, y).both
+        return part.slope_pairs(x, y)
     # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
     return part.between(x.points, y.points) * part.squared_jet(x, y).both / -2
 

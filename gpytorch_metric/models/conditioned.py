@@ -9,7 +9,6 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
@@ -19,8 +18,7 @@ from ..inference.conditioning import condition
 from ..inference.covariances import Covariance
 from ..inference.distribution import Prediction
 from ..inference.forks import Fork, without_repeats
-from ..inference.gpytorch_internals import overrides_prior, task_noise, training_prior_of
-from ..inference.noise import training_noise
+from ..inference.gpytorch_internals import overrides_prior, training_prior_of
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from ..inference.solution import Slack, agree, leading
 from ..inference.strategy import prediction_strategy
@@ -147,14 +145,6 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
             data.as_targets(targets, x, tasks=tasks)
         return targets.flatten(-2) if tasks else targets
 
-    def _training_noise(self, prior: Prior) -> Tensor:
-        """One variance for each flat target."""
-        train = self.train_inputs or ()
-        if isinstance(self.likelihood, MultitaskGaussianLikelihood):
-            return task_noise(self.likelihood).diagonal(dim1=-2, dim2=-1).tile(train[0].shape[-2])
-        noise = training_noise(self.likelihood, train)
-        return noise if prior.tasks is None else noise.repeat_interleave(prior.tasks, -1)
-
     def _posterior_under(
         self, covariance: Covariance, options: dict[str, Any], forked: bool
     ) -> StoredPosterior:
@@ -166,7 +156,7 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
         train, fork = self.train_inputs or (), self._fork if forked else None
         targets = self._flat_targets(prior.tasks)
         rows = targets.shape[-1]
-        noise = self._training_noise(prior)
+        noise = self._training_noise(prior.tasks)
         if prior.direct:
             slack = Slack(noise=Slack.of(noise.dtype))
             own = unexpand(train[0], 2)

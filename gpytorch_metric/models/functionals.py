@@ -28,7 +28,7 @@ from .conditioned import ConditionedGP
 from .dataset import Dataset
 from .likelihoods import LearnedNoise, task_count
 from .measurements import average_data, frame_at, gradient_data
-from .priors import Prior, Tangent, UnsupportedPriorError
+from .priors import Prior, Rows, Tangent, UnsupportedPriorError
 from .transaction import lock_of
 
 #: The likelihood that learns each kind's own noise, with a test for that kind's rows.
@@ -162,9 +162,9 @@ class FunctionalGP(ConditionedGP):
     ) -> Prediction:
         prediction = super()._prediction(query, batch_shape)
         if self.training and self.train_functionals is not None:
-            usual = super()._training_noise(query.prior._replace(tasks=None))
+            usual = super()._training_noise(None)
             prediction.lazy_covariance_matrix.replace_noise(
-                partial(_in_place_of, usual, self._training_noise(query.prior))
+                partial(_in_place_of, usual, self._training_noise(None))
             )
         elif asked is not None and (learned := self._learned_noise()) is not None:
             name = next(name for name, test in KIND_LIKELIHOODS.items() if test(asked.kinds).all())
@@ -179,8 +179,8 @@ class FunctionalGP(ConditionedGP):
         parts = (getattr(self.likelihood, name, None) for name in ("noise_covar", "second_noise_covar"))
         return next((part for part in parts if isinstance(part, HomoskedasticNoise)), None)
 
-    def _training_noise(self, prior: Prior) -> Tensor:
-        noise, held = super()._training_noise(prior), self.train_functionals
+    def _training_noise(self, tasks: int | None) -> Tensor:
+        noise, held = super()._training_noise(tasks), self.train_functionals
         if held is None:
             return noise
         known = per_point_noise(self.likelihood)
@@ -189,6 +189,24 @@ class FunctionalGP(ConditionedGP):
                 own = getattr(self, name).noise
                 noise = torch.where(test(held.kinds), own if known is None else own + known, noise)
         return unexpand(torch.where(held.noise.isnan(), noise, held.noise), 1)
+
+    def training_rows(self) -> Rows | None:
+        if (held := self.train_functionals) is None:
+            return super().training_rows()
+        prior, learned = partial(self._training_prior, {}), self._learned_noise()
+        left, noises = held.noise.isnan(), []
+        for name, test in KIND_LIKELIHOODS.items():
+            if hasattr(self, name):
+                noises.append((getattr(self, name).noise_covar, left & test(held.kinds)))
+                left = left & ~test(held.kinds)
+        return Rows(
+            self.train_targets,
+            prior,
+            lambda: prior().covariance,
+            partial(self._training_noise, None),
+            slopes=held.kinds == SLOPE,
+            noises=[] if learned is None else [(learned, left), *noises],
+        )
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         if isinstance(x, Gradient):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import gpytorch
 import torch
 from gpytorch import kernels
 from gpytorch.constraints import GreaterThan
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..compute.batches import unexpand
 from ..inference.binding import active_columns, bind
+from ..inference.tasks import bind_tasks
 from ..inputs import as_floats, require_finite
 from ..kernels.vector_field import VectorFieldKernel, field_sites
 from ..spaces import Space
@@ -130,3 +132,16 @@ def field_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtyp
 
     coordinates = along(frame.coordinate_velocities(), frame.vectors(level))
     return coordinates._replace(tangent=Tangent(frame, along(frame.velocities), along))
+
+
+def task_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
+    """The prior of a stock multitask kernel, with a row for each task of each point."""
+    tasks = output_count(kernel) or 1
+    with gpytorch.settings.lazily_evaluate_kernels(True):
+        bound = bind_tasks(kernel(x), tasks, dtype)
+    if bound is None:
+        raise TypeError(
+            "This model takes a MultitaskKernel or an LCMKernel as it is. Put scales, sums and products "
+            "inside it."
+        )
+    return Prior(mean(x).flatten(-2), *bound, tasks=tasks, exact_points=True)

@@ -7,6 +7,7 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
@@ -65,6 +66,23 @@ class Tangent(NamedTuple):
     components: Prior
     #: Gives the sites of the components along other velocities, ``(..., n, k, D)``.
     along: Callable[[Tensor], Prior]
+
+
+class Rows(NamedTuple):
+    """Training data that is not one value at each point, as one number in each row. For ``fit``."""
+
+    #: ``(..., rows)``
+    targets: Tensor
+    #: These three follow the hyperparameters.
+    prior: Callable[[], Prior]
+    covariance: Callable[[], Covariance]
+    noise: Callable[[], Tensor]
+    #: How many rows each point has.
+    per_point: int = 1
+    #: Which rows are slopes, whose units are not the function's.
+    slopes: Tensor | None = None
+    #: Where there are several learned noises, each one's module and its rows.
+    noises: Sequence[tuple[HomoskedasticNoise, Tensor]] = ()
 
 
 class UnsupportedPriorError(NotImplementedError):

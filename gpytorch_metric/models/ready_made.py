@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -26,8 +27,16 @@ from .leave_one_out import LeaveOneOut, VectorsLeftOut
 from .likelihoods import KnownNoise, likelihood_for, task_count
 from .means import mean_for
 from .measurements import tangent_components
-from .outputs import field_frame, field_prior, field_space, output_count, output_likelihood, output_mean
-from .priors import Prior, bound_at, pointwise_prior
+from .outputs import (
+    field_frame,
+    field_prior,
+    field_space,
+    output_count,
+    output_likelihood,
+    output_mean,
+    task_prior,
+)
+from .priors import Prior, Rows, bound_at, pointwise_prior
 from .stored import StoredModel
 from .transaction import change_hyperparameters
 
@@ -98,6 +107,11 @@ class ReadyMade(Model):
         several = bool(task_count(self.likelihood)) and type(self).forward is ReadyMade.forward
         return several and field_space(self.covar_module) is not None
 
+    def _component_prior(self, x: Tensor) -> Prior:
+        """The prior of several outputs, with a row for each task or for each component of a vector."""
+        prior = ReadyMade._prior(self, (x,), {})
+        return prior if prior.tangent is None else prior.tangent.components._replace(tangent=prior.tangent)
+
     def _in_components(self, dataset: Dataset) -> Dataset:
         if not self._is_field():
             return dataset
@@ -113,6 +127,8 @@ class ReadyMade(Model):
         (x,), dtype = inputs, safe_dtype(self.solve_dtype, inputs[0].device)
         if self._is_field():
             return field_prior(self.mean_module, self.covar_module, x, dtype)
+        if task_count(self.likelihood):
+            return task_prior(self.mean_module, self.covar_module, x, dtype)
         return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
 
     def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
@@ -161,6 +177,23 @@ class StoredReadyMade(ReadyMade, StoredModel):
     def _observed(self) -> None:
         if self.training:
             self.eval()
+
+    def training_rows(self) -> Rows | None:
+        # An exact model of several tasks has a faster likelihood than any on rows.
+        if (
+            (dataset := self._dataset()) is None
+            or not dataset.tasks
+            or (self.general and not self._is_field())
+        ):
+            return super().training_rows()
+        (x,), targets, _, tasks, _ = self._in_components(dataset)
+        return Rows(
+            targets.flatten(-2),
+            partial(self._component_prior, x),
+            lambda: self._component_prior(x[..., :1, :]).covariance,
+            partial(self._training_noise, tasks),
+            targets.shape[-1],
+        )
 
     @torch.no_grad()
     def _leave_out(self, posterior: StoredPosterior, dataset: Dataset, groups: Any) -> LeaveOneOut:

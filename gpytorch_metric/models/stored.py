@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
+from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
 
 from ..compute.batches import fits_in
 from ..compute.free_cores import on_free_cores
+from ..inference.gpytorch_internals import task_noise
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, data, require_whole
@@ -19,7 +21,7 @@ from .base import Model
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, leave_one_out
 from .likelihoods import task_count
-from .priors import Prior
+from .priors import Prior, Rows
 from .transaction import change_data, lock_of
 
 
@@ -102,8 +104,20 @@ class StoredModel(Model):
         with lock_of(self):
             return self._training_posterior(options) if self._has_data() else None
 
+    def training_rows(self) -> Rows | None:
+        """The data as ``fit`` reads it, or ``None`` where that is ``train_targets`` under ``forward``."""
+        return None
+
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         raise NotImplementedError
+
+    def _training_noise(self, tasks: int | None) -> Tensor:
+        """One variance for each flat target, where each point has so many."""
+        train = self.train_inputs or ()
+        if isinstance(self.likelihood, MultitaskGaussianLikelihood):
+            return task_noise(self.likelihood).diagonal(dim1=-2, dim2=-1).tile(train[0].shape[-2])
+        noise = training_noise(self.likelihood, train)
+        return noise if tasks is None else noise.repeat_interleave(tasks, -1)
 
     def _in_components(self, dataset: Dataset) -> Dataset:
         """The data with the targets that are conditioned on: for tangent vectors, their components."""

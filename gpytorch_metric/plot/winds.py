@@ -26,7 +26,7 @@ def _vectors_at(source: Any, points: torch.Tensor) -> torch.Tensor:
     vectors = as_floats(found.mean if isinstance(source, GP) else found, "the vectors").to(points)
     if vectors.shape != points.shape:
         raise ValueError(
-            f"Expected a vector at each point, in shape {tuple(points.shape)}, but got {tuple(vectors.shape)}. "
+            f"Expected a vector at each point, in shape {tuple(points.shape)}, not {tuple(vectors.shape)}. "
             "Pass a model with a VectorFieldKernel; for one number at each point, use sphere_map."
         )
     return vectors

@@ -81,10 +81,17 @@ class Jet:
 
     def then(self, radial: Radial) -> Jet:
         """The chain rule, for the jet of a squared distance."""
-        roots, orders = self.value.detach().sqrt(), (radial, radial.derivative, radial.derivative.derivative)
-        value, slope, bend = (order(self.value, roots) for order in orders)
-        both = torch.addcmul(slope * self.both, bend * self.left, self.right)
-        return Jet(value, slope * self.left, slope * self.right, both)
+        roots = self.value.detach().sqrt()
+        slope, both = self._chained(radial, roots)
+        return Jet(radial(self.value, roots), slope * self.left, slope * self.right, both)
+
+    def mixed(self, radial: Radial) -> Tensor:
+        """``then(radial).both`` alone."""
+        return self._chained(radial, self.value.detach().sqrt())[1]
+
+    def _chained(self, radial: Radial, roots: Tensor) -> tuple[Tensor, Tensor]:
+        slope, bend = radial.derivative(self.value, roots), radial.derivative.derivative(self.value, roots)
+        return slope, torch.addcmul(slope * self.both, bend * self.left, self.right)
 
 
 def squared_chord_jet(x: Tangents, y: Tangents) -> Jet:

@@ -436,3 +436,39 @@ def test_bad_input_is_named_and_changes_nothing():
         gm.LocalGP(x, function(x), kernel())(gm.Gradient(x))
     with pytest.raises(TypeError, match="MetricGP"):
         gm.LocalGP(gm.Average(x), 0.0, kernel())
+
+
+def waves(x):
+    return torch.sin(3 * x[..., 0]) * torch.cos(2 * x[..., 1]) + x[..., 0]
+
+
+def fitted_to_waves(length=1.0, unit=1.0, values=40, errors=(0.02, 0.3, 0.1), mean=None, **options):
+    torch.manual_seed(1)
+    x, cells = 2 * torch.rand(40, 2).double(), 2 * torch.rand(40, 1, 2).double() + 0.2 * torch.rand(40, 3, 2)
+    exact = waves(x), torch.func.grad(lambda x: waves(x).sum())(x), waves(cells).mean(-1)
+    y, slopes, means = (own + error * torch.randn_like(own) for own, error in zip(exact, errors, strict=True))
+    model = gm.MetricGP(None, None, ScaleKernel(chordal(gm.Euclidean(2), **options)), mean)
+    model.observe(gm.Gradient(x * length), slopes * unit / length)
+    if values:
+        model.observe(x * length, (y + 50) * unit).observe(gm.Average(cells * length), (means + 50) * unit)
+    return model, gm.fit(model), x, exact
+
+
+def test_a_fit_finds_each_noise_in_any_units():
+    model, result, x, _ = fitted_to_waves()
+    assert result.converged
+    assert model.gradient_likelihood.noise.sqrt().item() == pytest.approx(0.3, rel=0.25)
+    assert model.average_likelihood.noise.sqrt().item() == pytest.approx(0.1, rel=0.3)
+    assert model.likelihood.noise.sqrt() < 0.05
+    assert log_likelihood(model).item() * 160 == pytest.approx(result.log_likelihood, abs=1e-6)
+    slopes = torch.autograd.grad(log_likelihood(model), list(model.parameters()))
+    assert max(slope.abs().max() for slope in slopes) < 1e-2
+    rescaled = fitted_to_waves(1e6, 1e-4)[0]
+    assert_close(rescaled(x * 1e6).mean / 1e-4, model.eval()(x).mean, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"values": 0}, {"mean": gm.Trend([0])}, {"learn_nu": True}], ids=str)
+def test_a_fit_to_exact_data_leaves_room_for_more(options):
+    model, result, x, (_, slopes, _) = fitted_to_waves(errors=(0, 0, 0), **options)
+    assert result.converged
+    assert_close(model.observe(gm.Gradient(x), slopes)(gm.Gradient(x)).mean, slopes, 1e-2)

@@ -255,3 +255,27 @@ def test_bad_fields_are_refused():
         with pytest.raises((TypeError, ValueError), match=cause):
             call()
     assert len(model.train_targets) == 5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fit_finds_both_parts_in_any_units(family):
+    globe, truth = gm.Sphere(2, 6371.0), field_kernel()
+    x = random(SPHERE, 150)
+    with torch.no_grad():
+        prior = gm.MetricGP(None, None, truth, noise=0.01).eval()
+        y = prior.likelihood(prior(x)).sample()
+    model = family(x, 1e3 * y, gm.VectorFieldKernel(globe, 1.5))
+    assert gm.fit(model).converged
+    assert_close(model.covar_module.lengthscale / 6371 / truth.lengthscale, torch.ones(2), 0.2)
+    assert_close(model.likelihood.noise / 1e4, torch.ones(1), 0.3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fit_of_tasks_in_different_units(family):
+    x, units = random(SPHERE, 100), torch.tensor([1e3, 1e-2]).double()
+    exact = torch.stack((x[:, 0].exp(), x[:, 0].exp() + x[:, 1]), -1)
+    kernel = MultitaskKernel(gm.ChordalKernel(SPHERE, gm.Matern(2.5)), 2)
+    model = family(x[:80], ((exact + 0.05 * torch.randn(100, 2)) * units)[:80], kernel)
+    gm.fit(model)
+    assert (model(x[80:]).mean / units - exact[80:]).square().mean().sqrt() < 0.06
+    assert_close(model.likelihood.task_noises.sqrt() / units, torch.tensor(0.05), 0.02)

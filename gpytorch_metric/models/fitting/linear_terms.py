@@ -58,8 +58,9 @@ class LinearTerms:
         self._rough = (features @ self._transform).mT @ self._residual().detach()
 
     def _features(self) -> Tensor:
-        trend, x = self._reading.trend, self._reading.inputs[0]
-        return self._own if trend is None else torch.cat((trend.features(x)[self._observed], self._own), -1)
+        if self._reading.trend is None:
+            return self._own
+        return torch.cat((self._reading.trend_features()[self._observed], self._own), -1)
 
     def _residual(self) -> Tensor:
         return (self._reading.targets - self._reading.prior_mean())[self._observed]
@@ -76,6 +77,8 @@ class LinearTerms:
         lengths = np.sqrt(np.maximum(found.precision.diagonal(), 1e-300))
         covariance = np.linalg.pinv(found.precision / np.outer(lengths, lengths), 1e-14, hermitian=True)
         errors = np.sqrt(((transform / lengths) @ covariance * (transform / lengths)).sum(-1))
+        # Slopes alone say nothing about a constant.
+        errors = np.where(transform.any(-1), errors, np.inf)
         if self._reading.trend is not None:
             pairs = map(Estimate, values[:width].tolist(), errors[:width].tolist())
             yield from zip(self._reading.trend.names(width), pairs, strict=True)

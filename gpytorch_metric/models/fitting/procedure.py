@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from ...compute.ranks import Ranks
 from ...inference.distribution import ExactNormal
 from ..base import Model
-from ..likelihoods import task_count
 from ..neighbours.blocks import Level
 from ..neighbours.vecchia import Density, VecchiaDensity
 from ..optimization import Estimate, FitResult
@@ -28,7 +27,6 @@ from .reading import Reading
 from .regression import Regression, RegressionObjective
 from .search import Search, axes_of
 from .stages import Optimum, Stage, refine, revived
-from .starting_values import Term
 from .surrogates import Surrogates
 
 # For the exact model's stand-in: its neighbours, and the terms that give the Hessian.
@@ -64,7 +62,8 @@ class Procedure:
         ]
         self.coordinates = Coordinates(model, reading.guesses, reading.units, left_out)
         self.noises = [own.parameter for own in reading.guesses if own.name == "raw_noise"]
-        single = len(self.noises) == 1 and not task_count(model.likelihood)
+        self.groups = reading.noise_groups()
+        single = (len(self.noises) == 1 and not reading.has_tasks) or (self.groups and self.linear)
         signal, noise = map(self.coordinates.places_of, (reading.signal, self.noises if single else ()))
         self.problem = Problem(model, self.coordinates, int(present.sum()), signal, noise, bar)
 
@@ -96,7 +95,7 @@ class Procedure:
                 prior = ExactNormal(prior.mean, prior.lazy_covariance_matrix)
             ours = isinstance(prior, ExactNormal)
             # Targets in float64 keep the loss of a float32 model from being rounded.
-            per_point = mll(prior, self.reading.targets if ours else model.train_targets, *inputs)
+            per_point = mll(prior, model.train_targets.double() if ours else model.train_targets, *inputs)
             variances = prior.lazy_covariance_matrix.diagonal() if ours and len(problem.noise) else None
             return per_point.sum() * prior.event_shape.numel(), variances
 
@@ -112,15 +111,23 @@ class Procedure:
         if not (len(problem.signal) and len(problem.noise)):
             return False
         with_prior = with_priors(self.model, [*self.reading.signal, *self.noises])
-        return not with_prior and bool((data.noise() == problem.learned_noise()).all())
+        if self.groups:
+            learned = sum(module.noise * own[self.observed] for module, own in self.groups)
+        else:
+            learned = problem.learned_noise()
+        return not with_prior and bool((data.noise() == learned).all())
 
     def _regression(self, linear: LinearTerms) -> Optimum:
         model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
-        terms = [Term(term.kernel, term.x1[observed]) for term in self.reading.terms]
-        data = Regression(terms, lambda: self.reading.noise()[observed], linear.columns, linear.varies)
+        reading, groups = self.reading, [own[observed] for _, own in self.groups]
+        sites, columns = reading.sites()[observed], (linear.columns, linear.varies)
+        data = Regression(reading.covariance, sites, lambda: reading.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
         exact = not self.approximate or count <= getattr(model, "size", 0)
         density: Density = DenseDensity(Ranks(False, data.points.device))
+        if reading.rows is not None and reading.rows.slopes is not None:
+            # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
+            return self._directly(objective(density), thorough=count <= FEW_OBSERVATIONS)
         if exact and count <= FEW_OBSERVATIONS:
             everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
             return self._directly(objective(VecchiaDensity([[everything]], density.ranks)), thorough=True)
@@ -131,6 +138,7 @@ class Procedure:
         neighbours, wanted = (
             (_NEIGHBOURS, _HESSIAN_TERMS) if exact else (model.fit_neighbours, model.fit_terms)
         )
+        neighbours *= 1 if reading.rows is None else reading.rows.per_point
         surrogates = Surrogates(problem, data, objective, neighbours, self.ranks, limited=wanted is not None)
 
         def at_most(size: int, finer: int) -> int:

@@ -9,18 +9,34 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import to_dense
 from torch import Tensor, nn
 
 from ...inference.binding import bind_terms, gram_terms, is_pointwise
+from ...inference.covariances import Covariance
 from ...inference.noise import per_point_noise, training_noise
 from ...inference.trend import standardizer
 from ...kernels.theorems import child_kernels
 from ..base import Model
 from ..means import Trend
+from ..outputs import field_space
 from ..ready_made import ReadyMade
+from ..stored import StoredModel
 from .mean_parameters import MeanParameters
-from .starting_values import FAR_RATIO, Guess, Term, amplitudes, guesses_for, has_scale, own_columns, spread
+from .starting_values import (
+    FAR_RATIO,
+    Guess,
+    Term,
+    amplitudes,
+    guesses_for,
+    has_scale,
+    mixed_variance,
+    noise_guess,
+    own_columns,
+    slope_size,
+    spread,
+)
 
 # Residuals within this many roundings of the targets are zero.
 _ROUNDINGS = 16
@@ -33,11 +49,16 @@ class Reading:
 
     def __init__(self, model: gpytorch.models.GP) -> None:
         self.model, self.inputs = model, tuple(model.train_inputs)
-        given = model.train_targets
+        #: The data, where it is not one value at each point.
+        self.rows = rows = model.training_rows() if isinstance(model, StoredModel) else None
+        given = model.train_targets if rows is None else rows.targets
         self.targets = given.detach().double()
         self.trained = [own for own in model.parameters() if own.requires_grad]
         prior = self._prior()
-        self._shape = torch.broadcast_shapes(prior.mean.shape, self.targets.shape)
+        shape = prior.mean.shape if rows is None else (*prior.batch_shape, 1)
+        self._shape = torch.broadcast_shapes(shape, self.targets.shape)
+        #: Whether there are several outputs that may differ in their units.
+        self.has_tasks = len(prior.event_shape) == 2 and (rows is None or not field_space(model.covar_module))
         found = gram_terms(prior.lazy_covariance_matrix)
         # Where `forward` evaluates its kernels itself, what it passes them can only be assumed.
         assumed = child_kernels(model) if found is None and len(self.inputs) == 1 else ()
@@ -48,10 +69,9 @@ class Reading:
             found is not None
             and len(self._shape) == len(prior.lazy_covariance_matrix.shape[1:]) == 1
             and not any(term.x1.requires_grad for term in self.terms)
-            and getattr(model, "train_functionals", None) is None
             and is_pointwise(model)
             and self._has_independent_noise()
-            and (hasattr(model, "fit_neighbours") or not self._has_own_solver())
+            and (hasattr(model, "fit_neighbours") or rows is not None or not self._has_own_solver())
         )
 
         self.mean = MeanParameters(lambda: self.prior_mean().flatten(), self.trained)
@@ -62,14 +82,24 @@ class Reading:
         flat = residual.nan_to_num().abs() <= rounding * self.targets.nan_to_num().abs().max()
         #: Whether the mean alone gives every target.
         self.explained = bool(flat.all())
-        residual, flat, targets = (
-            own.mT if len(prior.event_shape) == 2 else own
-            for own in (residual, flat, self.targets.expand(self._shape))
-        )
+        residual, flat, targets = map(self._by_task, (residual, flat, self.targets.expand(self._shape)))
+        residual = targets.where(flat.all(-1, keepdim=True), residual)
         #: Of the residuals, for each batch and then each task.
-        self.variance = spread(targets.where(flat.all(-1, keepdim=True), residual)).square()
+        self.variance = spread(residual).square()
+        if rows is not None and rows.slopes is not None:
+            self.variance = mixed_variance(self.terms, residual, rows.slopes)
         self.guesses = guesses_for(model, self.terms, self.variance)
+        for module, own in rows.noises if rows is not None else ():
+            if rows.slopes[own.expand_as(rows.slopes)].any():
+                guess = noise_guess(module, slope_size(residual, own).square())
+                self.guesses = [guess if known.module is module else known for known in self.guesses]
         self.signal = amplitudes([term.kernel for term in self.terms])
+
+    def _by_task(self, values: Tensor) -> Tensor:
+        """With the points along the last dimension, after any tasks."""
+        if not self.has_tasks:
+            return values
+        return (values if self.rows is None else values.unflatten(-1, (-1, self.rows.per_point))).mT
 
     def _prior(self) -> MultivariateNormal:
         with gpytorch.settings.lazily_evaluate_kernels(True):
@@ -77,12 +107,35 @@ class Reading:
 
     def prior_mean(self) -> Tensor:
         """At the observations, without a trend."""
+        if self.rows is not None:
+            return self.rows.prior().mean.expand(self._shape)
         plain = type(self.model).forward is ReadyMade.forward
         return (self.model.mean_module(*self.inputs) if plain else self._prior().mean).expand(self._shape)
 
     def noise(self) -> Tensor:
         """The variance of each observation."""
+        if self.rows is not None:
+            return self.rows.noise().double()
         return training_noise(self.model.likelihood, self.inputs).double()
+
+    def covariance(self) -> Covariance:
+        """That of a regression, at the current hyperparameters."""
+        if self.rows is not None:
+            return self.rows.covariance()
+        return bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], torch.float64)[0]
+
+    def sites(self) -> Tensor:
+        """What that covariance is a function of."""
+        return bind_terms(self.terms, torch.float64)[1] if self.rows is None else self.rows.prior().points
+
+    def trend_features(self) -> Tensor:
+        """At the observations."""
+        assert self.trend is not None
+        return self.trend.features(self.inputs[0]) if self.rows is None else self.rows.prior().features
+
+    def noise_groups(self) -> list[tuple[HomoskedasticNoise, Tensor]]:
+        """Each of several learned noises that some observation has, with its rows."""
+        return [(module, own) for module, own in (self.rows.noises if self.rows else ()) if own.any()]
 
     def _has_independent_noise(self) -> bool:
         try:
@@ -93,7 +146,7 @@ class Reading:
     @torch.no_grad()
     def _has_own_solver(self) -> bool:
         """Whether the model has a faster way to its likelihood than a dense matrix."""
-        covariance = bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], torch.float64)[0]
+        covariance = self.covariance()
         return covariance.is_low_rank(self.noise()) or getattr(covariance, "sparse", False)
 
     def _trend(self) -> Trend | None:
@@ -113,7 +166,7 @@ class Reading:
         if self.trend is None:
             return residual
         observed = residual.isfinite().reshape(-1, residual.shape[-1]).all(0)
-        features = self.trend.features(self.inputs[0])[..., observed, :]
+        features = self.trend_features()[..., observed, :]
         features = features @ standardizer(features, self.trend.names(features.shape[-1]))
         own = residual[..., observed, None]
         # The second pass takes out the rounding of the first.
@@ -132,6 +185,9 @@ class Reading:
         held = {id(guess.parameter) for guess in blind}
         if blind and len(blind) == len(distances) and (self.mean.used or self.trend):
             held |= {*map(id, self.signal), *(id(own.parameter) for own in trained if not own.starts_at_zero)}
+        if not held and self.rows is not None:
+            unused = [module for module, own in self.rows.noises if not own.any()]
+            return [own for own in trained if own.module in unused], "a kind of observation is absent"
         return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"
 
     def require_scale(self) -> None:
@@ -139,7 +195,7 @@ class Reading:
         ready_made, kernels = isinstance(self.model, ReadyMade), [term.kernel for term in self.terms]
         if self.explained or not kernels:
             return
-        if ready_made and not kernels[0].batch_shape:
+        if ready_made and not (kernels[0].batch_shape or self.has_tasks or self.rows):
             self._require_like_outputs()
         if any(map(has_scale, kernels)) or _variance_is_trained(self.terms):
             return

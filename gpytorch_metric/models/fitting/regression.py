@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inference.binding import bind_terms
 from ...inference.covariances import Covariance, NoisyGram
 from ..neighbours.vecchia import Density, VecchiaDensity
 from .objectives import Coefficients, Objective, Point, Problem
-from .starting_values import Term
 
 # What a lengthscale is tried with. Where the common scale is solved for, noises as shares of the signal.
 _NOISE_RATIOS = np.array([1e-8, 1e-6, 1e-4, 2e-3, 2e-2, 0.15, 1.0, 10.0])
@@ -28,25 +26,28 @@ _VARIANCE_POINTS = 256
 class Regression:
     """The observations of a model, ready for a ``Density``.
 
-    :param terms: The kernels whose sum is the covariance.
+    :param covariance: Gives it at the current hyperparameters.
+    :param sites: What it is a function of.
     :param noise: Computes each point's noise variance.
     :param columns: Computes the whitened features of the mean, followed by the residuals.
     :param varies: Whether those depend on the position.
+    :param groups: The rows of each learned noise, if they are not simply all.
     """
 
     def __init__(
-        self, terms: Sequence[Term], noise: Callable[[], Tensor], columns: Callable[[], Tensor], varies: bool
+        self,
+        covariance: Callable[[], Covariance],
+        sites: Tensor,
+        noise: Callable[[], Tensor],
+        columns: Callable[[], Tensor],
+        varies: bool,
+        groups: Sequence[Tensor] = (),
     ) -> None:
-        self._terms, self.noise = [Term(term.kernel, term.x1[:1]) for term in terms], noise
+        self.covariance, self.noise, self.groups = covariance, noise, groups or [slice(None)]
         with torch.no_grad():
-            covariance, points = bind_terms(list(terms), torch.float64)
-            self.points, fixed = covariance.prepare(points), columns()
+            self.points, fixed = covariance().prepare(sites.detach()), columns()
         self.columns = columns if varies else lambda: fixed
         self.variance = fixed[:, -1].square().mean().item()
-
-    def covariance(self) -> Covariance:
-        """The covariance at the current hyperparameters."""
-        return bind_terms(self._terms, torch.float64)[0]
 
     def matrix(self) -> NoisyGram:
         """The same with the noise, at the points."""
@@ -64,9 +65,10 @@ class Regression:
         except (RuntimeError, ValueError, IndexError):
             return False
 
-    def mean_variance(self, covariance: Covariance) -> Tensor:
+    def mean_variance(self, covariance: Covariance, rows: Tensor | slice = slice(None)) -> Tensor:
         """About the mean prior variance."""
-        return covariance.variance(self.points[:: -(-len(self.points) // _VARIANCE_POINTS)]).mean()
+        points = self.points[rows]
+        return covariance.variance(points[:: -(-len(points) // _VARIANCE_POINTS)]).mean()
 
 
 def _least_squares(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,11 +116,11 @@ class RegressionObjective(Objective):
         scale, others, penalty = math.exp(shift), columns.new_zeros(()), 0.0
         if (log_prior := problem.log_prior()) is not None:
             value, others = value + log_prior.item(), others - log_prior
-        if len(problem.noise):
-            noise, variance = matrix.noise.min(), self.data.mean_variance(matrix.covariance)
+        for rows in self.data.groups if len(problem.noise) else ():
+            noise, variance = matrix.noise[rows].min(), self.data.mean_variance(matrix.covariance, rows)
             if noise < problem.least_noise * variance:
                 barrier = problem.barrier(noise, variance)
-                penalty, others = barrier.item(), others + barrier
+                penalty, others = penalty + barrier.item(), others + barrier
         gradient = np.empty(0)
         if torch.is_grad_enabled():
             ranks, weights = self.density.ranks, columns.new_tensor(np.append(-values, 1))

@@ -17,6 +17,7 @@ from ...inference.binding import active_columns
 from ...inference.module_copies import snapshot
 from ...kernels.base import SpaceKernel
 from ...kernels.theorems import child_kernels
+from ...kernels.vector_field import VectorFieldKernel
 from ..hyperparameters import set_within_bounds
 from ..neighbours.ordering import scattered
 
@@ -25,6 +26,8 @@ _LEAST_SAMPLE, _SAMPLE_PAIRS_PER_POINT, _LARGEST_SAMPLE = 128, 24, 1500
 # The shortest distance that counts is one that about this share of the points have to their neighbour.
 _CLOSEST_SHARE = 0.1
 _NOISE_SHARE = 0.1
+# Fewer values than this say less about the variance than slopes do, over this share of a usual distance.
+_ENOUGH_VALUES, _SLOPE_REACH = 5, 0.3
 FAR_RATIO = 30
 _USUAL_NU = 1.5
 # The weight of a rotation against a position is tried within this factor of an equal spread.
@@ -155,7 +158,7 @@ def _kernel_guesses(
         span = (value / _WEIGHT_RANGE, value * _WEIGHT_RANGE) if name == "raw_rotation_weight" else None
         yield Guess(kernel, name, value, span, starts_at_zero=False)
 
-    is_sum = isinstance(kernel, (kernels.AdditiveKernel, kernels.LCMKernel))
+    is_sum = isinstance(kernel, (kernels.AdditiveKernel, kernels.LCMKernel, VectorFieldKernel))
     for part in parts:
         if is_sum:
             share = variance / len(parts)
@@ -176,8 +179,8 @@ def amplitudes(terms: Sequence[kernels.Kernel]) -> list[nn.Parameter]:
         kind = type(kernel)
         if kind in _AMPLITUDES and (own := getattr(kernel, _AMPLITUDES[kind])).requires_grad:
             found.append([own])
-        elif kind is kernels.AdditiveKernel:
-            found.append(amplitudes(kernel.kernels))
+        elif kind in (kernels.AdditiveKernel, VectorFieldKernel):
+            found.append(amplitudes(list(child_kernels(kernel))))
         elif kind in (kernels.ScaleKernel, kernels.ProductKernel):
             found.append(next(filter(None, (amplitudes([part]) for part in child_kernels(kernel))), []))
         else:
@@ -189,6 +192,29 @@ def own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
     """What calling the kernel passes to its ``forward``."""
     columns = active_columns(kernel)
     return points if columns is None else points[..., columns]
+
+
+def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor) -> Tensor:
+    """The function's variance, from residuals of which some are ``slopes``."""
+    levels = residual.masked_fill(slopes, torch.nan)
+    if not slopes.any() or levels.isfinite().sum(-1).min() >= _ENOUGH_VALUES:
+        return spread(levels).square()
+    with torch.no_grad():
+        one = residual.new_ones(())
+        guesses = (own for term in terms for own in _kernel_guesses(term.kernel, _sample(term.x1), 1, one))
+        length = next((own.value.mean() for own in guesses if own.name == "raw_lengthscale"), one)
+    return (length * _SLOPE_REACH * slope_size(residual, slopes)).square()
+
+
+def slope_size(residual: Tensor, slopes: Tensor) -> Tensor:
+    """The root mean square of some slopes, which have no constant mean to take off; failing that, one."""
+    size = residual.where(slopes, torch.nan).square().nanmean(-1).sqrt()
+    return size.where(size > 0, 1)
+
+
+def noise_guess(module: HomoskedasticNoise, variance: Tensor) -> Guess:
+    """For a learned noise on residuals of this variance."""
+    return Guess(module, "raw_noise", per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
 
 
 def _sample(points: Tensor) -> Tensor:
@@ -212,9 +238,7 @@ def guesses_for(model: nn.Module, terms: Sequence[Term], variance: Tensor) -> li
         if isinstance(getattr(module, "raw_nu", None), nn.Parameter):
             guesses.append(Guess(module, "raw_nu", variance.new_tensor(_USUAL_NU), starts_at_zero=False))
         elif isinstance(module, HomoskedasticNoise):
-            guesses.append(
-                Guess(module, "raw_noise", per_batch(variance, module.raw_noise, 1) * _NOISE_SHARE)
-            )
+            guesses.append(noise_guess(module, variance))
         elif isinstance(module, MultitaskGaussianLikelihood):
             if hasattr(module, "raw_noise"):
                 guesses.append(Guess(module, "raw_noise", variance.min() * _NOISE_SHARE))

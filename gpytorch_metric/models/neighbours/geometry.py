@@ -19,6 +19,7 @@ from ... import profiles
 from ...compute.norms import pairwise_l2
 from ...inference.covariances import SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from ...inference.envelopes import Envelope, stretched_envelope
+from ...inference.tasks import TaskCovariance
 
 # The steps per right angle in which a distance is split among this many metrics.
 _ANGLE_STEPS = {1: 1, 2: 16, 3: 8, 4: 4, 5: 3, 6: 2}
@@ -83,6 +84,8 @@ def _read(
             bounds.append(_read(part, slice(start, start + width), own, factors))
             start += width
         return lambda distances: reduce(covariance.combine, (bound(distances) for bound in bounds))
+    if isinstance(covariance, TaskCovariance):
+        return lambda distances: covariance.values.max().expand_as(distances[0])
     stock = covariance.kernel if isinstance(covariance, ForeignCovariance) else None
     if stock is not None and type(stock) is kernels.ConstantKernel:
         return lambda distances: stock.constant.expand_as(distances[0])

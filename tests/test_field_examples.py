@@ -1,0 +1,19 @@
+import re
+
+from .processes import ROOT, run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_a_vector_field_beats_separate_components_on_real_wind(tmp_path, data_folder):
+    printed = run_python(EXAMPLES / "wind.py", data_folder / "sphere_ncep_wind200.csv.gz", cwd=tmp_path)
+    field, separate = map(float, re.findall(r"RMSE ([\d.]+)", printed))
+    assert field < 0.7 * separate
+    assert 90 < float(re.findall(r"coverage ([\d.]+)%", printed)[0]) < 98
+    assert (tmp_path / "wind.png").exists()
+
+
+def test_forces_cut_the_error(tmp_path):
+    printed = run_python(EXAMPLES / "energies_and_forces.py", cwd=tmp_path)
+    energies, forces = map(float, re.findall(r"RMSE ([\d.]+)", printed))
+    assert forces < energies / 3
