@@ -23,6 +23,9 @@ NEVER_SAVED = {
     "GPRegressor": "TO SAVE",
     "Variogram": "TO SAVE",
     "VectorFieldKernel": "TO SAVE",
+    "EigenSpace": "TO SAVE",
+    "MeshSurface": "TO SAVE",
+    "OperatorSpace": "TO SAVE",
     "Tracker": "the base of the two trackers",
 }
 

@@ -68,3 +68,8 @@ def require_memory(entries: float, like: torch.Tensor, purpose: str, remedy: str
             f"{purpose} needs {needed / 1e9:,.2f} GB, and {available / 1e9:,.2f} GB are free {limit}. "
             + remedy
         )
+
+
+def require_host_memory(entries: float, purpose: str, remedy: str) -> None:
+    """The same for numbers that NumPy holds in float64."""
+    require_memory(entries, torch.empty(0, dtype=torch.float64, device="cpu"), purpose, remedy)

@@ -312,7 +312,7 @@ def _evidence_points(model: Any, space: Space | None) -> tuple[Tensor | None, bo
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     indexed = None if space is None else _underlying(space)
     if isinstance(indexed, IndexedSpace) and indexed.size <= _EVIDENCE_POINTS:
-        return torch.arange(indexed.size, **options).unsqueeze(-1).to(device_of(model)), True
+        return indexed.all_points().to(device_of(model)), True
     if space is not None:
         try:
             drawn = space.random(_EVIDENCE_POINTS // 2, generator=torch.Generator().manual_seed(0), **options)

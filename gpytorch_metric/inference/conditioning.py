@@ -8,6 +8,7 @@ from .forks import Fork
 from .low_rank import LowRankPosterior
 from .protocols import Cache, Observations, StoredPosterior
 from .solution import Slack
+from .sparse import sparse_posterior
 
 
 def condition(
@@ -27,4 +28,5 @@ def condition(
         observations, fork = observations.rows(observed), fork and fork.among(observed)
     if covariance.is_low_rank(observations.noise):
         return LowRankPosterior(covariance, observations)
-    return DensePosterior(covariance, observations, previous, slack, fork)
+    sparse = sparse_posterior(covariance, observations, previous)
+    return sparse or DensePosterior(covariance, observations, previous, slack, fork)

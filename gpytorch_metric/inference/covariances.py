@@ -25,6 +25,9 @@ from ..linalg.kronecker import KroneckerGram
 from ..linalg.low_rank import LowRankGram
 from ..special.jets import Jet, Tangents
 from ..special.tangent_frames import Frame
+
+from ..linalg.sparse_gram import sparse_gram
+from ..linalg.sparse_precision import SparsePrecision
 from .envelopes import Envelope
 from .module_copies import snapshot
 from .stock_derivatives import StockJets
@@ -65,6 +68,8 @@ class Covariance(ABC):
     stored = False
     #: How many columns ``root`` has, where there is one.
     rank: int | None = None
+    #: Whether each random feature is a draw of the process, over the root of their number.
+    features_are_draws = False
     batch_shape = torch.Size()
 
     def prepare(self, points: Tensor) -> Tensor:
@@ -123,6 +128,13 @@ class Covariance(ABC):
         many = self.rank is not None and noise.shape[-1] > max(4 * self.rank, STRUCTURED_ROWS)
         return many and bool((noise > 0).all())
 
+    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
+        """The precision of the nodes that prepared points are weighted sums of, where that is sparse.
+
+        :param observations: To have it only if the density of so many is faster with it.
+        """
+        return None
+
     def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
         """The noisy Gram matrix in two factors, if it has that form and solves are faster with it."""
         return None
@@ -148,7 +160,7 @@ class ScaledCovariance(Covariance):
         self.base, self.scale = base, scale
         self.parameters = (*base.parameters, scale)
         self.definition = ("scaled", base.definition)
-        self.opaque, self.rank = base.opaque, base.rank
+        self.opaque, self.rank, self.features_are_draws = base.opaque, base.rank, base.features_are_draws
         self.batch_shape = broadcast(base.batch_shape, scale.shape)
 
     def prepare(self, points: Tensor) -> Tensor:
@@ -168,6 +180,10 @@ class ScaledCovariance(Covariance):
 
     def factors(self, columns: list[int]) -> Factors:
         return self.base.factors(columns)
+
+    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
+        precision = None if self.scale.dim() else self.base.sparse_precision(observations)
+        return precision and precision.scaled(self.scale)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -362,6 +378,9 @@ class NoisyGram:
         covariance, points, noise = self.covariance, self.points, self.noise
         if covariance.is_low_rank(noise):
             return LowRankGram(covariance.root(points), noise).log_density(residual, features)
+        prior = covariance.sparse_precision(self.size)
+        if prior is not None and (sparse := sparse_gram(prior, points, noise)) is not None:
+            return sparse.log_density(residual, features).to(residual.dtype)
         plain = features is None and residual.dim() == 1
         if plain and (kronecker := covariance.kronecker(points, noise)) is not None:
             return kronecker.log_density(residual)

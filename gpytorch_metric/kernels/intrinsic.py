@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope
+from ..linalg.sparse_precision import SparsePrecision
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
 from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError
@@ -35,6 +36,7 @@ class IntrinsicCovariance(Covariance):
         self.spectrum, self.weights, self.tolerance = spectrum, weights.detached(), tolerance
         self.matern = spectrum.matern(weights, dtype)
         self.parameters = self.matern.sources
+        self.features_are_draws = self.matern.features_are_draws
         self.definition = (spectrum, tolerance)
         self.batch_shape = weights.lengthscale.shape
 
@@ -78,6 +80,9 @@ class IntrinsicCovariance(Covariance):
     def variance(self, x: Tensor) -> Tensor:
         return self._resolved.variance(x)
 
+    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
+        return self.matern.sparse_precision(observations)
+
     def envelope(self) -> Envelope | None:
         matern, metric = self.matern, self.spectrum.search_metric()
         if metric is None or not isinstance(matern, RadialMatern):
@@ -88,7 +93,6 @@ class IntrinsicCovariance(Covariance):
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
-        """Random eigenfunctions; on a graph or a mesh, all of them, whatever ``count`` is."""
         _ = self._resolved
         return self.spectrum.features(self.weights, count, host_generator(generator))
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.progress import progress_bar
+
 #: Up to this size a dense solver, which finds everything, is the faster one.
 DENSE_LIMIT = 4000
 # Lanczos costs the square of the number of eigenpairs, so they are found in slices of the spectrum.
@@ -12,7 +14,9 @@ _SLICE = 120
 _SAME_EIGENVALUE = 1e-6
 # A sparse factor holds a dense block as wide as the graph, and there is one factor for each slice.
 _WIDEST = 5000
-_PROBES, _LANCZOS_STEPS = 3, 100
+_PROBES, _LANCZOS_STEPS = 8, 100
+# An eigenvalue below this share of the largest entry is a rounded zero.
+_ZERO = 1e-13
 
 
 def _gaps(values: np.ndarray) -> np.ndarray:
@@ -20,28 +24,65 @@ def _gaps(values: np.ndarray) -> np.ndarray:
     return 1 + np.flatnonzero(np.diff(values) > _SAME_EIGENVALUE * values[1:])
 
 
+def require_semidefinite(holds: bool) -> None:
+    if not holds:
+        raise ValueError(
+            "The operator has a negative eigenvalue. It must be semidefinite, as D - A is: check its sign."
+        )
+
+
 def _dense(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.eigh(matrix.toarray())
 
 
-def _require_narrow(matrix: Any) -> None:
+def breadth(matrix: Any) -> int:
+    """About how wide a dense block the factor of a connected graph holds.
+
+    That is the most nodes at one number of hops from the first, or the number of cycles if there are fewer.
+    """
     from scipy.sparse.csgraph import shortest_path
 
-    hops = shortest_path(abs(matrix), directed=False, unweighted=True, indices=0)
-    width, cycles = np.bincount(hops.astype(int)).max(), (matrix.nnz - 3 * matrix.shape[0]) // 2
-    if min(width, cycles) > _WIDEST:
-        raise ValueError(
-            f"This graph is too widely connected for a sparse eigensolver: {width:,} nodes lie at one number "
-            f"of hops from the first, and the limit is {_WIDEST:,}. Pass eigenpairs={matrix.shape[0]} for a "
-            "dense solver, or embed the nodes and use ExtrinsicKernel."
-        )
+    hops = shortest_path(abs(matrix), unweighted=True, indices=0)
+    return int(min(np.bincount(hops.astype(int)).max(), (matrix.nnz - 3 * matrix.shape[0]) // 2))
 
 
-def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _nearest(
+    matrix: Any, shift: float, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ``count`` eigenpairs nearest to ``shift`` or more, with every copy of all but the farthest.
+
+    Lanczos sees only one vector of an eigenspace, but for rounding. So it runs again outside the vectors
+    that it has found, until it finds nothing nearer than the farthest of the first run.
+    """
+    from scipy import sparse
+    from scipy.sparse.linalg import LinearOperator, eigsh, splu
+
+    size = matrix.shape[0]
+    factor = splu(sparse.csc_array(matrix - shift * sparse.eye_array(size)))
+    values, vectors, radius = np.zeros(0), np.zeros((size, 0)), np.inf
+
+    def outside(vector: np.ndarray) -> np.ndarray:
+        return vector - vectors @ (vector @ vectors)
+
+    inverse = LinearOperator(matrix.shape, lambda vector: outside(factor.solve(outside(vector))), dtype=float)
+    while count := min(count, (size - len(values)) // 2):
+        start = outside(rng.standard_normal(size))
+        found, modes = eigsh(matrix, count, sigma=shift, OPinv=inverse, v0=start, tol=1e-12)
+        missed = abs(found - shift) < radius
+        count = 2 * missed.sum() if len(values) else 1
+        values, vectors = np.append(values, found[missed]), np.column_stack((vectors, modes[:, missed]))
+        radius = abs(values - shift).max() * (1 - _SAME_EIGENVALUE)
+    order = np.argsort(values)
+    return values[order], vectors[:, order]
+
+
+def _sliced(matrix: Any, count: int, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     """The lowest eigenpairs of a connected graph, past the first ``count`` if an eigenspace ends there."""
-    from scipy.sparse.linalg import eigsh
-
-    _require_narrow(matrix)
+    if breadth(matrix) > _WIDEST:
+        raise ValueError(
+            "This graph is too widely connected for a sparse eigensolver. Leave out eigenpairs=: the kernel "
+            "then needs no eigenvectors."
+        )
     size, rng = matrix.shape[0], np.random.default_rng(0)
     values, vectors = [], []
     known, width, batch, found = -np.inf, 0.0, min(_SLICE, count + 8), 0
@@ -49,9 +90,8 @@ def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         if 3 * batch > size:
             return _dense(matrix)
         shift = known + 0.43 * width if found else -1e-9 * np.median(matrix.diagonal())
-        near, modes = eigsh(matrix.tocsc(), batch, sigma=shift, v0=rng.standard_normal(size), tol=1e-12)
-        order = np.argsort(near)
-        near, modes, radius = near[order], modes[:, order], abs(near - shift).max()
+        near, modes = _nearest(matrix, shift, batch, rng)
+        radius = abs(near - shift).max()
         # The slice holds every eigenvalue within its radius; an eigenspace on the rim may be incomplete.
         rim = shift + radius * (1 - _SAME_EIGENVALUE)
         new = (near > known) & (near < rim)
@@ -66,6 +106,7 @@ def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
             values.append(near[new])
             vectors.append(modes[:, new])
             found += new.sum()
+            bar.update(new.sum())
             known, width = (near[new][-1] + rim) / 2, 2 * radius if found > new.sum() else radius
     return np.concatenate(values), np.concatenate(vectors, 1)
 
@@ -73,21 +114,22 @@ def _sliced(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
 def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest ``count`` eigenvalues, less any that would split an eigenspace, and orthonormal vectors.
 
-    Each component has one eigenvalue of exactly zero, and each vector lies within one component.
+    An eigenvalue that is zero but for rounding is exactly zero, and each vector lies within one component.
     """
     from scipy.sparse.csgraph import connected_components
 
     labels = connected_components(laplacian != 0, directed=False)[1]
     members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
     parts = []
-    for nodes in members:
-        block = laplacian[nodes][:, nodes]
-        block.eliminate_zeros()
-        dense = len(nodes) <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
-        own, modes = _dense(block) if dense else _sliced(block, count)
-        own[0] = 0
-        # Only rounding can make an eigenvalue of a Laplacian negative.
-        parts.append((own[: count + 1].clip(0), modes[:, : count + 1]))
+    with progress_bar("Finding eigenvectors", count) as bar:
+        for nodes in members:
+            block = laplacian[nodes][:, nodes]
+            block.eliminate_zeros()
+            dense = len(nodes) <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
+            own, modes = _dense(block) if dense else _sliced(block, count, bar)
+            scale = abs(block).max()
+            require_semidefinite(own[0] >= -1e-6 * scale)
+            parts.append((np.where(own > _ZERO * scale, own, 0)[: count + 1], modes[:, : count + 1]))
     values = np.concatenate([own for own, _ in parts])
     order = np.argsort(values, kind="stable")[: count + 1]
     if len(order) > count:

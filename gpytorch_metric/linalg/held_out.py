@@ -1,5 +1,7 @@
 """Predict groups of rows of a Gaussian vector from all the others, through blocks of its precision."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,21 +16,36 @@ def held_out_errors(factor: Root, columns: Tensor, groups: Tensor | None) -> tup
     :param groups: Each row's group, numbered from zero; ``None`` for a group of each row.
     """
     weights = factor.solve_transposed(factor.solve(columns))
+
+    def precision(rows: Tensor) -> Tensor:
+        units = weights.new_zeros(factor.size, rows.numel()).scatter_(0, rows.view(1, -1), 1)
+        roots = factor.solve(units).mT.unflatten(-2, rows.shape)
+        return roots @ roots.mT
+
+    return errors_in_groups(weights, groups, factor.batch_shape, factor.inverse_diagonal, precision)
+
+
+def errors_in_groups(
+    weights: Tensor,
+    groups: Tensor | None,
+    batch_shape: torch.Size,
+    diagonal: Callable[[], Tensor],
+    precision: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same from the precision times the columns, its diagonal, and its blocks at rows ``(g, size)``."""
     if groups is None:
-        variance = factor.inverse_diagonal().reciprocal()
+        variance = diagonal().reciprocal()
         return weights * variance.unsqueeze(-1), variance, weights * variance.sqrt().unsqueeze(-1)
 
     errors, whitened = torch.empty_like(weights), torch.empty_like(weights)
-    variance = weights.new_empty(*factor.batch_shape, factor.size)
+    variance = weights.new_empty(*batch_shape, len(groups))
     order = groups.argsort(stable=True)
-    sizes, per_row = groups.bincount()[groups[order]], factor.batch_shape.numel() * factor.size
+    sizes, per_row = groups.bincount()[groups[order]], batch_shape.numel() * len(groups)
     for size in sizes.unique().tolist():
         require_memory(4 * per_row * size, weights, f"Leaving out {size:,} points", "Pass smaller groups.")
         alike = order[sizes == size].view(-1, size)
         for rows in alike.split(max(chunk_entries(weights.device) // (per_row * size), 1)):
-            units = weights.new_zeros(factor.size, rows.numel()).scatter_(0, rows.view(1, -1), 1)
-            roots = factor.solve(units).mT.unflatten(-2, rows.shape)
-            lower = torch.linalg.cholesky(roots @ roots.mT)
+            lower = torch.linalg.cholesky(precision(rows))
             own = torch.linalg.solve_triangular(lower, weights[..., rows, :], upper=False)
             whitened[..., rows, :] = own
             errors[..., rows, :] = torch.linalg.solve_triangular(lower.mT, own, upper=True)

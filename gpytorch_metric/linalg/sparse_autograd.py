@@ -1,43 +1,19 @@
 """A sparse factor whose results are tensors, with first derivatives in the matrix's entries."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..compute.progress import progress_bar
+from ..compute.sizes import spans
+from .host_autograd import from_host, host_array
 from .sparse_factor import SparseFactor
 from .sparse_pattern import SparsePattern
 
-#: From the gradient of a result to those of its sources, on the host.
-Pullback = Callable[[np.ndarray], Sequence[np.ndarray]]
-
 # The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
 _COMPLEX_STEP = 1e-30
-
-
-class _FromHost(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: np.ndarray, pullback: Pullback, *sources: Tensor) -> Tensor:
-        ctx.pullback = pullback
-        return torch.tensor(result, dtype=sources[0].dtype, device=sources[0].device)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient.new_tensor(own) for own in ctx.pullback(_on_host(gradient)))
-
-
-def from_host(result: np.ndarray | float, pullback: Pullback, *sources: Tensor) -> Tensor:
-    """``result`` as a tensor like the first source, differentiable once in all of them."""
-    return _FromHost.apply(result, pullback, *sources)
-
-
-def _on_host(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().double().numpy()
 
 
 class FactoredMatrix:
@@ -61,7 +37,30 @@ class FactoredMatrix:
         self.factor = factor or SparseFactor(self._matrix(pattern.size), pattern)
 
     def _matrix(self, size: int) -> sparse.coo_array:
-        return sparse.coo_array((_on_host(self.values), (self.rows, self.columns)), (size, size))
+        return sparse.coo_array((host_array(self.values), (self.rows, self.columns)), (size, size))
+
+    def detached(self) -> FactoredMatrix:
+        return FactoredMatrix(self.rows, self.columns, self.values.detach(), self.factor.pattern, self.factor)
+
+    def equals(self, rows: np.ndarray, columns: np.ndarray, values: Tensor) -> bool:
+        same_places = np.array_equal(self.rows, rows) and np.array_equal(self.columns, columns)
+        return same_places and self.values.device == values.device and self.values.equal(values)
+
+    def rounding(self) -> float:
+        """About how far rounding the entries moves the log-determinant, from one draw of the inverse."""
+        size = self.factor.pattern.size
+        draw = self.factor.sample(np.random.default_rng(0).standard_normal(size))
+        return float(np.finfo(float).eps * self._matrix(size).diagonal() @ draw**2)
+
+    def sample(self, white: Tensor) -> Tensor:
+        """Draws with the inverse as their covariance, from standard normal ones ``(N, ...)``."""
+
+        def refuse(gradient: np.ndarray) -> list[np.ndarray]:
+            raise NotImplementedError(
+                "Samples at this many nodes are not differentiable in the hyperparameters. Sample at fewer."
+            )
+
+        return from_host(self.factor.sample(host_array(white)), refuse, self.values)
 
     def log_determinant(self) -> Tensor:
         factor, rows, columns = self.factor, self.rows, self.columns
@@ -74,15 +73,39 @@ class FactoredMatrix:
     def solve(self, rhs: Tensor) -> Tensor:
         """``matrix^-1 rhs``, for ``rhs`` of shape ``(N, k)``."""
         factor, rows, columns = self.factor, self.rows, self.columns
-        solution = factor.solve(_on_host(rhs))
+        solution = factor.solve(host_array(rhs))
 
         def pullback(gradient: np.ndarray) -> list[np.ndarray]:
-            adjoint, entries = factor.solve(gradient), np.zeros(len(rows))
-            for left, right in zip(adjoint.T, solution.T, strict=True):
-                entries -= left[rows] * right[columns]
-            return [entries, adjoint]
+            adjoint = factor.solve(gradient)
+            return [-_products(adjoint, solution, rows, columns), adjoint]
 
         return from_host(solution, pullback, self.values, rhs)
+
+    def inverse_block(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+        """The inverse at all pairs of distinct ``rows`` and distinct ``columns``."""
+        if len(rows) < len(columns):
+            return self.inverse_block(columns, rows).mT
+        factor, size = self.factor, self.factor.pattern.size
+        parts = factor.pattern.column_spans(len(columns))
+        if np.array_equal(rows, columns):
+            block = factor.inverse_among(rows)
+        else:
+            block = np.empty((len(rows), len(columns)))
+            with progress_bar("Solving", len(parts)) as bar:
+                for part in parts:
+                    block[:, part] = factor.inverse_block(rows, columns[part])
+                    bar.update()
+
+        def pullback(gradient: np.ndarray) -> list[np.ndarray]:
+            entries = np.zeros(len(self.rows))
+            for part in parts:
+                spread = np.zeros((size, part.stop - part.start))
+                spread[rows] = gradient[:, part]
+                whole = factor.inverse_block(np.arange(size), columns[part])
+                entries -= _products(factor.solve(spread), whole, self.rows, self.columns)
+            return [entries]
+
+        return from_host(block, pullback, self.values)
 
     def selected_inverse(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         """The inverse at matching ``rows`` and ``columns``, which must lie within the pattern."""
@@ -97,3 +120,9 @@ class FactoredMatrix:
             return [moved.selected_inverse(self.rows, self.columns).imag / step]
 
         return from_host(self.factor.selected_inverse(rows, columns), pullback, self.values)
+
+
+def _products(left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """``left @ right.T`` at matching rows and columns."""
+    parts = spans(0, len(rows), 2**20 // left.shape[1])
+    return np.concatenate([np.einsum("ij,ij->i", left[rows[part]], right[columns[part]]) for part in parts])

@@ -4,17 +4,18 @@ SuperLU factorises. Its solves take one column at a time and it has no selected 
 copied into dense blocks, on which both are matrix products.
 """
 
+from functools import cached_property
+
 import numpy as np
-import torch
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from ..compute.sizes import require_memory
+from ..compute.sizes import require_host_memory
 from .cholesky import FactorizationError
 from .sparse_pattern import SparsePattern
 
 # SuperLU's two triangles, SciPy's copies of them with their indices, and the blocks.
-_PEAK_NUMBERS_PER_ENTRY = 5
+PEAK_NUMBERS_PER_ENTRY = 4
 
 
 class SparseFactor:
@@ -28,9 +29,8 @@ class SparseFactor:
 
     def __init__(self, matrix: sparse.sparray, pattern: SparsePattern | None = None) -> None:
         self.pattern = pattern = pattern or SparsePattern(matrix)
-        require_memory(
-            _PEAK_NUMBERS_PER_ENTRY * pattern.entries * matrix.dtype.itemsize,
-            torch.empty(0, dtype=torch.uint8, device="cpu"),
+        require_host_memory(
+            PEAK_NUMBERS_PER_ENTRY * pattern.entries * (1 + np.iscomplexobj(matrix)),
             f"The sparse factor of {pattern.size:,} unknowns",
             "Use a smaller graph or a coarser mesh.",
         )
@@ -96,6 +96,30 @@ class SparseFactor:
         self._backward(values, pattern.reached_from(rows))
         return values[rows]
 
+    def inverse_among(self, nodes: np.ndarray) -> np.ndarray:
+        """The inverse at all pairs of distinct ``nodes``, as ``Y' D^-1 Y`` with the sparse ``Y = L^-1 I``."""
+        pattern = self.pattern
+        order = np.argsort(pattern.places[nodes])
+        places = pattern.places[nodes[order]]
+        found = np.zeros((len(nodes), len(nodes)), self.pivots.dtype)
+        # In this order, the nodes below a supernode are consecutive.
+        waiting: dict[int, list[tuple[int, int, np.ndarray]]] = {}
+        for number in pattern.reached_from(places):
+            start, stop, rows, parent = pattern.supernodes[number]
+            width, children = stop - start, waiting.pop(number, [])
+            own, last = places.searchsorted((start, stop))
+            first = children[0][1] if children else own
+            front = np.zeros((len(rows), last - first), found.dtype)
+            front[places[own:last] - start, np.arange(own, last) - first] = 1
+            for child, offset, update in children:
+                front[pattern.in_parent[child], offset - first : offset - first + update.shape[1]] = update
+            product = self.blocks[number] @ front[:width]
+            waiting.setdefault(parent, []).append((number, first, front[width:] + product[width:]))
+            whitened = product[:width] / np.sqrt(self.pivots[start:stop, None])
+            found[first:last, first:last] += whitened.T @ whitened
+        ranks = np.argsort(order)
+        return found.take(ranks, 0).take(ranks, 1)
+
     def selected_inverse(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The inverse at matching ``rows`` and ``columns``, by Takahashi's recursion from the root down.
 
@@ -103,6 +127,15 @@ class SparseFactor:
 
         :raises ValueError: If an entry is outside the pattern.
         """
+        return (
+            self._inverse_diagonal[rows] if np.array_equal(rows, columns) else self._selected(rows, columns)
+        )
+
+    @cached_property
+    def _inverse_diagonal(self) -> np.ndarray:
+        return self._selected(*[np.arange(self.pattern.size)] * 2)
+
+    def _selected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         pattern = self.pattern
         rows, columns = pattern.places[rows], pattern.places[columns]
         later, earlier = np.maximum(rows, columns), np.minimum(rows, columns)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import minimum_spanning_tree
 
+from ..compute.sizes import spans
 from .sparse_ordering import minimum_degree, nested_dissection
 
 # Columns are first gathered in pieces of this many, and pieces are merged up to the second number.
@@ -16,7 +17,9 @@ _PIECE, _WIDEST = 24, 256
 # Visiting one more block in Python costs as much as storing this many zeros, or this share of the block.
 _FREE_ZEROS, _FREE_SHARE = 300, 0.06
 # Below this many multiplications, a second order costs more to find than it can save.
-_WORTH_DISSECTING = 4e9
+_WORTH_DISSECTING = 2e9
+# A solve takes as many columns as have this many numbers, within these bounds.
+_SOLVE_ENTRIES, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**23, 16, 256
 
 
 class Supernode(NamedTuple):
@@ -184,6 +187,10 @@ class SparsePattern:
         return [
             np.searchsorted(nodes[parent].rows, rows[stop - start :]) for start, stop, rows, parent in nodes
         ]
+
+    def column_spans(self, count: int) -> list[slice]:
+        """How to cut up ``count`` right-hand sides."""
+        return list(spans(0, count, min(max(_SOLVE_ENTRIES // self.size, _FEWEST_COLUMNS), _MOST_COLUMNS)))
 
     def reached_from(self, places: np.ndarray) -> list[int]:
         """The supernodes of these places and all their ancestors, in order."""

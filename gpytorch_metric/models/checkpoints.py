@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inputs.data import Inputs
+from ..kernels.intrinsic import IntrinsicMaternKernel
 from .dataset import Dataset
 from .likelihoods import task_count
 from .means import Trend
@@ -162,7 +163,13 @@ def fingerprint(model: Any, inputs: Inputs | None) -> dict[str, dict[str, Tensor
 def require_same_fingerprint(state: Mapping[str, Any], model: Any, inputs: Inputs | None) -> None:
     """Refuse a model whose ``fingerprint`` is not the checkpoint's."""
     found = fingerprint(model, inputs)
-    require_same_values(state["witness"], found["witness"])
+    witness = state["witness"]
+    if "samples" not in state and any(
+        isinstance(module, IntrinsicMaternKernel) and module.spectrum.differs_from_first_release
+        for module in model.modules()
+    ):
+        witness = {name: values for name, values in witness.items() if name not in ("variance", "kernel")}
+    require_same_values(witness, found["witness"])
     if "trend" in found["samples"] and "trend" not in state.get("samples", ()):
         raise ValueError("its mean is no trend")
     for name, saved in state.get("samples", {}).items():

@@ -56,15 +56,20 @@ class SamplePaths:
         self, covariance: Covariance, example: Tensor, columns: int
     ) -> tuple[Features, Tensor, Regression | None]:
         generator = torch.Generator(example.device).manual_seed(self.seed)
-        features = covariance.random_features(self.feature_count, generator, example)
-        width, posterior = features(example[..., :1, :]).shape[-1], self.model.current_posterior()
+        batch, posterior = covariance.batch_shape, self.model.current_posterior()
+        if posterior is not None:
+            sites, noise, residual = posterior.observations
+            batch = broadcast(batch, sites.shape[:-2], noise.shape[:-1], residual.shape[:-1])
+        if covariance.features_are_draws and not batch and self.count <= self.feature_count:
+            features = covariance.random_features(self.count, generator, example)
+            weights = example.new_full((self.count,), self.count**0.5).diag()
+        else:
+            features = covariance.random_features(self.feature_count, generator, example)
+            width = features(example[..., :1, :]).shape[-1]
+            weights = standard_normal((*batch, width, self.count), example, generator)
         if posterior is None:
-            shape = (*covariance.batch_shape, width, self.count)
-            return features, standard_normal(shape, example, generator), None
-        sites, noise, residual = posterior.observations
+            return features, weights, None
         points = covariance.prepare(sites[..., :columns])
-        batch = broadcast(covariance.batch_shape, sites.shape[:-2], noise.shape[:-1], residual.shape[:-1])
-        weights = standard_normal((*batch, width, self.count), example, generator)
         errors = standard_normal((*batch, sites.shape[-2], self.count), example, generator)
         misfit = residual.unsqueeze(-1) - _prior_values(features, weights, points)
         return features, weights, posterior.regression(misfit - errors * noise.sqrt().unsqueeze(-1))

@@ -9,9 +9,9 @@ from matplotlib.collections import LineCollection
 from ..diagnostics.process import point_set, space_of
 from ..inputs import require_finite
 from ..spaces import Graph, Mesh
-from ..spaces.discrete.indexed import IndexedSpace, require_indices
+from ..spaces.discrete.indexed import IndexedSpace, host_indices, require_indices
 from .canvas import FLAT, array, axes, colour_bar, mark_samples, surface
-from .layout import all_points, layout
+from .layout import layout
 from .sources import sample_points, values_at
 
 
@@ -24,20 +24,24 @@ def _positions(positions: Any, size: int, widths: tuple[int, ...]) -> np.ndarray
     return places
 
 
-def _read(kind: type, space: Any, source: Any, quantity: str, samples: Any) -> tuple[np.ndarray, np.ndarray]:
+def _read(
+    kind: type[IndexedSpace], space: Any, source: Any, quantity: str, samples: Any
+) -> tuple[np.ndarray, np.ndarray]:
     """The value at each point of a graph or a mesh, and the indices to mark."""
     if not isinstance(space, kind):
         raise TypeError(
             f"Pass the {kind.__name__} first and then what to draw on it, not a {type(space).__name__}."
         )
-    own, size = space_of(source), space.size  # type: ignore[attr-defined]
+    own, size = space_of(source), space.size
     if own is not None and isinstance(own := point_set(own), IndexedSpace) and own.size != size:
         raise ValueError(
             f"The model is on {own.size:,} points, but {space!r} has {size:,}. Pass its own space."
         )
     rows = sample_points(source, samples, 1)
-    require_indices(torch.from_numpy(rows), size, "samples", "an index")
-    return values_at(source, all_points(size), quantity), rows[:, 0].astype(int)
+    if space.ids is None:
+        require_indices(torch.from_numpy(rows), size, "samples", "an index")
+    seen = host_indices(space.prepare(torch.from_numpy(rows)))
+    return values_at(source, space.all_points(), quantity), seen
 
 
 def graph(

@@ -13,11 +13,6 @@ _LANDMARKS = 50
 _MOST_RELAXED, _STEPS = 1000, 100
 
 
-def all_points(size: int) -> torch.Tensor:
-    """The points of a space of indices."""
-    return torch.arange(size, dtype=torch.float64, device="cpu").unsqueeze(-1)
-
-
 def _in_unit_square(places: np.ndarray) -> np.ndarray:
     return (places - places.min(0)) / (np.ptp(places, axis=0).max() or 1)
 
@@ -61,7 +56,7 @@ def _component_layout(space: Graph, nodes: torch.Tensor) -> np.ndarray:
 def layout(space: Graph) -> np.ndarray:
     """Positions of the nodes, with the components in rows, the largest first."""
     groups = np.split(np.argsort(space.components), np.cumsum(np.bincount(space.components))[:-1])
-    places, points, row_width = np.empty((space.size, 2)), all_points(space.size), 1.4 * space.size**0.5
+    places, points, row_width = np.empty((space.size, 2)), space.all_points(), 1.4 * space.size**0.5
     left = top = bottom = 0.0
     for nodes in sorted(groups, key=len, reverse=True):
         side = len(nodes) ** 0.5

@@ -3,6 +3,7 @@
 import itertools
 import math
 import pickle
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -156,10 +157,12 @@ def test_a_mesh_of_the_sphere_approaches_the_sphere_in_any_units():
 
 def test_flat_meshes_with_separate_pieces_and_unused_vertices():
     square = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1]])
-    mesh = gm.Mesh(np.concatenate((square, [[9, 9]], square)), [[0, 1, 2], [1, 3, 2], [5, 6, 7], [6, 8, 7]])
+    mesh = gm.Mesh(
+        np.concatenate((square, [[9, 9]], square)), [[0, 1, 2], [1, 3, 2], [5, 6, 7], [6, 8, 7]], weld=False
+    )
     found = gram(intrinsic(mesh, 1.5, 1.0), 9)
     np.testing.assert_allclose(found[:4, :4], found[5:, 5:], atol=1e-12)
-    assert (found[:4, :4] > 0).all() and not found[:4, 4:].any() and found[4, 4] > 0
+    assert (found[:4, :4] > 0).all() and not found[:4, 4:].any() and found[4, 4] == 1
 
 
 def test_fit_starts_from_a_refused_lengthscale():
@@ -188,3 +191,84 @@ def test_the_mesh_example(tmp_path):
     printed = run_python(ROOT / "examples" / "folded_sheet.py", cwd=tmp_path)
     along, through = (float(line.split()[-1]) for line in printed.splitlines() if "RMSE" in line)
     assert 3 * along < through and (tmp_path / "folded_sheet.png").stat().st_size > 10_000
+
+
+def test_every_copy_of_an_eigenvalue_is_found_on_a_lattice_in_four_dimensions():
+    ring = sparse.diags_array([1.0] * 4, offsets=[-1, 1, 4, -4], shape=(5, 5))
+    laplacian = sparse.csr_array(8 * sparse.eye_array(625) - reduce(sparse.kronsum, [ring] * 4))
+    values, _ = lowest_eigenpairs(laplacian, 31)
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(laplacian.toarray())[:9], atol=1e-10)
+
+
+def test_what_is_dropped_stays_in_the_variance():
+    graph = gm.Graph(weights=sparse.block_diag([periodic_grid(20)[0], sparse.csr_array((70, 70))]))
+    whole, truncated = (intrinsic(graph, 2, 6.0, eigenpairs=count) for count in (None, 61))
+    assert 0.002 < truncated.dropped_variance < 0.05
+    np.testing.assert_allclose(gram(truncated, 470).diagonal(), gram(whole, 470).diagonal(), rtol=0.01)
+    x = torch.randperm(400)
+    models = [gm.MetricGP(x[:300], x[:300] * 0.0, each, noise=1e-6).eval() for each in (whole, truncated)]
+    exact, found = (model(x[300:]).variance for model in models)
+    assert ((found > 0.9 * exact) & (found < 4 * exact)).all()
+    assert models[1].sample_paths(500)(x[300:]).var(0).div(found).mean().item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_checkpoint_from_before_the_dropped_variance_was_kept_loads():
+    def model():
+        return gm.MetricGP(
+            [0, 5], [1.0, 2.0], intrinsic(gm.Graph(weights=periodic_grid(6)[0]), 2, 9.0, eigenpairs=9)
+        )
+
+    state = {
+        name: value for name, value in model().checkpoint().items() if name not in ("samples", "checksums")
+    }
+    state["witness"]["kernel"] *= 1.01
+    model().load_checkpoint(state)
+    with pytest.raises(ValueError, match="other values"):
+        model().load_checkpoint(state | {"samples": {}})
+
+
+def test_own_operator_and_own_eigenpairs():
+    weights, masses = periodic_grid(5)[0], np.linspace(1, 2, 25)
+    stiffness = 4.5 * np.eye(25) - weights
+    values, vectors = linalg.eigh(stiffness, np.diag(masses))
+    expected = (vectors * series.weight(values, 2.0, 1.5, 3)) @ vectors.T
+    for space, mean in (
+        (
+            gm.OperatorSpace(sparse.csr_array(stiffness), sparse.diags(masses), dimension=3),
+            masses / masses.sum(),
+        ),
+        (gm.EigenSpace(values[::-1], vectors[:, ::-1], dimension=3), np.full(25, 1 / 25)),
+    ):
+        found = gram(intrinsic(space, 1.5, 2.0), 25)
+        np.testing.assert_allclose(found, expected / (expected.diagonal() @ mean), atol=1e-12)
+
+
+def circle_modes(x):
+    angles = x * torch.arange(1, 40, device=x.device)
+    return torch.cat((torch.ones_like(x), 2**0.5 * angles.cos(), 2**0.5 * angles.sin()), -1)
+
+
+def test_own_eigenfunctions_give_the_circle(device):
+    space = gm.EigenSpace(np.r_[0:40, 1:40] ** 2, circle_modes, dimension=1)
+    x = torch.linspace(0, 6, 30, dtype=torch.float64, device=device)
+    kernels = [intrinsic(each, math.inf, 0.5).to(device) for each in (space, gm.Circle())]
+    torch.testing.assert_close(*(kernel(x).to_dense() for kernel in kernels))
+    model = gm.MetricGP(x, x.sin(), ScaleKernel(gm.IntrinsicMaternKernel(space, 2.5)), noise=1e-4)
+    gm.fit(model)
+    assert (model.sample_paths(3)(x + 0.1) - (x + 0.1).sin()).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: gm.OperatorSpace([[1, -1], [-0.5, 1]]), "Row 0 of operator is not symmetric"),
+        (lambda: gm.OperatorSpace([[1, 0], [0, -1]]), "Row 1 of operator is negative"),
+        (lambda: gm.OperatorSpace(np.eye(2), [1, 0]), "Row 1 of masses is 0"),
+        (lambda: gram(intrinsic(gm.OperatorSpace([[1, 2], [2, 1]]), 1, 1.0), 2), "negative eigenvalue"),
+        (lambda: gm.EigenSpace([0, -1], np.eye(2)), "Row 1 of eigenvalues is -1"),
+        (lambda: gm.EigenSpace([0, 1, 2], np.ones((3, 2))), "a column for each eigenvalue"),
+    ],
+)
+def test_bad_operators(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

@@ -80,6 +80,11 @@ SPACES = MANIFOLDS | {
     "Graph": ring,
     "Graph of weights": lambda: gm.Graph(weights=1 - np.eye(5)),
     "Mesh": mesh,
+    "Graph with ids": lambda: gm.Graph.from_edges([(50, 70), (70, 90), (90, 11)], lengths=[1, 0, 2]),
+    "Graph with labels": lambda: gm.Graph.from_edges(["ab", "bc", "cd"]),
+    "MeshSurface": lambda: mesh().surface,
+    "OperatorSpace": lambda: gm.OperatorSpace(6 * np.eye(5) - 1, np.arange(1, 6), dimension=1),
+    "EigenSpace": lambda: gm.EigenSpace(*np.linalg.eigh(np.diag(np.arange(6, 11)) - 1)),
     "Mesh exact": lambda: mesh(exact=True),
     "Hypercube": lambda: gm.Hypercube(6),
     "HammingGraph": lambda: gm.HammingGraph(5, symbols=4),
@@ -251,6 +256,17 @@ def ask_kernel(kernel, x):
 
 for name, arguments in KERNELS.items():
     CASES[name] = Case(partial(used_kernel, *arguments), ask_kernel)
+
+
+def ask_truncated(kernel, x):
+    """The dropped variance, a twentieth here, now stays with each node."""
+    return {"gram": Roughly(kernel(x).to_dense(), 0.1), "diagonal": Roughly(kernel(x, diag=True), 0.1)} | {
+        name: Roughly(slope.value, 0.5) for name, slope in ask_kernel(kernel, x).items() if "slope" in name
+    }
+
+
+TRUNCATED = "IntrinsicMaternKernel truncated"
+CASES[TRUNCATED] = CASES[TRUNCATED]._replace(ask=ask_truncated)
 
 
 # The bridge to geoopt

@@ -1,7 +1,10 @@
-"""Graphs and meshes."""
+"""Graphs, meshes, and spaces that are known through their Laplacians."""
 
+from .eigen_space import EigenSpace
 from .graph import Graph
 from .hamming import HammingGraph, Hypercube
 from .mesh import Mesh
+from .operator_space import OperatorSpace
+from .surface import MeshSurface
 
-__all__ = ["Graph", "HammingGraph", "Hypercube", "Mesh"]
+__all__ = ["EigenSpace", "Graph", "HammingGraph", "Hypercube", "Mesh", "MeshSurface", "OperatorSpace"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,82 +11,147 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...compute.sizes import spans
-from ...inputs import require_rows
+from ...compute.sizes import require_host_memory, spans
+from ...inputs import require_rows, require_whole
 from ...validity import Validity
 from ..base import Space
 from ..spectra.finite import GraphSpectrum
-from .adjacency import require_entries, shortest_edges, symmetric_matrix, upper_triangle
-from .indexed import TabulatedSpace, host_floats, require_indices
+from .adjacency import merged_edges, require_entries, symmetric_matrix, upper_triangle
+from .indexed import TabulatedSpace, host_floats
+from .networks import is_network, read_network
+from .node_labels import Labels, listed, numbering, numbers_of, read_edges
 
 # Right-hand sides in one sparse solve: more fall out of the cache.
 _SOLVE_COLUMNS = 16
+# What the matrices and one search hold for a node without edges.
+_NUMBERS_PER_NODE = 16
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Graph(TabulatedSpace):
-    """The nodes of an undirected graph, by index. The distance is the length of the shortest path.
+    """The nodes of an undirected graph. The distance is the length of the shortest path.
 
     Between components it is infinite, and kernels are zero. ``chordal`` is the square root of the effective
-    resistance. Both matrices are symmetric, dense or sparse, with 0 for no edge; their diagonals are ignored.
+    resistance. Where the nodes are whole numbers, those are the points; for other labels see :meth:`points`.
 
-    :param weights: How strongly each edge connects: its conductance. By default, one over its length.
-    :param lengths: The length of each edge. By default, one over its weight.
+    :param network: A networkx graph. Directions are ignored.
+    :param weights: How strongly each edge connects: its conductance. By default, one over its length. It is
+        a symmetric matrix, dense or sparse, with 0 for no edge; with a ``network``, the name of an attribute
+        of its edges, by default ``"weight"`` if they have that.
+    :param lengths: The length of each edge, likewise, by default ``"length"`` or one over its weight. A zero
+        that a sparse matrix stores both ways is an edge of length zero, unless its diagonal stores zeros too.
+    :raises ValueError: For a matrix that is not symmetric, or a value that is negative or not finite.
     """
 
     size: int
-    #: Each edge once, ``(E, 2)``, with the lower node first.
+    #: Each edge once, ``(E, 2)``, as indices into ``nodes`` with the lower first.
     edges: Tensor
     edge_weights: Tensor
     edge_lengths: Tensor
+    labels: Labels | None = None
 
     obeys_triangle_inequality = True
 
-    def __init__(self, *, weights: Any = None, lengths: Any = None) -> None:
-        if weights is None and lengths is None:
-            raise TypeError("Graph needs weights=, lengths= or both. For a list of edges, use from_edges.")
-        strong = None if weights is None else upper_triangle(weights, "weights")
-        long = upper_triangle(lengths, "lengths") if lengths is not None else None
-        if strong is not None and long is not None:
-            if strong.shape != long.shape:
-                raise ValueError(
-                    f"weights has shape {strong.shape}, and lengths {long.shape}. They must match."
-                )
-            odd = ((strong > 0) != (long > 0)).tocoo()
-            fault = "and of lengths disagree on whether there is an edge to node {column}. Give it in both."
-            require_entries(~odd.data, odd, "weights", fault)
-        given: Any = long if strong is None else strong
-        self._define(
-            size=given.shape[0],
-            edges=torch.from_numpy(np.stack(given.nonzero(), 1).astype(np.int64)),
-            edge_weights=torch.from_numpy(1 / given.data if strong is None else strong.data),
-            edge_lengths=torch.from_numpy(1 / given.data if long is None else long.data),
-        )
+    def __init__(self, network: Any = None, *, weights: Any = None, lengths: Any = None) -> None:
+        if network is None and is_network(weights) and lengths is None:
+            network, weights = weights, None
+        if is_network(network):
+            self._define(**vars(Graph.from_edges(**read_network(network, weights, lengths))))
+            return
+        if network is not None or (weights is None and lengths is None):
+            raise TypeError(
+                "Graph takes a networkx graph, or matrices by name: weights=, lengths= or both. For a list "
+                "of edges, use from_edges."
+            )
+        self._define(**_read_matrices(weights, lengths))
 
     @classmethod
     def from_edges(
-        cls, edges: Any, *, weights: Any = None, lengths: Any = None, size: int | None = None
+        cls,
+        edges: Any,
+        *,
+        weights: Any = None,
+        lengths: Any = None,
+        size: int | None = None,
+        nodes: Any = None,
     ) -> Graph:
-        """A graph from pairs of nodes ``(E, 2)``, each edge listed once, with unit lengths by default.
+        """A graph from a list of its edges, each listed once.
 
-        Of parallel edges, the weights add up and the shortest length counts.
+        Of parallel edges, the weights add up and the shortest length counts. The nodes are those that occur,
+        except that numbers which fill half of the range from 0 count as indices, with the gaps as lone nodes.
 
-        :param size: The number of nodes, if the last ones have no edges.
+        :param edges: Pairs of nodes ``(E, 2)``: whole numbers of any size, or any labels that can be hashed.
+        :param weights: A number, or one for each edge. By default, one over the length.
+        :param lengths: Likewise; by default one over the weight, or else one. An edge of length zero and no
+            weight makes its ends one node to kernels.
+        :param size: The number of nodes, if they are numbered from 0 and some have no edges.
+        :param nodes: All the nodes, if they have labels and some have no edges.
+        :return: The graph.
+        :raises ValueError: Naming the row of an unknown node, a weight that is not positive, or a length
+            that is negative.
+        :raises MemoryError: If there are too many nodes to hold.
         """
-        pairs = host_floats(edges, "edges")
-        if pairs.dim() != 2 or pairs.shape[1] != 2:
-            raise ValueError(
-                f"edges must have shape (E, 2), a pair of nodes in each row, not {tuple(pairs.shape)}."
-            )
-        require_indices(pairs, 2**31 - 1 if size is None else size, "edges", "a node")
-        nodes = pairs.long().numpy()
-        size = int(nodes.max(initial=0)) + 1 if size is None else size
-        strong = _edge_values(1.0 if weights is None else weights, "weights", len(nodes))
-        long = 1 / strong if lengths is None else _edge_values(lengths, "lengths", len(nodes))
-        return cls(
-            weights=symmetric_matrix(nodes, 1 / long if weights is None else strong, size),
-            lengths=symmetric_matrix(*shortest_edges(nodes, long, size), size),
-        )
+        if is_network(edges):
+            return cls(edges, weights=weights, lengths=lengths)
+        if size is not None:
+            require_whole(size, "size")
+            require_host_memory(_NUMBERS_PER_NODE * size, f"A graph of {size:,} nodes", "Leave out size=.")
+        pairs, size, labels = read_edges(edges, nodes, size)
+        long = None if lengths is None else _edge_values(lengths, "lengths", len(pairs), allowed=True)
+        if weights is None and long is not None:
+            strong = _reciprocal(long)
+        else:
+            shorted = False if long is None else long == 0
+            strong = _edge_values(1.0 if weights is None else weights, "weights", len(pairs), shorted)
+        real = pairs[:, 0] != pairs[:, 1]
+        merged = merged_edges(pairs[real], (1 / strong if long is None else long)[real], size, strong[real])
+        graph = cls.__new__(cls)
+        graph._define(size=size, labels=labels, **_tensors(*merged))
+        return graph
+
+    @property
+    def nodes(self) -> list[Hashable]:
+        """The nodes' labels, in the order of ``all_points()`` and of the rows of ``weights``."""
+        return list(range(self.size)) if self.labels is None else listed(self.labels)
+
+    def points(self, nodes: Any) -> Tensor:
+        """The points that stand for some nodes.
+
+        :param nodes: Their labels, in a list or a column.
+        :return: ``(n, 1)``, in float64 on the CPU.
+        :raises ValueError: Naming the row of a label that is not a node.
+        """
+        if isinstance(nodes, str):
+            raise TypeError(f"Pass a list of nodes, such as [{nodes!r}].")
+        return self.all_points()[numbers_of(listed(nodes), self._numbers, "the nodes")[:, 0]]
+
+    @cached_property
+    def _numbers(self) -> dict[Hashable, int]:
+        return numbering(self.nodes)
+
+    @cached_property
+    def ids(self) -> Tensor | None:  # type: ignore[override]
+        return torch.from_numpy(self.labels.astype(float)) if isinstance(self.labels, np.ndarray) else None
+
+    def prepare(self, x: Tensor) -> Tensor:
+        try:
+            return super().prepare(x)
+        except ValueError as error:
+            if isinstance(self.labels, tuple):
+                raise ValueError(
+                    f"{error} This graph's nodes have labels: pass graph.points(labels)."
+                ) from None
+            raise
+
+    def circuit(self) -> tuple[np.ndarray, Any]:
+        """Each node's number once edges of infinite weight are contracted, and the weights then."""
+        from scipy.sparse.csgraph import connected_components
+
+        edges, weights = self.edges.numpy(), self.edge_weights.numpy()
+        shorted = symmetric_matrix(edges[np.isinf(weights)], weights[np.isinf(weights)], self.size)
+        count, nodes = connected_components(shorted, directed=False)
+        apart = nodes[edges[:, 0]] != nodes[edges[:, 1]]
+        return nodes.astype(np.int64), symmetric_matrix(nodes[edges[apart]], weights[apart], count)
 
     @property
     def weights(self) -> Any:
@@ -133,20 +199,53 @@ class Graph(TabulatedSpace):
         return f"Graph(<{self.size:,} nodes, {len(self.edges):,} edges>)"
 
 
-def _edge_values(values: Any, name: str, count: int) -> np.ndarray:
+def _reciprocal(values: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return 1 / abs(values)
+
+
+def _tensors(edges: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> dict[str, Tensor]:
+    return {
+        "edges": torch.from_numpy(edges.astype(np.int64)),
+        "edge_weights": torch.from_numpy(weights.astype(float)),
+        "edge_lengths": torch.from_numpy(lengths),
+    }
+
+
+def _read_matrices(weights: Any, lengths: Any) -> dict[str, Any]:
+    strong = None if weights is None else upper_triangle(weights, "weights")[0]
+    long, zeros = (None, None) if lengths is None else upper_triangle(lengths, "lengths")
+    present: Any = (long > 0) + zeros if strong is None else strong > 0
+    if strong is not None and long is not None:
+        if strong.shape != long.shape:
+            raise ValueError(f"weights has shape {strong.shape}, and lengths {long.shape}. They must match.")
+        odd = (present != (long > 0) + zeros * present).tocoo()
+        fault = "and of lengths disagree on whether there is an edge to node {column}. Give it in both."
+        require_entries(~odd.data, odd, "weights", fault)
+    present.sort_indices()
+    edges = np.stack(present.nonzero(), 1)
+    given = [
+        None if each is None else each[*edges.T] if len(edges) else np.zeros(0) for each in (long, strong)
+    ]
+    values = (_reciprocal(other) if own is None else own for own, other in (given, given[::-1]))
+    return {"size": present.shape[0], **_tensors(edges, *values)}
+
+
+def _edge_values(values: Any, name: str, count: int, allowed: np.ndarray | bool) -> np.ndarray:
+    """Positive numbers. Where a short circuit is ``allowed``, lengths may be zero and weights infinite."""
     values = host_floats(values, name)
     if values.shape not in ((), (count,)):
         raise ValueError(
             f"There are {count} edges, but {name} has shape {tuple(values.shape)}. Give one for each."
         )
+    numbers = values.expand(count).numpy()
+    limit, faults = (0, "negative") if name == "lengths" else (np.inf, "negative, zero")
     require_rows(
-        (values > 0) & values.isfinite(),
+        torch.from_numpy(((numbers > 0) & np.isfinite(numbers)) | ((numbers == limit) & allowed)),
         name,
-        lambda row: (
-            f"is {values[row].item():g}: negative, zero or not finite. Make it positive, or drop the edge."
-        ),
+        lambda row: f"is {numbers[row]:g}: {faults} or not finite. Make it positive, or drop the edge.",
     )
-    return values.expand(count).numpy()
+    return numbers
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,6 +261,14 @@ class RootResistance(TabulatedSpace):
         return self.graph.size
 
     @property
+    def ids(self) -> Tensor | None:
+        return self.graph.ids
+
+    @cached_property
+    def _circuit(self) -> tuple[np.ndarray, Any]:
+        return self.graph.circuit()
+
+    @property
     def _keeps_whole_rows(self) -> bool:
         # Every target costs a solve of its own.
         return False
@@ -172,11 +279,12 @@ class RootResistance(TabulatedSpace):
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
-        weights = self.graph.weights
+        nodes, weights = self._circuit
+        components = self.graph.components[np.unique(nodes, return_index=True)[1]]
         degrees = weights.sum(1)
         # The best connected node keeps potentials small, and so their differences accurate.
         order = np.argsort(-degrees, kind="stable")
-        grounded = order[np.unique(self.graph.components[order], return_index=True)[1]]
+        grounded = order[np.unique(components[order], return_index=True)[1]]
         degrees[grounded] = np.where(degrees[grounded] > 0, 2 * degrees[grounded], 1)
         laplacian = sparse.csc_array(sparse.diags(degrees) - weights)
         return splu(laplacian, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
@@ -190,7 +298,7 @@ class RootResistance(TabulatedSpace):
         found = np.empty((len(sources), len(targets)))
         for part in spans(0, len(sources), _SOLVE_COLUMNS):
             entries = sources[part], np.arange(part.stop - part.start)
-            currents = np.zeros((self.size, part.stop - part.start), order="F")
+            currents = np.zeros((self._factor.shape[0], part.stop - part.start), order="F")
             currents[entries] = 1
             potentials = self._factor.solve(currents)
             self._own_potentials[sources[part]] = potentials[entries]
@@ -199,11 +307,13 @@ class RootResistance(TabulatedSpace):
 
     def _search(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
         own, components = self._own_potentials, self.graph.components
+        apart = components[sources, None] != components[targets]
+        sources, targets = (self._circuit[0][side] for side in (sources, targets))
         mutual = self._potentials(sources, targets)
         self._potentials(targets[np.isnan(own[targets])], targets[:0])
         resistance = (own[sources, None] - mutual) + (own[targets] - mutual)
         resistance[sources[:, None] == targets] = 0
-        resistance[components[sources, None] != components[targets]] = np.inf
+        resistance[apart] = np.inf
         # Only rounding can make a resistance negative.
         return np.sqrt(resistance.clip(0))
 

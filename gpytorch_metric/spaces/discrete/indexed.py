@@ -74,28 +74,54 @@ class IndexedSpace(CachingSpace):
     size: int
 
     @property
+    def ids(self) -> Tensor | None:
+        """The sorted numbers that are the points in place of the indices, if any are."""
+        return None
+
+    @property
     def width(self) -> int:
         return 1
 
     def prepare(self, x: Tensor) -> Tensor:
         self._check_width(x, "A point is an index. ")
-        require_indices(x, self.size, "the points", "an index")
-        return x
+        if self.ids is None:
+            require_indices(x, self.size, "the points", "an index")
+            return x
+        ids = self.ids.to(x.device)
+        indices = torch.searchsorted(ids, x.detach().double().contiguous()).clamp_max(self.size - 1)
+        exact = 2 / torch.finfo(x.dtype).eps
+
+        def describe(row: tuple[int, ...]) -> str:
+            if abs(value := x[row].item()) >= exact:
+                return f"holds {value:.0f}, too large to be exact in {x.dtype}. Use float64 or integers."
+            return f"holds {value:.16g}, which is not a node of {self!r}. Its points are the nodes' own ids."
+
+        require_rows(((ids[indices] == x) & (x.abs() < exact))[..., 0], "the points", describe)
+        return indices.to(x.dtype)
+
+    def all_points(self) -> Tensor:
+        """Every point in order, ``(size, 1)``, in float64 on the CPU."""
+        indices = torch.arange(self.size, dtype=torch.float64, device="cpu")
+        return (indices if self.ids is None else self.ids.clone()).unsqueeze(-1)
 
     def distance(self, x: Any, y: Any) -> Tensor:
-        return _with_infinities(super().distance(x, y))
+        return with_infinities(super().distance(x, y))
 
     def pairwise(self, x: Any, y: Any) -> Tensor:
-        return _with_infinities(super().pairwise(x, y))
+        return with_infinities(super().pairwise(x, y))
 
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        return torch.randint(self.size, (n, 1), **options).to(dtype or torch.get_default_dtype())
+        indices, dtype = torch.randint(self.size, (n, 1), **options), dtype or torch.get_default_dtype()
+        if self.ids is None:
+            return indices.to(dtype)
+        exact = self.ids.abs().max() < 2 / torch.finfo(dtype).eps
+        return self.ids.to(indices.device, dtype if exact else torch.float64)[indices]
 
     def _as_distances(self, values: Tensor, like: Tensor) -> Tensor:
         return values.to(like).clamp_max(_far(like.dtype))
 
 
-def _with_infinities(distances: Tensor) -> Tensor:
+def with_infinities(distances: Tensor) -> Tensor:
     return distances.masked_fill_(distances >= _far(distances.dtype), torch.inf)
 
 

@@ -13,10 +13,13 @@ from ...compute.sizes import require_memory
 from ...inputs import require_finite, require_rows
 from ...validity import Validity
 from ..euclidean import Manifold
-from ..spectra.finite import MeshSpectrum
-from .adjacency import symmetric_matrix
+from ..spectra.finite import Laplacian, MeshSpectrum
+from .adjacency import merged_edges, symmetric_matrix
+from .delaunay import delaunay_laplacian
 from .indexed import TabulatedSpace, host_floats, require_indices
+from .surface import MeshSurface
 from .unfolding import sides, straight_lines
+from .welding import Welded, welded
 
 # Exact searches from every vertex take about a second at this size.
 _EXACT_DENSE_LIMIT = 500
@@ -28,21 +31,28 @@ _NUMBERS_PER_FACE = 400
 class Mesh(TabulatedSpace, Manifold):
     """The vertices of a triangle mesh, by index. The distance is that along the surface.
 
-    Between separate pieces it is infinite. ``chordal`` is the straight-line distance in space.
+    Between separate pieces it is infinite. ``chordal`` is the straight-line distance in space. Faces that
+    repeat another or have no three distinct vertices are ignored, and a vertex in no face stands alone. For
+    points inside the faces, see ``surface``.
 
     :param vertices: Coordinates, ``(V, 3)`` or ``(V, 2)``.
     :param faces: Three vertex indices for each triangle, ``(F, 3)``.
     :param exact: Use libigl's exact geodesics, which are far slower. By default a path is made of straight
         pieces that each cross a few triangles; that is a true metric, and never shorter than the exact one.
+    :param weld: Take vertices at one place for one, as STL files and texture seams need. Every vertex keeps
+        its number. Without it, the surface is cut wherever faces share no vertex numbers.
+    :raises ValueError: Naming the row of a face that names no vertex, or of a vertex that is not finite.
     """
 
     vertices: Tensor
     faces: Tensor
     exact: bool
+    # Meshes were not welded before this field was saved.
+    weld: bool = False
 
     obeys_triangle_inequality = False
 
-    def __init__(self, vertices: Any, faces: Any, *, exact: bool = False) -> None:
+    def __init__(self, vertices: Any, faces: Any, *, exact: bool = False, weld: bool = True) -> None:
         vertices, faces = host_floats(vertices, "vertices"), host_floats(faces, "faces")
         if vertices.dim() != 2 or vertices.shape[1] not in (2, 3):
             raise ValueError(f"vertices must have shape (V, 3) or (V, 2), not {tuple(vertices.shape)}.")
@@ -52,13 +62,13 @@ class Mesh(TabulatedSpace, Manifold):
             )
         require_finite(vertices, "vertices", row_dims=1)
         require_indices(faces, len(vertices), "faces", "a vertex index")
-        faces = faces.long()
-        require_rows(
-            (faces != faces.roll(1, 1)).all(1),
-            "faces",
-            lambda row: f"names a vertex twice: {faces[row].tolist()}. Drop that face.",
-        )
-        self._define(vertices=vertices.contiguous(), faces=faces.contiguous(), exact=bool(exact))
+        faces = faces.long().contiguous()
+        self._define(vertices=vertices.contiguous(), faces=faces, exact=bool(exact), weld=bool(weld))
+        if not len(self._welded.faces):
+            raise ValueError(
+                f"Row 0 of faces names a vertex twice, or two at one place: {faces[0].tolist()}. No face has "
+                "three distinct vertices, so there is no surface."
+            )
         if exact:
             self._require_surface()
 
@@ -79,6 +89,31 @@ class Mesh(TabulatedSpace, Manifold):
         """The Laplacian of the surface, for ``IntrinsicMaternKernel``."""
         return MeshSpectrum(self, eigenpairs)
 
+    @cached_property
+    def surface(self) -> MeshSurface:
+        """The same mesh as a :class:`MeshSurface`, whose points lie anywhere in its faces."""
+        return MeshSurface(self)
+
+    def laplacian(self) -> Laplacian:
+        """The intrinsic Delaunay Laplacian of the vertices that are in a face."""
+        same, faces, _ = self._welded
+        used = np.unique(faces)
+        ranks = np.full(self.size, -1)
+        ranks[used] = np.arange(len(used))
+        alone = np.unique(same[ranks[same] < 0])
+        ranks[alone] = len(used) + np.arange(len(alone))
+        nodes = ranks[same]
+        ends = nodes[sides(self.faces.numpy())]
+        ends = ends[ends.max(1) < len(used)]
+        neighbours = merged_edges(ends, np.zeros(len(ends)), self.size)[0].T
+        return Laplacian(
+            *delaunay_laplacian(self._in_space[used], ranks[faces]), nodes, neighbours=neighbours
+        )
+
+    @cached_property
+    def _welded(self) -> Welded:
+        return welded(self._in_space, self.faces.numpy(), self.weld)
+
     def embed_prepared(self, x: Tensor) -> Tensor:
         return self.vertices.to(x)[x[..., 0].long()]
 
@@ -94,13 +129,21 @@ class Mesh(TabulatedSpace, Manifold):
     def _lines(self) -> Any:
         purpose = f"Finding paths on {len(self.faces):,} faces"
         require_memory(_NUMBERS_PER_FACE * len(self.faces), self.vertices, purpose, "Use a coarser mesh.")
-        pairs, lengths = straight_lines(self._in_space, self.faces.numpy())
-        # A sparse matrix would drop the edge between two vertices at one place.
-        return symmetric_matrix(pairs, lengths.clip(np.finfo(np.float64).tiny), self.size)
+        same, faces, rows = self._welded
+        pairs, lengths = straight_lines(self._in_space, faces)
+        if len(rows) < len(self.faces):
+            # A face that has collapsed to an edge still joins its ends.
+            ends = same[sides(np.delete(self.faces.numpy(), rows, 0))]
+            more = np.linalg.norm(self._in_space[ends[:, 0]] - self._in_space[ends[:, 1]], axis=1)
+            pairs, lengths, _ = merged_edges(
+                np.concatenate((pairs, ends)), np.append(lengths, more), self.size
+            )
+        return symmetric_matrix(pairs, lengths, self.size)
 
     def _search(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
         from scipy.sparse.csgraph import dijkstra
 
+        sources, targets = self._welded.same[sources], self._welded.same[targets]
         distances = dijkstra(self._lines, indices=sources)[:, targets]
         if self.exact:
             for source, row in zip(sources, distances, strict=True):
@@ -118,7 +161,7 @@ class Mesh(TabulatedSpace, Manifold):
 
         # libigl's tolerances are absolute.
         extent = np.ptp(self._in_space, axis=0).max()
-        vertices, faces = self._in_space / extent, self.faces.numpy()
+        vertices, faces = self._in_space / extent, self._welded.faces
         return igl.exact_geodesic(vertices, faces, VS=np.array([source]), VT=targets) * extent
 
     def _require_surface(self) -> None:
@@ -129,9 +172,11 @@ class Mesh(TabulatedSpace, Manifold):
         has_area = np.linalg.norm(np.cross(b - a, c - a), axis=1) > 1e-5 * longest
         remedy = "Repair the mesh, or leave out exact=True."
         require_rows(torch.from_numpy(has_area), "faces", lambda _: f"has next to no area. {remedy}")
+        sound, (_, faces, rows) = np.ones(len(faces), bool), self._welded
         _, edge, uses = np.unique(np.sort(sides(faces)), axis=0, return_inverse=True, return_counts=True)
+        sound[rows] = (uses[edge].reshape(-1, 3) <= 2).all(1)
         require_rows(
-            torch.from_numpy((uses[edge].reshape(-1, 3) <= 2).all(1)),
+            torch.from_numpy(sound),
             "faces",
             lambda _: f"has an edge that more than two faces share. {remedy}",
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...compute.sizes import spans
-from .adjacency import shortest_edges
+from .adjacency import merged_edges
 
 # A line crosses at most this many edges. Errors fall with its square, and a search slows in proportion.
 _CROSSINGS = 10
@@ -15,7 +15,7 @@ def sides(faces: np.ndarray) -> np.ndarray:
     return faces[:, [[1, 2], [2, 0], [0, 1]]].reshape(-1, 2)
 
 
-def _twins(ends: np.ndarray, size: int) -> np.ndarray:
+def twins_of(ends: np.ndarray, size: int) -> np.ndarray:
     """For each side, the same edge in the next face round it, or -1 on the boundary."""
     keys = ends.min(1) * size + ends.max(1)
     order = np.argsort(keys, kind="stable")
@@ -39,7 +39,7 @@ def _turns_left(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def straight_lines(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of vertices that see each other along the surface, edges included, and their distances."""
     ends, corners, size = sides(faces), faces.ravel(), len(vertices)
-    twins = _twins(ends, size)
+    twins = twins_of(ends, size)
     edge_lengths = np.linalg.norm(vertices[ends[:, 0]] - vertices[ends[:, 1]], axis=1)
     pairs, lengths = [ends], [edge_lengths]
     # Each line is found from both ends, unless more than two faces share an edge.
@@ -73,4 +73,4 @@ def straight_lines(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray,
                 np.concatenate((below[after_low], above[before_high]))
                 for below, above in zip(lower, upper, strict=True)
             )
-    return shortest_edges(np.concatenate(pairs), np.concatenate(lengths), size)
+    return merged_edges(np.concatenate(pairs), np.concatenate(lengths), size)[:2]

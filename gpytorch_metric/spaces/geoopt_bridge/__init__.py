@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ..base import Space, geoopt_manifold
+from ..discrete.graph import Graph
+from ..discrete.networks import is_network
 
 
 def as_space(manifold: Any, shape: int | Sequence[int] | None = None) -> Space:
@@ -18,6 +20,8 @@ def as_space(manifold: Any, shape: int | Sequence[int] | None = None) -> Space:
     """
     if isinstance(manifold, Space):
         return manifold
+    if is_network(manifold):
+        return Graph(manifold)
     if isinstance(manifold, (type, Tensor)) or not callable(getattr(manifold, "dist", None)):
         raise TypeError(
             f"Expected a space such as gpytorch_metric.Sphere(2), or a geoopt manifold, but got {manifold!r}."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...linalg.cholesky import FactorizationError
+from ...linalg.sparse_precision import SparsePrecision
 from ...special.jets import Jet, Tangents
 from ..search import SearchMetric
 
@@ -49,7 +50,7 @@ class MaternWeights(NamedTuple):
         """``l^2 / 2``, with a last dimension of one: the time of the heat kernel."""
         return self.lengthscale.square().unsqueeze(-1) / 2
 
-    def log(self, eigenvalues: Tensor, dimension: int) -> Tensor:
+    def log(self, eigenvalues: Tensor, dimension: float) -> Tensor:
         """The log-weights ``(*batch, K)``, relative to that of the eigenvalue zero."""
         if self.nu is None:
             return -self.time * eigenvalues
@@ -66,6 +67,8 @@ class Matern(ABC):
 
     #: All that the values depend on differentiably. None is computed from another.
     tables: Sequence[Tensor]
+    #: As for a ``Covariance``.
+    features_are_draws = False
 
     @property
     def sources(self) -> Sequence[Tensor]:
@@ -78,6 +81,10 @@ class Matern(ABC):
 
     def variance(self, x: Tensor) -> Tensor:
         return x.new_ones(1)
+
+    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
+        """As for a ``Covariance``."""
+        return None
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         """The kernel and its derivatives along the velocities, for all pairs."""
@@ -112,6 +119,11 @@ class Spectrum(ABC):
     def search_metric(self) -> SearchMetric | None:
         """The metric of prepared points that the kernels are falling functions of, if there is one."""
         return None
+
+    @property
+    def differs_from_first_release(self) -> bool:
+        """Whether the kernel had other values in version 0.1, whose checkpoints must still load."""
+        return False
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
         """The share of the variance in eigenvectors that are left out."""

@@ -1,71 +1,87 @@
-"""Graphs and meshes, through the eigenvectors of their Laplacians."""
+"""Spaces with finitely many nodes and a sparse Laplacian: graphs, meshes and users' own operators."""
 
-import math
+from __future__ import annotations
+
+import threading
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...compute.sizes import require_memory
-from ...linalg.eigenpairs import DENSE_LIMIT, lowest_eigenpairs, remaining_eigenvalues
-from ..pairing import MATCHING, Pairing
-from .base import Features, Matern, MaternWeights, Spectrum, on_device
+from ...compute.sizes import require_host_memory
+from ...linalg.eigenpairs import lowest_eigenpairs, remaining_eigenvalues
+from .base import Features, MaternWeights, Spectrum, on_device, on_host
+from .finite_matern import Basis, EigenMatern, ExpandedMatern
+from .given import slowest_lengthscale
 
-DEFAULT_EIGENPAIRS = 1000
+if TYPE_CHECKING:
+    from ...linalg.sparse_operator import SparseOperator
 
-
-class Basis(NamedTuple):
-    eigenvalues: Tensor
-    #: A row for each node. Each column has a mean square of one.
-    vectors: Tensor
-    #: Values that stand for the eigenvalues that are left out, and how many each stands for.
-    dropped: Tensor
-    dropped_counts: Tensor
-
-
-# All kernels on one space share its bases, which go when the space does and are in no pickle.
-_BASES: WeakKeyDictionary[Any, dict[Any, Basis]] = WeakKeyDictionary()
+# Up to these sizes all eigenvectors are found: of any graph, and of one whose sparse factor would fill.
+DENSE_NODES, _DENSE_WIDE_NODES = 2000, 6000
+_ONCE_TRUNCATED_ABOVE = 4000
+# The least that a kernel without eigenvectors holds for each node.
+_NUMBERS_PER_NODE = 250
 
 
-def _rows(vectors: Tensor, x: Tensor) -> Tensor:
-    return vectors[x[..., 0].long()].to(x.dtype)
+class Laplacian(NamedTuple):
+    """The problem ``stiffness v = eigenvalue masses v``."""
+
+    #: A symmetric SciPy matrix.
+    stiffness: Any
+    masses: np.ndarray
+    #: The node of each of the space's indices. Nodes past the matrix stand alone, with unit variance.
+    nodes: np.ndarray
+    #: The positive vector that the stiffness maps to zero, if not a constant one.
+    null_vector: np.ndarray | float = 1.0
+    #: Pairs of nodes ``(2, E)`` that one point may lie between.
+    neighbours: np.ndarray | None = None
 
 
-def _weighted_rows(vectors: Tensor, roots: Tensor, x: Tensor) -> Tensor:
-    return _rows(vectors, x) * roots.to(x.dtype)
+class Discretization:
+    """All that kernels on one Laplacian share. Its matrix is the stiffness, scaled to unit masses."""
+
+    def __init__(self, laplacian: Laplacian, surface: bool) -> None:
+        from scipy import sparse
+
+        from ...linalg.sparse_operator import SparseOperator
+
+        stiffness, self.masses, self.nodes, null_vector, neighbours = laplacian
+        self.size, self.total = len(self.masses), int(self.nodes.max()) + 1
+        scaling = sparse.diags_array(self.masses**-0.5)
+        self.operator: SparseOperator = SparseOperator(
+            sparse.csr_array(scaling @ stiffness @ scaling),
+            null_vector * self.masses**0.5,
+            np.zeros((2, 0), int) if neighbours is None else neighbours,
+            surface,
+        )
+        #: What gives an eigenvector of the matrix a mean square of one, at each node.
+        self.scales = np.append(np.sqrt(self.masses.sum() / self.masses), np.ones(self.total - self.size))
+        self.bases: dict[tuple[int | None, torch.device], Basis] = {}
+
+    @cached_property
+    def is_small(self) -> bool:
+        return self.size <= DENSE_NODES or (self.size <= _DENSE_WIDE_NODES and self.operator.pattern is None)
 
 
-@dataclass(frozen=True)
-class FiniteMatern(Matern):
-    """The table holds the variance of each eigenvector, ``(*batch, 1, K)``."""
-
-    vectors: Tensor
-    tables: tuple[Tensor, ...]
-
-    def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        left, right = _rows(self.vectors, x), _rows(self.vectors, y)
-        if pairing is MATCHING:
-            return ((left * right) @ self.tables[0].mT).squeeze(-1)
-        return (left * self.tables[0]) @ right.mT
-
-    def variance(self, x: Tensor) -> Tensor:
-        return self.values(x, x, MATCHING)
+# They go when their space does, and are in no pickle.
+_SHARED: WeakKeyDictionary[Any, dict[Any, Discretization]] = WeakKeyDictionary()
+_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class FiniteSpectrum(Spectrum):
-    """A space of indices. By default a small one uses all eigenpairs, and a large one the lowest."""
+    """A prepared point is a weighted sum of ``S`` nodes: their numbers, and then their weights."""
 
     space: Any
+    #: How many eigenvectors to keep, if not all.
     eigenpairs: int | None
-
-    dimension: ClassVar[int]
 
     def __post_init__(self) -> None:
         if self.eigenpairs is not None and not (
@@ -73,62 +89,95 @@ class FiniteSpectrum(Spectrum):
         ):
             raise ValueError(f"eigenpairs must be a whole number of at least 2, not {self.eigenpairs!r}.")
 
-    @abstractmethod
-    def laplacian(self) -> tuple[Any, np.ndarray]:
-        """The symmetric SciPy matrix ``L`` and the masses ``m`` of the problem ``L v = eigenvalue m v``."""
+    @property
+    def dimension(self) -> float:
+        return 0
 
-    def _key(self) -> tuple[Any, ...]:
-        return tuple(value for name, value in vars(self).items() if name != "space")
+    @abstractmethod
+    def laplacian(self) -> Laplacian: ...
+
+    def _owner(self) -> tuple[Any, Any]:
+        """The space whose Laplacian this is, and which of its Laplacians."""
+        return self.space, None
+
+    def _stencils(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices ``(..., N, S)`` that checked points are sums of, and their weights."""
+        indices = self.space.prepare(x)
+        return indices, torch.ones_like(indices)
+
+    @property
+    def discretization(self) -> Discretization:
+        owner, kind = self._owner()
+        with _LOCK:
+            known = _SHARED.setdefault(owner, {})
+            if kind not in known:
+                purpose = f"An intrinsic kernel on {owner!r}"
+                require_host_memory(_NUMBERS_PER_NODE * owner.size, purpose, "Use fewer nodes.")
+                known[kind] = Discretization(self.laplacian(), isinstance(self, MeshSpectrum))
+            return known[kind]
+
+    def prepare(self, x: Tensor) -> Tensor:
+        (indices, weights), shared = self._stencils(x), self.discretization
+        nodes = shared.nodes[on_host(indices.long())]
+        shared.operator.node_sets.add(np.where(nodes < shared.size, nodes, 0))
+        return torch.cat((x.new_tensor(nodes), weights * x.new_tensor(shared.scales[nodes])), -1)
+
+    @property
+    def _has_basis(self) -> bool:
+        return self.eigenpairs is not None or self.discretization.is_small
 
     def basis(self, like: Tensor) -> Basis:
-        known = _BASES.setdefault(self.space, {})
-        key = self._key()
-        if (key, like.device) not in known:
-            twin = next((basis for (other, _), basis in known.items() if other == key), None)
-            arrays = self._solve() if twin is None else [part.cpu().numpy() for part in twin]
-            known[key, like.device] = Basis(*(on_device(array, like) for array in arrays))
-        return known[key, like.device]
+        known = self.discretization.bases
+        with _LOCK:
+            if (self.eigenpairs, like.device) not in known:
+                twin = next((basis for (count, _), basis in known.items() if count == self.eigenpairs), None)
+                arrays = self._solve() if twin is None else map(on_host, twin)
+                known[self.eigenpairs, like.device] = Basis(*(on_device(array, like) for array in arrays))
+            return known[self.eigenpairs, like.device]
 
     def _solve(self) -> list[np.ndarray]:
-        from scipy import sparse
-
-        size = self.space.size
-        count = min(self.eigenpairs or (size if size <= DENSE_LIMIT else DEFAULT_EIGENPAIRS), size)
-        require_memory(
-            4 * size * (size if size <= 3 * count else count),
-            torch.empty(0, dtype=torch.float64, device="cpu"),
+        shared = self.discretization
+        matrix, size = shared.operator.matrix, shared.size
+        # Each further component has a constant of its own, which would use up the others' eigenvectors.
+        count = min((self.eigenpairs or size) + max(shared.operator.null.dimension - 1, 0), size)
+        require_host_memory(
+            5 * size * (size if size <= 3 * count else count),
             f"Finding {count:,} eigenvectors of {self.space!r}",
-            "Pass a smaller eigenpairs=.",
+            "Leave out eigenpairs=, or pass a smaller number.",
         )
-        stiffness, masses = self.laplacian()
-        scaling = sparse.diags(masses**-0.5)
-        laplacian = sparse.csr_array(scaling @ stiffness @ scaling)
-        eigenvalues, vectors = lowest_eigenpairs(laplacian, count)
-        dropped = remaining_eigenvalues(laplacian, vectors)
-        return [eigenvalues, vectors * np.sqrt(masses.sum() / masses)[:, None], *dropped]
+        eigenvalues, vectors = lowest_eigenpairs(matrix, count)
+        # What the kept vectors leave of each node tells where the dropped variance lies.
+        left = (1 - np.einsum("ij,ij->i", vectors, vectors)).clip(0) * shared.masses
+        return [eigenvalues, vectors, *remaining_eigenvalues(matrix, vectors), left / (left.sum() or 1)]
 
-    def _shares(self, weights: MaternWeights) -> Tensor:
-        return (
-            weights.log(self.basis(weights.lengthscale).eigenvalues, self.dimension).softmax(-1).unsqueeze(-2)
-        )
-
-    def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
-        return FiniteMatern(self.basis(weights.lengthscale).vectors, (self._shares(weights).to(dtype),))
+    def matern(self, weights: MaternWeights, dtype: torch.dtype) -> EigenMatern | ExpandedMatern:
+        shared = self.discretization
+        if self._has_basis:
+            return EigenMatern(self.basis(weights.lengthscale), shared.total, weights, self.dimension, dtype)
+        return ExpandedMatern(shared.operator, shared.total, weights, self.dimension)
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
-        return partial(_weighted_rows, self.basis(weights.lengthscale).vectors, self._shares(weights).sqrt())
+        return self.matern(weights, torch.float64).features(count, rng)
 
     def distances(self, x: Tensor) -> Tensor:
-        """The lengthscale of the slowest mode. Path lengths have other units than a graph's Laplacian."""
-        eigenvalues = self.basis(x).eigenvalues
-        moving = eigenvalues[eigenvalues > 0]
-        return (x != x.mT) * (math.sqrt(8 / moving[0].item()) if len(moving) else 1.0)
+        if self._has_basis:
+            eigenvalues = self.basis(x).eigenvalues
+            slowest = next(iter(eigenvalues[eigenvalues > 0].tolist()), 8.0)
+        else:
+            low, high = self.discretization.operator.bounds
+            slowest = low or high / self.discretization.size
+        return slowest_lengthscale(x, slowest)
+
+    @property
+    def differs_from_first_release(self) -> bool:
+        # It forgot what it truncated, and gave a vertex in no face a share of the variance.
+        shared = self.discretization
+        return self.eigenpairs is not None or shared.total > min(shared.size, _ONCE_TRUNCATED_ABOVE)
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
-        basis = self.basis(weights.lengthscale)
-        kept = weights.log(basis.eigenvalues, self.dimension).exp().sum(-1)
-        dropped = weights.log(basis.dropped, self.dimension).exp() @ basis.dropped_counts
-        return dropped / (kept + dropped)
+        if self.eigenpairs is None:
+            return super().dropped_variance(weights)
+        return self.basis(weights.lengthscale).shares(weights, self.dimension)[1].squeeze(-1)
 
 
 @dataclass(frozen=True)
@@ -137,33 +186,55 @@ class GraphSpectrum(FiniteSpectrum):
 
     normalized: bool
 
-    dimension = 0
+    def _owner(self) -> tuple[Any, Any]:
+        return self.space, self.normalized
 
-    def laplacian(self) -> tuple[Any, np.ndarray]:
+    def laplacian(self) -> Laplacian:
         from scipy.sparse.csgraph import laplacian
 
-        return laplacian(self.space.weights, normed=self.normalized), np.ones(self.space.size)
+        nodes, weights = self.space.circuit()
+        if not self.normalized:
+            return Laplacian(laplacian(weights), np.bincount(nodes).astype(float), nodes)
+        degrees = weights.sum(1)
+        return Laplacian(
+            laplacian(weights, normed=True), np.ones(len(degrees)), nodes, np.sqrt(degrees + (degrees == 0))
+        )
 
 
 @dataclass(frozen=True)
 class MeshSpectrum(FiniteSpectrum):
     """The intrinsic Delaunay Laplacian, which takes boundaries and faulty meshes."""
 
-    dimension = 2
+    @property
+    def dimension(self) -> float:
+        return 2
 
-    def laplacian(self) -> tuple[Any, np.ndarray]:
-        import robust_laplacian  # type: ignore[import-untyped, unused-ignore]
-        from scipy import sparse
+    def laplacian(self) -> Laplacian:
+        return self._owner()[0].laplacian()
 
-        vertices = self.space.vertices.numpy()
-        used, faces = np.unique(self.space.faces.numpy(), return_inverse=True)
-        stiffness, mass = robust_laplacian.mesh_laplacian(
-            np.pad(vertices[used], ((0, 0), (0, 3 - vertices.shape[1]))), faces.reshape(-1, 3)
-        )
-        # A vertex that is in no face is a component of its own.
-        spread = sparse.csr_array(
-            (np.ones(len(used)), (used, np.arange(len(used)))), (len(vertices), len(used))
-        )
-        masses = np.full(len(vertices), mass.diagonal().mean())
-        masses[used] = mass.diagonal()
-        return spread @ stiffness @ spread.T, masses
+
+@dataclass(frozen=True)
+class SurfaceSpectrum(MeshSpectrum):
+    """A mesh's, with functions that are linear in each face."""
+
+    def _owner(self) -> tuple[Any, Any]:
+        return self.space.mesh, None
+
+    def _stencils(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        corners, weights = self.space.prepare(x).chunk(2, -1)
+        if not weights.requires_grad:
+            # A corner without weight would cost a solve for nothing.
+            corners = corners.where(weights != 0, corners.gather(-1, weights.argmax(-1, keepdim=True)))
+        return corners, weights
+
+
+@dataclass(frozen=True)
+class OperatorSpectrum(FiniteSpectrum):
+    """That of a space which has the Laplacian and its dimension."""
+
+    @property
+    def dimension(self) -> float:
+        return self.space.dimension
+
+    def laplacian(self) -> Laplacian:
+        return self.space.laplacian()

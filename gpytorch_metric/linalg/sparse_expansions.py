@@ -1,0 +1,184 @@
+"""Functions of a large sparse matrix as sums of fixed terms, whose entries need no eigenvectors.
+
+Only the coefficients depend on the function, so entries of the terms serve every kernel on one space.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from ..compute.progress import progress_bar
+from ..compute.sizes import spans
+
+#: From eigenvalues ``(m,)`` to the values there of a batch of smooth, positive functions ``(*batch, m)``.
+Function = Callable[[Tensor], Tensor]
+#: The number of a term, some of the columns, and the term's entries in those columns.
+Piece = tuple[int, slice, np.ndarray]
+
+_PROBES = 128
+# The iterates of the recurrence stay in the cache at about this many numbers.
+_ITERATE_ENTRIES = 2**19
+
+
+class NullSpace(NamedTuple):
+    """Known null vectors, at most one on each connected component."""
+
+    components: np.ndarray
+    #: All the vectors added up. Each has unit length.
+    entries: np.ndarray
+
+    @property
+    def dimension(self) -> int:
+        return round(self.entries @ self.entries)
+
+    def projector(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Entries of the projector onto the null space. The indices broadcast."""
+        return (
+            self.entries[rows] * self.entries[columns] * (self.components[rows] == self.components[columns])
+        )
+
+    def part_of(self, vectors: np.ndarray) -> np.ndarray:
+        basis = sparse.csr_array((self.entries, self.components, np.arange(len(self.entries) + 1)))
+        return basis @ (basis.T @ vectors)
+
+
+class Expansion(ABC):
+    """``f(matrix)`` as a sum of terms, of which the first is the projector onto the null space."""
+
+    #: The number of terms.
+    count: int
+
+    def __init__(self, matrix: sparse.csr_array, null: NullSpace) -> None:
+        self.matrix, self.null, self.size = matrix, null, matrix.shape[0]
+
+    @abstractmethod
+    def coefficients(self, function: Function, like: Tensor) -> Tensor:
+        """``(*batch, count)``, differentiable in the function's values."""
+
+    @abstractmethod
+    def error(self, function: Function, like: Tensor) -> float:
+        """An estimate of the largest error of an entry, relative to the mean of the diagonal."""
+
+    @property
+    @abstractmethod
+    def traces(self) -> np.ndarray:
+        """The trace of each term."""
+
+    @property
+    def diagonals(self) -> np.ndarray | None:
+        """Each term's diagonal, ``(N, count)``, if ``selected`` costs as much for one entry as for all."""
+        return None
+
+    @abstractmethod
+    def selected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Each term at matching rows and columns that are equal or neighbours, ``(m, count)``."""
+
+    @abstractmethod
+    def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
+        """Each term at all pairs of distinct ``rows`` and distinct ``columns``."""
+
+    @abstractmethod
+    def products(self, vectors: np.ndarray) -> Iterator[Piece]:
+        """Each term times ``vectors``."""
+
+    def sum_of(self, pieces: Iterator[Piece], coefficients: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The sums ``(B, *shape)`` for coefficients ``(B, count)``."""
+        totals = np.zeros((len(coefficients), *shape))
+        for term, span, values in pieces:
+            for total, coefficient in zip(totals, coefficients[:, term], strict=True):
+                total[:, span] += coefficient * values
+        return totals
+
+
+class Chebyshev(Expansion):
+    """Chebyshev polynomials on an interval that holds all eigenvalues outside the null space.
+
+    They need only products with the matrix, and few of them where the interval's ends are of similar size.
+    """
+
+    def __init__(
+        self, matrix: sparse.csr_array, null: NullSpace, low: float, high: float, degrees: int
+    ) -> None:
+        super().__init__(matrix, null)
+        self.count = degrees + 1
+        self.samples = (high + low) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 2 * degrees + 1))
+        self.doubled = sparse.csr_array(
+            (4 * matrix - 2 * (high + low) * sparse.eye_array(self.size)) / (high - low)
+        )
+
+    def _series(self, function: Function, like: Tensor) -> Tensor:
+        values = function(like.new_tensor(self.samples))
+        series = torch.fft.hfft(values, norm="forward")[..., : len(self.samples)]
+        return torch.cat((series[..., :1], 2 * series[..., 1:]), -1)
+
+    def coefficients(self, function: Function, like: Tensor) -> Tensor:
+        at_zero = (
+            function(like.new_zeros(1))
+            if self.null.dimension
+            else 0 * function(like.new_tensor(self.samples[:1]))
+        )
+        return torch.cat((at_zero, self._series(function, like)[..., : self.count - 1]), -1)
+
+    def error(self, function: Function, like: Tensor) -> float:
+        left_out = self._series(function, like)[..., self.count - 1 :]
+        # Two lower bounds on the mean of the diagonal; the second is Jensen's.
+        lowest = self.samples[-1] * (not self.null.dimension)
+        first, typical = function(like.new_tensor([lowest, self.matrix.diagonal().mean()])).unbind(-1)
+        return (left_out.abs().sum(-1) / typical.maximum(first / self.size)).max().item()
+
+    def _iterates(self, vectors: np.ndarray) -> Iterator[np.ndarray]:
+        yield (within := self.null.part_of(vectors))
+        yield (previous := vectors - within)
+        yield (current := self.doubled @ previous / 2)
+        for degree in range(2, self.count - 1):
+            following = self.doubled @ current
+            following -= previous
+            previous, current = current, following
+            # Zero is outside the interval, so what rounding leaves in the null space would grow.
+            if degree % 16 == 0:
+                previous, current = (each - self.null.part_of(each) for each in (previous, current))
+            yield current
+
+    def _in_chunks(self, count: int, vectors: Callable[[slice], np.ndarray]) -> Iterator[Piece]:
+        with progress_bar("Multiplying by the Laplacian", count) as bar:
+            for span in spans(0, count, max(_ITERATE_ENTRIES // self.size, 8)):
+                for term, values in enumerate(self._iterates(vectors(span))):
+                    yield term, span, values
+                bar.update(span.stop - span.start)
+
+    def _columns(self, columns: np.ndarray) -> Iterator[Piece]:
+        everything = np.arange(self.size)[:, None]
+        return self._in_chunks(len(columns), lambda span: (everything == columns[span]).astype(float))
+
+    def products(self, vectors: np.ndarray) -> Iterator[Piece]:
+        return self._in_chunks(vectors.shape[1], lambda span: np.ascontiguousarray(vectors[:, span]))
+
+    def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
+        return ((term, span, values.take(rows, 0)) for term, span, values in self._columns(columns))
+
+    def selected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), self.count))
+        for term, span, values in self._columns(columns):
+            found[span, term] = values[rows[span]].diagonal()
+        return found
+
+    @cached_property
+    def traces(self) -> np.ndarray:
+        """Hutchinson's estimates from fixed probes, since exact ones would take a column for each node."""
+        probes = np.random.default_rng(0).integers(2, size=(self.size, _PROBES), dtype=np.int8) * 2 - 1
+        traces = np.zeros(self.count)
+        for term, span, values in self._in_chunks(_PROBES, lambda span: probes[:, span].astype(float)):
+            if term == 0:
+                own = probes[:, span].astype(float)
+            traces[term] += np.einsum("ij,ij", own, values) / _PROBES
+        traces[1:] *= (self.size - self.null.dimension) / traces[1]
+        traces[0] = self.null.dimension
+        return traces

@@ -1,0 +1,57 @@
+"""Eigenpairs that a user gives. A prepared point is the row of the eigenfunctions' values."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..pairing import MATCHING, Pairing
+from .base import Features, Matern, MaternWeights, Spectrum
+
+
+def weighted_products(x: Tensor, y: Tensor, shares: Tensor, pairing: Pairing) -> Tensor:
+    """The kernel of eigenfunctions with these values, and the variances ``shares`` ``(*batch, 1, K)``."""
+    return ((x * y) @ shares.mT).squeeze(-1) if pairing is MATCHING else (x * shares) @ y.mT
+
+
+@dataclass(frozen=True)
+class GivenMatern(Matern):
+    tables: tuple[Tensor, ...]
+
+    def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        return weighted_products(x, y, self.tables[0], pairing)
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.values(x, x, MATCHING)
+
+
+@dataclass(frozen=True)
+class GivenSpectrum(Spectrum):
+    space: Any
+
+    def _shares(self, weights: MaternWeights) -> Tensor:
+        space, like = self.space, weights.lengthscale
+        shares = weights.log(space.eigenvalues.to(like), space.dimension).softmax(-1).unsqueeze(-2)
+        return shares / (shares * space.mean_squares.to(like)).sum(-1, keepdim=True)
+
+    def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        return GivenMatern((self._shares(weights).to(dtype),))
+
+    def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
+        return partial(_scaled, self._shares(weights).sqrt())
+
+    def distances(self, x: Tensor) -> Tensor:
+        return slowest_lengthscale(x, self.space.slowest)
+
+
+def _scaled(roots: Tensor, x: Tensor) -> Tensor:
+    return x * roots.to(x.dtype)
+
+
+def slowest_lengthscale(x: Tensor, eigenvalue: float) -> Tensor:
+    """That of the slowest mode, between all distinct points. Paths have other units than a Laplacian."""
+    return (x.unsqueeze(-2) != x.unsqueeze(-3)).any(-1).to(x.dtype) * math.sqrt(8 / eigenvalue)
