@@ -23,11 +23,10 @@ from ..compute.sizes import tile_entries
 from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.low_rank import LowRankGram
-from ..special.jets import Jet, Tangents
-from ..special.tangent_frames import Frame
-
 from ..linalg.sparse_gram import sparse_gram
 from ..linalg.sparse_precision import SparsePrecision
+from ..special.jets import Jet, Tangents
+from ..special.tangent_frames import Frame
 from .envelopes import Envelope
 from .module_copies import snapshot
 from .stock_derivatives import StockJets

@@ -115,4 +115,4 @@ def sparse_posterior(
         return None
     known = previous.matrix if isinstance(previous, SparseCache) else None
     gram = sparse_gram(prior, covariance.prepare(observations.sites), observations.noise, known)
-    return gram and SparsePosterior(covariance, observations, gram)
+    return None if gram is None else SparsePosterior(covariance, observations, gram)

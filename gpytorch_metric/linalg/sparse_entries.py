@@ -129,7 +129,7 @@ class Entries:
         sides = (np.unique(np.broadcast_to(side, shape).ravel(), return_inverse=True) for side in (i, j))
         (sources, columns), (targets, rows) = sorted(sides, key=lambda side: len(side[0]))
         spread = np.zeros((count, len(targets), len(sources)))
-        np.add.at(spread, (slice(None), rows, columns), weights)
+        np.add.at(spread, (np.arange(count)[:, None], rows, columns), weights)
         for term, span, values in self.expansion.pieces(targets, sources):
             totals[:, term] += np.einsum("bij,ij->b", spread[..., span], values)
         return totals
@@ -174,7 +174,9 @@ class Entries:
             old, self._columns, self._spent = None, None, 0
         if table := self._new_table(i, j, reused):
             return table
-        self._columns = self._with_columns(old, *map(self.node_sets.around, (i, j)), coefficients)
+        self._columns = self._with_columns(
+            old, self.node_sets.around(i), self.node_sets.around(j), coefficients
+        )
         return self._columns
 
     def _with_columns(

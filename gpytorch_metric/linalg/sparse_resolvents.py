@@ -18,7 +18,8 @@ from .sparse_expansions import Expansion, Function, NullSpace, Piece
 from .sparse_factor import PEAK_NUMBERS_PER_ENTRY, SparseFactor
 from .sparse_pattern import SparsePattern
 
-Part, Result = TypeVar("Part"), TypeVar("Result")
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 HOST = torch.device("cpu")
 

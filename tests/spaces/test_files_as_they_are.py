@@ -60,8 +60,8 @@ def test_whole_numbers_are_points_themselves():
     model = gm.MetricGP(ids[::2], y[::2], ScaleKernel(gm.IntrinsicMaternKernel(network, 2)), noise=1e-4)
     gm.fit(model)
     np.testing.assert_allclose(model(ids).mean.detach(), y, atol=0.03)
-    pytest.importorskip("matplotlib")
-    image = gm.plot.graph(gm.Graph(network), model, samples=True).collections[1]
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    image = gm.plot.graph(gm.Graph(network), model, samples=True, ax=figure.add_subplot()).collections[1]
     np.testing.assert_allclose(image.get_array(), y[::-1], atol=0.03)
 
 

@@ -130,7 +130,7 @@ class Graph(TabulatedSpace):
         return numbering(self.nodes)
 
     @cached_property
-    def ids(self) -> Tensor | None:  # type: ignore[override]
+    def ids(self) -> Tensor | None:
         return torch.from_numpy(self.labels.astype(float)) if isinstance(self.labels, np.ndarray) else None
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -213,22 +213,28 @@ def _tensors(edges: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> dic
 
 
 def _read_matrices(weights: Any, lengths: Any) -> dict[str, Any]:
-    strong = None if weights is None else upper_triangle(weights, "weights")[0]
-    long, zeros = (None, None) if lengths is None else upper_triangle(lengths, "lengths")
-    present: Any = (long > 0) + zeros if strong is None else strong > 0
-    if strong is not None and long is not None:
+    if lengths is None:
+        strong = upper_triangle(weights, "weights")[0]
+        return {
+            "size": strong.shape[0],
+            **_tensors(np.stack(strong.nonzero(), 1), 1 / strong.data, strong.data),
+        }
+    long, zeros = upper_triangle(lengths, "lengths")
+    present = (long > 0) + zeros
+    if weights is not None:
+        strong = upper_triangle(weights, "weights")[0]
         if strong.shape != long.shape:
             raise ValueError(f"weights has shape {strong.shape}, and lengths {long.shape}. They must match.")
-        odd = (present != (long > 0) + zeros * present).tocoo()
+        present = (long > 0) + zeros * (strong > 0)
+        odd = (present != (strong > 0)).tocoo()
         fault = "and of lengths disagree on whether there is an edge to node {column}. Give it in both."
         require_entries(~odd.data, odd, "weights", fault)
-    present.sort_indices()
-    edges = np.stack(present.nonzero(), 1)
-    given = [
-        None if each is None else each[*edges.T] if len(edges) else np.zeros(0) for each in (long, strong)
-    ]
-    values = (_reciprocal(other) if own is None else own for own, other in (given, given[::-1]))
-    return {"size": present.shape[0], **_tensors(edges, *values)}
+    edges = np.stack(present.sorted_indices().nonzero(), 1)
+    values = long[*edges.T] if len(edges) else long.data
+    return {
+        "size": long.shape[0],
+        **_tensors(edges, values, _reciprocal(values) if weights is None else strong.data),
+    }
 
 
 def _edge_values(values: Any, name: str, count: int, allowed: np.ndarray | bool) -> np.ndarray:

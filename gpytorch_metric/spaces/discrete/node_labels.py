@@ -24,7 +24,11 @@ def listed(values: Any) -> list[Any]:
 
 
 def _is_id(label: Any) -> bool:
-    return isinstance(label, Real) and abs(label) < LARGEST_ID and label % 1 == 0
+    return (
+        isinstance(label, int | float | np.integer | np.floating)
+        and -LARGEST_ID < label < LARGEST_ID
+        and label % 1 == 0
+    )
 
 
 def _is_missing(label: Any) -> bool:
