@@ -15,18 +15,21 @@ from gpytorch.kernels import ScaleKernel
 import gpytorch_metric as gm
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("table", type=Path, help="a CSV file with a header")
+parser.add_argument("table", type=Path, help="a CSV file whose first line names the columns")
 parser.add_argument("--value", required=True, help="the column to map")
 parser.add_argument("--lat", default="lat", help="the column of latitudes, in degrees")
 parser.add_argument("--lon", default="lon", help="the column of longitudes, in degrees")
 parser.add_argument("--error", help="a column of reported standard errors")
+parser.add_argument("--separator", default=",", help="what stands between the columns")
+parser.add_argument("--decimal", default=".", help="the decimal mark")
 parser.add_argument("--points", type=int, default=2000, help="the most rows to use, drawn at random")
 parser.add_argument("--picture", type=Path, default="kriging.png")
 options = parser.parse_args()
 
 names = [name for name in (options.lat, options.lon, options.value, options.error) if name]
 try:
-    table = pd.read_csv(options.table, usecols=names, dtype=float).dropna()
+    style = {"sep": options.separator, "decimal": options.decimal, "skipinitialspace": True}
+    table = pd.read_csv(options.table, usecols=names, dtype=float, **style).dropna()
     table = table.sample(min(options.points, len(table)), random_state=0)
     earth = gm.Sphere(2, radius=6371.0)
     x = earth.from_latlon(lat=table[options.lat], lon=table[options.lon])
@@ -36,7 +39,7 @@ try:
     kernel = ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5), learn_nu=True, learn_anisotropy=True))
     noise = gm.KnownNoise(table[options.error] ** 2) if options.error else None
     model = gm.MetricGP(x, table[options.value], kernel, mean=trend, noise=noise)
-    print(gm.fit(model))
+    print(gm.fit(model), "\nThe covariates are latitude and its square; the lengthscale is in km, east-west.")
 except (OSError, ValueError, MemoryError) as error:
     parser.error(f"{options.table}: {error}")
 
