@@ -38,6 +38,16 @@ def peak_gigabytes(device):
     )
 
 
+def variograms(device):
+    x, y = sphere_data(COVERED, device, seed=1)
+    table = Table(f"variogram of {COVERED:,} points", "s", "pairs", "largest change with ten times the pairs")
+    for name, reach in {"to half the largest distance": None, "to 1% of it": 0.0314}.items():
+        find = partial(gm.diagnostics.variogram, SPHERE, x, y, max_distance=reach)
+        found, finer = find(), find(max_pairs=20_000_000)
+        change = (found.semivariance / finer.semivariance - 1).abs().max().item()
+        table.row(name, seconds(find, device), int(found.pairs.sum()), f"{change:.1%}")
+
+
 def coverings(device):
     points = sphere_data(COVERED, device, seed=1)[0]
     model = build(SubclassGP, *sphere_data(POSTERIOR_OBSERVATIONS, device), our_kernel()).eval()
@@ -79,3 +89,5 @@ if __name__ == "__main__":
         coverings(options.device)
         print()
         studies(options.device)
+        print()
+        variograms(options.device)

@@ -350,6 +350,11 @@ class ChordalKernel(MetricKernel):
     def _learned(self, name: str) -> Tensor:
         return getattr(self, f"raw_{name}_constraint").transform(getattr(self, f"raw_{name}"))
 
+    def _set_weight(self, name: str, value: Any) -> None:
+        if not hasattr(self, f"raw_{name}"):
+            raise AttributeError(f"This kernel has no {name} to set. Build it with learn_{name}=True.")
+        self._set_positive(name, value)
+
     @property
     def anisotropy(self) -> Tensor:
         """The east-west range over the north-south range at the equator, if it is learned."""
@@ -357,7 +362,7 @@ class ChordalKernel(MetricKernel):
 
     @anisotropy.setter
     def anisotropy(self, value: Any) -> None:
-        self._set_positive("anisotropy", value)
+        self._set_weight("anisotropy", value)
 
     @property
     def rotation_weight(self) -> Tensor:
@@ -366,7 +371,7 @@ class ChordalKernel(MetricKernel):
 
     @rotation_weight.setter
     def rotation_weight(self, value: Any) -> None:
-        self._set_positive("rotation_weight", value)
+        self._set_weight("rotation_weight", value)
 
     def _stretches(self, weight: Tensor) -> Tensor:
         """The factor on each coordinate of the embedding, ``(..., 1, E)``."""

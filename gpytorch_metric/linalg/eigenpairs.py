@@ -111,6 +111,15 @@ def _sliced(matrix: Any, count: int, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(values), np.concatenate(vectors, 1)
 
 
+def _is_dense(size: int, count: int) -> bool:
+    return size <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
+
+
+def peak_entries(size: int, count: int) -> int:
+    """The measured peak of :func:`lowest_eigenpairs` and of a first use of its vectors, in numbers."""
+    return size * (5 * size + 2 * count if _is_dense(size, count) else 7 * count)
+
+
 def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest ``count`` eigenvalues, less any that would split an eigenspace, and orthonormal vectors.
 
@@ -125,8 +134,7 @@ def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarra
         for nodes in members:
             block = laplacian[nodes][:, nodes]
             block.eliminate_zeros()
-            dense = len(nodes) <= max(min(DENSE_LIMIT, 20 * count), 3 * count)
-            own, modes = _dense(block) if dense else _sliced(block, count, bar)
+            own, modes = _dense(block) if _is_dense(len(nodes), count) else _sliced(block, count, bar)
             scale = abs(block).max()
             require_semidefinite(own[0] >= -1e-6 * scale)
             parts.append((np.where(own > _ZERO * scale, own, 0)[: count + 1], modes[:, : count + 1]))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import require_host_memory
-from ...linalg.eigenpairs import lowest_eigenpairs, remaining_eigenvalues
+from ...linalg.eigenpairs import lowest_eigenpairs, peak_entries, remaining_eigenvalues
 from .base import Features, MaternWeights, Spectrum, on_device, on_host
 from .finite_matern import Basis, EigenMatern, ExpandedMatern
 from .given import slowest_lengthscale
@@ -141,7 +141,7 @@ class FiniteSpectrum(Spectrum):
         # Each further component has a constant of its own, which would use up the others' eigenvectors.
         count = min((self.eigenpairs or size) + max(shared.operator.null.dimension - 1, 0), size)
         require_host_memory(
-            5 * size * (size if size <= 3 * count else count),
+            peak_entries(size, count),
             f"Finding {count:,} eigenvectors of {self.space!r}",
             "Leave out eigenpairs=, or pass a smaller number.",
         )

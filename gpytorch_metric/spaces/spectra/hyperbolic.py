@@ -13,7 +13,7 @@ from ...special.sampling import directions, from_density, tail_shares, wave_coun
 from ..pairing import ALL_PAIRS, Pairing
 from ..search import SearchMetric
 from .base import Features, MaternWeights, on_device
-from .radial import Geometry, RadialSpectrum
+from .radial import HomogeneousSpace, RadialSpectrum
 
 LARGEST_DIMENSION = 16
 # The trapezoid rule for even dimensions: its step in log v, and its last v.
@@ -56,7 +56,7 @@ def _odd_coefficients(order: int, r: np.ndarray) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Saddle(Geometry):
+class Saddle(HomogeneousSpace):
     """Hyperbolic space of curvature -1, by its distance."""
 
     dimension: int

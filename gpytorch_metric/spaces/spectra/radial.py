@@ -127,7 +127,7 @@ def _heat_table(geometry: Any, shortest: float, device: torch.device, slope: boo
     return HeatTable(first, geometry.time_step, grid, *(on_device(part, like) for part in parts))
 
 
-class Geometry:
+class HomogeneousSpace:
     """A homogeneous space of unit radius. Subclasses are frozen dataclasses, under which tables are kept."""
 
     dimension: int

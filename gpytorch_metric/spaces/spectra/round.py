@@ -15,7 +15,7 @@ from ..pairing import ALL_PAIRS, Pairing
 from ..search import TREE_WIDTH, SearchMetric
 from ..symmetric import line_coordinates
 from .base import Features, MaternWeights, on_device
-from .radial import Geometry, RadialSpectrum
+from .radial import HomogeneousSpace, RadialSpectrum
 
 LARGEST_DIMENSION = 50
 # Before this time the series is long, and the short-time expansion is good to about 1e-11.
@@ -44,7 +44,7 @@ def _zonal_harmonics(count: int, dimension: int, versines: np.ndarray) -> np.nda
 
 
 @dataclass(frozen=True)
-class Round(Geometry):
+class Round(HomogeneousSpace):
     """The unit sphere by its chord; or, with antipodes identified, by the sine of the angle."""
 
     dimension: int

@@ -17,7 +17,7 @@ from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
-from .radial import Geometry, RadialMatern, RadialSpectrum, mixture
+from .radial import HomogeneousSpace, RadialMatern, RadialSpectrum, mixture
 
 LARGEST_DIMENSION = 50
 # On the unit circle, only the nearest image counts before this time, and only this many modes after it.
@@ -32,7 +32,7 @@ def mode_weights(times: np.ndarray, modes: int = _MODES) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Flat(Geometry):
+class Flat(HomogeneousSpace):
     """A product of circles, the smallest of radius one. Its table holds the radial times only."""
 
     radii: tuple[float, ...]
