@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compute.batches import broadcast, concatenate, inner
 from ..compute.recompute import in_pieces, needing_gradients
 from ..compute.sizes import chunk_entries
-from ..linalg.cholesky import factor_corner, require_sound
+from ..linalg.cholesky import CholeskyFactor, factor_corner, require_sound
 from ..linalg.gaussian import whitened_log_density
 from ..linalg.held_out import held_out_errors
 from ..linalg.whitening import Whitener
@@ -49,32 +49,31 @@ class DensePosterior:
         slack: Slack,
         fork: Fork | None = None,
     ) -> None:
-        self.covariance, self.observations, self.slack = covariance, observations, slack
+        self.covariance, self.slack = covariance, slack
         known = previous if isinstance(previous, DenseCache) else None
         trunk, branch = split_at(observations, fork, slack)
-        self.solution = solution = solve(covariance, trunk, known.solution if known else None, slack)
-
-        tracked = needing_gradients([trunk.sites])
-        self.points = covariance.prepare(trunk.sites) if tracked else solution.prepared_points
-        self.residual = trunk.residual
-        self.matrix = NoisyGram(covariance, self.points, trunk.noise)
-        self.whitener = Whitener(solution.factor, self.matrix)
-        self.sources = [*self.matrix.sources, self.residual]
-        self.batch_shape = broadcast(
-            self.matrix.batch_shape,
-            *(tensor.shape[:-1] for tensor in observations[1:]),
-            observations.sites.shape[:-2],
-        )
-        self.size = observations.sites.shape[-2]
-
+        self._rest_on(solve(covariance, trunk, known.solution if known else None, slack), trunk, observations)
         self.branch: Observations | None = None
-        self.cache = DenseCache(solution)
         if branch is not None:
             self.branch = branch._replace(sites=covariance.prepare(branch.sites))
             self.sources += self.branch
             self.cache = self._with_branch(self.branch.sites.detach(), known)
             with torch.no_grad():
                 self._branch_rows(self.branch)
+
+    def _rest_on(self, solution: Solution, trunk: Observations, observations: Observations) -> None:
+        self.solution, self.cache, self.observations = solution, DenseCache(solution), observations
+        tracked = needing_gradients([trunk.sites])
+        self.points = self.covariance.prepare(trunk.sites) if tracked else solution.prepared_points
+        self.residual = trunk.residual
+        self.matrix = NoisyGram(self.covariance, self.points, trunk.noise)
+        self.whitener = Whitener(solution.factor, self.matrix)
+        self.sources = [*self.matrix.sources, self.residual]
+        sites, noise, residual = observations
+        self.batch_shape = broadcast(
+            self.matrix.batch_shape, noise.shape[:-1], residual.shape[:-1], sites.shape[:-2]
+        )
+        self.size = sites.shape[-2]
 
     def moments(self, sites: Tensor) -> PosteriorMoments:
         points = self.covariance.prepare(sites)
@@ -84,6 +83,15 @@ class DensePosterior:
         return FollowedMoments(self.moments(sites), self.covariance, self._whole(), earlier, slack)
 
     def extend(self, observations: Observations) -> DensePosterior:
+        plain = not (self.batch_shape or self.branch or self.covariance.opaque or torch.is_grad_enabled())
+        if plain and isinstance(self.solution.factor, CholeskyFactor):
+            twin, solution = (
+                object.__new__(DensePosterior),
+                self.solution.extended(self.covariance, observations),
+            )
+            twin.covariance, twin.slack, twin.branch = self.covariance, self.slack, None
+            twin._rest_on(solution, solution.observations, solution.observations)
+            return twin
         sides = zip(self.observations, observations, (2, 1, 1), strict=True)
         joined = Observations(*(concatenate((old, new), -dims, dims) for old, new, dims in sides))
         return DensePosterior(self.covariance, joined, self.cache, self.slack)

@@ -45,6 +45,16 @@ def replace_child(module: torch.nn.Module, name: str, child: torch.nn.Module) ->
     vars(module)["_modules"] = {**module._modules, name: child}
 
 
+def packed(tensors: list[Tensor]) -> Tensor:
+    """All their numbers in one new vector, in a single call. There must be at least two."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def own_batch_shape(kernel: Module) -> torch.Size:
+    """A kernel's batch shape, without those of its parts."""
+    return kernel._batch_shape
+
+
 def adds_loss_terms(module: torch.nn.Module) -> bool:
     """Whether evaluating this module leaves a term for the marginal likelihood."""
     return isinstance(module, Module) and bool(module._added_loss_terms)

@@ -114,6 +114,18 @@ class Solution:
             and (self.sample is None or _same_sample(covariance, *self.sample))
         )
 
+    def extended(self, covariance: Covariance, new: Observations) -> Solution:
+        """The solution with more rows, for the very covariance that it was made with. It compares nothing.
+
+        Call it with gradients switched off, and only for a ``CholeskyFactor`` without batches.
+        """
+        observations = Observations(*map(torch.cat, zip(self.observations, new, strict=True)))
+        prepared = torch.cat((self.prepared_points, covariance.prepare(new.sites)))
+        factor = _grown(self.factor, NoisyGram(covariance, prepared, observations.noise))
+        whitened = factor.solve(observations.residual.unsqueeze(-1), self.whitened)
+        made_from = self.definition, self.parameters, self.sample
+        return Solution(*made_from, observations, prepared, factor, whitened, self.lineage, self.stored)
+
     @torch.no_grad()
     def without(self, rows: Sequence[int]) -> Solution | None:
         """The solution for the other rows, or for those before the first if refactoring is faster."""

@@ -18,7 +18,7 @@ from ..compute.free_cores import on_free_cores
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance
-from ..inference.gpytorch_internals import restore_active_dims
+from ..inference.gpytorch_internals import own_batch_shape, restore_active_dims
 from ..inference.strategy import prediction_strategy
 from ..inputs import as_floats
 
@@ -69,6 +69,18 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
     def as_covariance(self, dtype: torch.dtype) -> Covariance | None:
         """:meth:`covariance`, unless a subclass computes something else in its ``forward``."""
         return self.covariance(dtype) if type(self).forward is CovarianceKernel.forward else None
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """As in GPyTorch, which walks all modules for it, several times in each call."""
+        wraps = any(
+            isinstance(child, (gpytorch.kernels.Kernel, torch.nn.ModuleList)) for child in self.children()
+        )
+        return super().batch_shape if wraps else own_batch_shape(self)
+
+    @batch_shape.setter
+    def batch_shape(self, shape: torch.Size) -> None:
+        gpytorch.kernels.Kernel.batch_shape.fset(self, shape)
 
     @property
     def is_stationary(self) -> bool:

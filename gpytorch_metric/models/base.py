@@ -23,7 +23,7 @@ from ..inputs.labels import axes_of
 from ..inputs.pairs import paired_vectors
 from . import checkpoints
 from .dataset import Dataset
-from .likelihoods import task_count
+from .likelihoods import NoiseFunction, task_count
 from .means import Trend
 from .priors import Prior
 from .transaction import change_hyperparameters, lock_of
@@ -83,7 +83,7 @@ class Model(gpytorch.models.GP):
         if whole_grid and type(prediction) is ExactNormal and prediction.loc.shape == test[0].shape[:-1]:
             prediction.lazy_covariance_matrix.whole_grid = whole_grid.second_moments
         # A noise function reads the points later, when the caller may have reused their memory.
-        kept = hasattr(self.likelihood, "function")
+        kept = isinstance(self.likelihood, NoiseFunction)
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
         return prediction
 
@@ -162,7 +162,9 @@ class Model(gpytorch.models.GP):
     def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
         if task_count(self.likelihood):
             return paired_vectors(x, y, noise)
-        return paired(x, y, noise, batch_shape=self._output_batch())
+        # A kernel takes long to find its batch shape, and only points with batches have a use for it.
+        batched = getattr(x, "ndim", 3) > 2
+        return paired(x, y, noise, batch_shape=self._output_batch() if batched else ())
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         x, y, noise = self._paired(x, y, noise)

@@ -88,8 +88,7 @@ class ExactGP(FunctionalGP):
             if self._cache is None:
                 self._factorize(options)
             cache, known = self._cache, self.train_inputs
-            shared = (cache, self._fork, known, self.train_targets, self.train_functionals)
-            model = independent_copy(self, shared)
+            model = self._twin()
             if not isinstance(cache, DenseCache) or known is None:
                 model._append(new, options)
                 return model
@@ -103,6 +102,11 @@ class ExactGP(FunctionalGP):
                 # Our factor may be out of date, and then every sibling would make its own.
                 self._factorize(options)
             return model
+
+    def _twin(self) -> Self:
+        """A copy that shares the data and the factor, which nothing writes to."""
+        held = self.train_inputs, self.train_targets, self.train_functionals
+        return independent_copy(self, (self._cache, self._fork, *held))
 
     def watch(self, *points: Any, **options: Any) -> Watch:
         """A handle whose ``mean`` and ``variance`` follow the model, at O(n m) per change.

@@ -24,7 +24,7 @@ from ..inputs.data import Inputs
 from .base import Model
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
-from .likelihoods import KnownNoise, likelihood_for, task_count
+from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
 from .means import mean_for
 from .measurements import tangent_components
 from .outputs import (
@@ -236,7 +236,7 @@ class StoredReadyMade(ReadyMade, StoredModel):
 
     @torch.no_grad()
     def _check_noise_and_mean(self, x: Tensor) -> None:
-        if hasattr(self.likelihood, "function"):
+        if isinstance(self.likelihood, NoiseFunction):
             training_noise(self.likelihood, (x,))
 
     def _append(self, new: Dataset, options: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from gpytorch import settings
 import gpytorch_metric as gm
 
 from ..devices import run_custom_backwards, strict_devices
+from ..launches import counted
 from ..oracle import (
     SPHERE,
     StockGP,
@@ -61,6 +62,26 @@ def test_no_stale_answers(build, change, then_observe):
     CHANGES[change](model)
     assert_refit(model.observe(*sphere_data(2)) if then_observe else model, test)
     assert_close(before.variance, expected)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("call", ["predict", "observe", "fantasy"])
+def test_no_stale_answers_without_a_graph(change, call):
+    model, test = metric_gp(*sphere_data(30)).observe(*sphere_data(1)), sphere_data(20)[0]
+    CHANGES[change](model)
+    with torch.no_grad():
+        if call != "predict":
+            model = (model.observe if call == "observe" else model.get_fantasy_model)(*sphere_data(2))
+        assert_refit(model, test)
+        model.covar_module.base_kernel.raw_lengthscale.data = torch.ones(1, 1, dtype=torch.float64)
+        assert_refit(model, test)
+
+
+def test_an_update_reads_the_device_at_most_five_times():
+    (x, y), model = sphere_data(1), metric_gp(*sphere_data(300)).observe(*sphere_data(1))
+    with counted() as counts:
+        model.observe(x, y)
+    assert counts.reads <= 5
 
 
 def test_a_plain_attribute_of_a_stock_kernel_is_a_change_too():
