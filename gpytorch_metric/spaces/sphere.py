@@ -32,11 +32,10 @@ def unit_vectors(x: Tensor, name: str, remedy: str) -> Tensor:
     # The order of a sum follows the memory layout, and equal points must stay equal.
     x = x.contiguous()
     lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    shortest, longest = map(float, lengths.detach().aminmax()) if lengths.numel() else (1, 1)
-    if not 1 - TOLERANCE <= shortest <= longest <= 1 + TOLERANCE:
+    if lengths.numel() and not (lengths.detach() - 1).abs_().max().item() <= TOLERANCE:
         require_finite(x, name, row_dims=1)
         require_rows(
-            ((lengths >= 1 - TOLERANCE) & (lengths <= 1 + TOLERANCE)).squeeze(-1),
+            ((lengths - 1).abs() <= TOLERANCE).squeeze(-1),
             name,
             lambda index: f"has length {lengths[index].item():.6g}, but must be a unit vector. {remedy}",
         )
