@@ -26,7 +26,8 @@ class TangentCovariance(ExactCovariance):
 
     Noise is tangent too, with one variance at each point.
 
-    :param along: Gives the moments of the components along velocities ``(..., n, k, D)``.
+    :param along: Gives the moments of ``k`` weighted sums of each vector's components, from the weights
+        ``(..., n, k, d)``.
     """
 
     def __init__(self, components: ExactCovariance, frame: Frame, along: Callable[[Tensor], Moments]) -> None:
@@ -39,10 +40,12 @@ class TangentCovariance(ExactCovariance):
         """``(..., n, k)`` for the products with ``k`` vectors at each point, given as ``components``."""
         with torch.set_grad_enabled(self.tracking):
             shape = (*self.batch_shape, self.count, components.shape[-2])
-            values = self.along(components @ self.frame.velocities).variance()
+            values = self.along(components).variance()
             values = values.expand(*values.shape[:-1], shape[-2] * shape[-1]).unflatten(-1, shape[-2:])
             if (noise := self.components.noise) is not None:
-                values = values + noise[..., :: self.dimension, None] * components.square().sum(-1)
+                values = values + (
+                    noise.unflatten(-1, (self.count, 1, self.dimension)) * components.square()
+                ).sum(-1)
             return values.to(self.dtype).expand(shape)
 
     @cached_property
@@ -63,7 +66,7 @@ class TangentCovariance(ExactCovariance):
         start, stop, step = rows.indices(self.shape[-1])
         with torch.set_grad_enabled(self.tracking):
             if self.components.noise is None:
-                moments = self.along(self.frame.coordinate_velocities()).at(slice(start, stop, step))
+                moments = self.along(self.frame.axes.mT).at(slice(start, stop, step))
                 return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype)
             return DenseLinearOperator(self.to_dense()[..., rows, rows])
 
@@ -121,13 +124,15 @@ class TangentNormal(ExactMultitaskNormal):
                 f"Give one vector for each point, in the shape {tuple(self.event_shape)}, and not "
                 f"{tuple(vectors.shape)}."
             )
-        return covariance.variances_along(covariance.frame.components(vectors).unsqueeze(-2)).squeeze(-1)
+        components = covariance.frame.components(vectors.to(covariance.frame.axes.dtype))
+        return covariance.variances_along(components.unsqueeze(-2)).squeeze(-1)
 
 
 def tangent_normal(
     components: ExactNormal, mean: Tensor, frame: Frame, along: Callable[[Tensor], Moments]
 ) -> TangentNormal:
     """The distribution of the vectors whose ``components`` in ``frame`` have the precise ``mean``."""
+    frame = Frame(*(own.to(components.lazy_covariance_matrix.moments.like.dtype) for own in frame))
     vectors = frame.vectors(mean.unflatten(-1, frame.axes.shape[-3:-1])).to(components.loc.dtype)
     covariance = TangentCovariance(components.lazy_covariance_matrix, frame, along)
     return TangentNormal(vectors.expand(*covariance.batch_shape, -1, -1), covariance)

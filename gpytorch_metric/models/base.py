@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import gpytorch
@@ -52,6 +53,12 @@ class Query(NamedTuple):
             return self.prior.mean, self.prior.moments()
         moments = self.posterior.moments(self.prior.sites)
         return self.prior.mean + moments.mean(), moments
+
+
+def _moments_along(components: Prior, posterior: Posterior | None, weights: Tensor) -> Moments:
+    """Those of weighted sums of tangent vectors' ``components``."""
+    prior = components.combined(weights)
+    return prior.moments() if posterior is None else posterior.moments(prior.sites)
 
 
 class Model(gpytorch.models.GP):
@@ -261,12 +268,9 @@ class Model(gpytorch.models.GP):
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
         if (tangent := query.prior.tangent) is None:
             return exact_normal(*query.moments(), batch_shape, query.dtype, query.prior.tasks)
-
-        def along(velocities: Tensor) -> Moments:
-            prior = tangent.along(velocities)._replace(covariance=query.prior.covariance)
-            return prior.moments() if query.posterior is None else query.posterior.moments(prior.sites)
-
-        mean, moments = query._replace(prior=tangent.components).moments()
+        prior = tangent.components._replace(covariance=query.prior.covariance)
+        mean, moments = query._replace(prior=prior).moments()
+        along = partial(_moments_along, prior, query.posterior)
         return tangent_normal(
             exact_normal(mean, moments, batch_shape, query.dtype, None), mean, tangent.frame, along
         )

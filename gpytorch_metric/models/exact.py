@@ -147,6 +147,11 @@ class ExactGP(FunctionalGP):
                 given, self.train_inputs if strict else None, self.data_device(), self._columns
             )
             self._check_new_points(inputs)
+            if self.train_functionals is not None and (strict or targets is None):
+                raise ValueError(
+                    "This model holds gradients or averages, which new points would turn into values. To "
+                    "replace all its data by values, pass inputs, targets and strict=False."
+                )
         rows = inputs or self.train_inputs
         if targets is not None and rows is not None:
             targets = data.as_targets(targets, rows[0], tasks=task_count(self.likelihood))

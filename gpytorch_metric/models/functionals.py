@@ -80,8 +80,11 @@ class FunctionalGP(ConditionedGP):
     def _direct_prior(self, x: Tensor, options: dict[str, Any]) -> Prior:
         if task_count(self.likelihood) or self._input_count() not in (None, 1) or overrides_prior(self):
             raise TypeError(_INDIRECT)
+        tracking = torch.is_grad_enabled()
         try:
-            prior = self._prior((x,), options)
+            # Derivatives in the points may take autograd, which cannot use what inference mode has made.
+            with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+                prior = self._prior((x,), options)
         except UnsupportedPriorError:
             raise TypeError(_INDIRECT) from None
         if not prior.direct:
@@ -117,13 +120,9 @@ class FunctionalGP(ConditionedGP):
         plain = self._direct_prior(x, options)
         frame = frame_at(plain.covariance, plain.columns, x)
         rows, slopes = Functionals.slopes(x, frame.velocities)
-
-        def along(velocities: Tensor) -> Prior:
-            return self._measured(*Functionals.slopes(x, velocities), options)
-
         components = self._measured(rows, slopes, options)
         require_slopes(components)
-        return components._replace(tangent=Tangent(frame, components, along)), rows, slopes
+        return components._replace(tangent=Tangent(frame, components)), rows, slopes
 
     def _read_average(self, average: Average) -> tuple[Tensor, Tensor]:
         return average.read(lambda x: self.read_points(x)[0])
@@ -191,8 +190,12 @@ class FunctionalGP(ConditionedGP):
         return unexpand(torch.where(held.noise.isnan(), noise, held.noise), 1)
 
     def training_rows(self) -> Rows | None:
-        if (held := self.train_functionals) is None:
+        dataset = self._dataset()
+        if dataset is None or not (
+            dataset.functionals or any(hasattr(self, name) for name in KIND_LIKELIHOODS)
+        ):
             return super().training_rows()
+        held = dataset.measures()
         prior, learned = partial(self._training_prior, {}), self._learned_noise()
         left, noises = held.noise.isnan(), []
         for name, test in KIND_LIKELIHOODS.items():
@@ -204,7 +207,7 @@ class FunctionalGP(ConditionedGP):
             prior,
             lambda: prior().covariance,
             partial(self._training_noise, None),
-            slopes=held.kinds == SLOPE,
+            slopes=None if dataset.functionals is None else held.kinds == SLOPE,
             noises=[] if learned is None else [(learned, left), *noises],
         )
 
@@ -221,9 +224,10 @@ class FunctionalGP(ConditionedGP):
             new = average_data(*self._read_average(x), y, noise)
         else:
             return super()._read_observations(x, y, noise, batch_of_one)
+        new = new if new.size else new.select(slice(0))
         if per_point_noise(self.likelihood) is not None:
             check_new_noise(self.likelihood, new.noise)
-        elif new.noise is not None:
+        elif new.noise is not None and new.size:
             return new._replace(noise=None, functionals=new.measures()._replace(noise=new.noise.double()))
         elif isinstance(x, Average) and hasattr(self.likelihood, "function"):
             raise ValueError("This model's noise is a function of one point. Pass noise= for an Average.")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import unexpand
+from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance, picked
 from ..inference.functionals import Functionals
 from ..inference.noise import require_variances
@@ -16,11 +17,19 @@ from .dataset import Dataset
 
 # A vector that should be zero is all rounding, and points anywhere.
 _ROUNDINGS = 100
+# The frames, the sites and their prepared form hold about this many D x D matrices for each point.
+_FRAME_COPIES = 16
 
 
 def frame_at(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Frame:
     """The tangent frames of the kernel's spaces at ``x``. Columns that no curved space takes are flat."""
     x, every = unexpand(x, 2).double(), list(range(x.shape[-1]))
+    require_memory(
+        _FRAME_COPIES * x.numel() * len(every),
+        x,
+        f"The gradients at {x.shape[:-1].numel():,} points of {len(every):,} coordinates",
+        "Pass fewer points at a time.",
+    )
     parts, flat = [], set(every)
     for own, space in covariance.factors(picked(every, columns)):
         if not space.is_flat and flat.issuperset(own):

@@ -124,14 +124,11 @@ def field_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtyp
     """The prior of a vector field's coordinates. Of the mean, only the tangent part counts."""
     points, frame = field_frame(kernel, x)
     level = frame.components(mean(unexpand(x, 2)))
-    covariance = bind(kernel, field_sites(points[..., :0, :], frame.velocities[..., :0, :, :]).to(dtype))
-
-    def along(velocities: Tensor, means: Tensor = level) -> Prior:
-        sites = field_sites(points, velocities).to(dtype)
-        return Prior(means.flatten(-2), covariance, sites, tasks=velocities.shape[-2], exact_points=True)
-
-    coordinates = along(frame.coordinate_velocities(), frame.vectors(level))
-    return coordinates._replace(tangent=Tangent(frame, along(frame.velocities), along))
+    sites = field_sites(points, frame.velocities).to(dtype)
+    components = Prior(
+        level.flatten(-2), bind(kernel, sites), sites, tasks=level.shape[-1], exact_points=True
+    )
+    return components.combined(frame.axes.mT)._replace(tangent=Tangent(frame, components))
 
 
 def task_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:

@@ -54,6 +54,27 @@ class Prior(NamedTuple):
             return PriorMoments(self.covariance, points)
         return TrendPriorMoments(self.covariance, points, self.features.to(points.dtype), self.feature_names)
 
+    def combined(self, weights: Tensor) -> "Prior":
+        """For the ``d`` components of each tangent vector, the prior of ``k`` sums with ``(..., n, k, d)``.
+
+        Their sites begin with a point and a velocity, in which they are linear.
+        """
+
+        def by_vector(rows: Tensor) -> Tensor:
+            return rows.unflatten(-2, (weights.shape[-3], weights.shape[-1]))
+
+        def sums(rows: Tensor) -> Tensor:
+            return weights.to(rows.dtype) @ by_vector(rows)
+
+        width = self.points.shape[-1] // 2
+        moving = torch.arange(self.points.shape[-1], device=weights.device) // width == 1
+        return self._replace(
+            mean=sums(self.mean.unsqueeze(-1)).flatten(-3),
+            points=sums(self.points).where(moving, by_vector(self.points)[..., :1, :]).flatten(-3, -2),
+            features=None if self.features is None else sums(self.features).flatten(-3, -2),
+            tasks=self.tasks and weights.shape[-2],
+        )
+
     def points_of(self, x: Tensor) -> Tensor:
         """The points for some rows of a direct prior's input, free of the other rows' batches and graph."""
         return (x if self.columns is None else x[..., self.columns]).to(self.points.dtype, copy=True)
@@ -64,8 +85,6 @@ class Tangent(NamedTuple):
 
     frame: Frame
     components: Prior
-    #: Gives the sites of the components along other velocities, ``(..., n, k, D)``.
-    along: Callable[[Tensor], Prior]
 
 
 class Rows(NamedTuple):
@@ -79,7 +98,7 @@ class Rows(NamedTuple):
     noise: Callable[[], Tensor]
     #: How many rows each point has.
     per_point: int = 1
-    #: Which rows are slopes, whose units are not the function's.
+    #: Which rows are slopes, whose units are not the function's; ``None`` without slopes and averages.
     slopes: Tensor | None = None
     #: Where there are several learned noises, each one's module and its rows.
     noises: Sequence[tuple[HomoskedasticNoise, Tensor]] = ()

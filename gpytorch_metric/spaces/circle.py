@@ -47,6 +47,9 @@ class Circle(IsometricManifold):
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         return signed_arc(x[..., 0], y[..., 0], self.period).abs()
 
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return signed_arc(x[..., 0], y[..., 0], self.period).square()
+
     def embed_prepared(self, x: Tensor) -> Tensor:
         radius = self.period / (2 * math.pi)
         angle = x / radius

@@ -472,3 +472,36 @@ def test_a_fit_to_exact_data_leaves_room_for_more(options):
     model, result, x, (_, slopes, _) = fitted_to_waves(errors=(0, 0, 0), **options)
     assert result.converged
     assert_close(model.observe(gm.Gradient(x), slopes)(gm.Gradient(x)).mean, slopes, 1e-2)
+
+
+def test_a_batch_is_fitted_with_its_gradients():
+    x, units = points(15), torch.tensor([[1.0], [30.0]]).double()
+    model = gm.MetricGP(x[:3], function(x[:3]) * units, kernel(batch_shape=torch.Size([2])))
+    model.observe(gm.Gradient(x), gradient(x) * units.unsqueeze(-1))
+    assert gm.fit(model).converged
+    alone = gm.MetricGP(x[:3], function(x[:3]), kernel()).observe(gm.Gradient(x), gradient(x))
+    gm.fit(alone)
+    assert_close(model(x).mean / units, alone(x).mean, 1e-3)
+
+
+def test_replacing_the_data_never_turns_slopes_into_values():
+    model, dense = mixed(noise=None)
+    with pytest.raises(ValueError, match="strict=False"):
+        model.set_train_data(model.train_inputs[0].flip(0))
+    dense.check(model)
+    x = points(20)
+    model.set_train_data(x, x[:, 1], strict=False)
+    assert gm.fit(model).converged
+    assert_close(model(x).mean, x[:, 1], 1e-3)
+
+
+def test_float32_inference_mode_and_pickled_predictions():
+    x = points(6).float()
+    embedded = gm.ExtrinsicKernel(torch.nn.Linear(3, 4), gm.Matern(1.5), domain=GLOBE)
+    model = gm.MetricGP(x, function(x), embedded, solve_dtype=torch.float32)
+    with torch.inference_mode():
+        found = model.observe(gm.Gradient(x), gradient(x))(gm.Gradient(x))
+        assert found.variance.dtype == found.sample().dtype == torch.float32
+    with torch.no_grad():
+        found = model(gm.Gradient(x))
+    assert_close(pickle.loads(pickle.dumps(found)).variance, found.variance)

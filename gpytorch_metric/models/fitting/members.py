@@ -25,7 +25,7 @@ def has_independent_members(model: object) -> bool:
         or not 1 < (batch := model.covar_module.batch_shape).numel() <= _MOST_MEMBERS
     ):
         return False
-    mean = model.mean_module
+    mean, held = model.mean_module, model.train_functionals
     return (
         model.train_targets.shape[:-1] == batch
         and model.train_inputs[0].shape[:-2] in (batch, ())
@@ -34,6 +34,7 @@ def has_independent_members(model: object) -> bool:
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.function is None))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()
+        and (held is None or (held.velocities.dim(), held.kinds.dim(), held.noise.dim()) == (2, 1, 1))
     )
 
 
@@ -47,6 +48,7 @@ def _member(model: MetricGP, index: tuple[int, ...]) -> MetricGP:
     for parameter in member.parameters():
         parameter.data = parameter.data[index]
     member.set_train_data(x[index] if x.dim() > 2 else x, y[index], strict=False)
+    member.train_functionals = model.train_functionals
     return member
 
 

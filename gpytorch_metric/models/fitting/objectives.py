@@ -147,7 +147,7 @@ class Objective(ABC):
 class ModelObjective(Objective):
     """The likelihood that a model computes itself.
 
-    :param log_likelihood: Gives it with the priors; and the prior variances, if the noise has a floor.
+    :param log_likelihood: Gives it with the priors; and the mean prior variance, if the noise has a floor.
     """
 
     def __init__(self, problem: Problem, log_likelihood: Callable[[], tuple[Tensor, Tensor | None]]) -> None:
@@ -158,6 +158,6 @@ class ModelObjective(Objective):
         value, variances = self._log_likelihood()
         loss = -value
         if variances is not None:
-            loss = loss + self.problem.barrier(self.problem.learned_noise(), variances.mean(-1, keepdim=True))
+            loss = loss + self.problem.barrier(self.problem.learned_noise(), variances)
         gradient = self.coordinates.gradient(loss) if torch.is_grad_enabled() else np.empty(0)
         return Point(position, loss.item(), gradient, value.item(), None, loss.item() > -value.item())

@@ -18,6 +18,7 @@ from ..base import Model
 from ..neighbours.blocks import Level
 from ..neighbours.vecchia import Density, VecchiaDensity
 from ..optimization import Estimate, FitResult
+from ..ready_made import ReadyMade
 from .coordinates import Coordinates
 from .dense import DenseDensity
 from .estimates import bound_sides, element_names, parameter_names, tabulate
@@ -63,8 +64,14 @@ class Procedure:
         self.coordinates = Coordinates(model, reading.guesses, reading.units, left_out)
         self.noises = [own.parameter for own in reading.guesses if own.name == "raw_noise"]
         self.groups = reading.noise_groups()
+        if self.groups:
+            self.noises = [module.raw_noise for module, _ in self.groups]
         single = (len(self.noises) == 1 and not reading.has_tasks) or (self.groups and self.linear)
-        signal, noise = map(self.coordinates.places_of, (reading.signal, self.noises if single else ()))
+        floored = self.noises if single else []
+        #: Whether each task learns a noise of its own, which has no floor but the one that is set here.
+        self.by_task = isinstance(model, ReadyMade) and hasattr(model.likelihood, "raw_task_noises")
+        floored = [model.likelihood.raw_task_noises] if self.by_task else floored
+        signal, noise = map(self.coordinates.places_of, (reading.signal, floored))
         self.problem = Problem(model, self.coordinates, int(present.sum()), signal, noise, bar)
 
     def run(self) -> FitResult:
@@ -96,7 +103,13 @@ class Procedure:
             ours = isinstance(prior, ExactNormal)
             # Targets in float64 keep the loss of a float32 model from being rounded.
             per_point = mll(prior, model.train_targets.double() if ours else model.train_targets, *inputs)
-            variances = prior.lazy_covariance_matrix.diagonal() if ours and len(problem.noise) else None
+            variances = None
+            if ours and len(problem.noise):
+                variances = (
+                    prior.variance.mean(-2)
+                    if self.by_task
+                    else prior.variance.flatten(len(prior.batch_shape)).mean(-1, True)
+                )
             return per_point.sum() * prior.event_shape.numel(), variances
 
         objective = ModelObjective(problem, exact)
@@ -120,6 +133,9 @@ class Procedure:
     def _regression(self, linear: LinearTerms) -> Optimum:
         model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
         reading, groups = self.reading, [own[observed] for _, own in self.groups]
+        if self.by_task and len(problem.noise):
+            tasks = torch.arange(model.train_targets.numel(), device=model.train_targets.device)
+            groups = [(tasks % len(problem.noise) == task)[observed] for task in range(len(problem.noise))]
         sites, columns = reading.sites()[observed], (linear.columns, linear.varies)
         data = Regression(reading.covariance, sites, lambda: reading.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))

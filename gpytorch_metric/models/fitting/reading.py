@@ -90,7 +90,7 @@ class Reading:
             self.variance = mixed_variance(self.terms, residual, rows.slopes)
         self.guesses = guesses_for(model, self.terms, self.variance)
         for module, own in rows.noises if rows is not None else ():
-            if rows.slopes[own.expand_as(rows.slopes)].any():
+            if rows.slopes is not None and (rows.slopes & own).any():
                 guess = noise_guess(module, slope_size(residual, own).square())
                 self.guesses = [guess if known.module is module else known for known in self.guesses]
         self.signal = amplitudes([term.kernel for term in self.terms])

@@ -134,7 +134,7 @@ class RegressionObjective(Objective):
         return Point(position, penalty - value, gradient, value, coefficients, penalty > 0)
 
     def screen(self, position: np.ndarray) -> Point:
-        if not isinstance(self.density, VecchiaDensity):
+        if not isinstance(self.density, VecchiaDensity) or len(self.data.groups) > 1:
             return super().screen(position)
         return self._attempt(position, False, lambda: self._best_variant(position, self.density))  # type: ignore[arg-type]
 
