@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from numbers import Real
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -97,7 +96,8 @@ class Profile(ABC):
         )
 
 
-class _Descent(NamedTuple):
+@dataclass(frozen=True)
+class _Descent:
     """``factor * profile(stretch * r)``."""
 
     factor: float

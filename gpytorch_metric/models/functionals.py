@@ -260,7 +260,7 @@ class FunctionalGP(ConditionedGP):
         if (dataset.functionals is None) != (self.train_functionals is None):
             self._remember(_relaid(self._cache, wide=dataset.functionals is not None))
         if dataset.functionals is not self.train_functionals:
-            vars(self)["train_functionals"] = dataset.functionals
+            self.__dict__["train_functionals"] = dataset.functionals
         super()._store(dataset)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:

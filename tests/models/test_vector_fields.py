@@ -279,3 +279,20 @@ def test_a_fit_of_tasks_in_different_units(family):
     gm.fit(model)
     assert (model(x[80:]).mean / units - exact[80:]).square().mean().sqrt() < 0.06
     assert_close(model.likelihood.task_noises.sqrt() / units, torch.tensor(0.05), 0.02)
+
+
+@pytest.mark.parametrize("projection", [None, "mollweide"])
+def test_the_wind_plot_shows_speed_and_direction(projection):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+
+    def westerly(x):
+        return 10 * torch.linalg.cross(x.new_tensor([0, 0, 1]).expand_as(x), x)
+
+    ax = gm.plot.wind(westerly, ax=figure.add_subplot(projection=projection), arrows=50)
+    speeds, arrows = ax.collections
+    latitudes = arrows.Y if projection else np.radians(arrows.Y)
+    assert np.allclose(arrows.U, 10 * np.cos(latitudes)) and np.allclose(arrows.V, 0)
+    assert speeds.get_array().max() == pytest.approx(10, rel=1e-3)
+    x = random(SPHERE, 5)
+    with pytest.raises(ValueError, match="sphere_map"):
+        gm.plot.wind(gm.MetricGP(x, x[:, 0], our_kernel()).eval(), ax=ax)

@@ -396,6 +396,18 @@ def with_functionals(n):
 
 
 add_model("MetricGP, gradients and averages", with_functionals)
+
+
+def field_model(n):
+    x = sphere_data(n)[0]
+    return gm.MetricGP(x, x.cross(x.roll(1, 0), -1), gm.VectorFieldKernel(SPHERE, 1.5))
+
+
+CASES["MetricGP, vector field"] = Case(
+    lambda: (trained(field_model(14)).eval(), sphere_data(4)[0]),
+    lambda model, x: moments(model.observe(x[0], x[0].cross(x[1], -1))(x)),
+    partial(field_model, 3),
+)
 add_model("MetricGP, window", partial(exact, window=12))
 add_model("MetricGP, float32", partial(exact, dtype=torch.float32))
 add_model("MetricGP, float32 solves", partial(exact, dtype=torch.float32, solve_dtype=torch.float32))

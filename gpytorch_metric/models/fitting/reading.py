@@ -86,11 +86,11 @@ class Reading:
         residual = targets.where(flat.all(-1, keepdim=True), residual)
         #: Of the residuals, for each batch and then each task.
         self.variance = spread(residual).square()
-        if rows is not None and rows.slopes is not None:
-            self.variance = mixed_variance(self.terms, residual, rows.slopes)
+        if (slopes := None if rows is None else rows.slopes) is not None:
+            self.variance = mixed_variance(self.terms, residual, slopes)
         self.guesses = guesses_for(model, self.terms, self.variance)
-        for module, own in rows.noises if rows is not None else ():
-            if rows.slopes is not None and (rows.slopes & own).any():
+        for module, own in self.noise_groups():
+            if slopes is not None and (slopes & own).any():
                 guess = noise_guess(module, slope_size(residual, own).square())
                 self.guesses = [guess if known.module is module else known for known in self.guesses]
         self.signal = amplitudes([term.kernel for term in self.terms])
@@ -131,7 +131,8 @@ class Reading:
     def trend_features(self) -> Tensor:
         """At the observations."""
         assert self.trend is not None
-        return self.trend.features(self.inputs[0]) if self.rows is None else self.rows.prior().features
+        measured = None if self.rows is None else self.rows.prior().features
+        return self.trend.features(self.inputs[0]) if measured is None else measured
 
     def noise_groups(self) -> list[tuple[HomoskedasticNoise, Tensor]]:
         """Each of several learned noises that some observation has, with its rows."""

@@ -43,7 +43,8 @@ class Regression:
         varies: bool,
         groups: Sequence[Tensor] = (),
     ) -> None:
-        self.covariance, self.noise, self.groups = covariance, noise, groups or [slice(None)]
+        self.covariance, self.noise = covariance, noise
+        self.groups: Sequence[Tensor | slice] = [*groups] or [slice(None)]
         with torch.no_grad():
             self.points, fixed = covariance().prepare(sites.detach()), columns()
         self.columns = columns if varies else lambda: fixed
