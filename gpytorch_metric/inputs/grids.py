@@ -31,7 +31,7 @@ def grid_axes(coordinates: Sequence[Tensor]) -> Axes:
     dims = range(coordinates[0].dim())
     if len(dims) < 2 or not coordinates[0].numel():
         return ()
-    labels: dict[int, Any] = {dim: None for dim in dims if coordinates[0].shape[dim] == 1}
+    labels: dict[int, Any] = {}
     for values in coordinates:
         varying = [dim for dim in dims if not torch.equal(values, values.narrow(dim, 0, 1).expand_as(values))]
         if len(varying) > 1:

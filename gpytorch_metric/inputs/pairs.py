@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .columns import column_names, is_named_array
@@ -53,9 +54,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
             stacklevel=2,
         )
         return x, y, noise
-    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0) > 0:
-        noise = _flat_noise(as_tensor(noise, "noise", targets.device), shape)
-    return _flat_points(x), targets.flatten(-len(shape)), noise
+    return _flat_points(x), targets.flatten(-len(shape)), _flat_noise(noise, shape, targets.device)
 
 
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
@@ -73,9 +72,7 @@ def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
             f"x is a grid of shape {shape}, but y has shape {tuple(targets.shape)}. Give one vector for each "
             "point of the grid, along the last dimension."
         )
-    if isinstance(noise, (list, tuple)) or getattr(noise, "ndim", 0):
-        noise = _flat_noise(as_tensor(noise, "noise", targets.device), shape)
-    return _flat_points(x), targets.flatten(0, -2), noise
+    return _flat_points(x), targets.flatten(0, -2), _flat_noise(noise, shape, targets.device)
 
 
 def _axes_of_points(x: Any) -> Axes:
@@ -97,7 +94,11 @@ def _flat_points(x: Any) -> Any:
     return as_tensor(x, "x").flatten(0, -2)
 
 
-def _flat_noise(noise: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _flat_noise(noise: Any, shape: tuple[int, ...], device: torch.device) -> Any:
+    dims: int = getattr(noise, "ndim", 0)
+    if not (dims or isinstance(noise, (list, tuple))):
+        return noise
+    noise = as_tensor(noise, "noise", device)
     if noise.shape[-len(shape) :] != shape:
         raise ValueError(
             f"x is a grid of shape {shape}, but noise has shape {tuple(noise.shape)}. Give one variance for "

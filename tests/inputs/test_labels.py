@@ -91,6 +91,8 @@ def test_several_outputs_on_a_grid():
 def test_batches_stay_batches():
     x, y = torch.randn(4, 5, 2), torch.randn(4, 5)
     assert paired(x, y)[0] is x
+    fantasies = SPHERE.from_latlon(lat=LAT[:, None], lon=LON[:, None])
+    assert paired(fantasies, y[:, :1])[0] is fantasies
     assert paired(next(grids()), FIELD.values, batch_shape=(4,))[0].shape == (4, 4, 3)
     with pytest.warns(UserWarning, match="batch.*flatten"):
         assert paired(x.numpy(), y.numpy())[0].shape == (4, 5, 2)
