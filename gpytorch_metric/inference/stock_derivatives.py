@@ -1,5 +1,6 @@
 """Derivatives of any GPyTorch kernel in its points, by autograd through its ``forward``."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,9 @@ from .module_copies import shallow_copy
 # The variance of a slope may differ from its second difference by this share.
 _TOLERANCE = 0.05
 _CHECKED_ROWS = 16
+
+#: The jets of stock kernels that equal one of this library's, by exact class. The kernels' layer fills it.
+CLOSED_FORMS: dict[type, Callable[[Any, Tangents, Tangents], Jet]] = {}
 
 
 def _smooth_distances(
@@ -51,6 +55,8 @@ class StockJets:
         return along_rows(self._between, x, y, len(self.kernel.batch_shape))
 
     def __call__(self, x: Tangents, y: Tangents) -> Jet:
+        if closed_form := CLOSED_FORMS.get(type(self.kernel)):
+            return closed_form(self.kernel, x, y)
         if not self.checked:
             self._smooth(x.points.dtype)
             self.checked = self._require_smooth(x) or self._require_smooth(y)
@@ -59,9 +65,8 @@ class StockJets:
     def _smooth(self, dtype: torch.dtype) -> None:
         for part in self.kernel.modules():
             if isinstance(part, Kernel) and type(part).covar_dist is Kernel.covar_dist:
-                # Rounding costs eps / floor; the floor costs its square, or itself under a Matern 3/2.
-                power = 1 / 2 if getattr(part, "nu", None) == 1.5 else 1 / 3
-                vars(part)["covar_dist"] = partial(_smooth_distances, torch.finfo(dtype).eps ** power)
+                # Rounding costs eps / floor, and the floor costs its own square.
+                vars(part)["covar_dist"] = partial(_smooth_distances, torch.finfo(dtype).eps ** (1 / 3))
 
     @torch.no_grad()
     def _require_smooth(self, x: Tangents) -> bool:

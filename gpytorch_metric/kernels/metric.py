@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from gpytorch.constraints import Interval, Positive
+from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from ..compute.recompute import hidden_sources, needing_gradients
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
-from ..profiles import Profile
+from ..inference.stock_derivatives import CLOSED_FORMS
+from ..profiles import Matern, Profile
 from ..spaces import Euclidean, Space, SpecialEuclidean, Sphere, as_space
 from ..spaces.base import BuiltinSpace
 from ..spaces.euclidean import EmbeddedSpace
@@ -194,6 +196,14 @@ def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> Me
     """The covariance with one lengthscale, or with one for each coordinate."""
     kind = MetricCovariance if lengthscale.shape[-1] == 1 else AnisotropicCovariance
     return kind(space, profile, lengthscale)
+
+
+def _stock_jet(kernel: MaternKernel | RBFKernel, x: Tangents, y: Tangents) -> Jet:
+    profile = Matern(getattr(kernel, "nu", math.inf))
+    return metric_covariance(Euclidean(x.points.shape[-1]), profile, kernel.lengthscale).jet(x, y)
+
+
+CLOSED_FORMS.update({MaternKernel: _stock_jet, RBFKernel: _stock_jet})
 
 
 class MetricKernel(ProfileKernel):

@@ -505,3 +505,18 @@ def test_float32_inference_mode_and_pickled_predictions():
     with torch.no_grad():
         found = model(gm.Gradient(x))
     assert_close(pickle.loads(pickle.dumps(found)).variance, found.variance)
+
+
+@pytest.mark.parametrize("nu, tolerance", [(1.5, 1e-4), (2.5, 1e-9), (math.inf, 1e-9)])
+def test_autograd_through_a_stock_kernel_matches_the_closed_form(nu, tolerance):
+    x, found = torch.rand(5, 2).double(), []
+    stock, arguments = (kernels.RBFKernel, ()) if nu == math.inf else (kernels.MaternKernel, (nu,))
+    for kind in (stock, type("Unknown", (stock,), {})):
+        model = gm.MetricGP(x, x[:, 0], kind(*arguments, ard_num_dims=2)).observe(gm.Gradient(x), x)
+        value = log_likelihood(model)
+        found.append(
+            torch.cat(
+                [own.flatten() for own in (value, *torch.autograd.grad(value, list(model.parameters())))]
+            )
+        )
+    assert_close(*found, tolerance)
