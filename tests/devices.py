@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -41,3 +42,9 @@ def run_custom_backwards(output):
                 node.apply(*gradients)
             names.add(node.name())
     return names
+
+
+def skip_on_the_simulator(device, what):
+    """It crashes on torch's lazy tensors: conjugates, and the zeros in the second derivative of `abs`."""
+    if device.type not in ("cpu", "cuda"):
+        pytest.skip(f"the simulated device cannot compute {what}")

@@ -17,6 +17,7 @@ NEVER_SAVED = {
     "CompactProfile": "abstract",
     "ExactGP": "abstract; a user's subclass is saved",
     "Trend": "TO SAVE",
+    "SpecialUnitary": "TO SAVE",
     "KnownNoise": "an argument; the likelihood that it makes is saved",
     "Average": "an argument; a model that has observed one is saved",
     "Gradient": "an argument; a model that has observed one is saved",

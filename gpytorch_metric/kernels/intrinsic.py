@@ -107,7 +107,8 @@ def _spectrum_of(space: Space, options: dict[str, Any]) -> Spectrum:
     except NotImplementedError as error:
         raise ValueError(
             f"There is no intrinsic kernel on {space!r}: {error}. Use {rules.smooth_alternative(space)}. "
-            "Intrinsic kernels exist on Circle, Torus, Sphere, ProjectiveSpace, SpecialOrthogonal(2 or 3), "
+            "Intrinsic kernels exist on Circle, Torus, Sphere, ProjectiveSpace, SpecialOrthogonal, "
+            "SpecialUnitary, SPD, "
             "Hyperbolic, Graph, HammingGraph, Hypercube and Mesh; multiply kernels for a product of spaces."
         ) from None
 

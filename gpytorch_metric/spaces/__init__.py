@@ -17,6 +17,7 @@ from .simplex import Simplex
 from .spd import SPD, BuresWassersteinSPD, LogCholeskySPD, LogEuclideanSPD
 from .sphere import Sphere
 from .torus import Torus
+from .unitary import SpecialUnitary
 
 __all__ = [
     "SPD",
@@ -32,6 +33,7 @@ __all__ = [
     "Space",
     "SpecialEuclidean",
     "SpecialOrthogonal",
+    "SpecialUnitary",
     "Sphere",
     "Stiefel",
     "Torus",

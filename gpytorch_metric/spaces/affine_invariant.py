@@ -54,18 +54,46 @@ def _from_singular_values(x: Tensor, y: Tensor, n: int, pairing: Pairing) -> Ten
     return 4 * halves.square().sum(-1)
 
 
-def _in_closed_form(x: Tensor, y: Tensor, n: int, pairing: Pairing) -> Tensor:
-    """The largest eigenvalues of ``A^-1 B`` and ``B^-1 A`` are accurate; the determinant gives the rest."""
+def scales_and_factors(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean log-eigenvalues ``(..., 1)`` of prepared points, and their factors of determinant one."""
+    n = math.isqrt(x.shape[-1] // 2)
+    return x[..., :1] / math.sqrt(n), x[..., 1 : 1 + n * n].unflatten(-1, (n, n))
+
+
+def distance_from_scalars(x: Tensor) -> Tensor:
+    """How far prepared points lie from the nearest multiple of the identity."""
+    return 2 * torch.linalg.vector_norm(singular_values(scales_and_factors(x)[1]).log(), dim=-1)
+
+
+def size_and_traces(x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
+    """The determinants' part of the distance, and ``tr(A^-1 B) - n`` and ``tr(B^-1 A) - n`` without it."""
+    step, inverses = _step_and_inverses(x[..., 1:], y[..., 1:], math.isqrt(x.shape[-1] // 2), pairing)
+    traces = []
+    for inverse in inverses:
+        change = _change(inverse, step)
+        entries = [entry for row in change for entry in row]
+        traces.append(_dot(entries, entries).add(sum(row[-1] for row in change), alpha=2))
+    return torch.sub(*pairing.align(x[..., :1], y[..., :1])).squeeze(-1), torch.stack(traces)
+
+
+def _step_and_inverses(x: Tensor, y: Tensor, n: int, pairing: Pairing) -> tuple[Triangle, list[Triangle]]:
+    """The difference of the factors, and what turns it into ``L^-1 K - I`` and into ``K^-1 L - I``."""
     first, second = pairing.columns(x, y)
     triangle = partial(_triangle, n)
     step = [
         [b - a for a, b in zip(*rows, strict=True)]
         for rows in zip(triangle(first), triangle(second), strict=True)
     ]
-    up = _log_stretch(triangle(first[n * n :]), step)
+    return step, [triangle(first[n * n :]), triangle([-column for column in second[n * n :]])]
+
+
+def _in_closed_form(x: Tensor, y: Tensor, n: int, pairing: Pairing) -> Tensor:
+    """The largest eigenvalues of ``A^-1 B`` and ``B^-1 A`` are accurate; the determinant gives the rest."""
+    step, (forth, back) = _step_and_inverses(x, y, n, pairing)
+    up = _log_stretch(_change(forth, step))
     if n == 2:
         return 2 * up * up
-    down = _log_stretch(triangle([-column for column in second[n * n :]]), step)
+    down = _log_stretch(_change(back, step))
     return 2 * torch.addcmul((up - down).square(), up, down)
 
 
@@ -80,12 +108,16 @@ def _dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
     return total
 
 
-def _log_stretch(inverse: Triangle, step: Triangle) -> Tensor:
-    """The logarithm of the largest eigenvalue of ``(I + N)(I + N)'``, with ``N = inverse @ step``."""
+def _change(inverse: Triangle, step: Triangle) -> Triangle:
     n = len(step)
-    change = [
+    return [
         [_dot(inverse[i][j:], [row[j] for row in step[j : i + 1]]) for j in range(i + 1)] for i in range(n)
     ]
+
+
+def _log_stretch(change: Triangle) -> Tensor:
+    """The logarithm of the largest eigenvalue of ``(I + N)(I + N)'``, for the change ``N``."""
+    n = len(change)
     excess = [
         [
             _dot(change[i][: j + 1], change[j]).add(change[i][j], alpha=2 if i == j else 1)

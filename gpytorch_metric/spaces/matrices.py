@@ -28,7 +28,7 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
     """Flat rows as the nearest matrices with orthonormal columns. More than rounding is refused."""
     matrices = x.contiguous().unflatten(-1, (-1, columns))
     identity = torch.eye(columns, dtype=x.dtype, device=x.device)
-    excess = matrices.mT @ matrices - identity
+    excess = matrices.mH @ matrices - identity
     errors = excess.detach().abs().amax((-2, -1))
     if not (errors <= 2 * TOLERANCE).all():
         require_finite(x, "the points", row_dims=1)
@@ -43,7 +43,7 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
     # Each Newton-Schulz step squares the error, and unlike an SVD it has a gradient at the solution.
     for _ in range(2):
         matrices = matrices - matrices @ excess / 2
-        excess = matrices.mT @ matrices - identity
+        excess = matrices.mH @ matrices - identity
     return matrices - matrices @ excess / 2
 
 

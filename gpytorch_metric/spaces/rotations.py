@@ -17,6 +17,9 @@ from .euclidean import IsometricManifold
 from .matrices import flat_rows, orthonormal_columns
 from .pairing import PairedSpace, Pairing
 from .projective import half_line_angle
+from .spectra.base import Spectrum
+from .spectra.groups import GroupSpectrum
+from .spectra.root_systems import Orthogonal
 from .spectra.round import Round, RoundSpectrum
 from .sphere import half_angle, unit_vectors
 
@@ -101,10 +104,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         axes = self.to_matrix(x).unsqueeze(-3) @ matrix_basis(self.n, x, skew=True)
         return Frame.orthonormal(axes.flatten(-2), math.sqrt(0.5))
 
-    def spectrum(self) -> RoundSpectrum:
+    def spectrum(self) -> Spectrum:
         """The heat kernels, for ``IntrinsicMaternKernel``."""
         if self.n > 3:
-            raise NotImplementedError("its heat kernel depends on more than one angle")
+            return GroupSpectrum(self, Orthogonal(self.n))
         if self.n == 2:
             return RoundSpectrum(self, Round(1, antipodal=False))
         # A rotation turns by twice the angle between its quaternions.

@@ -19,6 +19,9 @@ from .base import BuiltinSpace, Space
 from .euclidean import EmbeddedSpace, Manifold
 from .matrices import FROM_MATRIX, flat_rows
 from .pairing import PairedSpace, Pairing
+from .spectra.base import Spectrum
+from .spectra.positive import PositiveSpectrum
+from .spectra.positive_waves import WaveSpectrum
 from .sphere import TOLERANCE
 from .symmetric import below_diagonal, symmetric_coordinates
 
@@ -148,6 +151,12 @@ class SPD(PositiveMatrices, PairedSpace):
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         return affine_invariant.measure(x, y, pairing)
+
+    def spectrum(self) -> Spectrum:
+        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        if self.n == 1:
+            raise NotImplementedError("it is the line of the logarithms, where that kernel is Matern's own")
+        return PositiveSpectrum(self) if self.n <= 3 else WaveSpectrum(self)
 
 
 def _nearest_orthogonal(matrices: Tensor) -> Tensor:

@@ -20,13 +20,18 @@ PAIRS = {
     "S2": (gm.Sphere(2), lambda: spaces.Hypersphere(2), {}),
     "S3": (gm.Sphere(3), lambda: spaces.Hypersphere(3), {}),
     "SO3": (gm.SpecialOrthogonal(3), lambda: spaces.SpecialOrthogonal(3), {}),
+    "SO4": (gm.SpecialOrthogonal(4), lambda: spaces.SpecialOrthogonal(4), {}),
+    "SU2": (gm.SpecialUnitary(2), lambda: spaces.SpecialUnitary(2), {}),
+    "SU3": (gm.SpecialUnitary(3), lambda: spaces.SpecialUnitary(3), {}),
     "graph": (gm.Graph(weights=WEIGHTS), lambda: spaces.Graph(WEIGHTS), {}),
     "normalised": (gm.Graph(weights=WEIGHTS), lambda: spaces.Graph(WEIGHTS, True), {"normalized": True}),
     "hypercube": (gm.Hypercube(6), lambda: spaces.HypercubeGraph(6), {}),
     "hamming": (gm.HammingGraph(4, 3), lambda: spaces.HammingGraph(4, 3), {}),
 }
+# Its 20 levels on these converge only for smooth kernels with long lengthscales.
+GROUPS = ("SO4", "SU2", "SU3")
 FORMS = {
-    "SO3": lambda x: x.reshape(-1, 3, 3),
+    **{name: lambda x, name=name: PAIRS[name][0].to_matrix(x).numpy() for name in ("SO3", *GROUPS)},
     "hypercube": lambda x: x.astype(bool),
     **dict.fromkeys(("graph", "normalised", "hamming"), lambda x: x.astype(int)),
 }
@@ -37,7 +42,9 @@ def test_the_numpy_back_end_agrees(name):
     ours, theirs, options = PAIRS[name]
     x = ours.random(8, dtype=torch.float64)
     points, peer = FORMS.get(name, np.asarray)(x.numpy()), kernels.MaternGeometricKernel(theirs())
-    for nu, lengthscale in ((4.5, 2.0), (math.inf, 0.6)):
+    for nu, lengthscale in (
+        ((12.5, 2.5), (math.inf, 1.6)) if name in GROUPS else ((4.5, 2.0), (math.inf, 0.6))
+    ):
         expected = peer.K({"nu": np.array([nu]), "lengthscale": np.array([lengthscale])}, points, points)
         found = intrinsic(ours, nu, lengthscale, **options)(x).to_dense().detach()
         np.testing.assert_allclose(found, expected, atol=1e-7, rtol=0)

@@ -281,9 +281,9 @@ def test_a_prior_on_nu_counts():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"space": gm.SPD(2)}, r"no intrinsic kernel.*ChordalKernel\(SPD"),
+        ({"space": gm.Simplex(3)}, r"no intrinsic kernel.*ChordalKernel\(Simplex"),
         ({"space": gm.Euclidean(2)}, r"MetricKernel\(Euclidean"),
-        ({"space": gm.SpecialOrthogonal(4)}, "ChordalKernel"),
+        ({"space": gm.SpecialOrthogonal(12)}, "ChordalKernel"),
         ({"space": gm.Sphere(51)}, "dimension 50.*ChordalKernel"),
         ({"space": gm.Hyperbolic(17)}, "16 dimensions"),
         ({"nu": 0}, "PoweredExponential"),

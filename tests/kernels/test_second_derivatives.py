@@ -100,6 +100,10 @@ KERNELS = {
     "intrinsic torus": lambda: gm.IntrinsicMaternKernel(gm.Torus(2), 2.5),
     "intrinsic long torus": lambda: gm.IntrinsicMaternKernel(gm.Torus(2, (3.0, 20.0)), 2.5),
     "intrinsic rotations": lambda: gm.IntrinsicMaternKernel(gm.SpecialOrthogonal(3), 3.0),
+    "intrinsic SO(5)": lambda: gm.IntrinsicMaternKernel(gm.SpecialOrthogonal(5), 2.5),
+    "intrinsic SU(3)": lambda: gm.IntrinsicMaternKernel(gm.SpecialUnitary(3), 2.5),
+    "intrinsic SPD(2)": lambda: gm.IntrinsicMaternKernel(gm.SPD(2), 2.5),
+    "intrinsic SPD(3)": lambda: gm.IntrinsicMaternKernel(gm.SPD(3), 2.5),
     "intrinsic hyperbolic": lambda: gm.IntrinsicMaternKernel(gm.Hyperbolic(3, 2.0), 2.5),
 }
 

@@ -21,7 +21,8 @@ EXAMPLES = {
 # Each row is shown as it is built.
 ROWS = """
     Euclidean(3); Euclidean(4); Circle(); Sphere(2); Sphere(4); Torus(2); ProjectiveSpace(2);
-    SpecialOrthogonal(2); SpecialOrthogonal(3); SpecialOrthogonal(4); SpecialEuclidean(2);
+    SpecialOrthogonal(2); SpecialOrthogonal(3); SpecialOrthogonal(4);
+    SpecialUnitary(2); SpecialUnitary(3); SpecialEuclidean(2);
     SpecialEuclidean(3); Hyperbolic(2); SPD(2); LogEuclideanSPD(2); LogCholeskySPD(2);
     BuresWassersteinSPD(2); Grassmann(4, 2); Stiefel(4, 2); Simplex(3); Hypercube(8); HammingGraph(8, 4);
     Functions(range(50)); Wasserstein1D(20, p=1); Wasserstein1D(20, p=2); SlicedWasserstein(2);

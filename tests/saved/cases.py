@@ -77,6 +77,9 @@ MANIFOLDS = {
     "Simplex": lambda: gm.Simplex(4),
 }
 SPACES = MANIFOLDS | {
+    "SpecialUnitary": lambda: gm.SpecialUnitary(3),
+    "SPD 3": lambda: gm.SPD(3),
+    "SPD 4": lambda: gm.SPD(4),
     "Graph": ring,
     "Graph of weights": lambda: gm.Graph(weights=1 - np.eye(5)),
     "Mesh": mesh,
@@ -233,7 +236,7 @@ KERNELS = {
     f"IntrinsicMaternKernel on {name}": (name, partial(gm.IntrinsicMaternKernel, nu=1.5))
     for name in (
         *("Circle", "Sphere", "Torus", "ProjectiveSpace", "SpecialOrthogonal", "Hyperbolic"),
-        *("Graph", "Mesh", "HammingGraph"),
+        *("Graph", "Mesh", "HammingGraph", "SpecialOrthogonal 4", "SpecialUnitary", "SPD 3", "SPD 4"),
     )
 }
 

@@ -15,6 +15,8 @@ MANIFOLDS = [
     gm.SpecialOrthogonal(2),
     gm.SpecialOrthogonal(3),
     gm.SpecialOrthogonal(5),
+    gm.SpecialUnitary(2),
+    gm.SpecialUnitary(3),
     gm.Hyperbolic(1),
     gm.Hyperbolic(3, radius=2.0),
     gm.SpecialEuclidean(2, rotation_weight=0.5),

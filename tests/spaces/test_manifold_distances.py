@@ -39,6 +39,12 @@ def expected(space, x, y):
         case gm.SpecialOrthogonal(n=n):
             angles = np.angle(np.linalg.eigvals(x.reshape(n, n).T @ y.reshape(n, n)))
             return norm(angles) / 2**0.5, norm(x - y) / 2**0.5
+        case gm.SpecialUnitary(n=n):
+            a, b = (side.view(complex).reshape(n, n) for side in (x, y))
+            lifts = np.angle(np.linalg.eigvals(a.conj().T @ b)) + 2 * np.pi * (
+                np.argwhere(np.ones([3] * n)) - 1
+            )
+            return norm(lifts[abs(lifts.sum(1)) < 1], axis=1).min(), norm(a - b)
         case gm.SpecialEuclidean(n=n):
             turn = np.array(expected(space.rotations, x[n:], y[n:]))
             return np.hypot(norm(x[:n] - y[:n]), space.rotation_weight * turn)

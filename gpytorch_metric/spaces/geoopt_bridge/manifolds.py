@@ -18,8 +18,10 @@ from ..projective import ProjectiveSpace
 from ..rotations import SpecialOrthogonal
 from ..simplex import Simplex
 from ..spd import PositiveMatrices
+from ..spectra.root_systems import Unitary
 from ..sphere import Sphere
 from ..torus import Torus
+from ..unitary import SpecialUnitary, as_rows, without_phase
 
 
 class FlatManifold(geoopt.Manifold):
@@ -149,6 +151,35 @@ class Rotations(geoopt.EuclideanStiefel):
         return torch.cat((left[..., :-1], left[..., -1:] * sign), -1) @ right
 
 
+class Unitaries(geoopt.Euclidean):
+    """The rows of ``SpecialUnitary``. geoopt has no manifolds of complex matrices."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__(ndim=1)
+        self.group = Unitary(n)
+
+    def _generator(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The point, and the traceless skew-Hermitian part of the vector as seen from there."""
+        point = self.group.matrices(x)
+        seen = point.mH @ self.group.matrices(u)
+        skew = (seen - seen.mH) / 2
+        diagonal = skew.diagonal(dim1=-2, dim2=-1)
+        return point, skew - torch.diag_embed(diagonal.mean(-1, keepdim=True).expand_as(diagonal))
+
+    def projx(self, x: Tensor) -> Tensor:
+        left, _, right = torch.linalg.svd(self.group.matrices(x))
+        return as_rows(without_phase(left @ right))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return as_rows(torch.matmul(*self._generator(x, u)))
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        point, generator = self._generator(x, u)
+        return as_rows(point @ torch.linalg.matrix_exp(generator.contiguous()))
+
+    egrad2rgrad, retr = proju, expmap
+
+
 class Hyperboloid(geoopt.Lorentz):
     """The unit hyperboloid, on which a step of zero stays in place. geoopt's drifts outwards."""
 
@@ -174,6 +205,8 @@ def to_geoopt(space: Space) -> FlatManifold:
             return FlatManifold(space, Hyperboloid(), row)
         case SpecialOrthogonal(n=n):
             return FlatManifold(space, Rotations(), (n, n))
+        case SpecialUnitary(n=n):
+            return FlatManifold(space, Unitaries(n), row)
         case SpecialEuclidean(n=n):
             base = geoopt.ProductManifold((geoopt.Euclidean(1), n), (Rotations(), (n, n)))
             return FlatManifold(space, base, row)

@@ -35,7 +35,7 @@ _LONGEST = 1e100
 _OFFSET_SHARE = 2e-4
 # The logarithm of the share of the slope that is left out at short times, and the furthest reach for it.
 _SLOPE_TAIL, _SLOPE_REACH = 25.0, 600.0
-_ROUGH = (
+ROUGH = (
     "an intrinsic kernel with nu <= 1 is too rough to have derivatives. Use a larger nu, such as 2.5, and "
     "keep a learned one above 1 with nu_constraint=GreaterThan(1.1)."
 )
@@ -184,11 +184,11 @@ class RadialMatern(Matern):
             return values
         if self._radial.is_smooth:
             return twice_differentiable(values, smooth, x, y, self.sources)
-        return once_differentiable(values, distances, x, y, pairing.l2, _ROUGH)
+        return once_differentiable(values, distances, x, y, pairing.l2, ROUGH)
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         if not self._radial.is_smooth:
-            raise NoDerivativeError(f"A gradient was asked for, but {_ROUGH}")
+            raise NoDerivativeError(f"A gradient was asked for, but {ROUGH}")
         return self.spectrum.squared_jet(x, y).then(self._radial)
 
     def magnitude(self, distances: Tensor) -> Tensor:
@@ -196,7 +196,7 @@ class RadialMatern(Matern):
         return look_up(distances.contiguous(), self.tables[0], self.grid).abs()
 
 
-def _slope(spectrum: RadialSpectrum, weights: MaternWeights, dtype: torch.dtype) -> Radial:
+def _slope(spectrum: MixedSpectrum, weights: MaternWeights, dtype: torch.dtype) -> Radial:
     """The kernel's derivative in the squared distance. That of its own spline is too noisy near zero."""
     # It is kept, so it needs its graph whatever autograd's mode is at the first call.
     with torch.inference_mode(False), torch.enable_grad():
@@ -204,25 +204,13 @@ def _slope(spectrum: RadialSpectrum, weights: MaternWeights, dtype: torch.dtype)
         return Radial(partial(look_up, table=polynomial_table(table.mixed(rows)).to(dtype), grid=table.grid))
 
 
-class RadialSpectrum(Spectrum):
-    """A space whose heat kernel is a function of one distance."""
+class MixedSpectrum(Spectrum):
+    """A space whose Matern kernels are mixed from the rows of its geometry's table."""
 
     smallest_nu = 0.5
     geometry: Any
     #: The length, in the space's units, that is one in the geometry's.
     radius: float
-
-    @abstractmethod
-    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        """The distance that the geometry's heat kernels are functions of."""
-
-    @abstractmethod
-    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        """Its square, with right second derivatives at equal points too."""
-
-    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
-        """The square's derivatives along the velocities, for all pairs."""
-        return autograd_jet(partial(self.squared, pairing=MATCHING), x, y)
 
     def mixed_rows(self, weights: MaternWeights, slope: bool = False) -> tuple[HeatTable, Tensor]:
         """The table that resolves these weights, and how much of each of its rows their kernel holds."""
@@ -239,12 +227,9 @@ class RadialSpectrum(Spectrum):
         table = _heat_table(self.geometry, level, weights.lengthscale.device, slope)
         return table, _row_weights(table, weights, self.geometry.dimension, slope)
 
+    @abstractmethod
     def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         """:meth:`matern`, computed afresh."""
-        table, rows = self.mixed_rows(weights)
-        return RadialMatern(
-            self, table.grid, (correlation_table(table.mixed(rows)).to(dtype),), weights.viewed()
-        )
 
     def matern(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         given = [tensor for tensor in weights if tensor is not None]
@@ -252,6 +237,28 @@ class RadialSpectrum(Spectrum):
             return self.tabulate(weights, dtype)
         values = torch.stack(given)
         return _remembered(self, tuple(values.flatten().tolist()), values.shape, values.device, dtype)
+
+
+class RadialSpectrum(MixedSpectrum):
+    """A space whose heat kernel is a function of one distance."""
+
+    @abstractmethod
+    def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """The distance that the geometry's heat kernels are functions of."""
+
+    @abstractmethod
+    def squared(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """Its square, with right second derivatives at equal points too."""
+
+    def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
+        """The square's derivatives along the velocities, for all pairs."""
+        return autograd_jet(partial(self.squared, pairing=MATCHING), x, y)
+
+    def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        table, rows = self.mixed_rows(weights)
+        return RadialMatern(
+            self, table.grid, (correlation_table(table.mixed(rows)).to(dtype),), weights.viewed()
+        )
 
 
 @lru_cache(maxsize=8)

@@ -1,0 +1,247 @@
+"""The compact groups SO(n) and SU(n), with their bi-invariant Laplacians.
+
+Until the heat has gone round, its kernel is a Gaussian of the distance over the root of the exponential map's
+Jacobian: the first term of the Poisson sum of Weyl's character formula. Later, few characters count.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...compute.recompute import in_pieces
+from ...compute.sizes import chunk_entries
+from ...linalg.minors import SumOfMinors, pivots
+from ...special import sampling
+from ...special.spline import polynomial_table
+from ..pairing import MATCHING, Pairing
+from .base import Features, Matern, MaternWeights, on_device, on_host
+from .higher_rank import HigherRankMatern
+from .radial import HomogeneousSpace, MixedSpectrum, mixture
+from .root_systems import RootSystem
+
+LARGEST_RANK = 5
+# Before this time, the Gaussian is below 1e-10 where a second geodesic becomes as short as the first.
+_ROUND_TRIP = 0.1
+# The share of the heat kernel that the characters leave out at that time.
+_TAIL = 1e-9
+# The highest power of the angles in the logarithm of the Jacobian.
+_ORDER = 12
+_METROPOLIS_STEPS = 300
+
+
+@cache
+def _representations(group: RootSystem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The degrees, dimensions and eigenvalues of those that count after the round trip."""
+    from scipy.special import gammainccinv
+
+    # At the time t, t |weight|^2 has nearly a gamma distribution.
+    radius = math.sqrt(gammainccinv(group.dimension / 2, _TAIL) / _ROUND_TRIP)
+    degrees = group.degrees_within(radius)
+    squares = np.square(group.weights(degrees)).sum(1)
+    degrees, squares = degrees[squares < radius**2], squares[squares < radius**2]
+    return degrees, np.exp(group.log_dimensions(degrees)), squares - group.rho @ group.rho
+
+
+def _late_terms(group: RootSystem, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each determinant's weight in the heat kernels, ``(times, K)``, and their values at the identity."""
+    degrees, dimensions, eigenvalues = _representations(group)
+    terms = dimensions * np.exp((-times[:, None] * eigenvalues).clip(-200))
+    return terms, terms @ (dimensions * group.copies(degrees))
+
+
+@dataclass(frozen=True)
+class CompactGroup(HomogeneousSpace):
+    """Its table holds the Gaussians of the times before the round trip."""
+
+    group: RootSystem
+
+    reach = math.pi * 1.25
+    settled = 15.0
+
+    @property
+    def dimension(self) -> int:  # type: ignore[override]
+        return self.group.dimension
+
+    def log_diagonal(self, times: np.ndarray) -> np.ndarray:
+        found = times.clip(max=_ROUND_TRIP) * (self.group.rho @ self.group.rho)
+        late = np.append(_ROUND_TRIP, times[times > _ROUND_TRIP])
+        totals = np.log(_late_terms(self.group, late)[1]) + self.dimension / 2 * np.log(late)
+        found[times > _ROUND_TRIP] += totals[1:] - totals[0]
+        return found
+
+    def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        gaussians = np.exp(-(distances**2) / (4 * times[:, None]))
+        return self.log_diagonal(times), gaussians * (times[:, None] < _ROUND_TRIP)
+
+
+class Constants(NamedTuple):
+    """What turns the characteristic polynomial of a pair into its heat kernels."""
+
+    #: The number of polynomials ``phi_m``.
+    degrees: int
+    #: From their sums over the eigenvalues to those of ``angle^2 - chord^2``, and of the angles' powers.
+    powers: Tensor
+    #: The quadratic form in the latter that gives the Jacobian's terms beyond the second order.
+    jacobian: Tensor
+    characters: SumOfMinors
+
+
+def _fitted_powers(group: RootSystem, count: int) -> np.ndarray:
+    """Trigonometric polynomials for those functions of an angle, as accurate as the Gaussian needs."""
+    angles = np.linspace(-math.pi, math.pi, 801)
+    basis = group.polynomials(count, angles)
+    basis = np.hstack((basis.real, basis.imag)) if np.iscomplexobj(basis) else basis
+    wanted = np.column_stack((angles**2 - 4 * np.sin(angles / 2) ** 2, np.vander(angles, _ORDER + 1, True)))
+    weights = np.exp(-(angles[:, None] ** 2) / (4 * _ROUND_TRIP)) + 1e-9
+    return np.linalg.lstsq(basis * weights, wanted * weights, rcond=1e-14)[0].T
+
+
+@lru_cache(maxsize=8)
+def _constants(group: RootSystem, device: torch.device) -> Constants:
+    from scipy.special import zeta
+
+    degrees, jacobian = _representations(group)[0], np.zeros((_ORDER + 1, _ORDER + 1))
+    # The series of -log(sin(x) / x), at half of each root.
+    for power in range(4, _ORDER + 1, 2):
+        orders, factor = np.arange(power + 1), zeta(power) / (power / 2 * (2 * math.pi) ** power)
+        jacobian[orders, power - orders] = factor * group.root_powers(power)
+    count, like = int(degrees.max()) + 1, torch.empty(0, device=device)
+    with torch.inference_mode(False):
+        characters = SumOfMinors.of(degrees[:, -group.rank :], device)
+    return Constants(
+        count, on_device(_fitted_powers(group, count), like), on_device(jacobian, like), characters
+    )
+
+
+@lru_cache(maxsize=8)
+def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: torch.device) -> Tensor:
+    """The weights of the determinants in those rows of a heat table that lie after the round trip."""
+    times = np.exp(first + step * np.arange(rows))
+    terms, totals = _late_terms(group, times[times >= _ROUND_TRIP])
+    return on_device(terms / totals[:, None], torch.empty(0, device=device))
+
+
+@dataclass(frozen=True)
+class GroupMatern(HigherRankMatern):
+    """The tables are the mixture of the early Gaussians, and the form that sums the late characters."""
+
+    group: RootSystem
+    constants: Constants
+
+    def evaluate(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
+        chords = pairing.squared_l2(x, y) * self.group.chord_scale
+        pairs = chords.shape[-1 if pairing is MATCHING else -2 :]
+        first, second = map(self.group.matrices, pairing.align(x, y))
+        polynomials = self.group.characteristic(
+            torch.einsum("...ki,...kj->...ij", first.conj_physical(), second)
+        )
+        polynomials, flat = polynomials.flatten(-len(pairs)), chords.flatten(-len(pairs))
+
+        def piece(part: slice) -> Tensor:
+            return self._at(polynomials[..., part], flat[..., part])
+
+        depth = flat.shape[:-1].numel() * (
+            self.constants.degrees * self.group.angles + self.tables[1].shape[-2]
+        )
+        step, size = chunk_entries(x.device) // (2 * depth or 1), flat.shape[-1]
+        if size <= step:
+            return piece(slice(None)).unflatten(-1, pairs), chords
+        values = in_pieces(piece, size, step, -1, (polynomials, flat, *self.sources))
+        return values.unflatten(-1, pairs), chords
+
+    def _at(self, polynomials: Tensor, chords: Tensor) -> Tensor:
+        group, (count, powers, jacobian, characters) = self.group, self.constants
+        polynomials = polynomials.flatten(1)
+        remainders = group.remainders(polynomials, count)
+        sums = (remainders * group.power_sums(polynomials)).sum(1)
+        sums = powers @ (torch.cat((sums.real, sums.imag)) if sums.is_complex() else sums)
+        excess, bend = sums[0].view_as(chords), (jacobian @ sums[1:] * sums[1:]).sum(0).view_as(chords)
+        # These bounds always hold. They keep rounding from close pairs, and the fits' ends from far ones.
+        least = chords.square() / 12
+        squares = chords + excess.clamp(least / group.angles, least * (1 + chords))
+        near = squares.clamp_max(self.grid.end**2)
+        log_factor = group.coxeter * near / 24 + bend.relu().minimum(group.coxeter * near.square() / 1000)
+        early = self._radial(squares.unsqueeze(-1)).squeeze(-1) * log_factor.exp()
+        remainders = remainders[:, -group.rank :].unflatten(-1, chords.shape)
+        return early + characters.real_values(self.tables[1], remainders)
+
+
+def _drawn_degrees(group: RootSystem, times: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Representations with their shares of the heat kernels at these times, by Metropolis's walk."""
+    widths = np.sqrt(1 / (2 * times))[..., None]
+
+    def log_share(degrees: np.ndarray) -> np.ndarray:
+        return 2 * group.log_dimensions(degrees) - times * np.square(group.weights(degrees)).sum(-1)
+
+    degrees = np.arange(group.angles) * np.ceil(widths)
+    current = log_share(degrees)
+    for _ in range(_METROPOLIS_STEPS):
+        tried = degrees + np.round(rng.standard_normal(degrees.shape) * (0.4 + widths / 2))
+        found = log_share(tried)
+        taken = found - current > -rng.standard_exponential(found.shape)
+        degrees, current = np.where(taken[..., None], tried, degrees), np.where(taken, found, current)
+    return degrees
+
+
+def _beams(group: RootSystem, flags: Tensor, highest: Tensor, log_norms: Tensor, x: Tensor) -> Tensor:
+    """Matrix entries of representations between highest weights: products of powers of leading minors."""
+
+    def piece(rows: slice) -> Tensor:
+        matrices = group.matrices(x[..., rows, :].double()).flatten(-2).to(flags.dtype)
+        blocks = (matrices @ flags.flatten(1)).unflatten(-1, flags.shape[1:]).movedim((-3, -2), (0, 1))
+        logs = (pivots(blocks).log().movedim(0, -1) * highest).sum(-1)
+        beams = sampling.waves(logs.imag, x, torch.exp(logs.real + log_norms))
+        # A beam is narrow, so the sum of their squares scatters widely round the variance of one.
+        return torch.nn.functional.normalize(beams, dim=-1)
+
+    step = chunk_entries(x.device) // (flags[0].numel() * max(x.shape[:-2].numel(), 1))
+    return in_pieces(piece, x.shape[-2], step, -2, (x,))
+
+
+@dataclass(frozen=True)
+class GroupSpectrum(MixedSpectrum):
+    """A prepared point is the matrix. The distance is the l2 norm of the angles."""
+
+    space: Any
+    group: RootSystem
+
+    radius = 1.0
+
+    def __post_init__(self) -> None:
+        if self.group.rank > LARGEST_RANK:
+            raise NotImplementedError("its characters are summed only up to SO(11) and SU(6)")
+
+    @property
+    def geometry(self) -> CompactGroup:
+        return CompactGroup(self.group)
+
+    def distances(self, x: Tensor) -> Tensor:
+        return self.space.chordal.pairwise(x, x)
+
+    def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
+        table, rows = self.mixed_rows(weights)
+        constants = _constants(self.group, rows.device)
+        late = _late_rows(self.group, table.first, table.step, rows.shape[-1], rows.device)
+        tables = (
+            polynomial_table(table.mixed(rows)),
+            constants.characters.form(rows[..., -len(late) :] @ late),
+        )
+        return GroupMatern(self, table.grid, tables, weights.viewed(), self.group, constants)
+
+    def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
+        group, (tails, amplitudes) = self.group, sampling.tail_shares(sampling.wave_count(count), rng)
+        log_times, log_weights = map(on_host, mixture(weights, group.dimension))
+        nodes = sampling.choose(log_weights + self.geometry.log_diagonal(np.exp(log_times)), tails)
+        degrees = _drawn_degrees(group, np.exp(np.take_along_axis(log_times, nodes, -1)), rng)
+        log_norms = group.log_dimensions(degrees) / 2 + np.log(amplitudes)
+        # The last minor of a unitary matrix has the power zero.
+        left, right = group.frames(len(tails), rng)[..., : group.rank]
+        flags = torch.einsum("wai,wbj->abijw", left.conj(), right).flatten(0, 1).contiguous()
+        parts = group.highest(degrees)[..., None, :, : group.rank], log_norms[..., None, :]
+        like = weights.lengthscale
+        return partial(_beams, group, flags.to(like.device), *(on_device(part, like) for part in parts))
