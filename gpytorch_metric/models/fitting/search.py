@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from .starting_values import Guess
 
 # Trial lengthscales are about this factor apart, and reach this factor past the distances on either side.
 _TRIAL_RATIO, _OVERHANG = 3.0, 1.5
+# Beside another lengthscale, one that correlates all points or none can still be the best.
+_OVERHANG_AMONG_SEVERAL = 4.0
 _MOST_TRIALS = 24
 # A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
 _TRIALS_PER_CYCLE, _MOST_PERIODS = 3, 300
@@ -49,12 +52,12 @@ class Axis(NamedTuple):
         return self.trials[0] + share * (self.trials[-1] - self.trials[0])
 
 
-def _axis(guess: Guess, coordinates: Coordinates) -> Axis | None:
+def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | None:
     part, periodic = coordinates.scale_of(guess.parameter), guess.name == "raw_period_length"
     if part is None or guess.span is None or (periodic and not guess.unset):
         return None
     shortest, longest = guess.span
-    low, high = (part.position_of(end) for end in (shortest / _OVERHANG, longest * _OVERHANG))
+    low, high = (part.position_of(end) for end in (shortest / overhang, longest * overhang))
     low, high = np.nan_to_num(low), np.nan_to_num(high)
     if periodic:
         count = int(min(_TRIALS_PER_CYCLE * np.exp(high - low).max(), _MOST_PERIODS))
@@ -68,7 +71,9 @@ def _axis(guess: Guess, coordinates: Coordinates) -> Axis | None:
 
 def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
     """The lengthscales and periods that are searched."""
-    return [axis for guess in guesses if (axis := _axis(guess, coordinates))]
+    several = sum(guess.span is not None for guess in guesses) > 1
+    overhang = _OVERHANG_AMONG_SEVERAL if several else _OVERHANG
+    return [axis for guess in guesses if (axis := _axis(guess, coordinates, overhang))]
 
 
 def _valleys(points: Sequence[Point]) -> list[Point]:
@@ -208,11 +213,13 @@ class Search:
                     for at in range(len(axis.places))
                 ]
         for _ in range(_ROUNDS):
-            before = self.found[0].point
+            before = self.found[0].point.loss
+            if everywhere:
+                self._follow(self._exchanges(self.found[0].point.position))
             for axis in axes:
                 if (len(axes) > 1) if everywhere else self._is_lost(axis, self.found[0].point.position):
                     self._follow(self._alternatives(axis, self.found[0].point.position))
-            if (before := before.loss - self.found[0].point.loss) < _WORTH * self.objective.thinning:
+            if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
                 break
         best = self.found[0].point
         noise = self.objective.problem.noise
@@ -221,6 +228,16 @@ class Search:
             again = self.objective.screen(best.position)
             self._follow([again] if (again.position[noise] > best.position[noise] + 1).any() else [])
         return self.found
+
+    def _exchanges(self, position: np.ndarray) -> list[Point]:
+        """Trials in which two terms of a sum trade their lengthscales and scales, and so their roles."""
+        terms = [(axis.places, axis.amplitude) for axis in self.axes if len(axis.amplitude)]
+        trials = []
+        for one, other in combinations(map(np.concatenate, terms), 2):
+            if len(one) == len(other) and one[-1] != other[-1]:
+                exchanged = self._with(position, (one, position[other]), (other, position[one]))
+                trials.append(self.objective.screen(exchanged))
+        return sorted(trials, key=lambda point: point.loss)[:_DESCENTS]
 
     def _alternatives(self, axis: Axis, position: np.ndarray) -> list[Point]:
         """The best trials of one lengthscale, but for the valley that it is in."""
