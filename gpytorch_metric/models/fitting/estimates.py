@@ -88,12 +88,18 @@ def tabulate(
     :param hessian: That of minus the log-likelihood in the coordinates.
     :param sides: As ``bound_sides`` gives them.
     """
-    errors, names, estimates, notes = _position_errors(hessian, sides == 0), parameter_names(model), {}, []
+    errors, names, estimates = _position_errors(hessian, sides == 0), parameter_names(model), {}
+    remarked: dict[int, list[str]] = {-1: [], 1: [], 0: []}
     for part in coordinates.parts:
         estimates.update(own := dict(_estimates_of(part, names[id(part.parameter)], errors[part.places])))
         for (label, estimate), side in zip(own.items(), sides[part.places], strict=False):
-            if side:
-                notes.append(f"{label} is on its {'upper' if side > 0 else 'lower'} bound")
-            elif estimate.standard_error == math.inf:
-                notes.append(f"the data does not determine {label}")
+            if side or estimate.standard_error == math.inf:
+                remarked[side].append(label)
+    notes = []
+    for side, labels in remarked.items():
+        if labels and side:
+            verb = "is on its" if len(labels) == 1 else "are on their"
+            notes.append(f"{', '.join(labels)} {verb} {'upper' if side > 0 else 'lower'} bound")
+        elif labels:
+            notes.append(f"the data does not determine {', '.join(labels)}")
     return estimates, notes

@@ -77,9 +77,7 @@ def _verdict(objective: Objective, point: Point, steps: int, out_of_steps: bool)
     if slope <= (_GRADIENT_TOLERANCE if out_of_steps else _STALLED_TOLERANCE):
         return Descent(point, steps)
     if out_of_steps:
-        return Descent(
-            point, steps, f"stopped after {steps} iterations; call fit again, or raise max_iterations"
-        )
+        return Descent(point, steps, "ran out of iterations; call fit again, or raise max_iterations")
     problem = objective.problem
     cause = f", before values that cannot be factored ({problem.error})" if problem.failures else ""
     return Descent(point, steps, f"stalled with a gradient of {slope:.2g} per point{cause}")

@@ -125,6 +125,11 @@ class Search:
             # Earlier values are a candidate, though never the only one.
             starts.append(self.objective.at(self.coordinates.start, gradient=False))
         starts.sort(key=lambda point: point.loss)
+        if not self.thorough and len(noise := self.objective.problem.noise):
+            # One descent has no second chance to find a noise that it began without.
+            lifted = np.maximum(starts[0].position[noise], -_FAR)
+            if starts[0].position is not self.coordinates.start:
+                starts[0] = starts[0]._replace(position=self._with(starts[0].position, (noise, lifted)))
         self._follow(starts if self.thorough else starts[:1])
         if not self.found:
             raise self.objective.problem.error
@@ -205,8 +210,8 @@ class Search:
         :param everywhere: False tries only those that are on a plateau.
         """
         self.found = self.found or [best]
-        axes = [*self.axes]
-        for axis in self.axes:
+        axes = [axis for axis in self.axes if not axis.periodic]
+        for axis in axes[:]:
             if 1 < len(axis.places) <= _MOST_SINGLY:
                 axes += [
                     axis._replace(places=axis.places[[at]], trials=axis.trials[:, [at]])
@@ -217,7 +222,7 @@ class Search:
             if everywhere:
                 self._follow(self._exchanges(self.found[0].point.position))
             for axis in axes:
-                if (len(axes) > 1) if everywhere else self._is_lost(axis, self.found[0].point.position):
+                if (len(axes) > 1 or len(self.axes) > 1) if everywhere else self._is_lost(axis, self.found[0].point.position):
                     self._follow(self._alternatives(axis, self.found[0].point.position))
             if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
                 break

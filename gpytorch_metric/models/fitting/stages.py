@@ -79,7 +79,8 @@ def _moved(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, rep
     for _ in range(replans + 1):
         objective, (point, steps, _) = stage(optimum.position), optimum.descent
         start = point if objective is optimum.objective and len(point.gradient) else point.position
-        descent = descend(objective, start, tolerance * objective.thinning, max_steps, optimum.hessian)
+        left = max(max_steps - steps, 0) if objective is optimum.objective else max_steps
+        descent = descend(objective, start, tolerance * objective.thinning, left, optimum.hessian)
         optimum = Optimum(descent._replace(steps=steps + descent.steps), objective, optimum.hessian)
         if optimum.loss == math.inf or stage(optimum.position) is objective:
             break
