@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import geoopt
 import gpytorch
 import torch
 from tqdm.auto import tqdm
@@ -18,6 +17,7 @@ from ..neighbours.ordering import scattered
 from ..optimization import FitResult
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
+from .coordinates import is_on_manifold
 from .members import fit_members, has_independent_members
 from .procedure import Procedure
 
@@ -38,9 +38,7 @@ def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
         return fit_members(model, lambda member: _fit(member, bar, max_steps))
     result = Procedure(model.train(), bar, max_steps).run()
     # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
-    on_manifold = any(
-        isinstance(own, geoopt.ManifoldParameter) and own.requires_grad for own in model.parameters()
-    )
+    on_manifold = any(is_on_manifold(own) and own.requires_grad for own in model.parameters())
     for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):
         if not result.converged:
             break

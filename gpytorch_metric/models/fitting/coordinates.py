@@ -1,9 +1,9 @@
 """The optimiser's coordinates: logarithms of scales, and offsets in units of the data."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-import geoopt
 import numpy as np
 import torch
 from gpytorch.constraints import Interval
@@ -121,9 +121,14 @@ class ManifoldCoordinate(Coordinate):
         return torch.autograd.grad(self.raw(tracked), tracked, gradient)[0]
 
 
+def is_on_manifold(parameter: Tensor) -> bool:
+    """Whether it is a ``ManifoldParameter``. There is none before geoopt is imported, which takes seconds."""
+    return "geoopt" in sys.modules and isinstance(parameter, sys.modules["geoopt"].ManifoldParameter)
+
+
 def _coordinate(module: nn.Module, name: str, guess: Guess | None, unit: Tensor | None) -> Coordinate:
     parameter = getattr(module, name)
-    if isinstance(parameter, geoopt.ManifoldParameter):
+    if is_on_manifold(parameter):
         return ManifoldCoordinate(module, name)
     if name in ("covar_factor", "task_noise_covar_factor"):
         lengths = parameter.detach().double().norm(dim=-1, keepdim=True)

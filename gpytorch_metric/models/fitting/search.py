@@ -131,6 +131,9 @@ class Search:
             if starts[0].position is not self.coordinates.start:
                 starts[0] = starts[0]._replace(position=self._with(starts[0].position, (noise, lifted)))
         self._follow(starts if self.thorough else starts[:1])
+        if self.coordinates.size > MOST_DENSE and any(len(axis.places) > _MOST_SINGLY for axis in self.axes):
+            # For the lengthscales of many coordinates, the best common one is not always the best start.
+            self._descend(self._base)
         if not self.found:
             raise self.objective.problem.error
         return self.improved(self.found[0], everywhere=self.thorough) if self.thorough else self.found
@@ -187,13 +190,15 @@ class Search:
         objective = self.objective
         promise = _PROMISE * objective.thinning + _PROMISE_PER_TERM * objective.count
         for start in starts:
-            if start.loss >= (self.found[0].point.loss + promise if self.found else math.inf):
-                continue
-            tolerance, known = ROUGH_TOLERANCE * objective.thinning, [own.point for own in self.found]
-            descent = descend(objective, start.position, tolerance, self.max_steps, known=known)
-            if descent.point.loss < math.inf and not any(descent.point is own for own in known):
-                self.found.append(descent)
-                self.found.sort(key=lambda own: own.point.loss)
+            if start.loss < (self.found[0].point.loss + promise if self.found else math.inf):
+                self._descend(start.position)
+
+    def _descend(self, start: np.ndarray) -> None:
+        tolerance, known = ROUGH_TOLERANCE * self.objective.thinning, [own.point for own in self.found]
+        descent = descend(self.objective, start, tolerance, self.max_steps, known=known)
+        if descent.point.loss < math.inf and not any(descent.point is own for own in known):
+            self.found.append(descent)
+            self.found.sort(key=lambda own: own.point.loss)
 
     def _is_lost(self, axis: Axis, position: np.ndarray) -> bool:
         """Whether a lengthscale is where the likelihood hardly depends on it."""
@@ -222,7 +227,11 @@ class Search:
             if everywhere:
                 self._follow(self._exchanges(self.found[0].point.position))
             for axis in axes:
-                if (len(axes) > 1 or len(self.axes) > 1) if everywhere else self._is_lost(axis, self.found[0].point.position):
+                if (
+                    (len(axes) > 1 or len(self.axes) > 1)
+                    if everywhere
+                    else self._is_lost(axis, self.found[0].point.position)
+                ):
                     self._follow(self._alternatives(axis, self.found[0].point.position))
             if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
                 break
