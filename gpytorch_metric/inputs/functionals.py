@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .checks import require_finite, require_rows
-from .columns import column_names, is_named_array
+from .columns import column_names
 from .containers import as_floats, as_tensor
-from .labels import aligned, axes_of
-from .pairs import paired
+from .labels import aligned
+from .pairs import axes_of_points
 
 # Weights whose sum is a smaller share of their sizes than this have cancelled.
 _CANCELLED = 1e-6
@@ -44,7 +44,8 @@ class Average:
         model.observe(gm.Average(pixel), reading)
         global_mean = model(gm.Average(grid, weights=areas))
 
-    :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them.
+    :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them. For one
+        average over a grid, flatten it.
     :param weights: ``(m,)`` or ``(..., k, m)``, in any units; equal by default. A point of weight zero is
         left out, so that averages may differ in size.
     :raises ValueError: If there is not one finite weight for each point, or they sum to zero.
@@ -54,16 +55,11 @@ class Average:
     weights: Any = None
 
     def __post_init__(self) -> None:
-        x, weights = self.x, self.weights
-        if is_named_array(weights):
-            x, weights, _ = paired(x, weights)
-        else:
-            weights = aligned(weights, axes_of(x)[:1], "weights")
+        x, weights = self.x, aligned(self.weights, axes_of_points(self.x), "weights")
         shape = tuple(x.shape if column_names(x) else as_tensor(x, "x").shape)
         rows = shape[:-1] or shape or (1,)
         if not rows[-1]:
             raise ValueError("An Average needs at least one point, but x has none.")
-        object.__setattr__(self, "x", x)
         object.__setattr__(self, "weights", None if weights is None else _checked(weights, rows))
 
     def read(self, read_points: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:

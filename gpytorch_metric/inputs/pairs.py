@@ -25,7 +25,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
     """
     if is_named_array(x) and is_named_array(y):
         x = _with_coordinates_last(x, y)
-    axes = _axes_of_points(x)
+    axes = axes_of_points(x)
     if x is None or y is None or (not axes and isinstance(x, Tensor) and isinstance(y, Tensor)):
         return x, y, noise
     if isinstance(x, np.ndarray) and x.ndim > 2:
@@ -59,7 +59,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
 
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     """:func:`paired` for targets ``(..., n, T)`` that have a vector, or several tasks, at each point."""
-    axes = _axes_of_points(x)
+    axes = axes_of_points(x)
     if len(axes) < 2:
         return x, aligned(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
     shape, noise = tuple(x.shape[:-1]), aligned(noise, axes, "noise")
@@ -75,7 +75,8 @@ def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     return _flat_points(x), targets.flatten(0, -2), _flat_noise(noise, shape, targets.device)
 
 
-def _axes_of_points(x: Any) -> Axes:
+def axes_of_points(x: Any) -> Axes:
+    """The labelled dimensions of some points, without that of their coordinates."""
     axes = axes_of(x)
     return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes
 

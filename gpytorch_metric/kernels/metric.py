@@ -10,7 +10,6 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
 from ..inference.covariances import Covariance, Factors, Features
@@ -60,10 +59,8 @@ class MetricCovariance(Covariance):
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
         if self.batch_shape and isinstance(self.profile, LearnedMatern):
-            # Its tables need the batches before two dimensions, so each pair becomes a 1 x 1 matrix in front.
-            batch = broadcast(self.batch_shape, x.shape[:-2], y.shape[:-2])
-            x, y = (side.expand(*batch, -1, -1).movedim(-2, 0).unsqueeze(-2) for side in (x, y))
-            return self.between(x, y)[..., 0, 0].movedim(0, -1)
+            # Its tables need the batches before two dimensions.
+            return super().along(x, y)
         return self._values(x, y, MATCHING)
 
     def _stretched(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
