@@ -10,43 +10,35 @@ from typing import Any, Self
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor
 
 from ..compute.batches import concatenate, unexpand
+from ..compute.free_cores import on_free_cores
 from ..inference.dense import DenseCache
 from ..inference.distribution import Prediction
-from ..inference.functionals import SLOPE, VALUE, FunctionalCovariance, Functionals, Terms
-from ..inference.gpytorch_internals import overrides_prior, replace_child
+from ..inference.functionals import SLOPE, FunctionalCovariance, Functionals, Terms
+from ..inference.gpytorch_internals import overrides_prior
 from ..inference.noise import check_new_noise, per_point_noise
 from ..inputs import Average, Gradient, data
 from ..inputs.data import Inputs
 from ..inputs.pairs import paired_vectors
 from . import checkpoints
 from .base import Query
-from .conditioned import ConditionedGP
 from .dataset import Dataset
-from .likelihoods import LearnedNoise, task_count
+from .kind_noises import KIND_LIKELIHOODS, KindNoises
+from .likelihoods import task_count
 from .measurements import average_data, frame_at, gradient_data
 from .priors import Prior, Rows, Tangent, UnsupportedPriorError
 from .transaction import lock_of
 
-#: The likelihood that learns each kind's own noise, with a test for that kind's rows.
-KIND_LIKELIHOODS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gradient_likelihood": lambda kinds: kinds == SLOPE,
-    "average_likelihood": lambda kinds: kinds > VALUE,
-}
 _INDIRECT = (
     "Gradients and averages need a model with one output, whose forward calls one pointwise kernel on x as "
     "it is. Put a transform of the points in an ExtrinsicKernel, and add or multiply kernels, not matrices."
 )
 
 
-class FunctionalGP(ConditionedGP):
+class FunctionalGP(KindNoises):
     """A row of ``train_inputs`` and ``train_targets`` is a value, one slope of a gradient or an average."""
-
-    #: What the rows measure; ``None`` while all are values.
-    train_functionals: Functionals | None = None
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The prior in training mode; in evaluation mode, the posterior of the latent function.
@@ -59,12 +51,16 @@ class FunctionalGP(ConditionedGP):
         """
         if len(inputs) != 1 or not isinstance(inputs[0], (Gradient, Average)):
             return super().__call__(*inputs, **options)
+        return self._predict_functional(inputs[0], options)
+
+    @on_free_cores
+    def _predict_functional(self, functional: Gradient | Average, options: dict[str, Any]) -> Prediction:
         with lock_of(self):
-            if isinstance(inputs[0], Gradient):
-                (given,), (x,) = self._read_queries((inputs[0].x,))
+            if isinstance(functional, Gradient):
+                (given,), (x,) = self._read_queries((functional.x,))
                 prior, rows, asked = self._gradient_prior(x, options)
             else:
-                given, weights = self._read_average(inputs[0])
+                given, weights = self._read_average(functional)
                 (x,) = data.like_inputs((given,), self._known_inputs() or (given,))
                 rows, asked = Functionals.averages(x, weights)
                 prior = self._measured(rows, asked, options)
@@ -74,7 +70,7 @@ class FunctionalGP(ConditionedGP):
             query = self._answer(prior, given, x, options, conditioned, True)
             batches = [own.shape[:-2] for own in (rows, *(self.train_inputs or ()))] if conditioned else []
             prediction = self._prediction(query, data.common_batch(*batches), asked)
-        prediction.inputs = (x.clone() if isinstance(inputs[0], Gradient) else rows,)
+        prediction.inputs = (x.clone() if isinstance(functional, Gradient) else rows,)
         return prediction
 
     def _direct_prior(self, x: Tensor, options: dict[str, Any]) -> Prior:
@@ -84,7 +80,7 @@ class FunctionalGP(ConditionedGP):
         try:
             # Derivatives in the points may take autograd, which cannot use what inference mode has made.
             with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-                prior = self._prior((x,), options)
+                prior = self._prior((x.view_as(x),), options)
         except UnsupportedPriorError:
             raise TypeError(_INDIRECT) from None
         if not prior.direct:
@@ -121,7 +117,7 @@ class FunctionalGP(ConditionedGP):
         frame = frame_at(plain.covariance, plain.columns, x)
         rows, slopes = Functionals.slopes(x, frame.velocities)
         components = self._measured(rows, slopes, options)
-        require_slopes(components)
+        _require_slopes(components)
         return components._replace(tangent=Tangent(frame, components)), rows, slopes
 
     def _read_average(self, average: Average) -> tuple[Tensor, Tensor]:
@@ -156,39 +152,6 @@ class FunctionalGP(ConditionedGP):
             return super()._training_prior(options)
         return self._measured((self.train_inputs or ())[0], self.train_functionals, options, is_training=True)
 
-    def _prediction(
-        self, query: Query, batch_shape: torch.Size, asked: Functionals | None = None
-    ) -> Prediction:
-        prediction = super()._prediction(query, batch_shape)
-        if self.training and self.train_functionals is not None:
-            usual = super()._training_noise(None)
-            prediction.lazy_covariance_matrix.replace_noise(
-                partial(_in_place_of, usual, self._training_noise(None))
-            )
-        elif asked is not None and (learned := self._learned_noise()) is not None:
-            name = next(name for name, test in KIND_LIKELIHOODS.items() if test(asked.kinds).all())
-            if hasattr(self, name):
-                change = _in_place_of if per_point_noise(self.likelihood) is None else _with_nugget
-                own = getattr(self, name).noise
-                prediction.lazy_covariance_matrix.replace_noise(partial(change, learned.noise, own))
-        return prediction
-
-    def _learned_noise(self) -> HomoskedasticNoise | None:
-        """The variance that all values share, if the likelihood learns one."""
-        parts = (getattr(self.likelihood, name, None) for name in ("noise_covar", "second_noise_covar"))
-        return next((part for part in parts if isinstance(part, HomoskedasticNoise)), None)
-
-    def _training_noise(self, tasks: int | None) -> Tensor:
-        noise, held = super()._training_noise(tasks), self.train_functionals
-        if held is None:
-            return noise
-        known = per_point_noise(self.likelihood)
-        for name, test in KIND_LIKELIHOODS.items():
-            if hasattr(self, name):
-                own = getattr(self, name).noise
-                noise = torch.where(test(held.kinds), own if known is None else own + known, noise)
-        return unexpand(torch.where(held.noise.isnan(), noise, held.noise), 1)
-
     def training_rows(self) -> Rows | None:
         dataset = self._dataset()
         if dataset is None or not (
@@ -196,19 +159,14 @@ class FunctionalGP(ConditionedGP):
         ):
             return super().training_rows()
         held = dataset.measures()
-        prior, learned = partial(self._training_prior, {}), self._learned_noise()
-        left, noises = held.noise.isnan(), []
-        for name, test in KIND_LIKELIHOODS.items():
-            if hasattr(self, name):
-                noises.append((getattr(self, name).noise_covar, left & test(held.kinds)))
-                left = left & ~test(held.kinds)
+        prior = partial(self._training_prior, {})
         return Rows(
             self.train_targets,
             prior,
             lambda: prior().covariance,
             partial(self._training_noise, None),
             slopes=None if dataset.functionals is None else held.kinds == SLOPE,
-            noises=[] if learned is None else [(learned, left), *noises],
+            noises=self._noise_groups(held),
         )
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
@@ -232,21 +190,6 @@ class FunctionalGP(ConditionedGP):
         elif isinstance(x, Average) and hasattr(self.likelihood, "function"):
             raise ValueError("This model's noise is a function of one point. Pass noise= for an Average.")
         return new
-
-    def _extend_noise(self, new: Dataset) -> None:
-        """Give a kind that is new to the model a learned variance of its own, if values have one."""
-        learned, added = self._learned_noise(), new.measures()
-        if learned is None or not learned.raw_noise.requires_grad:
-            return
-        for name, test in KIND_LIKELIHOODS.items():
-            if not hasattr(self, name) and (test(added.kinds) & added.noise.isnan()).any():
-                self._kind_likelihood(name, learned).noise = learned.noise.detach()
-
-    def _kind_likelihood(self, name: str, like: HomoskedasticNoise) -> LearnedNoise:
-        with torch.inference_mode(False):
-            likelihood = LearnedNoise(like.raw_noise.shape[:-1]).to(like.raw_noise).train(self.training)
-        replace_child(self, name, likelihood)
-        return likelihood
 
     def _dataset(self) -> Dataset | None:
         dataset = super()._dataset()
@@ -277,12 +220,6 @@ class FunctionalGP(ConditionedGP):
         return {**super()._saved_state(), "functionals": {**held._asdict(), "terms": held.terms._asdict()}}
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
-        learned = self._learned_noise()
-        for name in KIND_LIKELIHOODS:
-            if learned is not None and any(key.startswith(f"{name}.") for key in state["state_dict"]):
-                self._kind_likelihood(name, learned)
-            elif hasattr(self, name):
-                delattr(self, name)
         self.train_functionals = None
         super()._load_state(state, device)
         if saved := state.get("functionals"):
@@ -291,18 +228,9 @@ class FunctionalGP(ConditionedGP):
 
 
 @torch.no_grad()
-def require_slopes(prior: Prior) -> None:
+def _require_slopes(prior: Prior) -> None:
     """Refuse a kernel without derivatives now, and not when a lazy result is first read."""
     prior.covariance.variance(prior.covariance.prepare(prior.points[..., -1:, :]))
-
-
-def _in_place_of(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
-    """``own`` where a likelihood adds its ``usual`` noise. Any other diagonal is the caller's choice."""
-    return own if added.shape[-1] and bool((added == usual).all()) else added
-
-
-def _with_nugget(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
-    return added - usual + own if bool((added >= usual).all()) else added
 
 
 def _relaid(cache: Any, wide: bool) -> DenseCache | None:
