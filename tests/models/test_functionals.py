@@ -1,8 +1,10 @@
 """Gradients and averages as observations and queries, against dense references."""
 
+import contextlib
 import io
 import math
 import pickle
+from functools import partial
 
 import geoopt
 import gpytorch
@@ -15,6 +17,7 @@ from gpytorch.kernels import ScaleKernel
 import gpytorch_metric as gm
 from gpytorch_metric.linalg.cholesky import CholeskyFactor
 
+from ..interruptions import press_ctrl_c, run_until, stops
 from ..oracle import SubclassGP, assert_close, assert_same_gradients, log_likelihood
 
 GLOBE = gm.Sphere(2, radius=2.0)
@@ -467,7 +470,7 @@ def test_a_fit_finds_each_noise_in_any_units():
     assert_close(rescaled(x * 1e6).mean / 1e-4, model.eval()(x).mean, 1e-5)
 
 
-@pytest.mark.parametrize("options", [{"values": 0}, {"mean": gm.Trend([0])}, {"learn_nu": True}], ids=str)
+@pytest.mark.parametrize("options", [{"values": 0, "learn_nu": True}, {"mean": gm.Trend([0])}], ids=str)
 def test_a_fit_to_exact_data_leaves_room_for_more(options):
     model, result, x, (_, slopes, _) = fitted_to_waves(errors=(0, 0, 0), **options)
     assert result.converged
@@ -520,3 +523,21 @@ def test_autograd_through_a_stock_kernel_matches_the_closed_form(nu, tolerance):
             )
         )
     assert_close(*found, tolerance)
+
+
+def test_an_interrupted_first_gradient_is_observed_whole_or_not_at_all():
+    x = points(5)
+
+    def fresh():
+        return gm.MetricGP(x[:4], function(x[:4]), kernel()).observe(x[4], function(x[4]))
+
+    def observe(model):
+        return model.observe(gm.Gradient(x), gradient(x))
+
+    answers = {5: fresh()(x).mean, 15: observe(fresh())(x).mean}
+    for stop in stops(partial(observe, fresh()), 12):
+        model = fresh()
+        with contextlib.suppress(KeyboardInterrupt):
+            run_until(partial(observe, model), stop, press_ctrl_c)
+        assert_close(model(x).mean, answers[len(model.train_targets)])
+        assert hasattr(model, "gradient_likelihood") == (len(model.train_targets) == 15)
