@@ -161,6 +161,13 @@ def by_variance_reduction(
 ) -> Selection:
     """Pick ``count`` candidates, each with the largest :func:`variance_reduction` given the earlier picks.
 
+    :param model: A GP with one output, in evaluation mode.
+    :param candidates: Points ``(N, D)``.
+    :param count: How many to pick.
+    :param targets: One point or several; by default the candidates.
+    :param weights: The weight of each target's variance; by default they are averaged.
+    :param noise: The noise variance at the candidates, as a number, one number each or a function of the
+        points; by default the model's.
     :param repeats: Whether a candidate may be picked again.
     """
     problem = _Problem(model, candidates, targets, weights, noise)
@@ -176,5 +183,13 @@ def by_variance_reduction(
 def by_largest_variance(
     model: Any, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
 ) -> Selection:
-    """Pick ``count`` candidates, each with the largest latent variance given the earlier picks."""
+    """Pick ``count`` candidates, each with the largest latent variance given the earlier picks.
+
+    :param model: A GP with one output, in evaluation mode.
+    :param candidates: Points ``(N, D)``.
+    :param count: How many to pick.
+    :param noise: The noise variance at the candidates, as a number, one number each or a function of the
+        points; by default the model's.
+    :param repeats: Whether a candidate may be picked again.
+    """
     return _Problem(model, candidates, None, None, noise).select(count, None, repeats)

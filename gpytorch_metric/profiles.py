@@ -78,18 +78,33 @@ class Profile(ABC):
         """The correlation at scaled distances ``r >= 0``, elementwise and differentiably."""
 
     def frequencies(self, count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-        """Random ``w``, ``(count, dim)``, for which the mean of ``cos(w . x)`` is the profile of ``|x|``."""
+        """Random ``w``, ``(count, dim)``, for which the mean of ``cos(w . x)`` is the profile of ``|x|``.
+
+        :param count: How many.
+        :param dim: The dimension of the Euclidean space.
+        :param rng: NumPy's random generator.
+        """
         return directions(count, dim, rng) * self.frequency_lengths(stratified(count, rng), dim, rng)[:, None]
 
     def waves(self, count: int, dim: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Frequencies and amplitudes. Where the lengths' law is known, high ones are many and weak."""
+        """Frequencies and amplitudes. Where the lengths' law is known, high ones are many and weak.
+
+        :param count: How many.
+        :param dim: The dimension of the Euclidean space.
+        :param rng: NumPy's random generator.
+        """
         if type(self).frequencies is not Profile.frequencies:
             return self.frequencies(count, dim, rng), np.ones(count)
         tails, amplitudes = tail_shares(count, rng)
         return directions(count, dim, rng) * self.frequency_lengths(tails, dim, rng)[:, None], amplitudes
 
     def frequency_lengths(self, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
-        """The lengths of :meth:`frequencies` from uniform ``tails``, long where those are small."""
+        """The lengths of :meth:`frequencies` from uniform ``tails``, long where those are small.
+
+        :param tails: Numbers between 0 and 1, one for each length.
+        :param dim: The dimension of the Euclidean space.
+        :param rng: NumPy's random generator.
+        """
         raise NotImplementedError(
             f"{self!r} has no random features in {dim} dimensions. Use Matern, Gaussian or another built-in "
             "profile, give it a `frequencies` method, or sample at fixed points with model(x).sample()."
@@ -231,7 +246,10 @@ class Matern(Profile):
 
 @dataclass(frozen=True)
 class PoweredExponential(Profile):
-    """``exp(-r^power)``, for ``0 < power <= 2``."""
+    """``exp(-r^power)``, for ``0 < power <= 2``.
+
+    :param power: The exponent: 1 is the exponential, and 2 a Gaussian.
+    """
 
     power: float
 
@@ -254,7 +272,10 @@ class PoweredExponential(Profile):
 
 @dataclass(frozen=True)
 class RationalQuadratic(Profile):
-    """``(1 + r^2 / (2 alpha))^-alpha``, as in GPyTorch's ``RQKernel``, with ``alpha`` fixed."""
+    """``(1 + r^2 / (2 alpha))^-alpha``, as in GPyTorch's ``RQKernel``, with ``alpha`` fixed.
+
+    :param alpha: Above zero. The larger it is, the lighter the tails.
+    """
 
     alpha: float = 1.0
 
@@ -277,7 +298,10 @@ class RationalQuadratic(Profile):
 
 @dataclass(frozen=True)
 class Askey(CompactProfile):
-    """``(1 - r)^T`` inside the support, with ``T = max_dimension // 2 + 1``: 2 by default."""
+    """``(1 - r)^T`` inside the support, with ``T = max_dimension // 2 + 1``: 2 by default.
+
+    :param max_dimension: The largest dimension in which it is to be positive definite.
+    """
 
     max_dimension: int = 3
 
@@ -303,6 +327,7 @@ class Wendland(CompactProfile):
     ``T = max_dimension // 2 + 1 + smoothness``: 4 and 6 by default.
 
     :param smoothness: The number of continuous derivatives: 2 for the first formula, 4 for the second.
+    :param max_dimension: The largest dimension in which it is to be positive definite.
     """
 
     smoothness: int = 2

@@ -75,7 +75,11 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         return self
 
     def custom_fit(self, mll: Any, **options: Any) -> Any:
-        """What ``fit_gpytorch_mll`` calls. BoTorch's own search starts and steps as for the unit cube."""
+        """What ``fit_gpytorch_mll`` calls. BoTorch's own search starts and steps as for the unit cube.
+
+        :param mll: The marginal likelihood of this model.
+        :param options: BoTorch's; with any of them, its own search runs.
+        """
         if type(mll) is not ExactMarginalLogLikelihood or any(
             value is not None for value in options.values()
         ):

@@ -71,6 +71,7 @@ class AssumptionReport:
     Where an assumption fails the theorem is silent; the posterior may converge all the same.
     """
 
+    #: The verdict on each, by name.
     assumptions: dict[str, Assumption]
 
     def __getitem__(self, name: str) -> Assumption:
@@ -331,6 +332,7 @@ def check_assumptions(
 
     Only a theorem, or your own declaration, makes one hold. What finitely many points show is in the reason.
 
+    :param model: A model with one output, in evaluation mode.
     :param points: Points that stand for the whole space; by default random ones of the kernel's space.
     :param function: The true function of the points, if it is known, as in a simulation.
     :param recurrently_dense: Whether your sampling scheme visits every open set infinitely often.

@@ -41,6 +41,7 @@ def _scope(subject: str, how: str, count: int) -> str:
 class UniformBounds:
     """Bounds on the largest of ``|f(t) - mean(t)|`` over the points."""
 
+    #: The probability with which the tail bounds hold.
     level: float
     #: Equation (21), a bound on the expectation: ``sqrt(v(t0)) + c J``, with the best ``t0``.
     dudley: float
@@ -81,8 +82,11 @@ class UniformBounds:
 class Band:
     """``mean`` plus or minus ``half_width`` at each point, with probability ``level``."""
 
+    #: The probability with which it holds.
     level: float
+    #: Its centre at each point.
     mean: Tensor = field(repr=False)
+    #: How far it reaches on either side.
     half_width: Tensor = field(repr=False)
     #: How many standard deviations of the random part of the error it allows for.
     multiplier: float
@@ -91,10 +95,12 @@ class Band:
 
     @property
     def lower(self) -> Tensor:
+        """The lower edge at each point."""
         return self.mean - self.half_width
 
     @property
     def upper(self) -> Tensor:
+        """The upper edge at each point."""
         return self.mean + self.half_width
 
 
@@ -138,6 +144,8 @@ def uniform_bounds(
     """Bounds on the largest error over ``points``, for a function drawn from the prior.
 
     :param source: A model, or a kernel for the error before any data.
+    :param points: The points ``(N, D)`` that stand for the set.
+    :param level: The probability with which it is to hold.
     :param centres: The most centres of the cover behind the Dudley integral.
     """
     require_level(level)
@@ -185,8 +193,11 @@ def credible_band(
     """A multiple of the standard deviation that holds the function at all ``points`` at once.
 
     :param source: A model, or a kernel for the prior.
+    :param points: The points ``(N, D)`` that stand for the set.
+    :param level: The probability with which it is to hold.
     :param draws: How many joint draws set the multiple. ``None`` takes Sidak's, which is wider, but needs
         neither randomness nor the covariance matrix.
+    :param generator: The source of randomness; by default torch's own.
     """
     require_level(level)
     process = Process(source, points)
@@ -225,7 +236,10 @@ def pointwise_bound(
     With weights ``w`` on the observations, the noise gives the mean the variance ``W = sum w^2 sigma^2``,
     and its bias is at most ``norm * sqrt(v - W)``.
 
+    :param model: A ``MetricGP`` or another ``ExactGP``, in evaluation mode.
+    :param points: The points ``(N, D)`` that stand for the set.
     :param norm: An *upper* bound on the RKHS norm of ``f`` less the prior mean.
+    :param level: The probability with which it is to hold.
     :param simultaneous: Whether the band is to hold at all points at once, not at each alone.
     """
     require_level(level)

@@ -47,6 +47,8 @@ class Covering:
 
         The first ``m`` centres give the upper end. The first ``m + 1`` are ``radii[m - 1]`` apart, so that
         no ball of less than half that radius holds two: this gives the lower end.
+
+        :param radius: In the units of the covering's metric.
         """
         if not radius >= 0:
             raise ValueError(f"radius must be zero or more, not {radius!r}.")
@@ -129,6 +131,7 @@ def dudley_metric(source: Any, points: Any, others: Any = None) -> Tensor:
     """The standard deviation of ``f(s) - f(t)`` for all pairs, ``(N, M)`` (Definition 5).
 
     :param source: A kernel for the prior's metric, or a model for the posterior's.
+    :param points: The points ``(N, D)`` that stand for the set.
     :param others: The points of the columns; by default those of the rows.
     """
     rows = as_points(points, source)
@@ -173,6 +176,7 @@ def cover(
 
     :param source: A space for its distance, a kernel for the prior's Dudley metric, or a model for the
         posterior's.
+    :param points: The points ``(N, D)`` that stand for the set.
     :param centres: The most centres to choose; ``None`` for no limit.
     :param radius: Stop when balls of this radius cover all points.
     """
@@ -187,6 +191,7 @@ def fill_distance(source: Any, samples: Any, points: Any, *, places: int = 5, vi
     Samples of a compact set are recurrently dense if this goes to zero for every number of ``visits``.
 
     :param source: A space, a kernel or a model, as for :func:`cover`.
+    :param samples: The points that have been sampled, ``(n, D)``.
     :param points: Points that stand for the whole set.
     :param places: The most places to list. Places without a gap are left out.
     :param visits: Measure to the sample of this rank: with 2, a place that was sampled once is still empty.

@@ -66,7 +66,10 @@ def exact_posterior(model: Any) -> StoredPosterior | None:
 @torch.no_grad()
 @on_free_cores
 def posterior_mean_norm(model: Any) -> float:
-    """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``."""
+    """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``.
+
+    :param model: A ``MetricGP`` or another ``ExactGP``, without batches.
+    """
     posterior = exact_posterior(model)
     if posterior is None:
         return 0.0
@@ -90,6 +93,8 @@ def centred_values(function: Any, mean: Any, points: Tensor) -> tuple[Tensor, Te
 def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) -> NormGrowth:
     """Lower bounds on the RKHS norm of ``function - mean``, as the points are added in order.
 
+    :param kernel: A GPyTorch kernel with one output.
+    :param points: The points ``(N, D)`` that stand for the set.
     :param function: A function of the points, or its values there, free of noise.
     :param mean: The prior mean: a number, a function, or its values.
     """

@@ -175,14 +175,18 @@ def convergence_study(
 
     The kernel's hyperparameters stay as they are. A run costs about as much as one fit at the last ``n``.
 
+    :param space: The space that the points are drawn from.
+    :param kernel: A GPyTorch kernel with one output.
     :param function: The truth, from float64 points ``(N, D)`` to values ``(N,)``.
     :param sampler: ``sampler(n, generator)`` gives a run's points in order. It may also be one fixed
         sequence of points; by default they are ``space.random``.
     :param noise: The noise *variance*: a number or a function of the points.
     :param n: Observations in each run; by default 500, or the whole of a fixed sequence.
+    :param runs: The number of independent draws of the sites and the noise.
     :param points: The evaluation points, or how many to draw from the space.
     :param mean: The prior mean: a number or a function.
     :param assumed_noise: The variance that the model works with, if it is not the true one.
+    :param generator: The source of randomness; by default torch's own.
     """
 
     def assumptions(x: Tensor, true: Tensor) -> list[Tensor]:
@@ -204,6 +208,12 @@ def wrong_noise_study(
 ) -> dict[float, Study]:
     """A study for each factor by which the model misjudges the noise variance, all on the same data.
 
+    :param space: The space that the points are drawn from.
+    :param kernel: A GPyTorch kernel with one output.
+    :param function: The true function of the points.
+    :param sampler: What chooses the sites, as for :func:`convergence_study`.
+    :param noise: The true noise variance.
+    :param factors: The multiples of it that the model assumes.
     :param options: ``n``, ``runs``, ``points``, ``mean`` and ``generator``, as in :func:`convergence_study`.
     """
     scales = [float(factor) for factor in (factors if isinstance(factors, Iterable) else [factors])]

@@ -83,6 +83,7 @@ def input_noise(model: Any, variance: Any, points: Any = None, *, space: Any = N
 
     It is ``variance`` times the squared gradient of the posterior mean along the manifold.
 
+    :param model: A model with one output, in evaluation mode.
     :param variance: That of the position, in each direction, in the squared units of the space's distance:
         a number, one for each point, or a function of the points.
     :param points: By default the model's own.
@@ -116,6 +117,9 @@ def with_uncertain_points(
 
     The model's own noise is taken to be that of the targets alone. Its hyperparameters are copied.
 
+    :param model: A ``MetricGP`` with data.
+    :param variance: That of the position in each direction, as for :func:`input_noise`.
+    :param space: The manifold; by default that of the model's kernel.
     :param iterations: How often the gradient is taken, each time from the latest posterior.
     """
     if getattr(type(model), "forward", None) is not MetricGP.forward or observed_points(model) is None:

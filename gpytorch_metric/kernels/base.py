@@ -56,7 +56,10 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         super().__init__(**options)
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
-        """The covariance function at the current hyperparameters."""
+        """The covariance function at the current hyperparameters.
+
+        :param dtype: The float type to compute in.
+        """
         raise NotImplementedError
 
     def why_definite(self) -> str | None:
@@ -67,7 +70,10 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         return next(self.parameters(), torch.empty(0))
 
     def as_covariance(self, dtype: torch.dtype) -> Covariance | None:
-        """:meth:`covariance`, unless a subclass computes something else in its ``forward``."""
+        """:meth:`covariance`, unless a subclass computes something else in its ``forward``.
+
+        :param dtype: The float type to compute in.
+        """
         return self.covariance(dtype) if type(self).forward is CovarianceKernel.forward else None
 
     @property
@@ -159,11 +165,17 @@ class SpaceKernel(CovarianceKernel):
     has_lengthscale = True
 
     def distances(self, points: Tensor) -> Tensor:
-        """Distances between points in the lengthscale's units, from which a fit takes its starting value."""
+        """Distances between points in the lengthscale's units, from which a fit takes its starting value.
+
+        :param points: Points ``(N, D)``.
+        """
         return self.space.pairwise(points, points)
 
     def natural_values(self, points: Tensor) -> dict[str, Tensor]:
-        """By raw name, values of other parameters that suit these points. :meth:`distances` assumes them."""
+        """By raw name, values of other parameters that suit these points. :meth:`distances` assumes them.
+
+        :param points: Points ``(N, D)``.
+        """
         return {}
 
     @property

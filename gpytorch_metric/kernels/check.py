@@ -30,13 +30,17 @@ class DefinitenessReport:
 
     #: ``"guaranteed"`` by a theorem, ``"refuted"`` by a counterexample, or ``"unknown"``.
     status: Literal["guaranteed", "refuted", "unknown"]
+    #: The theorem, or what was found, in words.
     reason: str
-    #: The counterexample: the Gram matrix of ``points`` at ``lengthscale`` has this ``min_eigenvalue``.
+    #: The points of the counterexample.
     points: Tensor | None = field(default=None, repr=False)
+    #: That of the counterexample.
     lengthscale: Lengthscale = None
+    #: The smallest eigenvalue of the counterexample's Gram matrix.
     min_eigenvalue: float | None = None
-    #: The lengthscales at which the tested points showed no fault, and those at which they did.
+    #: The lengthscales at which the tested points showed no fault.
     passed: tuple[Lengthscale, ...] = ()
+    #: The lengthscales at which a counterexample was found.
     failed: tuple[Lengthscale, ...] = ()
     #: Valid kernels that are close to this one.
     alternatives: tuple[str, ...] = ()

@@ -129,6 +129,8 @@ class IntrinsicMaternKernel(SpaceKernel):
     :param space: A space with a ``spectrum``.
     :param nu: The smoothness; ``math.inf`` gives the heat kernel, ``exp(-l^2 eigenvalue / 2)``.
     :param learn_nu: Train ``nu``, from that value on.
+    :param nu_prior: A GPyTorch prior on the learned smoothness.
+    :param nu_constraint: A GPyTorch constraint on the learned smoothness.
     :param normalized: Whether a graph's Laplacian is normalised. By default only a Hamming graph's is.
     :param eigenpairs: How many eigenvectors of a graph or a mesh to use. By default, all of up to 4,000
         nodes, and else 1,000.

@@ -105,7 +105,10 @@ class Model(gpytorch.models.GP):
             return self._ask(*self._read_queries(inputs), options, conditioned and self._has_data(), False)
 
     def read_points(self, *inputs: Any) -> Inputs:
-        """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name."""
+        """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name.
+
+        :param inputs: The points, one entry for each input of ``forward``.
+        """
         return data.as_inputs(inputs, self._known_inputs(), self.data_device(), self._columns)
 
     def column_names(self) -> list[str] | None:
@@ -118,11 +121,18 @@ class Model(gpytorch.models.GP):
         return next((tensor.device for tensor in tensors), None)
 
     def model_inputs(self, inputs: Any) -> Any:
-        """Points as a call takes them, for a subclass whose users give others."""
+        """Points as a call takes them, for a subclass whose users give others.
+
+        :param inputs: The points, one entry for each input of ``forward``.
+        """
         return inputs
 
     def user_outputs(self, mean: Tensor, variance: Tensor | None = None) -> tuple[Tensor, Any]:
-        """Values and variances of a call, in the units of the targets that the user gave."""
+        """Values and variances of a call, in the units of the targets that the user gave.
+
+        :param mean: Means or values, as a call gives them.
+        :param variance: Their variances, if there are any.
+        """
         return mean, variance
 
     def checkpoint(self) -> dict[str, Any]:

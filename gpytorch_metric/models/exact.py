@@ -36,6 +36,7 @@ class ExactGP(FunctionalGP):
     :param likelihood: A Gaussian likelihood.
     :param window: The most observations to keep. The oldest are dropped, from the first data too.
     :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
+    :param aliases: ``train_x`` and ``train_y``.
     """
 
     checkpoint_kind = "exact"

@@ -69,12 +69,18 @@ class Trend(Mean):
         return x.new_zeros(()).expand(x.shape[:-1])
 
     def with_columns(self, columns: list[str] | None) -> Self:
-        """This trend, now for points whose ``columns`` have these names."""
+        """This trend, now for points whose ``columns`` have these names.
+
+        :param columns: The names, or ``None`` for points without any.
+        """
         self.__dict__["columns"] = columns
         return self
 
     def features(self, x: Tensor) -> Tensor:
-        """A column of ones and then the covariates, ``(..., n, 1 + p)`` in float64, for points ``x``."""
+        """A column of ones and then the covariates, ``(..., n, 1 + p)`` in float64, for points ``x``.
+
+        :param x: Points ``(..., n, D)``.
+        """
         if self.function is None:
             values = x[..., [self._place(column, x.shape[-1]) for column in self.chosen]]
         else:
@@ -89,7 +95,10 @@ class Trend(Mean):
         return torch.nn.functional.pad(values.double(), (1, 0), value=1.0)
 
     def names(self, count: int) -> list[str]:
-        """What tables and errors call the ``count`` columns of ``features``."""
+        """What tables and errors call the ``count`` columns of ``features``.
+
+        :param count: The number of features, with the intercept.
+        """
         if self.function is not None:
             return ["intercept", *(f"covariate {place}" for place in range(count - 1))]
         known = self.columns

@@ -17,6 +17,7 @@ class Estimate(NamedTuple):
 class FitResult:
     """How a fit ended, and what it found. Printed, it is a table of the estimates."""
 
+    #: Whether the search reached an optimum.
     converged: bool
     #: The log marginal likelihood of all the data, plus the log-density of any priors.
     log_likelihood: float

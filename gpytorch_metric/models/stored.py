@@ -100,7 +100,10 @@ class StoredModel(Model):
         return leave_one_out(posterior, dataset, groups, self.user_outputs)
 
     def current_posterior(self, **options: Any) -> StoredPosterior | None:
-        """The posterior of the function less its prior mean, or ``None`` if the model holds no data."""
+        """The posterior of the function less its prior mean, or ``None`` if the model holds no data.
+
+        :param options: Further arguments of ``forward``.
+        """
         with lock_of(self):
             return self._training_posterior(options) if self._has_data() else None
 

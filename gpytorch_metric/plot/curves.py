@@ -35,6 +35,8 @@ def convergence(
 
     :param studies: One study, or several by name.
     :param quantities: The names of the curves to draw.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param title: The text above the picture.
     """
     named = {"": studies} if isinstance(studies, Study) else studies
     if not isinstance(named, Mapping) or not all(isinstance(study, Study) for study in named.values()):
@@ -74,9 +76,12 @@ def smallest_eigenvalue(
 ) -> Any:
     """The Gram matrix's smallest eigenvalue against the lengthscale. Crosses refute the kernel.
 
+    :param kernel: Any GPyTorch kernel with a lengthscale.
     :param points: By default, random points of the kernel's space.
     :param lengthscales: By default a wide range about the median distance. Where the kernel has several,
         these are for the first, and the others keep their ratios to it. The kernel is left as it is.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param title: The text above the picture.
     :param label: The curve's name in the legend.
     """
     require_kernel(kernel)
@@ -148,8 +153,12 @@ def calibration(
 ) -> Any:
     """The share of targets within each central predictive interval. Below the diagonal, it is too sure.
 
-    :param x: Held-out points, and ``y`` their targets. Without them, each observation is left out in turn.
+    :param model: A model with one output, in evaluation mode.
+    :param x: Held-out points. Without them, each observation is left out in turn.
+    :param y: Their targets.
     :param noise: Their noise variances, in place of the model's.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param title: The text above the picture.
     :param label: The curve's name in the legend.
     """
     errors, variances = _errors_and_variances(model, x, y, noise)

@@ -59,9 +59,16 @@ def graph(
 ) -> Any:
     """The edges, and the nodes in the colours of their values. Sampled nodes get a ring.
 
+    :param space: The graph.
     :param source: A model, a function of the node indices ``(N, 1)``, or one value for each node.
+    :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
+    :param ax: The axes to draw on; by default those of a new figure.
     :param positions: Where to draw the nodes, ``(N, 2)``; by default so as to resemble the shortest paths.
-    :param style: Arguments of ``scatter``. The rest is as for :func:`sphere_map`.
+    :param samples: Nodes to mark, or ``True`` for the model's own.
+    :param title: The text above the picture.
+    :param label: The text beside the colour bar.
+    :param colorbar: Whether to add a colour bar.
+    :param style: Arguments of ``scatter``.
     """
     values, seen = _read(Graph, space, source, quantity, samples)
     places = layout(space) if positions is None else _positions(positions, space.size, (2,))
@@ -92,9 +99,17 @@ def mesh(
 ) -> Any:
     """The triangles in the colours of their vertices' values.
 
+    :param space: The mesh.
     :param source: A model, a function of the vertex indices ``(V, 1)``, or one value for each vertex.
+    :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
+    :param ax: The axes to draw on; by default those of a new figure.
     :param positions: Other places for the vertices, such as an unrolled sheet ``(V, 2)`` or an inflated
-        cortex ``(V, 3)``. Three columns need 3-D axes. The rest is as for :func:`sphere_map`.
+        cortex ``(V, 3)``. Three columns need 3-D axes.
+    :param samples: Vertices to mark, or ``True`` for the model's own.
+    :param title: The text above the picture.
+    :param label: The text beside the colour bar.
+    :param colorbar: Whether to add a colour bar.
+    :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
     """
     values, seen = _read(Mesh, space, source, quantity, samples)
     places = _positions(space.vertices if positions is None else positions, space.size, (2, 3))

@@ -52,9 +52,14 @@ def circle(
 ) -> Any:
     """The posterior mean and its pointwise interval over one period; on polar axes, round the circle.
 
+    :param model: A model with one output, in evaluation mode.
+    :param ax: The axes to draw on; by default those of a new figure.
     :param space: The circle, if the model's kernel does not name it.
+    :param level: The probability of the interval.
     :param truth: A function of the points to draw beside the mean.
     :param samples: Whether to draw the model's observations.
+    :param resolution: The number of points on the curve.
+    :param title: The text above the picture.
     :param label: What the values are.
     """
     require_level(level)
@@ -105,10 +110,14 @@ def sphere_map(
 
     :param source: A model, a function of the points, or values of shape ``(len(lat), len(lon))``.
     :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
-    :param lat: The degrees of the grid's rows, and ``lon`` of its columns; by default 2 degrees apart.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param lat: The degrees of the grid's rows; by default 2 degrees apart.
+    :param lon: The degrees of its columns.
     :param mask: True at the cells to draw.
     :param samples: Points to mark, or ``True`` for the model's own.
+    :param title: The text above the picture.
     :param label: The text beside the colour bar.
+    :param colorbar: Whether to add a colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of ``pcolormesh``.
     """
     require_like(space_of(source), _GLOBE)
@@ -160,7 +169,17 @@ def globe(
 ) -> Any:
     """The half of the sphere that is seen from far above ``lat`` and ``lon``, on ordinary axes.
 
-    :param source: A model or a function of the points. The rest is as for :func:`sphere_map`.
+    :param source: A model or a function of the points.
+    :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param lat: The latitude of the picture's centre, in degrees.
+    :param lon: Its longitude.
+    :param resolution: The number of cells across.
+    :param samples: Points to mark, or ``True`` for the model's own.
+    :param title: The text above the picture.
+    :param label: The text beside the colour bar.
+    :param colorbar: Whether to add a colour bar.
+    :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
     """
     require_like(space_of(source), _GLOBE)
     towards = array(_GLOBE.from_latlon(lat=float(lat), lon=float(lon)))[0]
@@ -208,7 +227,16 @@ def torus(
 ) -> Any:
     """The two-dimensional torus as a rectangle whose opposite sides are joined; on 3-D axes, as a ring.
 
-    :param space: The torus, if the model's kernel does not name it. The rest is as for :func:`sphere_map`.
+    :param source: A model, or a function of the points.
+    :param quantity: A model's ``"mean"``, ``"stddev"`` or ``"variance"``.
+    :param ax: The axes to draw on; by default those of a new figure.
+    :param space: The torus, if the model's kernel does not name it.
+    :param resolution: The number of cells along each side.
+    :param samples: Points to mark, or ``True`` for the model's own.
+    :param title: The text above the picture.
+    :param label: The text beside the colour bar.
+    :param colorbar: Whether to add a colour bar.
+    :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
     """
     periods = np.array(periods_of(source, space, Torus(2)))
     centres = np.stack(np.meshgrid(*(_cell_centres(0, period, resolution) for period in periods)), -1)

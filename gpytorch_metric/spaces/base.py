@@ -57,10 +57,18 @@ class Space(ABC):
 
     @abstractmethod
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """Distances between matching points, with broadcasting: ``(..., D), (..., D) -> (...)``."""
+        """Distances between matching points, with broadcasting: ``(..., D), (..., D) -> (...)``.
+
+        :param x: Points ``(..., D)``.
+        :param y: Points that broadcast with them.
+        """
 
     def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
-        """Distances between all pairs: ``(..., N, D), (..., M, D) -> (..., N, M)``."""
+        """Distances between all pairs: ``(..., N, D), (..., M, D) -> (..., N, M)``.
+
+        :param x: Points ``(..., N, D)``.
+        :param y: Points ``(..., M, D)``.
+        """
         return tiled_pairs(
             lambda rows, columns: self.distance(rows.unsqueeze(-2), columns.unsqueeze(-3)),
             x,
@@ -69,12 +77,18 @@ class Space(ABC):
         )
 
     def check_points(self, x: Tensor) -> None:
-        """Raise a ``ValueError`` that names the first row that is not a point of this space."""
+        """Raise a ``ValueError`` that names the first row that is not a point of this space.
+
+        :param x: Points ``(..., D)``.
+        """
         self._check_width(x)
         require_finite(x, "the points", row_dims=1)
 
     def embed(self, x: Tensor) -> Tensor:
-        """Coordinates whose Euclidean distance is the chordal distance."""
+        """Coordinates whose Euclidean distance is the chordal distance.
+
+        :param x: Points ``(..., D)``.
+        """
         raise NotImplementedError(f"{self!r} has no embedding in finitely many coordinates.")
 
     def random(
@@ -85,7 +99,13 @@ class Space(ABC):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> Tensor:
-        """``n`` random points, uniform where the space has a uniform distribution."""
+        """``n`` random points, uniform where the space has a uniform distribution.
+
+        :param n: How many.
+        :param generator: The source of randomness; by default torch's own.
+        :param dtype: The float type; by default torch's.
+        :param device: Where to put them.
+        """
         raise NotImplementedError(f"{self!r} has no random points.")
 
     def to_geoopt(self) -> Any:
@@ -93,16 +113,27 @@ class Space(ABC):
         return geoopt_manifold(self)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """Check points and do the work that each needs only once, however many pairs it is part of."""
+        """Check points and do the work that each needs only once, however many pairs it is part of.
+
+        :param x: Points ``(..., D)``.
+        """
         self.check_points(x)
         return x
 
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """:meth:`distance` between the results of :meth:`prepare`."""
+        """:meth:`distance` between the results of :meth:`prepare`.
+
+        :param x: Prepared points.
+        :param y: Prepared points that broadcast with them.
+        """
         return self.distance(x, y)
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
-        """:meth:`pairwise` between the results of :meth:`prepare`."""
+        """:meth:`pairwise` between the results of :meth:`prepare`.
+
+        :param x: Prepared points, in ``N`` rows.
+        :param y: Prepared points, in ``M`` rows.
+        """
         return self.pairwise(x, y)
 
     def search_metric(self) -> SearchMetric | None:
@@ -120,15 +151,26 @@ class Space(ABC):
         return False
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """The square of :meth:`prepared_distance`, with right second derivatives at equal points too."""
+        """The square of :meth:`prepared_distance`, with right second derivatives at equal points too.
+
+        :param x: Prepared points.
+        :param y: Prepared points that broadcast with them.
+        """
         raise NotImplementedError
 
     def squared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
-        """:meth:`squared_distance` between all pairs."""
+        """:meth:`squared_distance` between all pairs.
+
+        :param x: Prepared points, in ``N`` rows.
+        :param y: Prepared points, in ``M`` rows.
+        """
         return self.squared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
 
     def tangent_frame(self, x: Tensor) -> Frame:
-        """An orthonormal basis of the tangent space at each of the points ``x``, ``(..., D)``."""
+        """An orthonormal basis of the tangent space at each of the points ``x``, ``(..., D)``.
+
+        :param x: Points ``(..., D)``.
+        """
         if not self.is_flat:
             raise TypeError(
                 f"{self!r} has no tangent vectors, so no gradients or vector fields. Use a manifold such as "
@@ -165,7 +207,11 @@ class BuiltinSpace(Space):
         return self.prepared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
 
     def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
-        """:meth:`squared_distance` for the chordal distance, between this space's prepared points."""
+        """:meth:`squared_distance` for the chordal distance, between this space's prepared points.
+
+        :param x: Prepared points.
+        :param y: Prepared points that broadcast with them.
+        """
         raise NotImplementedError
 
     def distance(self, x: Any, y: Any) -> Tensor:
@@ -192,7 +238,10 @@ class BuiltinSpace(Space):
         in_safe_dtype(self.prepare, self.as_rows(as_matching_floats(x=x)[0]))
 
     def as_rows(self, x: Tensor) -> Tensor:
-        """Read a flat tensor as one number per point where points have one, and as one point elsewhere."""
+        """Read a flat tensor as one number per point where points have one, and as one point elsewhere.
+
+        :param x: One point or several.
+        """
         return x if x.dim() > 1 else x.reshape(-1, 1) if self.width == 1 else x.reshape(1, -1)
 
     def _check_finite_rows(self, x: Tensor) -> None:

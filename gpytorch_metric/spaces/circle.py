@@ -16,7 +16,10 @@ from .spectra.round import CircleSpectrum, Round
 
 @dataclass(frozen=True)
 class Circle(IsometricManifold):
-    """One number per point, in any winding. The distance is the shorter arc, in the period's units."""
+    """One number per point, in any winding. The distance is the shorter arc, in the period's units.
+
+    :param period: The length of one turn, such as 360 for degrees or 24 for hours.
+    """
 
     period: float = 2 * math.pi
 

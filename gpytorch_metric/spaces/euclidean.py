@@ -57,7 +57,10 @@ class EmbeddedSpace(BuiltinSpace):
 
 @dataclass(frozen=True)
 class Euclidean(EmbeddedSpace):
-    """``R^dim`` with the l2 distance. Random points are standard normal."""
+    """``R^dim`` with the l2 distance. Random points are standard normal.
+
+    :param dim: The dimension.
+    """
 
     dim: int
 
@@ -98,7 +101,10 @@ class Manifold(BuiltinSpace):
 
     @abstractmethod
     def embed_prepared(self, x: Tensor) -> Tensor:
-        """:meth:`embed` for the results of :meth:`prepare`."""
+        """:meth:`embed` for the results of :meth:`prepare`.
+
+        :param x: Prepared points.
+        """
 
     def embed(self, x: Any) -> Tensor:
         return Chordal(self).embed(x)

@@ -48,7 +48,10 @@ class Frames(BuiltinSpace):
         return self.n * self.k
 
     def to_matrix(self, x: Any) -> Tensor:
-        """The nearest matrices with orthonormal columns, ``(..., n, k)``."""
+        """The nearest matrices with orthonormal columns, ``(..., n, k)``.
+
+        :param x: Points ``(..., D)``.
+        """
         x = as_floats(x, "the points")
         self._check_width(x, FROM_MATRIX)
         remedy = "Orthonormalise them, as Grassmann's from_matrix does; rows are read as row-major matrices."
@@ -69,7 +72,11 @@ class Frames(BuiltinSpace):
 
 @dataclass(frozen=True)
 class Stiefel(Frames, EmbeddedSpace):
-    """``k`` orthonormal vectors in ``R^n``, with the Frobenius distance: the geodesic has no closed form."""
+    """``k`` orthonormal vectors in ``R^n``, with the Frobenius distance: the geodesic has no closed form.
+
+    :param n: The length of each vector.
+    :param k: The number of vectors.
+    """
 
     @property
     def embedding_width(self) -> int:
@@ -81,7 +88,10 @@ class Stiefel(Frames, EmbeddedSpace):
         return Frame.orthonormal(torch.cat((turns.flatten(-2), self._tilts(matrices)), -2))
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from matrices with orthonormal columns, ``(..., n, k)``."""
+        """Points from matrices with orthonormal columns, ``(..., n, k)``.
+
+        :param matrices: A tensor or an array of them.
+        """
         return self.prepare(flat_rows(matrices, self.n, self.k, self))
 
 
@@ -110,6 +120,9 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
     """``k``-dimensional subspaces of ``R^n``, each given by any of its orthonormal bases.
 
     The distance is the l2 norm of the principal angles, and the chordal distance that of their sines.
+
+    :param n: The dimension of the surrounding space.
+    :param k: The dimension of each subspace.
     """
 
     chord_bounds_distance = True
@@ -201,7 +214,10 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
         return symmetric_coordinates(vectors.mT @ vectors) * math.sqrt(0.5)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from any matrices, ``(..., n, k)``, whose independent columns span the subspaces."""
+        """Points from any matrices, ``(..., n, k)``, whose independent columns span the subspaces.
+
+        :param matrices: A tensor or an array of them.
+        """
         rows = flat_rows(matrices, self.n, self.k, self)
         require_finite(rows, "the matrices", row_dims=1)
         matrices = rows.unflatten(-1, (self.n, self.k))

@@ -53,6 +53,7 @@ class Hyperbolic(PairedSpace):
     ``radius * sqrt(2 log cosh d)``. Random points have a standard normal tangent vector at the origin,
     divided by ``sqrt(dim)``.
 
+    :param dim: The dimension.
     :param radius: The curvature is ``-1 / radius^2``. The coordinates do not depend on it.
     """
 
@@ -153,7 +154,10 @@ class Hyperbolic(PairedSpace):
 
     @keeps_labels
     def from_poincare(self, points: Any) -> Tensor:
-        """Points from coordinates in the open unit ball, ``(..., dim)``."""
+        """Points from coordinates in the open unit ball, ``(..., dim)``.
+
+        :param points: Rows of length below one.
+        """
         points = finite_rows(points, "the points", self.dim)
         wide = points.double().contiguous()
         squared = wide.square().sum(-1, keepdim=True)
@@ -168,7 +172,10 @@ class Hyperbolic(PairedSpace):
         return (torch.cat((1 + squared, 2 * wide), -1) / (1 - squared)).to(points.dtype)
 
     def to_poincare(self, x: Any) -> Tensor:
-        """Coordinates in the open unit ball."""
+        """Coordinates in the open unit ball.
+
+        :param x: Points ``(..., D)``.
+        """
         x = as_floats(x, "the points")
         self.check_points(x)
         return x[..., 1:] / (1 + x[..., :1])

@@ -80,10 +80,20 @@ class PairedSpace(BuiltinSpace):
 
     @abstractmethod
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        """The distance within each pair of prepared points."""
+        """The distance within each pair of prepared points.
+
+        :param x: Prepared points.
+        :param y: More prepared points.
+        :param pairing: Whether all pairs are meant, or matching rows.
+        """
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        """The same for the chordal distance, where :class:`ImplicitChordal` is the chordal form."""
+        """The same for the chordal distance, where :class:`ImplicitChordal` is the chordal form.
+
+        :param x: Prepared points.
+        :param y: More prepared points.
+        :param pairing: Whether all pairs are meant, or matching rows.
+        """
         raise NotImplementedError
 
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:

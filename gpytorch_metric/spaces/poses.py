@@ -27,6 +27,7 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
     The distance is ``sqrt(|shift|^2 + (rotation_weight * angle)^2)``; the chordal distance has the
     rotations' chord in place of the angle. Random points have standard normal positions.
 
+    :param n: The dimension of the space that is moved.
     :param rotation_weight: The shift that counts as much as a turn of one radian.
     """
 
@@ -95,7 +96,11 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_pose(self, position: Any, rotation: Any) -> Tensor:
-        """Points from positions, ``(..., n)``, and from matrices or points of :attr:`rotations`."""
+        """Points from positions, ``(..., n)``, and from matrices or points of :attr:`rotations`.
+
+        :param position: Where the body's origin is.
+        :param rotation: How the body is turned.
+        """
         position, rotation = as_matching_floats(position=position, rotation=rotation)
         position = finite_rows(position, "the positions", self.n)
         if rotation.shape[-2:] == (self.n, self.n):
@@ -111,12 +116,18 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         return torch.cat((position.expand(*rows, -1), rotation.expand(*rows, -1)), -1)
 
     def to_pose(self, x: Any) -> tuple[Tensor, Tensor]:
-        """Positions, ``(..., n)``, and rotation matrices, ``(..., n, n)``."""
+        """Positions, ``(..., n)``, and rotation matrices, ``(..., n, n)``.
+
+        :param x: Points ``(..., D)``.
+        """
         position, rotation = self._split(as_floats(x, "the points"))
         return position, self.rotations.to_matrix(rotation)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from homogeneous matrices, ``(..., n + 1, n + 1)``, with the position in the last column."""
+        """Points from homogeneous matrices, ``(..., n + 1, n + 1)``, with the position in the last column.
+
+        :param matrices: A tensor or an array of them.
+        """
         size = self.n + 1
         matrices = flat_rows(matrices, size, size, self).unflatten(-1, (size, size))
         last = matrices[..., -1, :]
@@ -131,7 +142,10 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         return self.from_pose(matrices[..., :-1, -1], matrices[..., :-1, :-1])
 
     def to_matrix(self, x: Any) -> Tensor:
-        """Homogeneous matrices, ``(..., n + 1, n + 1)``."""
+        """Homogeneous matrices, ``(..., n + 1, n + 1)``.
+
+        :param x: Points ``(..., D)``.
+        """
         position, rotation = self.to_pose(x)
         matrices = torch.nn.functional.pad(torch.cat((rotation, position.unsqueeze(-1)), -1), (0, 0, 0, 1))
         matrices[..., -1, -1] = 1
@@ -139,7 +153,11 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_dual_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
-        """Points from unit dual quaternions of either sign, ``(..., 8)``: ``r``, then ``position r / 2``."""
+        """Points from unit dual quaternions of either sign, ``(..., 8)``: ``r``, then ``position r / 2``.
+
+        :param q: The two quaternions side by side.
+        :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        """
         q = finite_rows(q, "the dual quaternions", 8)
         rotation = self.rotations.from_quaternion(q[..., :4], scalar_first=scalar_first)
         real, dual = (quaternions.with_scalar_first(part, scalar_first) for part in q.chunk(2, -1))

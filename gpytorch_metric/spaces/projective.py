@@ -31,6 +31,8 @@ class ProjectiveSpace(PairedSpace, IsometricManifold):
     """Unit vectors in ``R^(dim + 1)``, with ``x`` and ``-x`` one point.
 
     The distance is the angle between the lines, and the chordal distance is its sine.
+
+    :param dim: The dimension.
     """
 
     dim: int = 2

@@ -30,6 +30,8 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
     The distance is the angle of the rotation from one to the other; for ``n > 3``, the l2 norm of its
     angles. The chordal distance is the Frobenius distance over ``sqrt 2``.
+
+    :param n: The size of the matrices.
     """
 
     n: int = 3
@@ -56,7 +58,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return CompactSupport(math.comb(self.n, 2), math.pi) if self.n <= 3 else None
 
     def to_matrix(self, x: Any) -> Tensor:
-        """The nearest rotation matrices, ``(..., n, n)``."""
+        """The nearest rotation matrices, ``(..., n, n)``.
+
+        :param x: Points ``(..., D)``.
+        """
         x = as_floats(x, "the points")
         self._check_width(x, "Convert rotations with from_matrix, from_quaternion or from_rotvec. ")
         matrices = orthonormal_columns(
@@ -119,19 +124,30 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return matrices.flatten(-2)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from rotation matrices, ``(..., n, n)``."""
+        """Points from rotation matrices, ``(..., n, n)``.
+
+        :param matrices: A tensor or an array of them.
+        """
         return self.to_matrix(flat_rows(matrices, self.n, self.n, self)).flatten(-2)
 
     @keeps_labels
     def from_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
-        """Points from unit quaternions of either sign: ``(w, x, y, z)``, or else ``(x, y, z, w)``."""
+        """Points from unit quaternions of either sign: ``(w, x, y, z)``, or else ``(x, y, z, w)``.
+
+        :param q: Quaternions ``(..., 4)``.
+        :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        """
         self._require_size(3, "Quaternions")
         q = finite_rows(q, "the quaternions", 4)
         q = unit_vectors(q, "the quaternions", "Divide each by its length.")
         return quaternions.to_rotations(quaternions.with_scalar_first(q, scalar_first))
 
     def to_quaternion(self, x: Any, *, scalar_first: bool) -> Tensor:
-        """Unit quaternions, with a scalar part of at least zero."""
+        """Unit quaternions, with a scalar part of at least zero.
+
+        :param x: Points ``(..., D)``.
+        :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        """
         self._require_size(3, "Quaternions")
         q = self.prepare(x)
         q = torch.where(q[..., :1] < 0, -q, q)
@@ -139,14 +155,20 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_rotvec(self, vectors: Any) -> Tensor:
-        """Points from rotation vectors, ``(..., 3)``: the axis times the angle in radians."""
+        """Points from rotation vectors, ``(..., 3)``: the axis times the angle in radians.
+
+        :param vectors: A tensor or an array of them.
+        """
         self._require_size(3, "Rotation vectors")
         vectors = finite_rows(vectors, "the rotation vectors", 3)
         return quaternions.to_rotations(quaternions.from_rotation_vectors(vectors))
 
     @keeps_labels
     def from_angle(self, angles: Any) -> Tensor:
-        """Rotations of the plane from anticlockwise angles in radians, ``(...)``."""
+        """Rotations of the plane from anticlockwise angles in radians, ``(...)``.
+
+        :param angles: In any winding.
+        """
         self._require_size(2, "Single angles")
         angles = torch.atleast_1d(as_floats(angles, "the angles")).unsqueeze(-1)
         angles = finite_rows(angles, "the angles", 1)

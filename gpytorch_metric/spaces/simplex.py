@@ -37,6 +37,8 @@ class Simplex(PairedSpace, IsometricManifold):
 
     The chordal distance is ``2 |sqrt(p) - sqrt(q)|``, a multiple of Hellinger's. Bins may be empty; the
     gradient in an empty bin, which is infinite, is taken as zero.
+
+    :param bins: The number of probabilities in a point.
     """
 
     bins: int
@@ -97,7 +99,10 @@ class Simplex(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
-        """Points from counts, percentages or any other weights, ``(..., bins)``."""
+        """Points from counts, percentages or any other weights, ``(..., bins)``.
+
+        :param counts: Numbers of at least zero; each row is divided by its sum.
+        """
         counts = finite_rows(counts, "the counts", self.bins)
         totals = _totals(counts, "the counts")
         require_rows(totals.squeeze(-1) > 0, "the counts", lambda _: "is all zero. Drop that row.")

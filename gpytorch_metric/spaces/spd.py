@@ -41,6 +41,7 @@ class PositiveMatrices(BuiltinSpace):
 
     @property
     def embedding_width(self) -> int:
+        """The number of entries on and above the diagonal."""
         return math.comb(self.n + 1, 2)
 
     def _factorise(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,19 +99,28 @@ class PositiveMatrices(BuiltinSpace):
         return ((matrices + matrices.mT) / 2).flatten(-2)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from matrices, ``(..., n, n)``."""
+        """Points from matrices, ``(..., n, n)``.
+
+        :param matrices: A tensor or an array of them.
+        """
         rows = flat_rows(matrices, self.n, self.n, self)
         return self.to_matrix(rows).flatten(-2)
 
     def to_matrix(self, x: Any) -> Tensor:
-        """Symmetric matrices, ``(..., n, n)``."""
+        """Symmetric matrices, ``(..., n, n)``.
+
+        :param x: Points ``(..., D)``.
+        """
         x = as_floats(x, "the points")
         return self._factorise(x)[0].to(x.dtype)
 
 
 @dataclass(frozen=True)
 class LogEuclideanSPD(PositiveMatrices, EmbeddedSpace):
-    """Positive definite matrices with the distance ``|log A - log B|``, in the Frobenius norm."""
+    """Positive definite matrices with the distance ``|log A - log B|``, in the Frobenius norm.
+
+    :param n: The size of the matrices.
+    """
 
     def prepare(self, x: Tensor) -> Tensor:
         return symmetric_coordinates(symmetric_log(*self._factorise(x))).to(x.dtype)
@@ -118,7 +128,10 @@ class LogEuclideanSPD(PositiveMatrices, EmbeddedSpace):
 
 @dataclass(frozen=True)
 class LogCholeskySPD(PositiveMatrices, EmbeddedSpace):
-    """Positive definite matrices with the l2 distance between Cholesky factors, whose diagonal is logged."""
+    """Positive definite matrices with the l2 distance between Cholesky factors, whose diagonal is logged.
+
+    :param n: The size of the matrices.
+    """
 
     def prepare(self, x: Tensor) -> Tensor:
         factors = self._factorise(x)[1]
@@ -130,6 +143,8 @@ class SPD(PositiveMatrices, PairedSpace):
     """Positive definite matrices with the affine-invariant distance ``|log(A^-1/2 B A^-1/2)|``.
 
     The chordal form is :class:`LogEuclideanSPD`.
+
+    :param n: The size of the matrices.
     """
 
     @property
@@ -174,6 +189,8 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
     """Positive definite matrices with the Wasserstein-2 distance between Gaussians of those covariances.
 
     The chordal distance is ``|A^1/2 - B^1/2|``, which is the same where the matrices commute.
+
+    :param n: The size of the matrices.
     """
 
     @property

@@ -101,7 +101,11 @@ def _warn_of_meridians(x: Tensor, vectors: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Sphere(IsometricManifold):
-    """Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them."""
+    """Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them.
+
+    :param dim: The dimension of the surface: 2 for the Earth.
+    :param radius: It gives distances and lengthscales their unit, as 6371 gives kilometres on the Earth.
+    """
 
     dim: int = 2
     radius: float = 1.0
@@ -186,7 +190,10 @@ class Sphere(IsometricManifold):
         return labelled(torch.atleast_2d(torch.stack(coordinates, -1)).to(lat.dtype), axes)
 
     def to_latlon(self, x: Any) -> tuple[Tensor, Tensor]:
-        """Latitudes, and longitudes from -180 to 180, in degrees."""
+        """Latitudes, and longitudes from -180 to 180, in degrees.
+
+        :param x: Points ``(..., D)``.
+        """
         self._require_globe()
         first, second, up = self.prepare(as_floats(x, "the points")).unbind(-1)
         return torch.rad2deg(up.atan2(first.hypot(second))), torch.rad2deg(second.atan2(first))

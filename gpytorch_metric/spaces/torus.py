@@ -24,6 +24,7 @@ from .spectra.torus import TorusSpectrum
 class Torus(PairedSpace, IsometricManifold):
     """``dim`` numbers per point, each in any winding. The distance is the l2 norm of the shorter arcs.
 
+    :param dim: The number of periodic coordinates.
     :param period: One period for all coordinates, or one for each.
     """
 

@@ -260,11 +260,13 @@ def check_space(
 
     Passing proves nothing about other points: a declared class still needs its theorem.
 
+    :param space: The space, or a geoopt manifold.
     :param points: Rows ``(n, D)`` to test on, of which the first 200 are used; by default ``space.random``.
         Include the awkward ones.
     :param invariances: Maps of rows ``(n, D) -> (n, D)`` that should keep all distances.
     :param tolerance: The error allowed in float64, as a share of the largest distance.
     :param skip: Names from ``CHECKS`` to leave out.
+    :param seed: Decides the random points.
     """
     space, skip = as_space(space), {skip} if isinstance(skip, str) else set(skip)
     if unknown := skip - set(CHECKS):

@@ -56,6 +56,8 @@ class MetricSpace(Space, nn.Module):
         """The space whose points are the row numbers of a symmetric matrix, classified exactly.
 
         Groups of points may be infinitely far from each other; kernels are zero between them.
+
+        :param distances: The matrix ``(N, N)``, with zeros on its diagonal.
         """
         return DistanceMatrix(distances)
 
@@ -65,6 +67,7 @@ class MetricSpace(Space, nn.Module):
     ) -> ObjectSpace:
         """The space whose points are positions in ``objects``; its ``indices`` method looks them up.
 
+        :param objects: A sequence of anything that ``distance`` takes.
         :param distance: A symmetric function of two objects that returns a number.
         :param validity: By default all pairs are computed and classified exactly. With a declared class only
             the pairs in use are, and ``indices`` takes new objects too.

@@ -14,6 +14,8 @@ class SquareRoot(Space, nn.Module):
     """The points of ``space``, with the square root of its distance. Every Matern and the Gaussian are valid.
 
     The kernels are rough: the Gaussian of the root is the exponential of the distance.
+
+    :param space: A space whose distance is of negative type.
     """
 
     validity = Validity.HILBERTIAN

@@ -183,7 +183,11 @@ class Graph(TabulatedSpace):
         return RootResistance(self)
 
     def spectrum(self, normalized: bool = False, eigenpairs: int | None = None) -> GraphSpectrum:
-        """The Laplacian of the weights, for ``IntrinsicMaternKernel``."""
+        """The Laplacian of the weights, for ``IntrinsicMaternKernel``.
+
+        :param normalized: Whether to divide by the degrees.
+        :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        """
         return GraphSpectrum(self, eigenpairs, normalized)
 
     @cached_property

@@ -20,6 +20,9 @@ class HammingGraph(Manifold):
     """Rows of ``dim`` symbols, each from 0 to ``symbols - 1``. The distance counts the places that differ.
 
     ``chordal`` is its square root.
+
+    :param dim: The length of a word.
+    :param symbols: The size of the alphabet.
     """
 
     dim: int
@@ -53,7 +56,10 @@ class HammingGraph(Manifold):
         return torch.cdist(x, y, p=0)
 
     def spectrum(self, normalized: bool = True) -> HammingSpectrum:
-        """The graph's Laplacian, for ``IntrinsicMaternKernel``."""
+        """The graph's Laplacian, for ``IntrinsicMaternKernel``.
+
+        :param normalized: Whether to divide by the degrees.
+        """
         return HammingSpectrum(self, normalized)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
@@ -66,7 +72,11 @@ class HammingGraph(Manifold):
         return torch.randint(self.symbols, (n, self.dim), **options).to(dtype or torch.get_default_dtype())
 
     def from_strings(self, words: Iterable[Sequence[Any]], *, alphabet: Sequence[Any]) -> Tensor:
-        """Points from strings, or other sequences, over ``alphabet``: ``"ACGT"``, for example."""
+        """Points from strings, or other sequences, over ``alphabet``: ``"ACGT"``, for example.
+
+        :param words: Sequences of ``dim`` symbols each.
+        :param alphabet: The symbols, in the order of their numbers.
+        """
         codes = {symbol: code for code, symbol in enumerate(alphabet)}
         if not len(codes) == len(alphabet) == self.symbols:
             raise ValueError(
@@ -85,6 +95,9 @@ class HammingGraph(Manifold):
 
 @dataclass(frozen=True)
 class Hypercube(HammingGraph):
-    """Rows of ``dim`` zeros and ones: the Hamming graph on two symbols."""
+    """Rows of ``dim`` zeros and ones: the Hamming graph on two symbols.
+
+    :param dim: The number of bits.
+    """
 
     symbols: int = field(default=2, init=False, repr=False)

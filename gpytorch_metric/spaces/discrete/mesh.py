@@ -74,6 +74,7 @@ class Mesh(TabulatedSpace, Manifold):
 
     @property
     def size(self) -> int:  # type: ignore[override]
+        """The number of vertices."""
         return len(self.vertices)
 
     @property
@@ -86,7 +87,10 @@ class Mesh(TabulatedSpace, Manifold):
         return self._classified()
 
     def spectrum(self, eigenpairs: int | None = None) -> MeshSpectrum:
-        """The Laplacian of the surface, for ``IntrinsicMaternKernel``."""
+        """The Laplacian of the surface, for ``IntrinsicMaternKernel``.
+
+        :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        """
         return MeshSpectrum(self, eigenpairs)
 
     @cached_property

@@ -67,6 +67,7 @@ class OperatorSpace(TabulatedSpace):
 
     @property
     def size(self) -> int:  # type: ignore[override]
+        """The number of nodes."""
         return len(self.masses)
 
     @cached_property
@@ -74,10 +75,14 @@ class OperatorSpace(TabulatedSpace):
         return self._classified()
 
     def laplacian(self) -> Laplacian:
+        """The operator, as a sparse matrix."""
         return Laplacian(self.operator, self.masses.numpy(), np.arange(self.size))
 
     def spectrum(self, eigenpairs: int | None = None) -> OperatorSpectrum:
-        """The operator, for ``IntrinsicMaternKernel``."""
+        """The operator, for ``IntrinsicMaternKernel``.
+
+        :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        """
         return OperatorSpectrum(self, eigenpairs)
 
     def _search(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:

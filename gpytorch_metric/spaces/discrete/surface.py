@@ -133,7 +133,10 @@ class MeshSurface(CachingSpace, Manifold):
         return points.to(dtype or torch.get_default_dtype())
 
     def spectrum(self, eigenpairs: int | None = None) -> SurfaceSpectrum:
-        """The mesh's Laplacian, for ``IntrinsicMaternKernel``."""
+        """The mesh's Laplacian, for ``IntrinsicMaternKernel``.
+
+        :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        """
         return SurfaceSpectrum(self, eigenpairs)
 
     def __repr__(self) -> str:

@@ -75,6 +75,7 @@ class EnergyDistance(Discrepancy):
 
     It is a maximum mean discrepancy that needs no bandwidth.
 
+    :param dim: The dimension of the space that the distributions are on.
     :param size: The most samples that one distribution has.
     """
 
@@ -86,6 +87,7 @@ class EnergyDistance(Discrepancy):
 class MMD(Discrepancy):
     """Distributions on ``R^dim``, with the maximum mean discrepancy.
 
+    :param dim: The dimension of the space that the distributions are on.
     :param size: The most samples that one distribution has.
     :param bandwidth: The lengthscale of the kernel between samples, in their units.
     :param profile: That kernel's profile, such as ``Matern(1.5)``; the Gaussian by default.
@@ -122,6 +124,7 @@ class CramerVonMises(Discrepancy):
     widths ``b`` up to ``max_width``, with weight ``b^(1 - dim)``. This is its exact form, valid for every
     ``max_width``: the squared MMD of ``pi^(dim / 2) B^2 E_2(r^2 / (4 B^2)) / 2``.
 
+    :param dim: The dimension of the space that the distributions are on.
     :param size: The most samples that one distribution has.
     :param max_width: ``B``, in the units of the samples. Make it at least their range.
     """

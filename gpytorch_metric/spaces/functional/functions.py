@@ -86,6 +86,9 @@ class Functions(EmbeddedSpace):
         """Points from curves that each have their own increasing ``times``, by linear interpolation.
 
         Each curve keeps its first and last value beyond its ends.
+
+        :param times: A list with each curve's times.
+        :param values: A list with each curve's values at them.
         """
         times, values = as_ragged(times, "times"), as_ragged(values, "values")
         if len(times) != len(values):

@@ -45,6 +45,8 @@ class GaussianWasserstein(PairedSpace, Manifold):
     """Normal distributions on ``R^dim``: a mean, then a positive definite covariance, row by row.
 
     ``chordal`` compares means and the square roots of covariances, and is the same where those commute.
+
+    :param dim: The dimension of the space that the distributions are on.
     """
 
     dim: int
@@ -86,7 +88,11 @@ class GaussianWasserstein(PairedSpace, Manifold):
 
     @keeps_labels
     def from_moments(self, *, mean: Any, covariance: Any) -> Tensor:
-        """Points from means ``(..., dim)`` and covariances ``(..., dim, dim)``, which broadcast."""
+        """Points from means ``(..., dim)`` and covariances ``(..., dim, dim)``, which broadcast.
+
+        :param mean: The mean vectors.
+        :param covariance: Positive definite matrices.
+        """
         mean, covariance = as_matching_floats(mean=mean, covariance=covariance)
         if self.dim == 1 and covariance.dim() < 2:
             covariance = covariance.reshape(-1, 1, 1)
@@ -98,6 +104,7 @@ class GaussianWasserstein(PairedSpace, Manifold):
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """The Gaussians with the moments of a list of arrays ``(n_i, dim)``, with ``n_i > dim``.
 
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
         """
         moments = (_deviations(*each) for each in weighted_samples(samples, weights, self.dim))
@@ -108,7 +115,10 @@ class GaussianWasserstein(PairedSpace, Manifold):
 
 @dataclass(frozen=True)
 class DiagonalGaussianWasserstein(EmbeddedSpace):
-    """Normal distributions with ``dim`` independent coordinates: the means, then the standard deviations."""
+    """Normal distributions with ``dim`` independent coordinates: the means, then the standard deviations.
+
+    :param dim: The dimension of the space that the distributions are on.
+    """
 
     dim: int
 
@@ -140,11 +150,19 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
 
     @keeps_labels
     def from_moments(self, *, mean: Any, std: Any) -> Tensor:
-        """Points from means and standard deviations, ``(..., dim)``, which broadcast."""
+        """Points from means and standard deviations, ``(..., dim)``, which broadcast.
+
+        :param mean: The mean of each coordinate.
+        :param std: The standard deviation of each.
+        """
         mean, std = (_numbers_as_rows(values, self.dim) for values in as_matching_floats(mean=mean, std=std))
         return self.prepare(_joined(finite_rows(mean, "mean", self.dim), finite_rows(std, "std", self.dim)))
 
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
-        """The same as :meth:`GaussianWasserstein.from_samples`, without the correlations."""
+        """The same as :meth:`GaussianWasserstein.from_samples`, without the correlations.
+
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
+        :param weights: A matching list of each sample's weights; by default equal.
+        """
         moments = (_deviations(*each) for each in weighted_samples(samples, weights, self.dim))
         return stacked([torch.cat((mean, rows.norm(dim=0))) for mean, rows in moments], self.width)

@@ -23,7 +23,10 @@ def _x_log_x(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class JensenShannon(RememberingSpace):
-    """Rows of ``bins`` probabilities, with the root of their Jensen-Shannon divergence in nats."""
+    """Rows of ``bins`` probabilities, with the root of their Jensen-Shannon divergence in nats.
+
+    :param bins: The number of probabilities in a point.
+    """
 
     bins: int
 
@@ -58,12 +61,16 @@ class JensenShannon(RememberingSpace):
 
     @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
-        """Points from counts, percentages or any other weights, ``(..., bins)``."""
+        """Points from counts, percentages or any other weights, ``(..., bins)``.
+
+        :param counts: Numbers of at least zero; each row is divided by its sum.
+        """
         return Simplex(self.bins).from_counts(counts)
 
     def from_samples(self, samples: Any, weights: Any = None, *, edges: Any) -> Tensor:
         """The histograms of a list of arrays ``(n_i,)``, one for each distribution.
 
+        :param samples: A list of arrays ``(n_i,)``, one for each distribution.
         :param weights: A matching list of arrays, in any units; equal by default.
         :param edges: The ``bins + 1`` edges. As in NumPy, only the last bin includes its upper edge.
         """

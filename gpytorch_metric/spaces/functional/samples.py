@@ -74,6 +74,7 @@ class SampleSpace(RememberingSpace):
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """Points from a list of arrays ``(n_i, dim)``, one for each distribution, with ``n_i <= size``.
 
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
         """
         rows = []

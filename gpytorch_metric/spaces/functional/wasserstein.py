@@ -32,6 +32,7 @@ class Wasserstein1D(SampleSpace):
     """Distributions on the line, with the exact Wasserstein distance of order ``p``, 1 or 2.
 
     :param size: The most samples that one distribution has.
+    :param p: The order.
     """
 
     dim: int = field(default=1, init=False, repr=False)
@@ -93,6 +94,7 @@ class SlicedWasserstein(EmbeddedSpace):
     distribution. So samples may have any size, and the cost of a distance does not depend on it. A slice's
     distance is exact for equal weights and sizes that divide ``quantiles``, and otherwise a little short.
 
+    :param dim: The dimension of the space that the distributions are on.
     :param directions: How many slices, rounded up to a multiple of ``dim``. The line has one.
     :param quantiles: The resolution of each slice.
     """
@@ -144,6 +146,7 @@ class SlicedWasserstein(EmbeddedSpace):
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """Points from a list of arrays ``(n_i, dim)``, one for each distribution.
 
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
         """
         return stacked(
