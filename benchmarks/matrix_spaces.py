@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 import torch
-from harness import Table, arguments, median_ms, seconds
+from harness import Table, arguments, seconds
 
 import gpytorch_metric as gm
 
@@ -35,12 +35,14 @@ def compare(table, space, n, device):
     kernel = gm.IntrinsicMaternKernel(space, NU).to(x)
 
     def gram():
-        # Another value each time, so that its tables are mixed afresh as they are in a fit.
-        kernel.lengthscale = LENGTHSCALE + 1e-12 * torch.rand((), dtype=torch.float64)
         return kernel(x).to_dense()
 
-    first = seconds(gram, device)
-    fast, grams, times = median_ms(gram, device, budget=0.5), [], []
+    # Another lengthscale each time, so that the tables are mixed afresh as they are in a fit.
+    own = []
+    for index in range(20):
+        kernel.lengthscale = LENGTHSCALE + 1e-12 * index
+        own.append(seconds(gram, device))
+    first, fast, grams, times = own[0], 1e3 * np.median(own).item(), [], []
     for route in peer_routes(space, x):
         times += [seconds(lambda route=route: grams.append(route()), device) for _ in range(2)]
     slow = 1e3 * min(times)
@@ -57,8 +59,11 @@ if __name__ == "__main__":
     table = Table("space", "n", *timings, "its distance from ours", "between two of its seeds")
     for space, n in (
         (gm.SpecialUnitary(2), 200),
+        (gm.SpecialUnitary(2), 500),
         (gm.SpecialOrthogonal(4), 100),
+        (gm.SpecialOrthogonal(4), 400),
         (gm.SpecialUnitary(3), 100),
+        (gm.SpecialUnitary(3), 400),
         (gm.SPD(2), 200),
         (gm.SPD(3), 200),
         (gm.SPD(4), 200),

@@ -126,6 +126,14 @@ def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: 
     return on_device(terms / totals[:, None], torch.empty(0, device=device))
 
 
+def _upper_triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Its places in a flat symmetric matrix, and the place in it of each of the matrix's entries."""
+    rows, columns = torch.triu_indices(size, size, device=device)
+    upper, places = rows * size + columns, rows.new_empty(size * size)
+    places[upper] = places[columns * size + rows] = torch.arange(len(upper), device=device)
+    return upper, places
+
+
 @dataclass(frozen=True)
 class GroupMatern(HigherRankMatern):
     """The tables are the mixture of the early Gaussians, and the form that sums the late characters."""
@@ -141,24 +149,30 @@ class GroupMatern(HigherRankMatern):
             torch.einsum("...ki,...kj->...ij", first.conj_physical(), second)
         )
         polynomials, flat = polynomials.flatten(-len(pairs)), chords.flatten(-len(pairs))
+        if x is not y or pairing is MATCHING:
+            return self._in_pieces(polynomials, flat).unflatten(-1, pairs), chords
+        upper, places = _upper_triangle(x.shape[-2], x.device)
+        values = self._in_pieces(polynomials.index_select(-1, upper), flat.index_select(-1, upper))
+        return values.index_select(-1, places).unflatten(-1, pairs), chords
+
+    def _in_pieces(self, polynomials: Tensor, chords: Tensor) -> Tensor:
+        depth = 2 * (self.constants.degrees * self.group.angles + self.tables[1].shape[-2])
+        step = chunk_entries(chords.device) // max(depth * chords.shape[:-1].numel(), 1)
+        if chords.shape[-1] <= step:
+            return self._at(polynomials, chords)
 
         def piece(part: slice) -> Tensor:
-            return self._at(polynomials[..., part], flat[..., part])
+            return self._at(polynomials[..., part], chords[..., part])
 
-        depth = flat.shape[:-1].numel() * (
-            self.constants.degrees * self.group.angles + self.tables[1].shape[-2]
-        )
-        step, size = chunk_entries(x.device) // (2 * depth or 1), flat.shape[-1]
-        if size <= step:
-            return piece(slice(None)).unflatten(-1, pairs), chords
-        values = in_pieces(piece, size, step, -1, (polynomials, flat, *self.sources))
-        return values.unflatten(-1, pairs), chords
+        return in_pieces(piece, chords.shape[-1], step, -1, (polynomials, chords, *self.sources))
 
     def _at(self, polynomials: Tensor, chords: Tensor) -> Tensor:
         group, (count, powers, jacobian, characters) = self.group, self.constants
         polynomials = polynomials.flatten(1)
         remainders = group.remainders(polynomials, count)
-        sums = (remainders * group.power_sums(polynomials)).sum(1)
+        sums = remainders[:, 0] * group.angles
+        for power, total in enumerate(group.power_sums(polynomials), 1):
+            sums.addcmul_(remainders[:, power], total)
         sums = powers @ (torch.cat((sums.real, sums.imag)) if sums.is_complex() else sums)
         excess, bend = sums[0].view_as(chords), (jacobian @ sums[1:] * sums[1:]).sum(0).view_as(chords)
         # These bounds always hold. They keep rounding from close pairs, and the fits' ends from far ones.

@@ -25,7 +25,8 @@ class HigherRankMatern(RadialMatern):
         """The kernel at each pair, and a smooth measure of the pair that is zero only at equal points."""
 
     def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        values, squares = self.evaluate(x.double(), y.double(), pairing)
+        wide = x.double()
+        values, squares = self.evaluate(wide, wide if y is x else y.double(), pairing)
         if needing_gradients((x, y)) and not self._radial.is_smooth:
             values = once_differentiable(values, masked_power(squares, 0.5), x, y, pairing.l2, ROUGH)
         return values.to(x.dtype)

@@ -134,13 +134,13 @@ class RootSystem(ABC):
             rows.append(row.sub_(rows[-2]) if self.lag else row)
         return torch.stack(rows)
 
-    def power_sums(self, characteristic: Tensor) -> Tensor:
-        """The sums ``(angles, P)`` of the first powers of ``v`` over the eigenvalues."""
+    def power_sums(self, characteristic: Tensor) -> list[Tensor]:
+        """The sums of ``v`` to ``v^(angles - 1)`` over the eigenvalues."""
         falling = characteristic[:-1].flip(0)
         sums: list[Tensor] = []
         for order in range(1, self.angles):
             sums.append(-sum(map(torch.mul, falling, reversed(sums)), order * falling[order - 1]))
-        return torch.stack((torch.full_like(sums[0], self.angles), *sums))
+        return sums
 
 
 def _haar(normals: np.ndarray) -> Tensor:
