@@ -1,122 +1,172 @@
 """Maximise an acquisition function over a manifold, by geoopt's Riemannian Adam from many starts."""
 
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import geoopt
 import torch
 from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction
+from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.optim.utils import get_X_baseline
 from torch import Tensor
 
+from ..inputs import require_whole
 from ..inputs.data import points_for
-from ..spaces import as_space
-from ..spaces.geoopt_bridge.factors import matrix_size
-from ..spaces.geoopt_bridge.manifolds import FlatManifold
+from .regions import Chance, Factor, Spaces, factors
 
 # Batches of this many candidate sets keep Monte Carlo acquisition functions within memory.
 _SETS_AT_ONCE = 256
-# The first and the last step, as shares of the typical way from a start to the data.
-_FIRST_STEP, _LAST_STEP = 0.05, 1e-4
-
-
-def _flat_manifold(space: Any, known: Tensor | None) -> FlatManifold:
-    if not isinstance(space, geoopt.Manifold) or isinstance(space, FlatManifold) or known is None:
-        return as_space(space).to_geoopt()
-    # geoopt's manifolds do not know the shape of a point, but the model's data shows it.
-    width = known.shape[-1]
-    shape = (matrix_size(width),) * 2 if space.ndim == 2 else (width,)
-    return FlatManifold(as_space(space, shape), space, shape)
+# The first and the last step, as shares of the typical way between two points of the region.
+_FIRST_STEP, _LAST_STEP = 0.1, 1e-4
 
 
 def _values(acquisition: AcquisitionFunction, sets: Tensor) -> Tensor:
-    return torch.cat([acquisition(chunk) for chunk in sets.split(_SETS_AT_ONCE)]).nan_to_num(-torch.inf)
+    values = torch.cat([acquisition(chunk) for chunk in sets.split(_SETS_AT_ONCE)])
+    return values.masked_fill(values.isnan(), -torch.inf)
+
+
+def _joined(region: Sequence[Factor], parts: Sequence[Tensor]) -> Tensor:
+    columns = [column for factor in region for column in factor.columns]
+    return torch.cat(tuple(parts), -1)[..., sorted(range(len(columns)), key=columns.__getitem__)]
+
+
+def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, chance: Chance) -> Tensor:
+    picked, parts = None if pool is None else chance.rows(pool, count), []
+    for factor in region:
+        points, inside = factor.confined(factor.draw(count) if picked is None else picked[:, factor.columns])
+        if not inside.any():
+            raise ValueError(
+                f"No point was found within the bounds on the columns {factor.columns}. Widen them so that "
+                "they meet the space, and the ball round the data; or pass a larger radius=, or candidates=."
+            )
+        points = torch.where(inside.unsqueeze(-1), points, chance.rows(points[inside], count))
+        # Each factor's points come in an order of their own kind, which must not pair them up.
+        parts.append(points if pool is not None else points[chance.uniform(count)[:, 0].argsort()])
+    return _joined(region, parts)
 
 
 def _ascend(
-    acquisition: AcquisitionFunction, manifold: geoopt.Manifold, starts: Tensor, steps: int, reach: float
+    acquisition: AcquisitionFunction, region: Sequence[Factor], starts: Tensor, steps: int
 ) -> tuple[Tensor, Tensor]:
     """The best set that each start has passed through, and its value."""
-    points = geoopt.ManifoldParameter(starts.clone(), manifold=manifold)
+    parts = [starts[..., factor.columns] for factor in region]
+    moving = [
+        geoopt.ManifoldParameter(part / factor.scale, manifold=factor.manifold)
+        for factor, part in zip(region, parts, strict=True)
+    ]
     # Adam's default epsilon would stop it wherever the acquisition's values are small.
-    optimizer = geoopt.optim.RiemannianAdam([points], betas=(0.8, 0.9), eps=1e-30, stabilize=1)
-    best, best_values = starts.clone(), starts.new_full(starts.shape[:1], -torch.inf)
+    optimizer = geoopt.optim.RiemannianAdam(
+        [{"params": [own]} for own in moving], betas=(0.8, 0.9), eps=1e-30, stabilize=1
+    )
+    best, best_values = starts, starts.new_full(starts.shape[:1], -torch.inf)
     for step in range(steps + 1):
-        current = points.detach().as_subclass(Tensor).clone().requires_grad_()
-        values = _values(acquisition, current)
-        better = values.detach() > best_values
-        best = torch.where(better[:, None, None], current.detach(), best)
-        best_values = torch.where(better, values.detach(), best_values)
-        if step < steps:
-            points.grad = -torch.autograd.grad(values.sum(), current)[0].nan_to_num(0, 0, 0)
-            optimizer.param_groups[0]["lr"] = (
-                reach * _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** ((step / steps) ** 2)
-            )
-            optimizer.step()
+        with torch.enable_grad():
+            current = _joined(region, parts).requires_grad_()
+            values = _values(acquisition, current)
+            slopes = torch.autograd.grad(values.sum(), current)[0].nan_to_num(0, 0, 0)
+        better = values > best_values
+        best = torch.where(better[:, None, None], current, best)
+        best_values = torch.where(better, values, best_values)
+        if step == steps:
+            break
+        share = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** ((step / steps) ** 2)
+        for factor, own, group in zip(region, moving, optimizer.param_groups, strict=True):
+            own.grad, group["lr"] = -slopes[..., factor.columns] * factor.scale, share * factor.reach
+        optimizer.step()
+        for index, (factor, own) in enumerate(zip(region, moving, strict=True)):
+            moved, inside = factor.confined(own.detach().as_subclass(Tensor) * factor.scale)
+            parts[index] = torch.where(inside.unsqueeze(-1), moved, parts[index])
+            own.copy_(parts[index] / factor.scale)
     return best, best_values
 
 
+def _one_by_one(
+    acquisition: AcquisitionFunction, best_point: Callable[[], tuple[Tensor, Tensor]], count: int
+) -> tuple[Tensor, Tensor]:
+    """Each point with the earlier ones pending, or from a function sample of its own."""
+    found: list[tuple[Tensor, Tensor]] = []
+    pending = getattr(acquisition, "X_pending", None)
+    try:
+        while len(found) < count:
+            if found and isinstance(acquisition, PathwiseThompsonSampling):
+                acquisition.redraw(batch_size=1)
+            elif found:
+                earlier = [points for points, _ in found]
+                acquisition.set_X_pending(torch.cat(earlier if pending is None else [pending, *earlier], -2))
+            found.append(best_point())
+    finally:
+        if getattr(acquisition, "X_pending", None) is not pending:
+            acquisition.set_X_pending(pending)
+    points, values = zip(*found, strict=True)
+    return torch.cat(points), torch.stack(values)
+
+
+@torch.no_grad()
 def optimize_acqf(
     acq_function: AcquisitionFunction,
-    space: Any,
+    space: Spaces,
     q: int = 1,
     num_restarts: int = 8,
     raw_samples: int = 512,
     *,
+    bounds: Any = None,
+    radius: float | None = None,
+    sequential: bool = False,
     steps: int = 80,
     candidates: Any = None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The ``q`` points of ``space`` that maximise an acquisition function, ``(q, D)``, and its value there.
+    """Maximise an acquisition function over a manifold, or over a product such as sphere x interval.
 
-    :param space: One of this library's manifolds, or a geoopt one. There are no bounds: on a space that is
-        not compact, the search may go as far as its steps carry it.
+    .. code-block:: python
+
+        point, value = optimize_acqf(acquisition, [Sphere(2), Euclidean(1)], bounds=[[0.0], [10.0]])
+
+    :param acq_function: Any of BoTorch's acquisition functions that has a ``model``.
+    :param space: One of this library's manifolds, a geoopt one, or a list of them in the columns' order.
+    :param q: How many points to choose.
     :param num_restarts: How many of the best raw samples are improved by gradient steps.
     :param raw_samples: How many random sets of ``q`` points are tried.
+    :param bounds: Lower and upper bounds, ``(2, D)`` with ``inf`` where there is none, or ``(2, k)`` for the
+        ``k`` Euclidean columns. Columns after those of ``space`` count as Euclidean.
+    :param radius: How far from the most central of the model's points to search, in each manifold's own
+        distance. By default, a compact manifold has no limit, and any other a ball that just holds the
+        model's points and ``candidates``. Euclidean columns with two bounds ignore it.
+    :param sequential: Choose the points one by one, each with the earlier ones pending, and not jointly.
+    :param steps: How many gradient steps each restart takes.
     :param candidates: Points to draw the raw samples from, in place of random points and points
         between the model's own.
+    :param generator: The source of randomness, or ``None`` for torch's own.
+    :return: The points ``(q, D)`` and the function's value there; if ``sequential``, each one's, ``(q,)``.
+    :raises ValueError: If the space, the bounds and the model's points do not fit together.
     """
-    if not 1 <= num_restarts <= raw_samples or q < 1:
-        raise ValueError(
-            f"Need q >= 1 and 1 <= num_restarts <= raw_samples, not {q}, {num_restarts} and {raw_samples}."
-        )
-    like, known = next(acq_function.model.parameters()), get_X_baseline(acq_function)
-    manifold = _flat_manifold(space, known)
-    space = manifold.space
-    spanning = known if known is not None and len(known) > 1 else None
-    one_shot = isinstance(acq_function, OneShotAcquisitionFunction)
-    size = acq_function.get_augmented_q_batch_size(q) if one_shot else q
-    source = like.device if generator is None else generator.device
+    for name, count in {"q": q, "num_restarts": num_restarts, "raw_samples": raw_samples}.items():
+        require_whole(count, name)
+    if num_restarts > raw_samples:
+        raise ValueError(f"Need num_restarts <= raw_samples, not {num_restarts} and {raw_samples}.")
+    if radius is not None and not radius > 0:
+        raise ValueError(f"radius must be above 0, or math.inf for no limit, not {radius!r}.")
+    model = acq_function.model
+    # The function's own baseline may be pruned to a few good points.
+    like, known = next(model.parameters()), get_X_baseline(SimpleNamespace(model=model))
+    pool = None if candidates is None else points_for(model, candidates, "candidates").to(like)
+    if pool is not None:
+        known = pool if known is None else torch.cat((known, pool))
+    chance = Chance(generator, like)
+    region = factors(space, bounds, radius, known, chance)
 
-    pool = None if candidates is None else points_for(acq_function.model, candidates, "candidates").to(like)
-
-    def pick(points: Tensor, count: int) -> Tensor:
-        return points[torch.randint(len(points), (count,), generator=generator, device=source)]
-
-    def draw(count: int) -> Tensor:
-        if pool is not None:
-            return pick(pool, count)
-        points = space.random(count, generator=generator, dtype=like.dtype, device=source).to(like.device)
-        if spanning is not None:
-            # On a space that is not compact, its random points may all be far from the data.
-            origins, ends = pick(spanning, count // 2), pick(spanning, count // 2)
-            shares = torch.rand(count // 2, 1, generator=generator, device=source).to(like)
-            ways = manifold.proju(origins, ends - origins)
-            points[: count // 2] = manifold.retr(origins, shares * ways)
-        return points
-
-    with torch.no_grad():
-        sets = draw(raw_samples * size).unflatten(0, (raw_samples, size))
+    def best_set(count: int) -> tuple[Tensor, Tensor]:
+        one_shot = isinstance(acq_function, OneShotAcquisitionFunction)
+        size = acq_function.get_augmented_q_batch_size(count) if one_shot else count
+        sets = _raw_points(region, pool, raw_samples * size, chance).unflatten(0, (raw_samples, size))
         if one_shot:
             # Each fantasy's own maximiser starts at the best posterior mean, not at random.
             singles = sets[:, :1]
-            sets[:, q:] = singles[acq_function.model.posterior(singles).mean.flatten(1).mean(-1).argmax()]
+            sets[:, count:] = singles[model.posterior(singles).mean.flatten(1).mean(-1).argmax()]
         starts = sets[_values(acq_function, sets).topk(num_restarts).indices]
-        region = spanning if pool is None else pool
-        region = draw(64) if region is None else region
-        origins, ends = pick(starts.flatten(0, 1), 256), pick(region, 256)
-        # Steps are measured by the optimiser's manifold, which knows nothing of a radius.
-        reach = manifold.norm(origins, manifold.proju(origins, ends - origins)).median().item()
-    with torch.enable_grad():
-        found, values = _ascend(acq_function, manifold, starts, steps, reach)
-    best = found[values.argmax()]
-    return (acq_function.extract_candidates(best) if one_shot else best), values.max()
+        found, values = _ascend(acq_function, region, starts, steps)
+        best = found[values.argmax()]
+        return (acq_function.extract_candidates(best) if one_shot else best), values.max()
+
+    return _one_by_one(acq_function, lambda: best_set(1), q) if sequential else best_set(q)

@@ -263,7 +263,7 @@ class CombinedCovariance(Covariance):
         # The product has a feature for each choice of one from every part. Large ones are chosen more often.
         size, choices, weights = _PRODUCT_FEATURES * count, [], prepared_like.new_ones(())
         for features in each(prepared_like[..., :SAMPLE_COLUMNS, :]):
-            energy = features.detach().square().flatten(0, -2).sum(0)
+            energy = features.detach().square().flatten(0, -2).sum(0) + torch.finfo(features.dtype).tiny
             chances = (energy / energy.sum() + 1 / len(energy)) / 2
             choices.append(weighted_indices(chances, size, generator))
             weights = weights / chances[choices[-1]]
