@@ -20,7 +20,7 @@ def against_stock(table, n, device):
     x, y = h.sphere_data(n + 2, device)
     old, new, test = (x[:n], y[:n]), (x[n : n + 1], y[n : n + 1]), x[-1:]
     with torch.no_grad():
-        stock_ms, _ = update.fastest_stock(old, new, test, device)
+        stock_ms, *_ = update.fastest_stock(old, new, test, device)
         our_ms, found = update.fantasy(h.build(gm.MetricGP, *old, h.our_kernel()).eval(), *new, test, device)
         error = h.largest_error(found, h.dense_posterior(x[: n + 1], y[: n + 1], test))
     table.row(f"update + prediction, n = {n:,}", f"{stock_ms / our_ms:.1f}x", "20x", f"error {error:.0e}")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import statistics
+from functools import partial
 
 import gpytorch
 import harness as h
@@ -24,7 +25,7 @@ def fantasy(model, x, y, test, device):
         return predict(model.get_fantasy_model(x, y), test)
 
     predict(model, test)
-    return h.median_ms(work, device), work()
+    return h.median_ms(work, device, budget=0.5), work()
 
 
 def observe_ms(model, x, y, test, device):
@@ -33,7 +34,7 @@ def observe_ms(model, x, y, test, device):
         rows = list(zip(x.split(1), y.split(1), strict=True))
         return h.seconds(lambda: [predict(copy.observe(*row), test) for row in rows], device) / len(rows)
 
-    return 1e3 * statistics.median(stream() for _ in range(15))
+    return 1e3 * statistics.median(stream() for _ in range(7))
 
 
 def floor_ms(x, y, device):
@@ -53,11 +54,33 @@ def stock_settings(cholesky, fast_variances):
 
 
 def fastest_stock(old, new, test, device):
-    """The time and the result of the best of stock's four settings, exact or not."""
-    runs = []
-    for setting in itertools.product((True, False), repeat=2):
+    """The time, the result and the name of stock's best route, exact or not, at any of its four settings."""
+    model = h.build(h.StockGP, *old, h.stock_kernel()).eval()
+
+    def by_fantasy():
+        return predict(model.get_fantasy_model(*new), test)
+
+    def by_new_data():
+        model.set_train_data(*(torch.cat(parts) for parts in zip(old, new, strict=True)), strict=False)
+        return predict(model, test)
+
+    def timed(route, setting, clock):
         with stock_settings(*setting):
-            runs.append(fantasy(h.build(h.StockGP, *old, h.stock_kernel()).eval(), *new, test, device))
+            model.set_train_data(*old, strict=False)
+            if route is by_fantasy:
+                predict(model, test)
+            return clock(route, device)
+
+    routes = {by_fantasy: "fantasy", by_new_data: "set_train_data"}
+    settings = itertools.product((True, False), repeat=2)
+    # One run of each rules out the slow ones. The others get a median.
+    trials = [(timed(route, setting, h.seconds), route, setting) for setting in settings for route in routes]
+    least = min(seconds for seconds, _, _ in trials)
+    runs = []
+    for seconds, route, setting in trials:
+        if seconds < 1.3 * least + 0.02:
+            milliseconds = timed(route, setting, partial(h.median_ms, budget=0.5))
+            runs.append((milliseconds, timed(route, setting, lambda work, _: work()), routes[route]))
     return min(runs, key=lambda run: run[0])
 
 
@@ -73,14 +96,20 @@ def main():
         "stock model, our kernel",
     ]
     table = h.Table(
-        "n", "stock, ms", *(f"{name}, ms" for name in ours), "floor, ms", "stock error", "our error"
+        "n",
+        "stock, ms",
+        "its route",
+        *(f"{name}, ms" for name in ours),
+        "floor, ms",
+        "stock error",
+        "our error",
     )
     for n in options.sizes:
         x, y = h.sphere_data(n + STREAM + 1, device)
         old, new, test = (x[:n], y[:n]), (x[n : n + 1], y[n : n + 1]), x[-1:]
         expected = h.dense_posterior(x[: n + 1], y[: n + 1], test)
 
-        stock_ms, stock_result = fastest_stock(old, new, test, device)
+        stock_ms, stock_result, route = fastest_stock(old, new, test, device)
 
         times, errors = [], []
         for kind in (gm.MetricGP, h.SubclassGP, h.StockGP):
@@ -94,7 +123,7 @@ def main():
 
         floor = floor_ms(*old, device)
         cells = [f"{h.cell_text(ms)} ({stock_ms / ms:.1f}x)" for ms in times]
-        table.row(n, stock_ms, *cells, floor, h.largest_error(stock_result, expected), max(errors))
+        table.row(n, stock_ms, route, *cells, floor, h.largest_error(stock_result, expected), max(errors))
 
 
 if __name__ == "__main__":
