@@ -16,7 +16,7 @@ LENGTHSCALE, OUTPUTSCALE, NOISE = 0.5, 1.0, 0.01
 SPHERE = gm.Sphere(2)
 
 
-def arguments(description, sizes=None, data=False, parts=None, device="cpu", scale=False):
+def arguments(description, sizes=None, data=False, parts=None, device="cpu", scale=False, more=None):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default=device, type=torch.device)
     if scale:
@@ -27,6 +27,8 @@ def arguments(description, sizes=None, data=False, parts=None, device="cpu", sca
         parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     if data:
         parser.add_argument("--data", type=Path, required=True, help="the folder with the data files")
+    if more:
+        more(parser)
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device; pass --device cpu")

@@ -23,7 +23,7 @@ from ..compute.sizes import tile_entries
 from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.low_rank import LowRankGram
-from ..linalg.sparse_gram import sparse_gram
+from ..linalg.sparse_gram import SparseGram, sparse_gram
 from ..linalg.sparse_precision import SparsePrecision
 from ..special.jets import Jet, Tangents
 from ..special.tangent_frames import Frame
@@ -372,13 +372,17 @@ class NoisyGram:
             return self
         return NoisyGram(self.covariance, self.points[..., rows, :], self.noise[..., rows])
 
+    def sparse(self) -> SparseGram | None:
+        """The same matrix through a sparse precision, if there is one and its density is the faster."""
+        prior = self.covariance.sparse_precision(self.size)
+        return None if prior is None else sparse_gram(prior, self.points, self.noise)
+
     def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
         """``gaussian.log_density``, through any structure that the matrix has."""
         covariance, points, noise = self.covariance, self.points, self.noise
         if covariance.is_low_rank(noise):
             return LowRankGram(covariance.root(points), noise).log_density(residual, features)
-        prior = covariance.sparse_precision(self.size)
-        if prior is not None and (sparse := sparse_gram(prior, points, noise)) is not None:
+        if (sparse := self.sparse()) is not None:
             return sparse.log_density(residual, features).to(residual.dtype)
         plain = features is None and residual.dim() == 1
         if plain and (kronecker := covariance.kronecker(points, noise)) is not None:

@@ -4,6 +4,7 @@ SuperLU factorises. Its solves take one column at a time and it has no selected 
 copied into dense blocks, on which both are matrix products.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -52,14 +53,6 @@ class SparseFactor:
     def log_determinant(self) -> float:
         return float(np.log(abs(self.pivots)).sum())
 
-    def _forward(self, values: np.ndarray, numbers: list[int] | range) -> None:
-        """Replace ``values`` by ``L^-1 values``, where they are zero outside these supernodes."""
-        for number in numbers:
-            start, stop, rows, _ = self.pattern.supernodes[number]
-            product = self.blocks[number] @ values[start:stop]
-            values[start:stop] = product[: stop - start]
-            values[rows[stop - start :]] += product[stop - start :]
-
     def _backward(self, values: np.ndarray, numbers: list[int] | range) -> None:
         """Replace ``values`` by ``L'^-1 values``, in these supernodes."""
         for number in reversed(numbers):
@@ -72,7 +65,10 @@ class SparseFactor:
     def solve(self, rhs: np.ndarray) -> np.ndarray:
         """``matrix^-1 rhs``, for ``rhs`` of shape ``(N, ...)``."""
         values, every = self._columns(rhs)[self.pattern.order], range(len(self.blocks))
-        self._forward(values, every)
+        for (start, stop, rows, _), block in zip(self.pattern.supernodes, self.blocks, strict=True):
+            product = block @ values[start:stop]
+            values[start:stop] = product[: stop - start]
+            values[rows[stop - start :]] += product[stop - start :]
         values /= self.pivots[:, None]
         self._backward(values, every)
         return values[self.pattern.places].reshape(rhs.shape)
@@ -83,41 +79,43 @@ class SparseFactor:
         self._backward(values, range(len(self.blocks)))
         return values[self.pattern.places].reshape(white.shape)
 
-    def inverse_block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The inverse at all pairs of ``rows`` and ``columns``. It holds ``N`` numbers for each column."""
-        pattern = self.pattern
-        rows, columns = pattern.places[rows], pattern.places[columns]
-        values = np.zeros((pattern.size, len(columns)), self.pivots.dtype)
-        values[columns, np.arange(len(columns))] = 1
-        reached = pattern.reached_from(columns)
-        self._forward(values, reached)
-        for start, stop, _, _ in map(pattern.supernodes.__getitem__, reached):
-            values[start:stop] /= self.pivots[start:stop, None]
-        self._backward(values, pattern.reached_from(rows))
-        return values[rows]
+    def _eliminated_units(self, places: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        """The blocks of ``L^-1 I[:, places]`` that are not zero, with their rows and their columns.
 
-    def inverse_among(self, nodes: np.ndarray) -> np.ndarray:
-        """The inverse at all pairs of distinct ``nodes``, as ``Y' D^-1 Y`` with the sparse ``Y = L^-1 I``."""
-        pattern = self.pattern
-        order = np.argsort(pattern.places[nodes])
-        places = pattern.places[nodes[order]]
-        found = np.zeros((len(nodes), len(nodes)), self.pivots.dtype)
-        # In this order, the nodes below a supernode are consecutive.
-        waiting: dict[int, list[tuple[int, int, np.ndarray]]] = {}
+        :param places: Sorted, so that those below one supernode are consecutive.
+        """
+        pattern, waiting = self.pattern, dict[int, list[tuple[int, int, np.ndarray]]]()
         for number in pattern.reached_from(places):
             start, stop, rows, parent = pattern.supernodes[number]
             width, children = stop - start, waiting.pop(number, [])
             own, last = places.searchsorted((start, stop))
             first = children[0][1] if children else own
-            front = np.zeros((len(rows), last - first), found.dtype)
+            front = np.zeros((len(rows), last - first), self.pivots.dtype)
             front[places[own:last] - start, np.arange(own, last) - first] = 1
             for child, offset, update in children:
                 front[pattern.in_parent[child], offset - first : offset - first + update.shape[1]] = update
             product = self.blocks[number] @ front[:width]
             waiting.setdefault(parent, []).append((number, first, front[width:] + product[width:]))
-            whitened = product[:width] / np.sqrt(self.pivots[start:stop, None])
-            found[first:last, first:last] += whitened.T @ whitened
-        ranks = np.argsort(order)
+            yield slice(start, stop), slice(first, last), product[:width]
+
+    def inverse_block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The inverse at all pairs of ``rows`` and ``columns``. It holds ``N`` numbers for each column."""
+        rows, columns = self.pattern.places[rows], self.pattern.places[columns]
+        order = np.argsort(columns)
+        values = np.zeros((self.pattern.size, len(columns)), self.pivots.dtype)
+        for own, span, block in self._eliminated_units(columns[order]):
+            values[own, order[span]] = block / self.pivots[own, None]
+        self._backward(values, self.pattern.reached_from(rows))
+        return values.take(rows, 0)
+
+    def inverse_among(self, nodes: np.ndarray) -> np.ndarray:
+        """The inverse at all pairs of ``nodes``, as ``Y' D^-1 Y`` for the sparse ``Y = L^-1 I[:, nodes]``."""
+        places = self.pattern.places[nodes]
+        found = np.zeros((len(nodes), len(nodes)), self.pivots.dtype)
+        for own, span, block in self._eliminated_units(np.sort(places)):
+            whitened = block / np.sqrt(self.pivots[own, None])
+            found[span, span] += whitened.T @ whitened
+        ranks = np.argsort(np.argsort(places))
         return found.take(ranks, 0).take(ranks, 1)
 
     def selected_inverse(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -168,7 +166,7 @@ def _unit_lower(matrix: sparse.csc_array) -> tuple[sparse.csc_array, np.ndarray]
     """``L`` and the diagonal of ``D``, in the order given."""
     fault = "A sparse precision matrix is singular or indefinite in float64."
     try:
-        factor = splu(matrix, "NATURAL", 0, relax=1, panel_size=8, options={"SymmetricMode": True})
+        factor = splu(matrix, "NATURAL", 0, relax=1, panel_size=16, options={"SymmetricMode": True})
     except RuntimeError as error:
         raise FactorizationError(fault) from error
     pivots = factor.U.diagonal()

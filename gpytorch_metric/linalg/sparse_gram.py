@@ -87,6 +87,10 @@ class SparseGram:
             right * prior.values.unsqueeze(-1)
         )
 
+    def log_determinant(self) -> Tensor:
+        """Of ``B``."""
+        return self.matrix.log_determinant() - self.prior.log_determinant + self.noise.log().sum()
+
     def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
         """As ``gaussian.log_density``."""
         residual = residual.double().unsqueeze(-1)
@@ -99,8 +103,7 @@ class SparseGram:
         with torch.no_grad():
             fields = self.fields(residual)
         square = self.information(residual, fields)[..., 0, 0]
-        log_determinant = self.matrix.log_determinant() - self.prior.log_determinant + self.noise.log().sum()
-        return -(square + log_determinant + len(self.noise) * math.log(2 * math.pi)) / 2
+        return -(square + self.log_determinant() + len(self.noise) * math.log(2 * math.pi)) / 2
 
     def variance(self, points: Tensor) -> Tensor:
         """The posterior variance at points ``(..., m, 2 S)``."""

@@ -52,6 +52,7 @@ def test_everything_matches_the_dense_inverse(name, shift, dissect, monkeypatch)
     for found, expected in (
         (factor.solve(rhs), np.tensordot(inverse, rhs, 1)),
         (factor.inverse_block(rows, columns), inverse[rows][:, columns]),
+        (factor.inverse_among(rows), inverse[rows][:, rows]),
         (factor.selected_inverse(*matrix.coords), inverse[matrix.coords]),
         (factor.selected_inverse(rows, rows), inverse[rows, rows]),
         ((root := factor.sample(np.eye(size))) @ root.T, inverse),

@@ -27,6 +27,7 @@ from .objectives import FEW_OBSERVATIONS, ModelObjective, Objective, Problem
 from .reading import Reading
 from .regression import Regression, RegressionObjective
 from .search import Search, axes_of
+from .sparse import SparseDensity
 from .stages import Optimum, Stage, refine, revived
 from .surrogates import Surrogates
 
@@ -144,6 +145,9 @@ class Procedure:
         if reading.rows is not None and reading.rows.slopes is not None:
             # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
             return self._directly(objective(density), thorough=count <= FEW_OBSERVATIONS)
+        if exact and data.covariance().sparse_precision(count) is not None:
+            # Neighbours would need the kernel's entries, which cost more than the exact likelihood.
+            return self._directly(objective(SparseDensity(density.ranks)), thorough=False)
         if exact and count <= FEW_OBSERVATIONS:
             everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
             return self._directly(objective(VecchiaDensity([[everything]], density.ranks)), thorough=True)

@@ -147,8 +147,7 @@ class Reading:
     @torch.no_grad()
     def _has_own_solver(self) -> bool:
         """Whether the model has a faster way to its likelihood than a dense matrix."""
-        covariance = self.covariance()
-        return covariance.is_low_rank(self.noise()) or getattr(covariance, "sparse", False)
+        return self.covariance().is_low_rank(self.noise())
 
     def _trend(self) -> Trend | None:
         trends = [module for module in self.model.modules() if isinstance(module, Trend)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...inference.covariances import Covariance, NoisyGram
 from ..neighbours.vecchia import Density, VecchiaDensity
 from .objectives import Coefficients, Objective, Point, Problem
+from .sparse import SparseDensity
 
 # What a lengthscale is tried with. Where the common scale is solved for, noises as shares of the signal.
 _NOISE_RATIOS = np.array([1e-8, 1e-6, 1e-4, 2e-3, 2e-2, 0.15, 1.0, 10.0])
@@ -135,6 +136,9 @@ class RegressionObjective(Objective):
         return Point(position, penalty - value, gradient, value, coefficients, penalty > 0)
 
     def screen(self, position: np.ndarray) -> Point:
+        if isinstance(self.density, SparseDensity):
+            # A factor takes seconds, and the descent finds the noise.
+            return self.at(position, gradient=False)
         if not isinstance(self.density, VecchiaDensity) or len(self.data.groups) > 1:
             return super().screen(position)
         return self._attempt(position, False, lambda: self._best_variant(position, self.density))  # type: ignore[arg-type]

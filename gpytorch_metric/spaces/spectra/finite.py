@@ -18,7 +18,7 @@ from ...compute.sizes import require_host_memory
 from ...linalg.eigenpairs import lowest_eigenpairs, peak_entries, remaining_eigenvalues
 from .base import Features, MaternWeights, Spectrum, on_device, on_host
 from .finite_matern import Basis, EigenMatern, ExpandedMatern
-from .given import slowest_lengthscale
+from .given import lengthscales_between
 
 if TYPE_CHECKING:
     from ...linalg.sparse_operator import SparseOperator
@@ -160,13 +160,15 @@ class FiniteSpectrum(Spectrum):
         return self.matern(weights, torch.float64).features(count, rng)
 
     def distances(self, x: Tensor) -> Tensor:
+        operator = self.discretization.operator
         if self._has_basis:
             eigenvalues = self.basis(x).eigenvalues
-            slowest = next(iter(eigenvalues[eigenvalues > 0].tolist()), 8.0)
+            moving = eigenvalues[eigenvalues > 0].tolist() or [1.0]
+            slowest, highest = moving[0], moving[-1]
         else:
-            low, high = self.discretization.operator.bounds
-            slowest = low or high / self.discretization.size
-        return slowest_lengthscale(x, slowest)
+            slowest, highest = operator.bounds[0] or operator.bounds[1] / operator.size, operator.bounds[1]
+        typical = np.median(operator.matrix.diagonal())
+        return lengthscales_between(x, slowest, np.clip(typical, slowest, highest).item())
 
     @property
     def differs_from_first_release(self) -> bool:
