@@ -237,16 +237,19 @@ def pubmed(options):
     nodes, edges = read(options, "graph_pubmed", "nodes", "edges")
     train, test = (nodes[nodes.split == split] for split in ("train", "test"))
     topics, table = np.unique(train.topic), Table("PubMed", *TIMES, "lengthscale", "accuracy")
-    for normalized in (True, False):
+    for nu, normalized in ((2, False), (2, True), (math.inf, True)):
         watch, y = Stopwatch(), topics[:, None] == train.topic.to_numpy()
         graph = gm.Graph.from_edges(edges)
         model, _, posterior = fitted(
-            graph, train.node, y, test.node, watch, options.device, 2, normalized=normalized
+            graph, train.node, y, test.node, watch, options.device, nu, normalized=normalized
         )
         accuracy = np.mean(topics[posterior.mean.argmax(0).cpu()] == test.topic)
         watch.lap()
         table.row(
-            f"{normalized=}", *watch.cells(), model.covar_module.base_kernel.lengthscale.item(), accuracy
+            f"{nu=}, {normalized=}",
+            *watch.cells(),
+            model.covar_module.base_kernel.lengthscale.item(),
+            accuracy,
         )
 
 

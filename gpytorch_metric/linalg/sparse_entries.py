@@ -222,6 +222,8 @@ class Entries:
         with self._lock:
             if expansion.diagonals is not None and np.array_equal(i, j):
                 return expansion.diagonals[i]
+            if table := self._known_table(i, j):
+                return table.terms[table.rows(i, j)]
             keys, known, terms = self._nearby
             rows = keys.searchsorted(np.maximum(i, j) * size + np.minimum(i, j))
             if len(missing := np.unique(rows[~known[rows]])):

@@ -5,6 +5,7 @@ Only the coefficients depend on the function, so entries of the terms serve ever
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -23,9 +24,9 @@ Function = Callable[[Tensor], Tensor]
 #: The number of a term, some of the columns, and the term's entries in those columns.
 Piece = tuple[int, slice, np.ndarray]
 
-_PROBES = 128
+_PROBES = 64
 # The iterates of the recurrence stay in the cache at about this many numbers.
-_ITERATE_ENTRIES = 2**19
+_ITERATE_ENTRIES = 2**18
 
 
 class NullSpace(NamedTuple):
@@ -83,7 +84,7 @@ class Expansion(ABC):
 
     @abstractmethod
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
-        """Each term at all pairs of distinct ``rows`` and distinct ``columns``."""
+        """Each term at all pairs of ``rows`` and ``columns``, which are sorted and distinct."""
 
     @abstractmethod
     def products(self, vectors: np.ndarray) -> Iterator[Piece]:
@@ -110,9 +111,17 @@ class Chebyshev(Expansion):
         super().__init__(matrix, null)
         self.count = degrees + 1
         self.samples = (high + low) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 2 * degrees + 1))
-        self.doubled = sparse.csr_array(
-            (4 * matrix - 2 * (high + low) * sparse.eye_array(self.size)) / (high - low)
-        )
+        self.low, self.high = low, high
+
+    @cached_property
+    def _doubled(self) -> Tensor:
+        """The matrix, mapped to [-2, 2]. Torch multiplies twice as fast as SciPy, and on all threads."""
+        centre = (self.high + self.low) / 2 * sparse.eye_array(self.size)
+        matrix = sparse.csr_array((self.matrix - centre) * (4 / (self.high - self.low))).sorted_indices()
+        parts = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+            return torch.sparse_csr_tensor(*parts, matrix.shape, device="cpu", check_invariants=True)
 
     def _series(self, function: Function, like: Tensor) -> Tensor:
         values = function(like.new_tensor(self.samples))
@@ -134,23 +143,26 @@ class Chebyshev(Expansion):
         first, typical = function(like.new_tensor([lowest, self.matrix.diagonal().mean()])).unbind(-1)
         return (left_out.abs().sum(-1) / typical.maximum(first / self.size)).max().item()
 
-    def _iterates(self, vectors: np.ndarray) -> Iterator[np.ndarray]:
+    def _iterates(self, vectors: np.ndarray, degrees: int) -> Iterator[np.ndarray]:
+        """Each term times ``vectors``. An array is written over once two more have followed."""
         yield (within := self.null.part_of(vectors))
-        yield (previous := vectors - within)
-        yield (current := self.doubled @ previous / 2)
-        for degree in range(2, self.count - 1):
-            following = self.doubled @ current
-            following -= previous
-            previous, current = current, following
+        yield (current := vectors - within)
+        previous = np.zeros_like(current)
+        for degree in range(1, degrees):
+            following = torch.from_numpy(previous)
+            following.addmm_(self._doubled, torch.from_numpy(current), beta=-1, alpha=min(degree / 2, 1))
+            previous, current = current, previous
             # Zero is outside the interval, so what rounding leaves in the null space would grow.
             if degree % 16 == 0:
                 previous, current = (each - self.null.part_of(each) for each in (previous, current))
             yield current
 
-    def _in_chunks(self, count: int, vectors: Callable[[slice], np.ndarray]) -> Iterator[Piece]:
+    def _in_chunks(
+        self, count: int, vectors: Callable[[slice], np.ndarray], degrees: int = 0
+    ) -> Iterator[Piece]:
         with progress_bar("Multiplying by the Laplacian", count) as bar:
-            for span in spans(0, count, max(_ITERATE_ENTRIES // self.size, 8)):
-                for term, values in enumerate(self._iterates(vectors(span))):
+            for span in spans(0, count, 16 * max(_ITERATE_ENTRIES // self.size // 16, 1)):
+                for term, values in enumerate(self._iterates(vectors(span), degrees or self.count - 1)):
                     yield term, span, values
                 bar.update(span.stop - span.start)
 
@@ -162,6 +174,8 @@ class Chebyshev(Expansion):
         return self._in_chunks(vectors.shape[1], lambda span: np.ascontiguousarray(vectors[:, span]))
 
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
+        if len(rows) == self.size:
+            return self._columns(columns)
         return ((term, span, values.take(rows, 0)) for term, span, values in self._columns(columns))
 
     def selected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -173,12 +187,17 @@ class Chebyshev(Expansion):
     @cached_property
     def traces(self) -> np.ndarray:
         """Hutchinson's estimates from fixed probes, since exact ones would take a column for each node."""
-        probes = np.random.default_rng(0).integers(2, size=(self.size, _PROBES), dtype=np.int8) * 2 - 1
-        traces = np.zeros(self.count)
-        for term, span, values in self._in_chunks(_PROBES, lambda span: probes[:, span].astype(float)):
-            if term == 0:
-                own = probes[:, span].astype(float)
-            traces[term] += np.einsum("ij,ij", own, values) / _PROBES
-        traces[1:] *= (self.size - self.null.dimension) / traces[1]
-        traces[0] = self.null.dimension
-        return traces
+        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (self.size, _PROBES))
+        degrees = self.count - 1
+        # Products of two polynomials of half the degree give each, by 2 T_j T_k = T_(j+k) + T_(j-k).
+        moments, previous = np.zeros(degrees + 2), np.zeros(0)
+        for term, _, values in self._in_chunks(_PROBES, lambda span: probes[:, span] * 1.0, degrees // 2 + 1):
+            if term > 0:
+                moments[2 * term - 2] += np.einsum("ij,ij", values, values)
+            if term > 1:
+                moments[2 * term - 3] += np.einsum("ij,ij", values, previous)
+            previous = values
+        moments[2:] = 2 * moments[2:] - np.resize(moments[:2], degrees)
+        return np.append(
+            self.null.dimension, moments[:degrees] * (self.size - self.null.dimension) / moments[0]
+        )

@@ -39,10 +39,12 @@ class SparseFactor:
         #: For each supernode ``[I; -L_later] L_own^-1``, which eliminates it in one product.
         self.blocks: list[np.ndarray] = []
         local, counts = np.zeros(pattern.size, np.intp), np.diff(lower.indptr)
+        # One allocation goes back to the system when it is freed, which thousands of small ones do not.
+        room = np.zeros(pattern.entries, lower.dtype)
         for start, stop, rows, _ in pattern.supernodes:
             width, span = stop - start, slice(lower.indptr[start], lower.indptr[stop])
             local[rows] = np.arange(0, len(rows) * width, width)
-            block = np.zeros((len(rows), width), lower.dtype)
+            block, room = room[: len(rows) * width].reshape(-1, width), room[len(rows) * width :]
             spots = local[lower.indices[span]] + np.arange(width).repeat(counts[start:stop])
             block.ravel()[spots] = lower.data[span]
             block[:width] = np.linalg.inv(block[:width])
@@ -169,6 +171,7 @@ def _unit_lower(matrix: sparse.csc_array) -> tuple[sparse.csc_array, np.ndarray]
         factor = splu(matrix, "NATURAL", 0, relax=1, panel_size=16, options={"SymmetricMode": True})
     except RuntimeError as error:
         raise FactorizationError(fault) from error
+    del matrix
     pivots = factor.U.diagonal()
     if not (np.isfinite(pivots) & (pivots.real + pivots.imag > 0) & (factor.perm_r == factor.perm_c)).all():
         raise FactorizationError(fault)

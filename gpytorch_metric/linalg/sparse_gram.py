@@ -27,7 +27,7 @@ _ROUNDING_ALLOWED = 1e-3
 def _pairs(points: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Each ordered pair of nodes within a point, flat, and their weights' products ``(..., N, S^2)``."""
     nodes, weights = stencils(points)
-    own = nodes.cpu().numpy()
+    own = nodes.cpu().numpy().astype(np.int32)
     rows, columns = np.broadcast_arrays(own[..., None], own[..., None, :])
     return rows.ravel(), columns.ravel(), (weights.unsqueeze(-1) * weights.unsqueeze(-2)).flatten(-2)
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -24,7 +24,8 @@ from .sparse_resolvents import Resolvents
 _TOLERANCE, _LOOSEST = 3e-8, 1e-6
 # Spacings and angles of poles: for Matern kernels up to nu = 3 or so, and for all others.
 _POLES = ((0.85, 0.4), (0.42, 1.4))
-_DEGREES = [round(32 * 2 ** (step / 2)) for step in range(19)]
+# Chebyshev terms: for each root of the ratio of the interval's ends, and their bounds.
+_DEGREES_PER_ROOT, _FEWEST_DEGREES, _MOST_DEGREES = 14, 32, 2**14
 # Eigenvalues below this share of the largest are too near rounding to tell apart.
 _RESOLUTION = 1e-12
 # A surface of N nodes is about 3 sqrt(N) broad, and its factor takes about 100 N^1.5 operations.
@@ -99,7 +100,7 @@ class SparseOperator:
                 return None
             reach = reach @ self.structure
             powers.append(powers[-1] @ self.matrix)
-        rows, columns = reach.nonzero()
+        rows, columns = np.array(reach.nonzero(), np.int32)
         further = np.arange(self.size, size, dtype=rows.dtype)
         values = np.zeros((highest + 2, len(rows) + len(further)))
         values[:-1, : len(rows)], values[-1, len(rows) :] = [power[rows, columns] for power in powers], 1
@@ -141,16 +142,20 @@ class SparseOperator:
         require_semidefinite(low > -1e-6 * high)
         return 0.95 * low if low > floor else 0.0, high
 
-    def _expansions(self) -> Iterator[Callable[[], Expansion]]:
+    def _expansions(self) -> list[Callable[[], Expansion]]:
         """From the cheapest to the most accurate."""
         low, high = self.bounds
-        if self.pattern is None:
-            for degrees in _DEGREES:
-                yield partial(Chebyshev, self.matrix, self.null, low, high, degrees)
-        else:
-            for poles in _POLES:
-                interval = low or _RESOLUTION * high, high
-                yield partial(Resolvents, self.matrix, self.null, self.pattern, *interval, *poles, not low)
+        if self.pattern is not None:
+            interval = low or _RESOLUTION * high, high
+            return [
+                partial(Resolvents, self.matrix, self.null, self.pattern, *interval, *poles, not low)
+                for poles in _POLES
+            ]
+        # No lengthscale is slower to converge than an infinite one, whose rate the interval alone decides.
+        enough = _DEGREES_PER_ROOT * math.sqrt(high / max(low, _RESOLUTION * high))
+        shares = (*(4.0**-power for power in range(12, -1, -1)), 3)
+        degrees = {int(np.clip(enough * share, _FEWEST_DEGREES, _MOST_DEGREES)) for share in shares}
+        return [partial(Chebyshev, self.matrix, self.null, low, high, count) for count in sorted(degrees)]
 
     def entries_for(self, function: Function, like: Tensor) -> Entries | None:
         """The entries of the cheapest expansion that is accurate for ``function``, if any is."""

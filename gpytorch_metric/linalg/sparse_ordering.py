@@ -6,9 +6,9 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.sparse.linalg import spilu
 
 # Dissection leaves parts of this size to minimum degree.
-_SMALL_PART = 120
+_SMALL_PART = 60
 # Averaging over neighbours this often straightens a cut that follows counts of hops.
-_SMOOTHINGS = 12
+_SMOOTHINGS = 30
 
 
 def minimum_degree(graph: sparse.csr_array) -> np.ndarray:
@@ -31,7 +31,7 @@ def _largest_in_each(values: np.ndarray, parts: np.ndarray) -> np.ndarray:
 
 
 def _separators(graph: sparse.csr_array, parts: np.ndarray) -> np.ndarray:
-    """Which nodes cut each connected part in half, midway between two of its far ends."""
+    """Which nodes cut each connected part in two, across the way between two of its far ends."""
     hops, nearest = [], np.zeros(len(parts))
     for _ in range(4):
         hops.append(dijkstra(graph, indices=_largest_in_each(nearest, parts), min_only=True))
@@ -41,13 +41,21 @@ def _separators(graph: sparse.csr_array, parts: np.ndarray) -> np.ndarray:
     degrees, sizes = np.diff(graph.indptr)[:, None], np.bincount(parts)
     for _ in range(_SMOOTHINGS):
         heights = graph @ heights / degrees
-    upper = np.empty(heights.shape, bool)
-    places = np.arange(len(parts)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    for height, half in zip(heights.T, upper.T, strict=True):
-        half[np.lexsort((height, parts))] = places >= np.repeat(sizes // 2, sizes)
-    cuts = upper & (graph @ ~upper > 0)
-    shortest = np.argmin([np.bincount(parts, cut) for cut in cuts.T], 0)
-    return cuts[np.arange(len(parts)), shortest[parts]]
+    # Each height ranks the nodes part by part. A cut at a rank takes the nodes from there on that have a
+    # neighbour before it, and costs its size over the product of the two sides' sizes.
+    sorted_parts, count = np.repeat(np.arange(len(sizes)), sizes), len(parts)
+    before = np.arange(count) - (sizes.cumsum() - sizes)[sorted_parts]
+    balance = before * (sizes[sorted_parts] - before)
+    cuts, scores = [], []
+    for height in heights.T:
+        ranks = np.empty(count, np.int32)
+        ranks[np.lexsort((height, parts))] = np.arange(count)
+        least = np.minimum.reduceat(ranks[graph.indices], graph.indptr[:-1])
+        score = balance / np.append(1, np.cumsum(np.bincount(least, minlength=count) - 1)[:-1]).clip(1)
+        best = _largest_in_each(score, sorted_parts)
+        cuts.append((least < best[parts]) & (best[parts] <= ranks))
+        scores.append(score[best])
+    return np.array(cuts)[np.argmax(scores, 0)[parts], np.arange(count)]
 
 
 def nested_dissection(graph: sparse.csr_array, turns: np.ndarray) -> np.ndarray:
@@ -58,7 +66,7 @@ def nested_dissection(graph: sparse.csr_array, turns: np.ndarray) -> np.ndarray:
     :param turns: The order within parts that are too small to cut.
     """
     nodes, depths = np.arange(len(turns)), np.full(len(turns), np.inf)
-    for depth in range(len(turns).bit_length()):
+    for depth in range(2 * len(turns).bit_length()):
         parts = connected_components(graph, connection="strong")[1]
         large = np.bincount(parts)[parts] > _SMALL_PART
         if not large.any():

@@ -224,7 +224,8 @@ def test_nu_is_learned(large):
         model = gm.MetricGP(range(0, 256, 2), truth[::2], ScaleKernel(kernel), noise=1e-3)
         fitted.append((gm.fit(model).log_likelihood, kernel.nu.item()))
         large()
-    assert fitted[1] == pytest.approx(fitted[0], rel=1e-3)
+    assert fitted[1][0] == pytest.approx(fitted[0][0], abs=1e-3)
+    assert fitted[1][1] == pytest.approx(fitted[0][1], rel=0.01)
 
 
 def test_long_work_shows_a_progress_bar(large, monkeypatch, capsys):

@@ -106,13 +106,7 @@ class Mesh(TabulatedSpace, Manifold):
         ranks[used] = np.arange(len(used))
         alone = np.unique(same[ranks[same] < 0])
         ranks[alone] = len(used) + np.arange(len(alone))
-        nodes = ranks[same]
-        ends = nodes[sides(self.faces.numpy())]
-        ends = ends[ends.max(1) < len(used)]
-        neighbours = merged_edges(ends, np.zeros(len(ends)), self.size)[0].T
-        return Laplacian(
-            *delaunay_laplacian(self._in_space[used], ranks[faces]), nodes, neighbours=neighbours
-        )
+        return Laplacian(*delaunay_laplacian(self._in_space[used], ranks[faces]), ranks[same])
 
     @cached_property
     def _welded(self) -> Welded:

@@ -212,7 +212,7 @@ class MeshSpectrum(FiniteSpectrum):
         return 2
 
     def laplacian(self) -> Laplacian:
-        return self._owner()[0].laplacian()
+        return self.space.laplacian()
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,13 @@ class SurfaceSpectrum(MeshSpectrum):
     """A mesh's, with functions that are linear in each face."""
 
     def _owner(self) -> tuple[Any, Any]:
-        return self.space.mesh, None
+        return self.space.mesh, "faces"
+
+    def laplacian(self) -> Laplacian:
+        laplacian = self.space.mesh.laplacian()
+        corners = laplacian.nodes[self.space.mesh.faces.numpy()]
+        ends = np.stack((corners.ravel(), np.roll(corners, 1, 1).ravel()))
+        return laplacian._replace(neighbours=ends[:, ends.max(0) < len(laplacian.masses)])
 
     def _stencils(self, x: Tensor) -> tuple[Tensor, Tensor]:
         corners, weights = self.space.prepare(x).chunk(2, -1)
