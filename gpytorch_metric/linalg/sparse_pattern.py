@@ -17,9 +17,9 @@ _PIECE, _WIDEST = 24, 256
 # Visiting one more block in Python costs as much as storing this many zeros, or this share of the block.
 _FREE_ZEROS, _FREE_SHARE = 300, 0.06
 # Below this many multiplications, a second order costs more to find than it can save.
-_WORTH_DISSECTING = 2e9
+_WORTH_DISSECTING = 5e7
 # A solve takes as many columns as have this many numbers, within these bounds.
-_SOLVE_ENTRIES, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**23, 16, 256
+_SOLVE_ENTRIES, _FEWEST_COLUMNS, _MOST_COLUMNS = 2**20, 48, 256
 
 
 class Supernode(NamedTuple):
