@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.models import GP
 from torch import Tensor
 
 from .compute.batches import concatenate
@@ -37,7 +38,7 @@ class Selection(NamedTuple):
 class _Problem:
     """The model's posterior at the candidates, followed by the targets if they are other points."""
 
-    def __init__(self, model: Any, candidates: Any, targets: Any, weights: Any, noise: Any) -> None:
+    def __init__(self, model: GP, candidates: Any, targets: Any, weights: Any, noise: Any) -> None:
         if model.training:
             raise RuntimeError("The model is in training mode. Call model.eval() first.")
         known = getattr(model, "train_inputs", None)
@@ -66,7 +67,7 @@ class _Problem:
         self.root_weights = self._weights(weights, points[self.targets]).to(self.variance.dtype).sqrt()
 
     @staticmethod
-    def _noise(model: Any, noise: Any, points: Tensor) -> Tensor:
+    def _noise(model: GP, noise: Any, points: Tensor) -> Tensor:
         if noise is None:
             if isinstance(model.likelihood, FixedNoiseGaussianLikelihood):
                 raise ValueError(
@@ -121,7 +122,7 @@ class _Problem:
 
 @on_free_cores
 def variance_reduction(
-    model: Any, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
+    model: GP, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
 ) -> Tensor:
     """For each candidate, how far one observation there would lower the variance at the targets.
 
@@ -150,7 +151,7 @@ def variance_reduction(
 @torch.no_grad()
 @on_free_cores
 def by_variance_reduction(
-    model: Any,
+    model: GP,
     candidates: Any,
     count: int,
     targets: Any = None,
@@ -181,7 +182,7 @@ def by_variance_reduction(
 @torch.no_grad()
 @on_free_cores
 def by_largest_variance(
-    model: Any, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
+    model: GP, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
 ) -> Selection:
     """Pick ``count`` candidates, each with the largest latent variance given the earlier picks.
 

@@ -183,7 +183,7 @@ def _of_geometry(kernel: Kernel | None) -> dict[str, Assumption]:
     }
 
 
-def _of_inference(model: Any, every_point: Tensor | None) -> Assumption:
+def _of_inference(model: GP, every_point: Tensor | None) -> Assumption:
     if isinstance(model, RecursiveGP):
         if model.forgetting:
             return Assumption(FAILS, "The model forgets its observations")
@@ -218,7 +218,7 @@ def _of_definiteness(kernel: Kernel | None, sets: list[Tensor], whole: bool) -> 
     return Assumption(OPEN, f"No fault was found at the present hyperparameters, but {report.reason}")
 
 
-def _of_noise(model: Any, samples: Tensor | None, points: Tensor | None) -> tuple[Assumption, Assumption]:
+def _of_noise(model: GP, samples: Tensor | None, points: Tensor | None) -> tuple[Assumption, Assumption]:
     """Whether the noise variance is positive, and whether it is continuous."""
     likelihood = getattr(model, "likelihood", None)
     if isinstance(likelihood, NoiseFunction):
@@ -291,7 +291,7 @@ def _of_membership(kernel: Kernel, points: Tensor, whole: bool, function: Any, m
     )
 
 
-def _prior_parts(model: Any, example: Tensor | None) -> tuple[Kernel | None, Any]:
+def _prior_parts(model: GP, example: Tensor | None) -> tuple[Kernel | None, Any]:
     """The model's ``covar_module`` and ``mean_module``, each if the prior is nothing but that."""
     kernel, mean = getattr(model, "covar_module", None), getattr(model, "mean_module", None)
     if type(model).forward.__module__.startswith("gpytorch_metric."):
@@ -308,7 +308,7 @@ def _prior_parts(model: Any, example: Tensor | None) -> tuple[Kernel | None, Any
         return None, None
 
 
-def _evidence_points(model: Any, space: Space | None) -> tuple[Tensor | None, bool]:
+def _evidence_points(model: GP, space: Space | None) -> tuple[Tensor | None, bool]:
     """Points that stand for the space, and whether they are all of it."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     indexed = None if space is None else _underlying(space)
@@ -326,7 +326,7 @@ def _evidence_points(model: Any, space: Space | None) -> tuple[Tensor | None, bo
 @torch.no_grad()
 @on_free_cores
 def check_assumptions(
-    model: Any, points: Any = None, *, function: Any = None, recurrently_dense: bool | None = None
+    model: GP, points: Any = None, *, function: Any = None, recurrently_dense: bool | None = None
 ) -> AssumptionReport:
     """Say of each assumption of Theorems 3 and 8 whether it holds, fails or cannot be checked, and why.
 

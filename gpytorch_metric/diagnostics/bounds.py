@@ -8,6 +8,7 @@ from statistics import NormalDist
 from typing import Any
 
 import torch
+from gpytorch.models import GP
 from torch import Tensor
 
 from ..compute.free_cores import on_free_cores
@@ -229,7 +230,7 @@ def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
 @torch.no_grad()
 @on_free_cores
 def pointwise_bound(
-    model: Any, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
+    model: GP, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
 ) -> FixedFunctionBand:
     """A confidence band for a fixed function ``f``, where only the noise is random.
 

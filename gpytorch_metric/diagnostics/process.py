@@ -48,13 +48,13 @@ def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:
     return rows
 
 
-def observed_values(model: Any) -> Tensor:
+def observed_values(model: GP) -> Tensor:
     """Which of a model's targets are values at their points: not missing, slopes or averages."""
     present, functionals = ~model.train_targets.isnan(), getattr(model, "train_functionals", None)
     return present if functionals is None else present & (functionals.kinds == VALUE)
 
 
-def observed_points(model: Any) -> Tensor | None:
+def observed_points(model: GP) -> Tensor | None:
     """The points that a model holds a value for, if there are any."""
     inputs, targets = getattr(model, "train_inputs", None), getattr(model, "train_targets", None)
     if not inputs:
@@ -93,7 +93,7 @@ def point_set(space: Space) -> Space:
     return manifold if isinstance(manifold, Space) else space
 
 
-def predict(model: Any, points: Tensor) -> MultivariateNormal:
+def predict(model: GP, points: Tensor) -> MultivariateNormal:
     """The posterior of one model with one output."""
     if not isinstance(model, GP):
         raise TypeError(f"Expected a GP model such as MetricGP(x, y, kernel), but got {model!r}.")

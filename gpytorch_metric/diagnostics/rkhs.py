@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.models import GP
 from torch import Tensor
 
 from ..compute.free_cores import on_free_cores
@@ -45,7 +46,7 @@ def noisy_factor(moments: Moments, noise: Tensor) -> CholeskyFactor:
     return CholeskyFactor(torch.Size()).extended(moments.with_noise(noise))
 
 
-def exact_posterior(model: Any) -> StoredPosterior | None:
+def exact_posterior(model: GP) -> StoredPosterior | None:
     """The posterior behind one of this library's exact models, or ``None`` if it holds no data."""
     if not isinstance(model, ExactGP):
         raise TypeError(
@@ -65,7 +66,7 @@ def exact_posterior(model: Any) -> StoredPosterior | None:
 
 @torch.no_grad()
 @on_free_cores
-def posterior_mean_norm(model: Any) -> float:
+def posterior_mean_norm(model: GP) -> float:
     """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``.
 
     :param model: A ``MetricGP`` or another ``ExactGP``, without batches.

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from gpytorch.models import GP
 from torch import Tensor
 
 from ..compute.sizes import chunk_entries, spans
@@ -59,7 +60,7 @@ def _gradient(values: Tensor, x: Tensor) -> Tensor | None:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _mean_gradient(model: Any, x: Tensor) -> Tensor:
+def _mean_gradient(model: GP, x: Tensor) -> Tensor:
     """The gradient of the posterior mean in the coordinates, whatever autograd's mode is."""
     moving = x.clone().requires_grad_()
     gradient = _gradient(predict(model, moving).mean, moving)
@@ -78,7 +79,7 @@ def _mean_gradient(model: Any, x: Tensor) -> Tensor:
     return torch.zeros_like(x) if gradient is None else gradient
 
 
-def input_noise(model: Any, variance: Any, points: Any = None, *, space: Any = None) -> Tensor:
+def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = None) -> Tensor:
     """The variance that an error in a point's position adds to its target, to first order.
 
     It is ``variance`` times the squared gradient of the posterior mean along the manifold.

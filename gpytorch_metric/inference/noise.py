@@ -1,9 +1,8 @@
 """The noise variances that a Gaussian likelihood puts on the training points."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
@@ -12,12 +11,12 @@ from ..inputs import require_finite, require_rows
 from .gpytorch_internals import noise_operator
 
 
-def per_point_noise(likelihood: Any) -> Tensor | None:
+def per_point_noise(likelihood: Likelihood) -> Tensor | None:
     """The fixed variances of a likelihood that keeps one for each training point."""
     return likelihood.noise_covar.noise if isinstance(likelihood, FixedNoiseGaussianLikelihood) else None
 
 
-def training_noise(likelihood: Any, inputs: Sequence[Tensor]) -> Tensor:
+def training_noise(likelihood: Likelihood, inputs: Sequence[Tensor]) -> Tensor:
     """One variance for each training point, ``(..., n)``, with no batch dimension that it does not need.
 
     A likelihood may offer them through a method ``training_noise(inputs)``.
@@ -54,7 +53,7 @@ def require_variances(noise: Tensor, name: str) -> None:
     )
 
 
-def check_new_noise(likelihood: Any, noise: Tensor | None) -> None:
+def check_new_noise(likelihood: Likelihood, noise: Tensor | None) -> None:
     """Refuse the ``noise`` of new observations unless the likelihood keeps one variance for each point."""
     per_point = isinstance(likelihood, FixedNoiseGaussianLikelihood)
     if per_point and noise is None:

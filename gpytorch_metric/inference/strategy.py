@@ -8,6 +8,7 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import to_dense, to_linear_operator
 from linear_operator.operators import LinearOperator
@@ -36,7 +37,7 @@ class ExactStrategy:
         train_inputs: Sequence[Tensor],
         train_prior_dist: MultivariateNormal,
         train_labels: Tensor,
-        likelihood: Any,
+        likelihood: Likelihood,
         cache: Cache | None = None,
         fork: Fork | None = None,
     ) -> None:
@@ -110,7 +111,7 @@ def prediction_strategy(
     train_inputs: Sequence[Tensor],
     train_prior_dist: MultivariateNormal,
     train_labels: Tensor,
-    likelihood: Any,
+    likelihood: Likelihood,
     cache: Cache | None = None,
 ) -> Any:
     """Our strategy, or GPyTorch's for what only that one handles."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from gpytorch.models import GP
 from torch import Tensor, nn
 
 from ..inference.module_copies import independent_copy
@@ -121,7 +122,7 @@ def require_same_values(saved: Mapping[str, Tensor], found: Mapping[str, Tensor]
 
 
 @torch.no_grad()
-def fingerprint(model: Any, inputs: Inputs | None) -> dict[str, dict[str, Tensor]]:
+def fingerprint(model: GP, inputs: Inputs | None) -> dict[str, dict[str, Tensor]]:
     """Values that tell kernels, means and noise functions apart, which no state_dict does."""
     if inputs is None:
         return {"witness": {}, "samples": {}}
@@ -160,7 +161,7 @@ def fingerprint(model: Any, inputs: Inputs | None) -> dict[str, dict[str, Tensor
     }
 
 
-def require_same_fingerprint(state: Mapping[str, Any], model: Any, inputs: Inputs | None) -> None:
+def require_same_fingerprint(state: Mapping[str, Any], model: GP, inputs: Inputs | None) -> None:
     """Refuse a model whose ``fingerprint`` is not the checkpoint's."""
     found = fingerprint(model, inputs)
     witness = state["witness"]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import InterpolatedPredictionStrategy
 
 from ..compute.free_cores import on_free_cores
@@ -45,7 +46,7 @@ class ExactGP(FunctionalGP):
         self,
         train_inputs: Any = None,
         train_targets: Any = None,
-        likelihood: Any = None,
+        likelihood: Likelihood | None = None,
         *,
         window: int | None = None,
         solve_dtype: torch.dtype = torch.float64,

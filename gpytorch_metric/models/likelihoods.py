@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    MultitaskGaussianLikelihood,
+)
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
@@ -205,7 +210,7 @@ def likelihood_for(noise: Any, batch_shape: Sequence[int] = ()) -> IndependentNo
     return FixedNoise(variances) if variances.dim() == 0 else PerPointNoise(none_yet)
 
 
-def task_count(likelihood: Any) -> int | None:
+def task_count(likelihood: Likelihood) -> int | None:
     """The number of outputs at each point, where the likelihood is a multitask one."""
     several = isinstance(likelihood, (MultitaskGaussianLikelihood, IndependentNoise))
     return likelihood.num_tasks if several else None

@@ -7,6 +7,7 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
@@ -173,7 +174,7 @@ def _interleaved_matrix(output: MultivariateNormal) -> Tensor:
     return matrix[..., order, :][..., order]
 
 
-def _noise_between_tasks(likelihood: Any, noisy_points: int, like: Tensor) -> Tensor:
+def _noise_between_tasks(likelihood: Likelihood, noisy_points: int, like: Tensor) -> Tensor:
     """The off-diagonal noise of the first points, as a matrix of ``like``'s size."""
     block = task_noise(likelihood).to(like.dtype)
     block = block - torch.diag_embed(block.diagonal(dim1=-2, dim2=-1))

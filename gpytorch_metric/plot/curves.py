@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.models import GP
 
 from ..diagnostics import Study
 from ..diagnostics.process import as_points, predict, values_on
@@ -121,7 +122,7 @@ def smallest_eigenvalue(
     return ax
 
 
-def _errors_and_variances(model: Any, x: Any, y: Any, noise: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _errors_and_variances(model: GP, x: Any, y: Any, noise: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if x is None and y is None and noise is None and hasattr(model, "leave_one_out"):
         left_out = model.leave_one_out()
         if left_out.mean.dim() > 1:
@@ -142,7 +143,7 @@ def _errors_and_variances(model: Any, x: Any, y: Any, noise: Any) -> tuple[torch
 
 @torch.no_grad()
 def calibration(
-    model: Any,
+    model: GP,
     x: Any = None,
     y: Any = None,
     *,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.models import GP
 
 from ..diagnostics.bounds import normal_multiplier
 from ..diagnostics.process import (
@@ -39,7 +40,7 @@ def _places(source: Any, samples: Any) -> np.ndarray:
 
 
 def circle(
-    model: Any,
+    model: GP,
     *,
     ax: Any = None,
     space: Circle | None = None,
