@@ -7,7 +7,7 @@ velocity, and else the number of an average, whose points are kept apart. A bare
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -179,8 +179,18 @@ class FunctionalCovariance(Covariance):
     def _at_points(self, x: _Rows, y: _Rows) -> Tensor:
         """The covariances of values and slopes, with zeros for averages."""
         if not (x.has_slopes or y.has_slopes):
-            return self.base.between(x.tangents.points, y.tangents.points) * x.is_value * y.is_value.mT
-        return self.base.jet(x.tangents, y.tangents).weighted(x.is_value, y.is_value.mT)
+            return y.of_values(x.of_values(self.base.between(x.tangents.points, y.tangents.points)).mT).mT
+        # A row that is no slope has no velocity, so only the values need a mask.
+        jet, terms = self.base.jet(x.tangents, y.tangents), []
+        if x.has_slopes and y.has_slopes:
+            terms.append(jet.both)
+        if x.has_slopes and (y.has_values or not y.has_slopes):
+            terms.append(y.of_values(jet.left.mT).mT)
+        if y.has_slopes and (x.has_values or not x.has_slopes):
+            terms.append(x.of_values(jet.right))
+        if x.has_values and y.has_values:
+            terms.append(y.of_values(x.of_values(jet.value).mT).mT)
+        return reduce(torch.add, terms)
 
     def _with_averages(self, x: Tensor, terms: Terms, count: int) -> Tensor:
         """Those of values and slopes with ``count`` averages, in pieces that each fit in a tile."""
@@ -257,9 +267,13 @@ class _Rows:
 
     def __init__(self, tangents: Tangents, kinds: Tensor) -> None:
         self.tangents, self.kinds = tangents, unexpand(kinds, 2)
-        self.is_value = (self.kinds == VALUE).to(kinds.dtype)
-        lowest, highest = torch.stack(kinds.aminmax()).tolist() if kinds.numel() else (VALUE, VALUE)
-        self.has_slopes, self.has_averages = lowest == SLOPE, highest > VALUE
+        self._is_value = self.kinds == VALUE
+        found = torch.stack([own.any() for own in (self._is_value, self.kinds == SLOPE, self.kinds > VALUE)])
+        self.has_values, self.has_slopes, self.has_averages = found.tolist()
+
+    def of_values(self, matrix: Tensor) -> Tensor:
+        """``matrix``, with zeros in the rows of the sites that are no values."""
+        return matrix * self._is_value if self.has_slopes or self.has_averages else matrix
 
     @cached_property
     def averages(self) -> Tensor:

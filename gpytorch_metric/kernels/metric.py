@@ -126,10 +126,6 @@ class MetricCovariance(Covariance):
             raise NoDerivativeError(f"A gradient was asked for, but {reason}")
         return self.squared_jet(x, y).then(self._radial)
 
-    def slope_pairs(self, x: Tangents, y: Tangents) -> Tensor:
-        """``jet(x, y).both`` alone, for a smooth kernel."""
-        return self.squared_jet(x, y).mixed(self._radial)
-
     def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
         """That of the squared distance, in units of the lengthscale."""
         if not isinstance(self.space, EmbeddedSpace):

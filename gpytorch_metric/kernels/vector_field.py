@@ -146,7 +146,7 @@ class FieldCovariance(Covariance):
 
 def _pairs(name: str, part: MetricCovariance, x: Tangents, y: Tangents) -> Tensor:
     if name != "projected":
-        return part.slope_pairs(x, y)
+        return part.jet(x, y).both
     # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
     return part.between(x.points, y.points) * part.squared_jet(x, y).both / -2
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,61 +52,95 @@ def _derivative(values: Tensor, variable: Tensor, tracking: bool) -> Tensor:
     return torch.zeros_like(variable) if found is None else found
 
 
-@dataclass(frozen=True)
-class Jet:
-    """For all pairs, ``(..., N, M)``: a value, its derivative as either point moves, and as both do."""
+class _Once:
+    """A tensor that is computed when it is first asked for."""
 
-    value: Tensor
-    left: Tensor
-    right: Tensor
-    both: Tensor
+    def __init__(self, source: Tensor | Callable[[], Tensor]) -> None:
+        self._source = source
+
+    def __call__(self) -> Tensor:
+        if not isinstance(self._source, Tensor):
+            self._source = self._source()
+        return self._source
+
+
+class Jet:
+    """For all pairs, ``(..., N, M)``: a value, its derivative as either point moves, and as both do.
+
+    Most blocks of a Gram matrix need only one of the four, so each may be a function that computes it.
+    """
+
+    def __init__(self, *parts: Tensor | Callable[[], Tensor]) -> None:
+        self._parts = [_Once(part) for part in parts]
+
+    value = property(lambda self: self._parts[0]())
+    left = property(lambda self: self._parts[1]())
+    right = property(lambda self: self._parts[2]())
+    both = property(lambda self: self._parts[3]())
 
     def __add__(self, other: Jet) -> Jet:
-        return Jet(*map(torch.add, vars(self).values(), vars(other).values()))
+        def added(own: _Once, others: _Once) -> Tensor:
+            return own() + others()
+
+        return Jet(*(partial(added, *pair) for pair in zip(self._parts, other._parts, strict=True)))
 
     def __mul__(self, other: Jet | Tensor | float) -> Jet:
         if not isinstance(other, Jet):
-            return Jet(*(part * other for part in vars(self).values()))
-        both = torch.addcmul(self.both * other.value, self.value, other.both)
-        return Jet(
-            self.value * other.value,
-            torch.addcmul(self.left * other.value, self.value, other.left),
-            torch.addcmul(self.right * other.value, self.value, other.right),
-            both.addcmul(self.left, other.right).addcmul(self.right, other.left),
-        )
+            return Jet(*(partial(lambda part: part() * other, part) for part in self._parts))
 
-    def weighted(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """The covariances of slopes plus values times weights, ``(..., N, 1)`` and ``(..., 1, M)``."""
-        return self.both.addcmul(self.left, columns).addcmul(self.right.addcmul(self.value, columns), rows)
+        def both() -> Tensor:
+            one_moves = torch.addcmul(self.both * other.value, self.value, other.both)
+            return one_moves.addcmul(self.left, other.right).addcmul(self.right, other.left)
+
+        return Jet(
+            lambda: self.value * other.value,
+            lambda: torch.addcmul(self.left * other.value, self.value, other.left),
+            lambda: torch.addcmul(self.right * other.value, self.value, other.right),
+            both,
+        )
 
     def then(self, radial: Radial) -> Jet:
         """The chain rule, for the jet of a squared distance."""
-        roots = self.value.detach().sqrt()
-        slope, both = self._chained(radial, roots)
-        return Jet(radial(self.value, roots), slope * self.left, slope * self.right, both)
+        squares, roots = self.value, self.value.detach().sqrt()
+        slope = _Once(lambda: radial.derivative(squares, roots))
 
-    def mixed(self, radial: Radial) -> Tensor:
-        """``then(radial).both`` alone."""
-        return self._chained(radial, self.value.detach().sqrt())[1]
+        def both() -> Tensor:
+            bend = radial.derivative.derivative(squares, roots)
+            return torch.addcmul(slope() * self.both, bend * self.left, self.right)
 
-    def _chained(self, radial: Radial, roots: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = radial.derivative(self.value, roots), radial.derivative.derivative(self.value, roots)
-        return slope, torch.addcmul(slope * self.both, bend * self.left, self.right)
+        return Jet(
+            lambda: radial(squares, roots), lambda: slope() * self.left, lambda: slope() * self.right, both
+        )
 
 
 def squared_chord_jet(x: Tangents, y: Tangents) -> Jet:
     """That of ``|x - y|^2``."""
     # Far from the origin, the products would cancel.
     origin = x.points[..., :1, :].detach() if x.points.shape[-2] else 0
-    rows, columns, u, v = x.points - origin, y.points - origin, 2 * x.velocities, 2 * y.velocities
-    left = (rows * u).sum(-1, keepdim=True) - u @ columns.mT
-    right = (columns * v).sum(-1).unsqueeze(-2) - rows @ v.mT
-    return Jet(pairwise_squares(x.points, y.points), left, right, u @ -y.velocities.mT)
+
+    def along_steps(moving: Tangents, fixed: Tensor) -> tuple[Tensor, Tensor]:
+        """Two sets of rows whose products are ``2 velocity . (point - fixed)``."""
+        own = ((moving.points - origin) * moving.velocities).sum(-1, keepdim=True)
+        velocities = moving.velocities.expand(*own.shape[:-1], -1)
+        return 2 * torch.cat((velocities, own), -1), torch.nn.functional.pad(
+            origin - fixed, (0, 1), value=1.0
+        )
+
+    return Jet(
+        lambda: pairwise_squares(x.points, y.points),
+        lambda: _products(*along_steps(x, y.points)),
+        lambda: _products(*along_steps(y, x.points)[::-1]),
+        lambda: _products(-2 * x.velocities, y.velocities),
+    )
+
+
+def _products(rows: Tensor, columns: Tensor) -> Tensor:
+    return rows @ columns.mT
 
 
 def product_jet(x: Tangents, y: Tangents) -> Jet:
     """That of ``x . y``."""
-    return Jet(*(rows @ columns.mT for columns in y for rows in x))
+    return Jet(*(partial(_products, rows, columns) for columns in y for rows in x))
 
 
 def autograd_jet(matching: OfPairs, x: Tangents, y: Tangents, batch_shape: tuple[int, ...] = ()) -> Jet:
