@@ -2,6 +2,7 @@
 
 from .exact import ExactGP
 from .fitting import ConvergenceWarning, fit
+from .latent import LatentGP, LatentLeaveOneOut
 from .leave_one_out import LeaveOneOut
 from .likelihoods import KnownNoise
 from .local import LocalDesigns, LocalGP, MarginalNormal
@@ -10,6 +11,7 @@ from .metric_gp import MetricGP
 from .optimization import FitResult
 from .paths import SamplePaths
 from .recursive import RecursiveGP
+from .vecchia import VecchiaGP
 from .watch import Watch
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "ExactGP",
     "FitResult",
     "KnownNoise",
+    "LatentGP",
+    "LatentLeaveOneOut",
     "LeaveOneOut",
     "LocalDesigns",
     "LocalGP",
@@ -25,6 +29,7 @@ __all__ = [
     "RecursiveGP",
     "SamplePaths",
     "Trend",
+    "VecchiaGP",
     "Watch",
     "fit",
 ]

@@ -16,9 +16,14 @@ def results(distributed):
     kernel = gm.ChordalKernel(SPHERE, gm.Matern(1.5))
     model = gm.LocalGP(x, y, kernel, size=10, fit_terms=301, fit_neighbours=10, distributed=distributed)
     found = {"likelihood": gm.fit(model).log_likelihood, "one": model(queries[0]).mean}
-    for model.search in ("nearest", "greedy", "max_distance", "features"):
+    for model.search in ("multiscale", "nearest", "greedy", "max_distance", "features"):
         prediction = model(queries)
         found[model.search] = prediction.mean, prediction.variance, model.designs(queries).indices
+    joint = gm.VecchiaGP(
+        x, y, kernel, gm.Trend(), 0.01, neighbours=8, fit_neighbours=8, distributed=distributed
+    )
+    prediction, average = joint(queries), joint(gm.Average(queries))
+    found["joint"] = prediction.mean, prediction.variance, prediction.sample(), average.variance
     return model, queries, found
 
 

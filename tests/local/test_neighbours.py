@@ -1,3 +1,5 @@
+from functools import partial
+
 import gpytorch
 import pytest
 import torch
@@ -11,6 +13,7 @@ from ..spaces.manifold_catalogue import MANIFOLDS
 from ..spaces.metric_catalogue import METRICS, points_of
 from .references import assert_most_correlated, dense, local_gp, with_lengthscale
 
+nearest_gp = partial(gm.LocalGP, search="nearest")
 SMALL_SPACES = [space for space in (*MANIFOLDS, *METRICS) if getattr(space, "size", 0) < 1000]
 
 
@@ -65,7 +68,7 @@ def assert_envelope_holds(model, queries):
 def test_every_space(space):
     x = points_of(space, 130)
     kernel = gm.MetricKernel(space, gm.Exponential(), allow_indefinite=True)
-    assert_envelope_holds(gm.LocalGP(x[5:], torch.zeros(125), kernel, size=4), x[:5])
+    assert_envelope_holds(nearest_gp(x[5:], torch.zeros(125), kernel, size=4), x[:5])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ def test_every_space(space):
 )
 def test_intrinsic_kernels(space):
     x = points_of(space, 200)
-    model = gm.LocalGP(x[5:], torch.zeros(195), gm.IntrinsicMaternKernel(space, 1.5), size=6)
+    model = nearest_gp(x[5:], torch.zeros(195), gm.IntrinsicMaternKernel(space, 1.5), size=6)
     assert_envelope_holds(model, x[:5])
     assert (model(x[:5]).variance > 0).all()
 
@@ -83,7 +86,7 @@ def test_intrinsic_kernels(space):
 @pytest.mark.parametrize("name", KERNELS)
 def test_sums_and_products(name):
     x, y = space_time(3000)
-    assert_envelope_holds(gm.LocalGP(x[40:], y[40:], KERNELS[name](), size=8), x[:40])
+    assert_envelope_holds(nearest_gp(x[40:], y[40:], KERNELS[name](), size=8), x[:40])
 
 
 @pytest.mark.parametrize("kind", ["even", "uneven", "forecast"])
@@ -97,7 +100,7 @@ def test_sums_across_spaces_need_no_scan(kind, monkeypatch):
     if kind == "uneven":
         kernel.kernels[1].outputscale = 0.02
     queries[:, 3] += 12 * (kind == "forecast")
-    model = gm.LocalGP(x[:-50], y[:-50], kernel, size=8)
+    model = nearest_gp(x[:-50], y[:-50], kernel, size=8)
     monkeypatch.delattr(pool_module, "smallest")
     assert_most_correlated(model, queries)
     assert_most_correlated(model.observe(queries, y[:30]), queries)
@@ -113,7 +116,7 @@ def test_date_line_and_poles():
 def test_a_quaternion_and_its_negative_are_one_point(make):
     space = gm.ProjectiveSpace(3)
     x, y = space.random(500, dtype=torch.float64), torch.randn(500)
-    model = gm.LocalGP(x, y, make(space, gm.Exponential(), allow_indefinite=True), size=5)
+    model = nearest_gp(x, y, make(space, gm.Exponential(), allow_indefinite=True), size=5)
     assert model.designs(-x[:20]).indices[:, 0].tolist() == list(range(20))
     assert_close(model(-x[:20]).mean, model(x[:20]).mean)
 
@@ -130,7 +133,7 @@ def test_duplicates_are_each_used_once(search):
 def test_the_index_follows_the_hyperparameters():
     x, y = space_time(1500)
     kernel = space_kernel() * time_kernel()
-    model = gm.LocalGP(x[20:], y[20:], kernel, size=5)
+    model = nearest_gp(x[20:], y[20:], kernel, size=5)
     before = model.designs(x[:20]).indices
     kernel.kernels[1].lengthscale = 0.01
     assert_most_correlated(model, x[:20])

@@ -45,7 +45,12 @@ def recursive(x, y, kernel, mean=None, noise=None):
 
 
 #: Each takes (x, y, kernel, mean, noise), and is the exact GP on a few points.
-FAMILIES = {"MetricGP": gm.MetricGP, "LocalGP": gm.LocalGP, "RecursiveGP": recursive}
+FAMILIES = {
+    "MetricGP": gm.MetricGP,
+    "LocalGP": gm.LocalGP,
+    "VecchiaGP": gm.VecchiaGP,
+    "RecursiveGP": recursive,
+}
 STORING = [name for name in FAMILIES if name != "RecursiveGP"]
 
 
@@ -79,7 +84,7 @@ def test_every_family_is_listed():
     public = {
         name for name in gm.__all__ if isinstance(kind := getattr(gm, name), type) and issubclass(kind, Model)
     }
-    assert public - set(FAMILIES) == {"ExactGP"}
+    assert public - set(FAMILIES) == {"ExactGP", "LatentGP"}
 
 
 def test_contracts(family, device):

@@ -390,6 +390,21 @@ add_model(
 )
 
 
+add_model("VecchiaGP", lambda n: gm.VecchiaGP(*sphere_data(n), matern(), gm.Trend([2])))
+
+
+def latent(n):
+    return gm.LatentGP(*sphere_data(n), matern(), gpytorch.likelihoods.StudentTLikelihood())
+
+
+CASES["LatentGP"] = Case(
+    lambda: (trained(latent(14)).eval(), *sphere_data(4)),
+    lambda model, x, y: moments(model.observe(x[0], y[0])(x)),
+    partial(latent, 3),
+)
+CASES["LatentLeaveOneOut"] = Case(lambda: (latent(14).leave_one_out(),), moments)
+
+
 def with_functionals(n):
     x, y = sphere_data(n)
     model = gm.MetricGP(x, y, matern())

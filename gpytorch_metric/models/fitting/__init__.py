@@ -10,14 +10,16 @@ from tqdm.auto import tqdm
 
 from ...inference.module_copies import independent_copy
 from ...inputs import data, paired, require_whole
+from ..latent import LatentGP
 from ..likelihoods import task_count
-from ..local import LocalGP
+from ..local.base import NeighbourModel
 from ..metric_gp import MetricGP
 from ..neighbours.ordering import scattered
 from ..optimization import FitResult
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
 from .coordinates import is_on_manifold
+from .latent import fit_latent
 from .members import fit_members, has_independent_members
 from .procedure import Procedure
 
@@ -34,6 +36,8 @@ def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
     data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
+    if isinstance(model, LatentGP):
+        return fit_latent(model, bar, max_steps)
     if has_independent_members(model):
         return fit_members(model, lambda member: _fit(member, bar, max_steps))
     result = Procedure(model.train(), bar, max_steps).run()
@@ -100,9 +104,9 @@ def fit(
     require_whole(max_iterations, "max_iterations", smallest=0)
     if not isinstance(model, RecursiveGP) and (x is not None or y is not None):
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
-    if not isinstance(model, (gpytorch.models.ExactGP, LocalGP, RecursiveGP)):
+    if not isinstance(model, (gpytorch.models.ExactGP, NeighbourModel, RecursiveGP)):
         raise TypeError(
-            f"fit takes an ExactGP, a RecursiveGP or a LocalGP, not a {type(model).__name__}. Train it "
+            f"fit takes an ExactGP or a model of this library, not a {type(model).__name__}. Train it "
             "with a torch optimiser."
         )
     bar = tqdm(

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ...compute.ranks import Ranks
 from ...inference.distribution import ExactNormal
 from ..base import Model
+from ..means import Trend
 from ..neighbours.blocks import Level
 from ..neighbours.vecchia import Density, VecchiaDensity
 from ..optimization import Estimate, FitResult
@@ -39,6 +40,19 @@ _WORTHWHILE_SHARE = 0.6
 # At least one in this many of the last stage's terms give the Hessian.
 _HESSIAN_RATIO = 8
 _GPYTORCH_NOISE_FLOOR = 1e-4
+
+
+def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]:
+    """The coefficients of a model that solves for its trend itself."""
+    if not isinstance(trend := getattr(model, "mean_module", None), Trend):
+        return
+    with torch.no_grad():
+        values, covariance = model.eval().current_posterior().coefficients()
+    names = trend.with_columns(model.column_names()).names(values.shape[-1])
+    errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
+    for name, value, error in zip(names, values.unbind(-1), errors.unbind(-1), strict=True):
+        pairs = map(Estimate, value.flatten().tolist(), error.flatten().tolist())
+        yield from zip(element_names(name, value), pairs, strict=True)
 
 
 class Procedure:
@@ -183,19 +197,6 @@ class Procedure:
         # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
         return best or self._directly(whole, thorough=False)
 
-    def _trend_estimates(self) -> Iterator[tuple[str, Estimate]]:
-        """For a model that solves for its trend itself."""
-        if (trend := self.reading.trend) is None:
-            return
-        with torch.no_grad():
-            values, covariance = self.model.eval().current_posterior().coefficients()
-        errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
-        for name, value, error in zip(
-            trend.names(values.shape[-1]), values.unbind(-1), errors.unbind(-1), strict=True
-        ):
-            pairs = map(Estimate, value.flatten().tolist(), error.flatten().tolist())
-            yield from zip(element_names(name, value), pairs, strict=True)
-
     def _result(self, best: Optimum) -> FitResult:
         (point, steps, trouble), problem, names = best.descent, self.problem, parameter_names(self.model)
         sides = bound_sides(self.coordinates, point.position)
@@ -212,7 +213,7 @@ class Procedure:
         if self.linear and point.coefficients:
             solved, count = list(self.linear.settle(point.coefficients, names)), self.linear.rank
         else:
-            count = len(solved := list(self._trend_estimates()))
+            count = len(solved := list(trend_estimates(self.model)))
         for name, estimate in solved:
             estimates[f"{name} (mean)" if name in estimates else name] = estimate
         count, value, thinning = count + self.coordinates.size, point.log_likelihood, best.objective.thinning

@@ -14,12 +14,12 @@ from ...linalg.semidefinite import without_rounding
 class Neighbourhoods(NamedTuple):
     """The data of a batch of designs."""
 
-    #: Rows of the training data, ``(B, m)``.
+    #: The rows of the training data at which the readings are, ``(B, m)``.
     rows: Tensor
     points: Tensor
     noise: Tensor
-    #: The targets less the prior mean.
-    residual: Tensor
+    #: One or more sets of targets less their prior mean, ``(B, m, k)``. The model's own is the last.
+    residuals: Tensor
 
     def select(self, chosen: Tensor) -> "Neighbourhoods":
         return Neighbourhoods(*(part[chosen] for part in self))
@@ -50,20 +50,17 @@ def whiten(lower: Tensor, columns: Tensor) -> Tensor:
 def log_likelihoods(covariance: Covariance, data: Neighbourhoods) -> Tensor:
     """The log-density of each design's targets up to a constant; minus infinity where it is singular."""
     lower, sound = noisy_factor(covariance.matrix(data.points, data.points), data.noise)
-    terms = whiten(lower, data.residual.unsqueeze(-1)).squeeze(-1).square() / 2
+    terms = whiten(lower, data.residuals[..., -1:]).squeeze(-1).square() / 2
     return (terms + lower.diagonal(dim1=-2, dim2=-1).log()).sum(-1).neg().where(sound.all(-1), -torch.inf)
 
 
 def posterior(covariance: Covariance, data: Neighbourhoods, queries: Tensor) -> Tensor:
-    """The mean, less the prior's, and the variance, ``(B, q, 2)``, at each design's queries ``(B, q, D)``."""
+    """The ``k`` means and then the variance, ``(B, q, k + 1)``, at each design's queries ``(B, q, D)``."""
     with torch.no_grad():
         whole = covariance.matrix if len(queries) == 1 else covariance.between
         lower, sound = noisy_factor(whole(data.points, data.points), data.noise)
         require_sound_rows(sound, data.rows)
-    residual, cross = (
-        whiten(lower, data.residual.unsqueeze(-1)),
-        whiten(lower, whole(queries, data.points).mT),
-    )
+    residuals, cross = whiten(lower, data.residuals), whiten(lower, whole(queries, data.points).mT)
     prior = covariance.variance(queries)
     variance = without_rounding(prior - cross.square().sum(-2), prior, torch.finfo(prior.dtype).eps)
-    return torch.stack(((cross * residual).sum(-2), variance), -1)
+    return torch.cat((cross.mT @ residuals, variance.unsqueeze(-1)), -1)

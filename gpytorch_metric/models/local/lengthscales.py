@@ -39,7 +39,7 @@ class LocalLengthscales:
         return self._covariances[level]
 
     def _log_likelihoods(self, data: Neighbourhoods, levels: Tensor) -> Tensor:
-        values = torch.full_like(data.residual[:, 0], -torch.inf)
+        values = torch.full_like(data.noise[:, 0], -torch.inf)
         for level in levels[levels.abs() <= _FARTHEST_LEVEL].unique().tolist():
             try:
                 own = levels == level
@@ -65,7 +65,8 @@ class LocalLengthscales:
 
     def posterior(self, data: Neighbourhoods, queries: Tensor) -> Tensor:
         """``kriging.posterior``, with each design at its best factor."""
-        levels, moments = self.best_levels(data), queries.new_empty(*queries.shape[:-1], 2)
+        levels = self.best_levels(data)
+        moments = queries.new_empty(*queries.shape[:-1], data.residuals.shape[-1] + 1)
         for level in levels.unique().tolist():
             own = levels == level
             moments[own] = posterior(self._covariance(level), data.select(own), queries[own])

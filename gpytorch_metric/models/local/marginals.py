@@ -26,7 +26,12 @@ class _UnknownCovariance(OperatorOnDemand):
         return _UnknownCovariance(self._variances[..., rows])
 
     def __add__(self, other: Any) -> LinearOperator:
-        if not isinstance(other, (DiagLinearOperator, _UnknownCovariance)):
+        if isinstance(other, _UnknownCovariance):
+            raise NotImplementedError(
+                "A LocalGP has no covariance between points, so the variance of a sum of its predictions is "
+                "unknown. Use a VecchiaGP and gm.Average(x, weights), or add their .mean alone."
+            )
+        if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
         return _UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
 
@@ -41,7 +46,7 @@ class _UnknownCovariance(OperatorOnDemand):
             raise NotImplementedError(
                 "A LocalGP predicts each point from its own design, so it has no covariance between points, "
                 "no joint samples and no joint density. Use .mean and .variance; .marginals() to sample or "
-                "score each point on its own; or a MetricGP on the training points near the queries."
+                "score each point on its own; or a VecchiaGP, which is one joint GP."
             )
         return torch.diag_embed(self._variances)
 

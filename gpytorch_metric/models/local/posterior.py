@@ -2,195 +2,190 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
-from gpytorch.likelihoods import Likelihood
-from gpytorch.means import Mean
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ...compute.batches import unexpand
-from ...compute.ranks import Ranks
-from ...compute.sizes import require_memory, spans
+from ...inference.conditioning import condition
 from ...inference.covariances import Covariance
 from ...inference.moments import ConditionalMoments, Moments
-from ...inference.noise import training_noise
-from ...inference.protocols import LeftOut, Observations, Regression, StoredPosterior
-from ..likelihoods import NoiseFunction
-from ..ready_made import in_chunks, require_points
-from . import kriging
-from .kriging import Neighbourhoods
+from ...inference.protocols import LeftOut, Observations, StoredPosterior
+from ..neighbours.cells import Cells
+from ..neighbours.scales import Scales
+from .left_out import BlockDesigns
 from .lengthscales import LocalLengthscales
+from .predictor import Predictor
 from .searches import Search
+from .storage import Memory
+from .training import TrainingPoints, cells_for_designs
 
-_PROGRESS_DELAY_SECONDS = 2.0
+# Up to this many groups are each left out of a posterior of their own.
+_MOST_REBUILDS = 32
 
 
-class LocalData(NamedTuple):
-    """A model's observations, whose noise and prior mean are computed only for the rows in use."""
+class DesignSettings(NamedTuple):
+    """The arguments of ``LocalGP`` that say how a design is chosen."""
 
-    x: Tensor
-    targets: Tensor
-    known_noise: Tensor | None
-    mean: Mean
-    likelihood: Likelihood
-
-    def noise_at(self, rows: Tensor | slice) -> Tensor:
-        """The variances of some rows, which are flat."""
-        if self.known_noise is not None:
-            return (self.known_noise[rows] + self.likelihood.second_noise).double()
-        x = self.x[rows]
-        if isinstance(self.likelihood, NoiseFunction):
-            return in_chunks(lambda part: training_noise(self.likelihood, (part,)), x).double()
-        return unexpand(training_noise(self.likelihood, (x,)), 0).double().expand(len(x))
-
-    @torch.no_grad()
-    def noise(self) -> Tensor:
-        return self.noise_at(slice(None))
-
-    def neighbourhoods(self, points: Tensor, rows: Tensor) -> Neighbourhoods:
-        """The data in some ``rows``, given all prepared ``points``."""
-        flat = rows.flatten()
-        residual = self.targets[rows].double() - self.mean(self.x[flat]).reshape(rows.shape)
-        return Neighbourhoods(rows, points[rows], self.noise_at(flat).reshape(rows.shape), residual)
+    search: str
+    size: int
+    candidates: int | str | None = None
+    start: int = 0
+    seed: int = 0
 
 
 class MarginalMoments(ConditionalMoments):
-    """Means and variances, as the two columns of ``both``, and no covariances."""
+    """Means and variances, computed when they are first asked for, and no covariances."""
 
-    def __init__(self, both: Tensor) -> None:
-        self.both, self.like, self.shape = both, both, both.shape[:-1]
+    def __init__(self, posterior: LocalPosterior, sites: Tensor) -> None:
+        self._posterior, self._sites, self.shape = posterior, sites, sites.shape[:-1]
+        self.like = sites.new_empty(0, dtype=torch.float64)
+
+    @cached_property
+    def _both(self) -> Tensor:
+        return self._posterior.predict(self._posterior.observations.residual.unsqueeze(-1), self._sites)
 
     def mean(self) -> Tensor:
-        return self.both[..., 0]
+        return self._both[..., 0]
 
     def variance(self) -> Tensor:
-        return self.both[..., 1]
+        known = self._posterior.known_variance(self._sites)
+        return self._both[..., 1] if known is None else known
 
     def covariance(self) -> Tensor:
-        raise NotImplementedError("A LocalGP has no covariance between points.")
+        raise NotImplementedError("A LocalGP has no covariance between points. Use a VecchiaGP.")
 
     def at(self, rows: slice) -> Moments:
-        return MarginalMoments(self.both[..., rows, :])
+        return MarginalMoments(self._posterior, self._sites[..., rows, :])
+
+
+class NeighbourRegression(NamedTuple):
+    """A ``Regression`` from two functions."""
+
+    means: Callable[[Tensor], Tensor]
+    information: Callable[[], Tensor]
+
+    def __call__(self, sites: Tensor) -> Tensor:
+        return self.means(sites)
 
 
 class LocalPosterior(StoredPosterior):
-    """Predictions that are differentiable in the sites at fixed designs.
-
-    :param ranks: Gives the processes that share the work on some sites.
-    """
+    """Predictions that are differentiable in the sites at fixed designs."""
 
     cache = None
 
     def __init__(
         self,
-        data: LocalData,
-        search: Search,
-        refit: LocalLengthscales | None,
-        ranks: Callable[[Tensor], Ranks],
-        progress: bool,
+        training: TrainingPoints,
+        observations: Observations,
+        settings: DesignSettings,
+        refit: LocalLengthscales | None = None,
     ) -> None:
-        self.data, self.search, self.refit, self.ranks, self.progress = data, search, refit, ranks, progress
+        self.training, self._observations, self.settings, self.refit = training, observations, settings, refit
+        self._merges, self._exact = settings.search == "multiscale", len(training.pool) <= settings.size
+        self._latest: tuple[Tensor, Tensor] | None = None
 
     @property
     def covariance(self) -> Covariance:
-        return self.search.pool.covariance
+        return self.training.pool.covariance
+
+    @property
+    def observations(self) -> Observations:
+        return self._observations
 
     @cached_property
-    @torch.no_grad()
-    def observations(self) -> Observations:
-        data = self.data
-        return Observations(
-            data.x, self.search.pool.noise, data.targets.double() - in_chunks(data.mean, data.x)
+    def _cells(self) -> tuple[Cells, Scales]:
+        pool = self.training.pool
+        return (
+            self.training.merged(self.settings.size)
+            if self._merges
+            else (Cells.of_single_rows(pool), Scales(pool, []))
         )
 
+    def _predictor(self, cells: Cells, search: Search, residuals: Tensor) -> tuple[Predictor, Tensor]:
+        """The predictor from these cells, and their readings of the residuals."""
+        training, (noise, values, _) = (
+            self.training,
+            cells.readings(self.observations.noise, residuals.detach()),
+        )
+        return Predictor(search, cells.centres, noise, training.ranks, training.progress, self.refit), values
+
+    def _own_predictor(self, residuals: Tensor) -> tuple[Predictor, Tensor]:
+        cells, scales = self._cells
+        return self._predictor(
+            cells, Search(scales.pool, *self.settings, scales if self._merges else None), residuals
+        )
+
+    def predict(self, residuals: Tensor, sites: Tensor) -> Tensor:
+        """At each site, the mean for each column of ``residuals``, and then the variance."""
+        predictor, values = self._own_predictor(residuals)
+        return predictor(sites, values)
+
     def moments(self, sites: Tensor) -> MarginalMoments:
-        return MarginalMoments(self._for_each(sites, 2, self._predict))
+        return MarginalMoments(self, sites)
 
     def designs(self, sites: Tensor) -> Tensor:
         """For each site its design's rows, then how many were examined, and the lengthscale's factor."""
-        return self._for_each(sites, self.search.size + 2, self._describe)
+        predictor, values = self._own_predictor(self.observations.residual.unsqueeze(-1))
+        return predictor.designs(sites, values)
 
-    def regression(self, residuals: Tensor) -> Regression:
-        raise NotImplementedError("A LocalGP takes no Trend yet.")
+    def information(self, residuals: Tensor) -> Tensor:
+        """``residuals' B^-1 residuals`` for the noisy Gram matrix ``B``."""
+        if self._exact:
+            return condition(self.covariance, self.observations).regression(residuals).information()
+        return self.training.information(residuals)
+
+    def regression(self, residuals: Tensor) -> NeighbourRegression:
+        def means(sites: Tensor) -> Tensor:
+            found = self.predict(residuals, sites)
+            # A trend asks for the variance at the same sites next, which would repeat all the work.
+            self._latest = sites, found[..., -1]
+            return found[..., :-1]
+
+        return NeighbourRegression(means, partial(self.information, residuals))
+
+    def known_variance(self, sites: Tensor) -> Tensor | None:
+        """The variance at these sites, if a regression has just found it."""
+        latest = self._latest
+        return latest[1] if latest is not None and latest[0].is_set_to(sites) else None
 
     @torch.no_grad()
     def leave_out(self, residuals: Tensor, groups: Tensor | None) -> LeftOut:
-        """Each design is of the most correlated points outside the group."""
-        pool, (_, noise, residual) = self.search.pool, self.observations
-        own = torch.arange(len(pool), device=noise.device)
-        groups = own if groups is None else groups
-        sizes, moments = groups.bincount(), noise.new_zeros(len(pool), 2)
-        moments[:, 1] = self.covariance.variance(pool.points)
-        small = sizes <= min(self.search.size, len(pool) - self.search.size)
-        for part in own[small[groups]].split(self.search.queries_per_chunk) if small.any() else ():
-            rows = pool.most_correlated(pool.points[part], self.search.size + int(sizes[small].max()))
-            order = (groups[rows] == groups[part, None]).argsort(dim=-1, stable=True)
-            moments[part] = self._krige(
-                pool.points[part], rows.gather(-1, order[:, : self.search.size]), False
-            )
-        for group in (~small & (sizes < len(pool))).nonzero().flatten().tolist():
-            others = own[groups != group]
-            rest, size = pool.subset(others), min(self.search.size, len(others))
-            for part in own[groups == group].split(self.search.queries_per_chunk):
-                rows = others[rest.most_correlated(pool.points[part], size)]
-                moments[part] = self._krige(pool.points[part], rows, size == len(others))
-        return LeftOut((residual - moments[:, 0]).unsqueeze(-1), moments[:, 1] + noise)
+        if self._exact and not self.refit:
+            return condition(self.covariance, self.observations).leave_out(residuals, groups)
+        pool, size = self.training.pool, self.settings.size
+        if groups is None and self._merges and not self.refit:
+            return BlockDesigns(pool, *self._cells, size).leave_out(pool, residuals)
+        groups = torch.arange(len(pool), device=residuals.device) if groups is None else groups
+        found = self._without_groups(residuals, groups)
+        return LeftOut(residuals - found[:, :-1], found[:, -1] + pool.noise)
 
-    def _for_each(self, sites: Tensor, width: int, work: Callable[[Tensor], Tensor]) -> Tensor:
-        """``width`` numbers for each site, from ``work`` on chunks of prepared ones."""
-        ranks, search, flat = self.ranks(sites), self.search, sites.flatten(0, -2)
-        require_points(self.covariance, sites)
-
-        def own_share() -> Tensor:
-            require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
-            results = flat.new_zeros(len(flat), width, dtype=torch.float64)
-            for part in self._chunks(ranks, len(flat), search.queries_per_chunk):
-                results[part] = work(self.covariance.prepare(flat[part].double()))
-            return results
-
-        return ranks.total(own_share).unflatten(0, sites.shape[:-1])
-
-    def _chunks(self, ranks: Ranks, count: int, step: int) -> Iterator[slice]:
-        own = ranks.share(count)
-        with tqdm(
-            total=own.stop - own.start,
-            desc="Predicting",
-            unit=" points",
-            delay=_PROGRESS_DELAY_SECONDS,
-            leave=False,
-            disable=not self.progress or ranks.rank > 0,
-        ) as bar:
-            for part in spans(own.start, own.stop, step):
-                yield part
-                bar.update(part.stop - part.start)
-
-    def _tiles(self, rows: Tensor, shared: bool) -> Iterator[tuple[slice, Neighbourhoods]]:
-        """The data of some designs at a time; or of just one, if all are ``shared``."""
-        step = len(rows) if shared else kriging.designs_per_tile(rows.shape[-1], rows.device)
-        for part in spans(0, len(rows), step):
-            with torch.no_grad():
-                own = self.data.neighbourhoods(self.search.pool.points, rows[:1] if shared else rows[part])
-            yield part, own
-
-    def _krige(self, queries: Tensor, rows: Tensor, shared: bool) -> Tensor:
-        posterior = self.refit.posterior if self.refit else partial(kriging.posterior, self.covariance)
-        moments = [
-            posterior(own, queries[part].unflatten(0, (len(own.rows), -1))).flatten(0, 1)
-            for part, own in self._tiles(rows, shared)
-        ]
-        return torch.cat(moments)
-
-    def _predict(self, queries: Tensor) -> Tensor:
-        return self._krige(queries, self.search(queries.detach())[0], self.search.takes_all)
-
-    def _describe(self, queries: Tensor) -> Tensor:
-        rows, examined = self.search(queries)
-        factors = queries.new_ones(len(queries))
-        if self.refit:
-            for part, own in self._tiles(rows, self.search.takes_all):
-                factors[part] = self.refit.factors(own)
-        return torch.column_stack((rows, examined, factors))
+    def _without_groups(self, residuals: Tensor, groups: Tensor) -> Tensor:
+        """Each point's prediction from the readings of the other groups."""
+        pool, size = self.training.pool, self.settings.size
+        found = residuals.new_zeros(len(pool), residuals.shape[-1] + 1)
+        found[:, -1] = self.covariance.variance(pool.points)
+        sizes = groups.bincount()
+        small = torch.zeros_like(sizes, dtype=torch.bool)
+        if len(sizes) > _MOST_REBUILDS:
+            # A group of few readings is passed over in a longer list of neighbours.
+            cells = cells_for_designs(pool, size, groups) if self._merges else Cells.of_single_rows(pool)
+            search, owners = Search(pool.subset(cells.centres), "nearest", size), groups[cells.centres]
+            predictor, values = self._predictor(cells, search, residuals)
+            counts = owners.bincount()
+            small = counts <= size
+            longest = int(counts.where(small, 0).max())
+            size = min(size, len(owners) - longest)
+            for part in small[groups].nonzero()[:, 0].split(search.queries_per_chunk) if longest else ():
+                chosen = search.pool.most_correlated(pool.at(part), size + longest)
+                order = (owners[chosen] == groups[part, None]).argsort(dim=-1, stable=True)
+                found[part] = predictor.krige(pool.at(part), chosen.gather(-1, order[:, :size]), values)
+        for group in (~small & (sizes < len(pool))).nonzero()[:, 0].tolist():
+            own, others = groups == group, (groups != group).nonzero()[:, 0]
+            training = replace(self.training, pool=pool.subset(others), memory=Memory({}, []))
+            rest = LocalPosterior(training, self.observations.rows(others), self.settings, self.refit)
+            found[own] = rest.predict(residuals[others], self.observations.sites[own])
+        return found

@@ -1,4 +1,4 @@
-"""The four ways to choose a design, behind one call."""
+"""The ways to choose a design, behind one call."""
 
 from functools import cached_property
 
@@ -8,11 +8,12 @@ from torch import Tensor
 from ...compute.sizes import chunk_entries
 from ...inputs import require_whole
 from ..neighbours.pool import Pool
+from ..neighbours.scales import Scales
 from .features import FeatureSearch
 from .greedy import greedy_designs
 from .max_distance import pruned_designs
 
-SEARCHES = ("nearest", "greedy", "max_distance", "features")
+SEARCHES = ("multiscale", "nearest", "greedy", "max_distance", "features")
 _CANDIDATES_PER_PICK = 8
 # A search through all points takes long enough for each query to move a progress bar.
 _SLOW_QUERIES = 64
@@ -31,15 +32,25 @@ def check_search(search: str, size: int, candidates: int | str | None, start: in
 
 
 class Search:
-    """Chooses ``size`` points of a pool for each query."""
+    """Chooses ``size`` points of a pool for each query.
+
+    :param scales: For ``"multiscale"``, those of the pool.
+    """
 
     def __init__(
-        self, pool: Pool, name: str, size: int, candidates: int | str | None, start: int, seed: int
+        self,
+        pool: Pool,
+        name: str,
+        size: int,
+        candidates: int | str | None = None,
+        start: int = 0,
+        seed: int = 0,
+        scales: Scales | None = None,
     ) -> None:
-        self.start = start
+        self.start, self.scales = start, scales
         self.pool, self.name, self.size, self.seed = pool, name, min(size, len(pool)), seed
         wanted = len(pool) if candidates == "all" else int(candidates or _CANDIDATES_PER_PICK * size)
-        self.candidates = self.size if name == "nearest" else min(wanted, len(pool))
+        self.candidates = self.size if name in ("multiscale", "nearest") else min(wanted, len(pool))
         self.takes_all = self.size == len(pool)
 
     @property
@@ -49,7 +60,7 @@ class Search:
             return max(entries // self.size, self.size)
         if self.name in ("max_distance", "features") or self.candidates == len(self.pool):
             return _SLOW_QUERIES
-        return max(entries // (8 * self.candidates), 1)
+        return max(entries // (32 * self.candidates), 1)
 
     @cached_property
     def _features(self) -> FeatureSearch:
@@ -62,6 +73,8 @@ class Search:
         examined = queries.new_full((len(queries),), count, dtype=torch.long)
         if self.takes_all:
             return torch.arange(size, device=queries.device).expand(len(queries), -1), examined
+        if self.scales is not None:
+            return self.scales.designs(queries, size), examined
         if self.name == "nearest":
             return pool.most_correlated(queries, size), examined
         if self.name == "max_distance":

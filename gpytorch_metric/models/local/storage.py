@@ -1,9 +1,9 @@
-"""What a local GP keeps between calls: room to append to, prepared points and their trees."""
+"""What a local GP keeps between calls: room to append to, prepared points, and what follows from them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ...inference.covariances import Covariance
 from ..neighbours.geometry import CovarianceGeometry, geometry_of
 from ..neighbours.index import Forest, MetricIndex
 from ..neighbours.pool import Pool
+
+Kept = TypeVar("Kept")
 
 _GROWTH = 1.25
 # The rows that show whether a user's own space or embedding has changed.
@@ -25,6 +27,33 @@ def prepared(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Te
 
 def _same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
     return len(old) == len(new) and all(map(torch.equal, old, new))
+
+
+class Memory(NamedTuple):
+    """Results that hold for as long as the covariance does, and points are only appended."""
+
+    #: Each result with the settings and the tensors that it was built from.
+    kept: dict[str, tuple[object, list[Tensor], Any]]
+    #: Those that define the covariance.
+    values: list[Tensor]
+    prefix: str = ""
+
+    def within(self, name: str) -> Memory:
+        """A part of this memory whose names clash with no others."""
+        return self._replace(prefix=f"{self.prefix}{name}/")
+
+    @torch.no_grad()
+    def recall(
+        self, name: str, settings: object, tensors: Sequence[Tensor], build: Callable[[], Kept]
+    ) -> Kept:
+        """The result of ``build``, which is called only if something differs from the last time."""
+        name, values = self.prefix + name, [*self.values, *tensors]
+        known = self.kept.get(name)
+        if known is None or known[0] != settings or not _same(known[1], values):
+            self.kept.pop(name, None)
+            with torch.inference_mode(False), torch.no_grad():
+                known = self.kept[name] = settings, [own.clone() for own in values], build()
+        return known[2]
 
 
 class Storage:
@@ -41,6 +70,7 @@ class Storage:
         self._settings: list[Tensor] = []
         self._located: Tensor | None = None
         self._forest = Forest()
+        self._kept: dict[str, tuple[object, list[Tensor], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, ()
@@ -79,7 +109,7 @@ class Storage:
         )
         valid = self._holds(x) and definition == self._definition and _same(self._witness, [witness])
         if self._points is None or not valid:
-            self._points, self._located = prepared(covariance, columns, x), None
+            self._points, self._located, self._kept = prepared(covariance, columns, x), None, {}
             self._x, self._version = x, 0 if x.is_inference() else x._version
             self._definition, self._witness = definition, [witness.clone()]
         elif len(self._points) < len(x):
@@ -88,6 +118,12 @@ class Storage:
         geometry = geometry_of(covariance, witness)
         index = None if geometry is None else self._index(geometry, self._points)
         return Pool(covariance, self._points, noise, index)
+
+    def memory(self, pool: Pool) -> Memory:
+        """Where to keep what is computed from the latest ``pool``."""
+        covariance = pool.covariance
+        sample = [covariance.sample(pool.points[:_WITNESS_ROWS])] if covariance.opaque else []
+        return Memory(self._kept, [*covariance.parameters, *sample])
 
     def _index(self, geometry: CovarianceGeometry, points: Tensor) -> MetricIndex:
         settings = [*geometry.settings, geometry.locate(points[:_WITNESS_ROWS])]

@@ -53,6 +53,12 @@ class Forest:
             self.trees = [*trees, KDTree(located[start:].cpu().numpy(), leafsize=16, balanced_tree=False)]
         return self.trees
 
+    def branch(self, located: Tensor) -> Forest:
+        """A forest that starts with the trees of ``located``, and takes further rows without this one."""
+        twin = Forest()
+        twin.trees = self.covering(located)
+        return twin
+
     def closest(self, located: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy(), [], 0
@@ -75,6 +81,11 @@ class MetricIndex:
     def __init__(self, geometry: CovarianceGeometry, located: Tensor, forest: Forest) -> None:
         self.geometry, self.located, self._forest = geometry, located, forest
         self.has_trees = geometry.flat and located.shape[-1] <= TREE_WIDTH
+
+    def followed_by(self, located: Tensor) -> MetricIndex:
+        """An index of these points and further ones, which shares this one's trees."""
+        forest = self._forest.branch(self.located) if self.has_trees else Forest()
+        return MetricIndex(self.geometry, torch.cat((self.located, located)), forest)
 
     def closest(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest points, in order, and their rows."""

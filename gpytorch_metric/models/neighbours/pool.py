@@ -55,9 +55,22 @@ class Pool:
 
     def subset(self, rows: Tensor) -> Pool:
         """Some of the points, with an index of their own."""
-        points = self.at(rows)
+        return self.of_points(self.at(rows), lambda: self.noise[rows])
+
+    def of_points(self, points: Tensor, find_noise: Callable[[], Tensor] | None = None) -> Pool:
+        """Other prepared points under the same covariance; by default without noise."""
         index = self.index and MetricIndex(self.index.geometry, self.index.geometry.locate(points), Forest())
-        return Pool(self.covariance, points, lambda: self.noise[rows], index)
+        return Pool(self.covariance, points, find_noise or (lambda: points.new_zeros(len(points))), index)
+
+    def followed_by(self, later: Pool) -> Pool:
+        """These points and those of another pool with the same covariance."""
+        index = self.index and later.index and self.index.followed_by(later.index.located)
+        points = torch.cat((self.points, later.points))
+        return Pool(self.covariance, points, lambda: torch.cat((self.noise, later.noise)), index)
+
+    def with_noise(self, noise: Tensor) -> Pool:
+        """The same points and trees under other noise variances."""
+        return Pool(self.covariance, self.points, lambda: noise, self.index)
 
     def most_correlated(self, queries: Tensor, count: int) -> Tensor:
         """The rows of the ``count`` points that are most correlated with each query, in that order."""

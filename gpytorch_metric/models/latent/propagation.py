@@ -1,0 +1,143 @@
+"""Expectation propagation (Minka, 2001), with all sites updated at once.
+
+Each target is replaced by a Gaussian pseudo-observation, its *site*. A site is right when it moves its
+*cavity*, the prediction from all other sites, to the mean and variance that the target itself would give.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor
+
+from ...compute.sizes import spans
+from ...compute.workers import share
+from ...linalg.cholesky import FactorizationError
+from .evidence import log_evidence, rows_at_once
+
+_MOST_SWEEPS = 400
+# Outliers would have negative precisions. A site keeps at least this share of its cavity's, and stays
+# within this many of its own deviations of the mean.
+_LEAST_PRECISION, _FARTHEST = 1e-6, 10.0
+# No marginal may move by more than this many times the tolerance.
+_WORST_RATIO = 50
+# The first damping, and its factor after this many sweeps without progress.
+_FIRST_STEP, _SLOWER, _PATIENCE = 0.8, 0.6, 8
+# An extrapolation looks this many sweeps back, and changes a site's precision by at most this factor.
+_MEMORY, _MOST_STRETCH = 4, 3.0
+# A change beyond this many deviations is too far from linear to extrapolate from.
+_LINEAR_RANGE = 0.3
+# The marginals' last move is about this many times their remaining error.
+_CONTRACTION = 5
+
+
+class PropagationError(FactorizationError):
+    """The sites did not settle. A fit backs off from it."""
+
+
+class Normals(NamedTuple):
+    """Independent normal distributions, ``(n, C)``: one for each target and each latent function."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def times(self, other: Normals) -> Normals:
+        """The product of the densities."""
+        gain = self.variance / (self.variance + other.variance)
+        return Normals(self.mean + gain * (other.mean - self.mean), gain * other.variance)
+
+    def natural(self) -> Tensor:
+        """The precision times the mean, and the precision, ``(2, n, C)``."""
+        return torch.stack((self.mean, torch.ones_like(self.mean))) / self.variance
+
+
+def matching_sites(likelihood: Likelihood, y: Tensor, cavities: Normals) -> Normals:
+    """The sites that stand for the targets ``y`` at these cavities."""
+
+    def slopes(rows: slice) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            moments = [part[rows].detach().clone().requires_grad_() for part in cavities]
+            total = log_evidence(likelihood, y[rows].clone(), *moments).sum()
+            return torch.stack(torch.autograd.grad(total, moments))
+
+    chunks = spans(0, len(y), rows_at_once(cavities.mean))
+    pull, in_variance = torch.cat(
+        list(share(slopes, chunks, y.device, type(likelihood).__module__.startswith("gpytorch."))), 1
+    )
+    mean, variance = cavities
+    curvature = pull.square() - 2 * in_variance
+    noise = torch.where(curvature > 0, 1 / curvature - variance, torch.inf)
+    largest = (variance / _LEAST_PRECISION).minimum((_FARTHEST / pull).square())
+    noise = noise.minimum(largest).maximum(variance * 1e-9)
+    return Normals(mean + pull * (variance + noise), noise)
+
+
+def _change(old: Normals, new: Normals) -> Tensor:
+    """Two numbers for each marginal: how far its mean and its deviation move, in deviations."""
+    return torch.stack(
+        ((new.mean - old.mean) * new.variance.rsqrt(), (new.variance / old.variance).log() / 2)
+    )
+
+
+def _extrapolated(history: Sequence[tuple[Tensor, Tensor]]) -> Normals:
+    """Anderson's mix of the latest updates, each with the change that it made, whose changes cancel best.
+
+    Sites that say the same overshoot together, and the scale of all sites settles slowly. It mends both.
+    """
+    *earlier, (latest, change) = history
+    mixed = latest
+    if earlier:
+        differences = torch.stack([change - own for _, own in earlier], -1)
+        products = differences.T @ differences
+        ridge = torch.diag(1e-6 * products.diagonal() + torch.finfo(products.dtype).tiny)
+        weights = torch.linalg.solve(products + ridge, differences.T @ change)
+        mixed = latest - torch.stack([latest - own for own, _ in earlier], -1) @ weights
+        mixed = mixed.where((mixed[1] / latest[1]).log().abs() < math.log(_MOST_STRETCH), latest)
+    return Normals(mixed[0] / mixed[1], 1 / mixed[1])
+
+
+@torch.no_grad()
+def propagate(
+    likelihood: Likelihood,
+    y: Tensor,
+    cavities_of: Callable[[Normals], Normals],
+    sites: Normals,
+    tolerance: float,
+) -> tuple[Normals, Normals]:
+    """Update the sites until they settle, and return them with their cavities.
+
+    :param tolerance: How far the marginals may still move in a sweep: the root mean square, in their
+        standard deviations.
+    :raises PropagationError: If they do not settle.
+    """
+    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MEMORY + 1)
+    step, before, least, idle = _FIRST_STEP, None, math.inf, 0
+    for sweep in range(_MOST_SWEEPS):
+        cavities = cavities_of(sites)
+        wanted, marginals = matching_sites(likelihood, y, cavities), cavities.times(sites)
+        change = _change(marginals, cavities.times(wanted))
+        # Many weak sites can together move the function far, though none does alone.
+        drift = change if before is None else _change(before, marginals) / _CONTRACTION
+        moves = torch.maximum(change.abs(), drift.abs())
+        typical, largest = moves.square().mean().sqrt().item(), moves.max().item()
+        if not change.isfinite().all():
+            break
+        if typical <= tolerance and largest <= _WORST_RATIO * tolerance and sweep:
+            return sites, cavities
+        least, idle = (typical, 0) if typical < least else (least, idle + 1)
+        if idle == _PATIENCE:
+            step, least, idle = step * _SLOWER, typical, 0
+            history.clear()
+        update = torch.lerp(sites.natural(), wanted.natural(), step)
+        history.append((update, change.clamp(-_LINEAR_RANGE, _LINEAR_RANGE).flatten()))
+        sites, before = _extrapolated(history), marginals
+    raise PropagationError(
+        f"Expectation propagation did not converge: after {sweep + 1} sweeps a marginal still moved by "
+        f"{largest:.2g} standard deviations. The hyperparameters may be far from the data's scales; call "
+        "gm.fit(model), or set the kernel's outputscale and the likelihood's noise."
+    )

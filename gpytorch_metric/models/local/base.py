@@ -1,0 +1,160 @@
+"""What the models for large data share: their storage, their neighbours and their ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ...compute.batches import unexpand
+from ...compute.ranks import Ranks
+from ...compute.sizes import keep_freed_tiles
+from ...inference.binding import active_columns
+from ...inference.noise import per_point_noise, training_noise
+from ...inference.protocols import Observations, StoredPosterior
+from ...inference.trend import TrendPosterior
+from ...inputs import data, require_whole
+from ...inputs.data import Inputs
+from ..dataset import Dataset
+from ..likelihoods import NoiseFunction
+from ..means import Trend
+from ..neighbours.pool import Pool
+from ..priors import Prior, bound_at
+from ..ready_made import StoredReadyMade, in_chunks
+from ..transaction import lock_of
+from .storage import Storage
+from .training import TrainingPoints
+
+
+class NeighbourModel(StoredReadyMade):
+    """A model that conditions on neighbours, and is fitted by Vecchia's likelihood."""
+
+    #: The attributes that checkpoints hold and ranks must agree on.
+    settings: ClassVar[tuple[str, ...]]
+    fit_neighbours: int
+    fit_terms: int | None
+    distributed: bool
+    progress: bool
+
+    def _build(self, x: Any, y: Any, kernel: Kernel, mean: Any, noise: Any, window: int | None) -> None:
+        """The end of a constructor, once the settings are in place."""
+        self._check_settings()
+        self._set_window(window)
+        self.train_inputs = self.train_targets = None  # type: ignore[assignment]
+        self._storage = Storage()
+        with torch.inference_mode(False):
+            self.likelihood = self._likelihood_for(kernel, noise)
+            self._assemble(kernel, mean)
+            self._start(x, y, noise)
+        self.eval()
+
+    @torch.no_grad()
+    def pool(self) -> Pool:
+        """The training points under the current hyperparameters, as the searches see them."""
+        keep_freed_tiles()
+        if not self._has_data():
+            raise ValueError("The model holds no observations. Add some with observe.")
+        (x,) = self.train_inputs or ()
+        covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
+        return self._storage.pool(covariance, columns, x, lambda: self._noise(x))
+
+    def ranks(self, *queries: Tensor) -> Ranks:
+        """The processes that share a job on these ``queries``, once they are known to have the same one."""
+        self._check_settings()
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
+        ranks = Ranks(self.distributed and not tracked, self.train_targets.device)
+        noise = [] if (known := per_point_noise(self.likelihood)) is None else [known]
+        held = (*(self.train_inputs or ()), self.train_targets, *noise, *self.state_dict().values())
+        ranks.require_same((*queries, *held), [getattr(self, name) for name in self.settings])
+        return ranks
+
+    def _check_settings(self) -> None:
+        require_whole(self.fit_neighbours, "fit_neighbours")
+        if self.fit_terms is not None:
+            require_whole(self.fit_terms, "fit_terms, unless it is None,")
+
+    @torch.no_grad()
+    def _noise(self, x: Tensor) -> Tensor:
+        if isinstance(self.likelihood, NoiseFunction):
+            return in_chunks(lambda part: training_noise(self.likelihood, (part,)), x).double()
+        return unexpand(training_noise(self.likelihood, (x,)), 0).to(torch.float64, copy=True).expand(len(x))
+
+    def _training_points(self, pool: Pool) -> TrainingPoints:
+        return TrainingPoints(
+            pool, self._storage.memory(pool), self.ranks, self.fit_neighbours, self.progress
+        )
+
+    def _sites(self) -> Tensor:
+        (x,), columns = self.train_inputs or (), active_columns(self.covar_module)
+        return (x if columns is None else x[..., columns]).double()
+
+    @torch.no_grad()
+    def _held(self) -> tuple[TrainingPoints, Observations]:
+        """The data as it is now, which no later change of the model reaches."""
+        self._check_settings()
+        pool, (x,) = self.pool(), self.train_inputs or ()
+        residual = self.train_targets.double() - in_chunks(self.mean_module, x)
+        return self._training_points(pool), Observations(self._sites(), pool.noise, residual)
+
+    def _condition(self, training: TrainingPoints, observations: Observations) -> StoredPosterior:
+        """The posterior without a trend."""
+        raise NotImplementedError
+
+    def _features(self) -> tuple[Tensor, list[str]] | None:
+        """Those of a trend at the training points, and their names."""
+        if not isinstance(trend := self.mean_module, Trend):
+            return None
+        features = trend.with_columns(self._columns).features(*self.train_inputs or ()).detach()
+        return features, trend.names(features.shape[-1])
+
+    def _with_own_trend(self, posterior: StoredPosterior) -> StoredPosterior:
+        return posterior if (features := self._features()) is None else TrendPosterior(posterior, *features)
+
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
+        return self._with_own_trend(self._condition(*self._held()))
+
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
+        posterior = self._training_posterior(options)
+        return self._fixed_prior(test[0], posterior.covariance), posterior
+
+    @torch.no_grad()
+    def _check_noise_and_mean(self, x: Tensor) -> None:
+        in_chunks(self.mean_module, x)
+        if isinstance(self.likelihood, NoiseFunction):
+            in_chunks(lambda part: training_noise(self.likelihood, (part,)), x)
+
+    def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
+        """The next prediction indexes only the new points, and a few recent ones."""
+        (x,), storage = data.like_inputs(new.inputs, old.inputs), self._storage
+        targets = data.like_targets(new.targets, old.targets)
+        self._check_points((x,), options)
+        self._check_noise_and_mean(x)
+        noise = (
+            None
+            if old.noise is None or new.noise is None
+            else storage.appended("noise", old.noise, new.noise)
+        )
+        inputs = (storage.extend_inputs(old.inputs[0], x),)
+        self._store(Dataset(inputs, storage.appended("y", old.targets, targets), noise, None))
+
+    def _saved_state(self) -> dict[str, Any]:
+        settings = {name: np.asarray(getattr(self, name)).item() for name in self.settings}
+        return {**super()._saved_state(), "settings": settings}
+
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        super()._load_state(state, device)
+        self._storage = Storage()
+        for name in self.settings:
+            setattr(self, name, state["settings"][name])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
+        with lock_of(self):
+            super()._apply(fn, *arguments, **options)
+            if self.train_inputs is not None:
+                self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
+            self._storage = Storage()
+        return self

@@ -1,0 +1,82 @@
+"""The training points of one moment, and all that is computed from them without the targets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...compute.ranks import Ranks
+from ...inference.covariances import NoisyGram
+from ..neighbours.blocks import grouped_terms
+from ..neighbours.cells import Cells, merged_cells
+from ..neighbours.ordering import max_min_order
+from ..neighbours.pool import Pool
+from ..neighbours.scales import Scales
+from ..neighbours.vecchia import VecchiaDensity
+from .storage import Memory
+
+#: Merging costs a few percent of the posterior's standard deviation at this tolerance, and next to nothing at
+#: the second, which is for whoever sees all the cells at once.
+DESIGN_TOLERANCE, FINE_TOLERANCE = 0.25, 0.03
+_FEWEST_CELLS = 256
+# Up to the last 2^-this of the rows are merged on their own, so that adding one seldom changes the others.
+_RECENT_BITS = 8
+
+
+def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None) -> Cells:
+    """The cells among which designs of this size are chosen."""
+    return merged_cells(pool, DESIGN_TOLERANCE, max(2 * size, _FEWEST_CELLS), groups)
+
+
+def vecchia_density(pool: Pool, neighbours: int, ranks: Ranks) -> VecchiaDensity:
+    """Vecchia's likelihood of readings at all the points of a pool."""
+    return VecchiaDensity([grouped_terms(pool, max_min_order(pool)[0], neighbours)], ranks)
+
+
+@dataclass(frozen=True)
+class TrainingPoints:
+    """A pool with the memory of what earlier calls computed from it."""
+
+    pool: Pool
+    memory: Memory
+    #: Gives the processes that share a job, which may be on some sites.
+    ranks: Callable[..., Ranks]
+    #: Those of each term of Vecchia's likelihood.
+    neighbours: int
+    progress: bool
+
+    def merged(self, size: int) -> tuple[Cells, Scales]:
+        """The cells for designs of this size, and the scales of their centres."""
+        pool, count = self.pool, len(self.pool)
+        if count <= size:
+            return Cells.of_single_rows(pool), Scales(pool, [])
+        settled = count - count % 2 ** max(count.bit_length() - 1 - _RECENT_BITS, 0)
+
+        def part(start: int, stop: int) -> Pool:
+            return pool.subset(torch.arange(start, stop, device=pool.points.device))
+
+        def of_settled() -> tuple[Cells, Scales]:
+            cells = cells_for_designs(part(0, settled), size)
+            return cells, Scales.of(pool.subset(cells.centres))
+
+        def of_all() -> tuple[Cells, Scales]:
+            cells, scales = self.memory.recall("settled cells", size, [pool.noise[:settled]], of_settled)
+            if settled == count:
+                return cells, scales
+            recent = merged_cells(later := part(settled, count), DESIGN_TOLERANCE)
+            return cells.followed_by(recent), scales.followed_by(later.subset(recent.centres))
+
+        return self.memory.recall("cells", size, [pool.noise], of_all)
+
+    def information(self, residuals: Tensor) -> Tensor:
+        """``residuals' B^-1 residuals`` under Vecchia's approximation of the noisy Gram matrix ``B``."""
+        pool = self.pool
+
+        def compute() -> Tensor:
+            matrix = NoisyGram(pool.covariance, pool.points, pool.noise)
+            return vecchia_density(pool, self.neighbours, self.ranks()).whiten(matrix, residuals).products
+
+        return self.memory.recall("information", self.neighbours, [pool.noise, residuals], compute)

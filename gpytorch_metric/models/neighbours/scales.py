@@ -1,0 +1,78 @@
+"""Designs that hold a query's nearest points, and a few from ever thinner samples of the others.
+
+In a gap, or between two tracks, all the nearest points lie on one side. A sample that is thin enough has its
+nearest on every side.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .blocks import first_distinct
+from .pool import Pool
+
+# The first sample holds one in this many points, each next one at most that share of it, and the last a few.
+_FIRST_THINNING, _LEAST_RATIO, _FEWEST = 16, 4, 8
+_MOST_SAMPLES = 5
+
+
+def _lots(start: int, stop: int, device: torch.device) -> Tensor:
+    """A number in [0, 1) for each of these rows, which has no period and depends on no other row."""
+    bits = torch.arange(start + 1, stop + 1, device=device)
+    for _ in range(3):
+        bits = (bits ^ (bits >> 16)) * 0x45D9F3B & 0xFFFFFFFF
+    return bits.double() / 2**32
+
+
+class _Sample(NamedTuple):
+    thinning: float
+    rows: Tensor
+    pool: Pool
+
+
+class Scales(NamedTuple):
+    """A pool, and nested samples of it."""
+
+    pool: Pool
+    samples: list[_Sample]
+    #: One in this many places of a design goes to the samples.
+    far_ratio: int = 4
+
+    @classmethod
+    def of(cls, pool: Pool, in_order: bool = False) -> Scales:
+        """With random samples; or with its beginnings, which are more even, if the pool is ``in_order``."""
+        count, device = len(pool), pool.points.device
+        lots = torch.arange(count, device=device) / count if in_order else _lots(0, count, device)
+        reach = count / (_FIRST_THINNING * _FEWEST)
+        ratio, samples = max(reach ** (1 / (_MOST_SAMPLES - 0.5)), _LEAST_RATIO), []
+        for step in (ratio**level for level in range(_MOST_SAMPLES) if ratio**level <= reach):
+            if len(rows := (lots * (_FIRST_THINNING * step) < 1).nonzero().squeeze(-1)):
+                samples.append(_Sample(_FIRST_THINNING * step, rows, pool.subset(rows)))
+        return cls(pool, samples)
+
+    def followed_by(self, later: Pool) -> Scales:
+        """With further points, at the cost of trees for those alone."""
+        count, samples = len(self.pool), []
+        lots = _lots(count, count + len(later), later.points.device)
+        for thinning, rows, pool in self.samples:
+            if len(new := (lots * thinning < 1).nonzero().squeeze(-1)):
+                rows, pool = torch.cat((rows, new + count)), pool.followed_by(later.subset(new))
+            samples.append(_Sample(thinning, rows, pool))
+        return self._replace(pool=self.pool.followed_by(later), samples=samples)
+
+    def far(self, queries: Tensor, size: int) -> list[Tensor]:
+        """The rows that each sample gives to designs of this size."""
+        count = size // self.far_ratio // max(len(self.samples), 1)
+        return [
+            rows[pool.most_correlated(queries, min(count, len(rows)))]
+            for _, rows, pool in self.samples
+            if count
+        ]
+
+    def designs(self, queries: Tensor, size: int) -> Tensor:
+        """``size`` distinct rows for each prepared query, the most correlated first."""
+        near, sure = self.pool.most_correlated(queries, size), size - size // self.far_ratio
+        return first_distinct(torch.cat((near[:, :sure], *self.far(queries, size), near[:, sure:]), -1), size)

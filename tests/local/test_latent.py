@@ -1,0 +1,257 @@
+"""Targets that are not Gaussian, against Markov chains and quadrature."""
+
+import math
+import pickle
+
+import gpytorch
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import BernoulliLikelihood, PoissonLikelihood, SoftmaxLikelihood, StudentTLikelihood
+
+import gpytorch_metric as gm
+from gpytorch_metric.models.latent import propagation
+from gpytorch_metric.models.latent.evidence import log_evidence
+from gpytorch_metric.models.vecchia import posterior
+
+from ..oracle import assert_close
+from .problems import PLANE, matern, plane_kernel
+
+
+class LogPoisson(gpytorch.likelihoods.Likelihood):
+    def forward(self, latent):
+        return torch.distributions.Poisson(latent.exp())
+
+
+def student_t():
+    likelihood = StudentTLikelihood().double()
+    likelihood.noise, likelihood.deg_free = 0.2, 3.0
+    return likelihood
+
+
+#: Each with the variance of the latent function.
+KINDS = {
+    "bernoulli": (BernoulliLikelihood, 25.0),
+    "poisson": (PoissonLikelihood, 9.0),
+    "log poisson": (LogPoisson, 2.0),
+    "student": (student_t, 1.0),
+    "softmax": (lambda: SoftmaxLikelihood(num_classes=3, mixing_weights=False), 9.0),
+}
+
+
+def simulated(name, count, lengthscale=0.4):
+    """Points, their targets, and the latent values behind them."""
+    make, variance = KINDS[name]
+    x = torch.rand(count, 2, dtype=torch.float64)
+    lower = torch.linalg.cholesky(variance * matern(x, x, 1.5, lengthscale) + 1e-8 * torch.eye(count))
+    latent = (lower @ torch.randn(count, 3 if name == "softmax" else 1, dtype=x.dtype)).squeeze(-1)
+    return x, make()(latent).sample().double(), latent
+
+
+def true_model(name, x, y, mean=0.0, **options):
+    make, variance = KINDS[name]
+    return gm.LatentGP(x, y, plane_kernel(1.5, 0.4, variance).to(x.device), make(), mean, **options)
+
+
+def slice_sampler(likelihood, y, covariance, functions, chains=150, steps=1500):
+    """Elliptical slice sampling (Murray et al., 2010). The chains shrink their brackets out of step."""
+    lower, count = torch.linalg.cholesky(covariance), len(y)
+
+    def prior():
+        return lower @ torch.randn(chains, len(lower), functions).double()
+
+    def score(latent):
+        return likelihood(latent[:, :count].squeeze(-1)).log_prob(y).sum(-1)
+
+    def uniform():
+        return torch.rand(chains, dtype=torch.float64)
+
+    state, moved, kept = 0 * prior(), torch.ones(chains, dtype=torch.bool), []
+    other, (level, low, high), scores = state, torch.zeros(3, chains).double(), score(state)
+    for step in range(steps):
+        other, level = (
+            prior().where(moved[:, None, None], other),
+            (scores + uniform().log()).where(moved, level),
+        )
+        low = (-2 * math.pi * uniform()).where(moved, low)
+        high = (low + 2 * math.pi).where(moved, high)
+        angle = low + (high - low) * uniform()
+        trial = state * angle.cos()[:, None, None] + other * angle.sin()[:, None, None]
+        moved = (new := score(trial)) > level
+        state, scores = trial.where(moved[:, None, None], state), new.where(moved, scores)
+        low, high = angle.where(angle < 0, low), angle.where(angle > 0, high)
+        if step > steps // 3 and step % 20 == 0:
+            kept.append(state[:, count:])
+    return torch.cat(kept).squeeze(-1)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@torch.no_grad()
+def test_against_a_markov_chain(name):
+    x, y, _ = simulated(name, 20)
+    y[1] = 1 - y[0] if name == "bernoulli" else y[1]
+    y[0] += 8 * (name == "student")
+    model, queries = true_model(name, x[:14], y[:14]), x[14:]
+    covariance = KINDS[name][1] * matern(x, x, 1.5, 0.4)
+    draws = slice_sampler(model.likelihood, y[:14], covariance, 3 if name == "softmax" else 1)
+    if name in ("bernoulli", "softmax"):
+        expected = model.likelihood(draws).probs.mean(0)
+        assert_close(
+            model.probabilities(queries)[..., 1 if name == "bernoulli" else slice(3)], expected, 0.04
+        )
+    else:
+        found = model(queries)
+        assert ((found.mean - draws.mean(0)).abs() < 0.15 * draws.std(0)).all()
+        assert_close(found.stddev / draws.std(0), torch.ones_like(found.mean), 0.12)
+    expected = model.likelihood(draws).log_prob(y[14:]).exp().mean(0)
+    assert_close(model.log_predictive(queries, y[14:]).exp(), expected, 0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "y", "mean", "variance"),
+    [
+        ("log poisson", 0, 2, 25),
+        ("log poisson", 20_000, -1, 0.5),
+        ("poisson", 300, 0, 4),
+        ("student", 0.3, 0, 400),
+        ("student", 300, 0, 1),
+    ],
+)
+@torch.no_grad()
+def test_the_evidence_of_a_target_far_from_its_cavity(name, y, mean, variance):
+    likelihood, grid = KINDS[name][0](), torch.linspace(-150, 150, 200_001, dtype=torch.float64)
+    y, mean, variance = torch.tensor([y, mean, variance], dtype=torch.float64).unbind()
+    terms = likelihood.forward(grid).log_prob(y) + torch.distributions.Normal(mean, variance.sqrt()).log_prob(
+        grid
+    )
+    found = log_evidence(likelihood, y.view(1), mean.view(1, 1), variance.view(1, 1))
+    assert found.item() == pytest.approx(terms.logsumexp(0).item() + math.log(0.0015), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_local_path_is_near_the_exact_one(name, monkeypatch, device):
+    x, y, _ = (part.to(device) for part in simulated(name, 330))
+    exact = true_model(name, x[30:], y[30:])
+    expected, scores = exact(x[:30]), exact.leave_one_out().log_probability
+    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 0)
+    model = true_model(name, x[30:], y[30:])
+    found = model(x[:30])
+    errors = (found.mean - expected.mean) / expected.stddev
+    # What all classes have in common changes no probability.
+    errors = errors - errors.mean(-1, keepdim=True) if name == "softmax" else errors
+    assert errors.square().mean().sqrt() < 0.15
+    assert_close(found.stddev / expected.stddev, torch.ones_like(found.mean), 0.1)
+    assert model.leave_one_out().log_probability.mean().item() == pytest.approx(
+        scores.mean().item(), abs=0.02
+    )
+    assert model.likelihood(found).sample().shape[-1] == 30 and found.sample().device == device
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_fit_predicts_as_the_true_model_does(name):
+    x, y, _ = simulated(name, 350)
+    model = gm.LatentGP(
+        x[:150], y[:150], ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5))), KINDS[name][0]()
+    )
+    result = gm.fit(model)
+    lengthscale, error = result.estimates["lengthscale"]
+    assert result.converged and abs(math.log(lengthscale / 0.4)) < 3 * error / lengthscale < 2.5
+    scores = [
+        own.log_predictive(x[150:], y[150:]).mean() for own in (model, true_model(name, x[:150], y[:150]))
+    ]
+    assert scores[0] > scores[1] - 0.05
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_trend_in_counts(exact, monkeypatch):
+    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 1000 * exact)
+    x, _, latent = simulated("log poisson", 250)
+    x = torch.column_stack((x, 1e3 * torch.randn(250)))
+    y = torch.poisson((latent + 1 + 5e-4 * x[:, 2]).exp())
+    model = gm.LatentGP(x, y, plane_kernel(active_dims=[0, 1]), LogPoisson(), gm.Trend([2]))
+    slope, error = list(gm.fit(model).estimates.values())[-1]
+    assert abs(slope - 5e-4) < 3 * error < 3e-4
+
+
+def test_the_marginal_likelihood_is_that_of_the_orthant():
+    from scipy.stats import multivariate_normal
+
+    x, y, _ = simulated("bernoulli", 8)
+    signs = (2 * y - 1).numpy()
+    covariance = (25 * matern(x, x, 1.5, 0.4).numpy() + np.eye(8)) * np.outer(signs, signs)
+    expected = math.log(multivariate_normal(cov=covariance, seed=0).cdf(np.zeros(8)))
+    model = true_model("bernoulli", x, y).requires_grad_(False)
+    assert gm.fit(model).log_likelihood == pytest.approx(expected, abs=0.1)
+
+
+def test_classes_on_a_large_graph():
+    count = 2100
+    ring = torch.arange(count)
+    graph = gm.Graph.from_edges(torch.stack((ring, (ring + 1) % count), -1))
+    y, x = (ring // 150 % 2).double(), graph.all_points().double()
+    kernel = ScaleKernel(gm.IntrinsicMaternKernel(graph, 1)).double()
+    kernel.base_kernel.lengthscale = 60.0
+    model = gm.LatentGP(x[::2], y[::2], kernel, BernoulliLikelihood())
+    assert (model.probabilities(x[1::2]).argmax(-1) == y[1::2]).double().mean() > 0.98
+
+
+def test_contracts(device):
+    x, y, _ = (part.to(device) for part in simulated("student", 16))
+    gm.testing.check_model(lambda x, y: true_model("student", x, y), x, y)
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "softmax"])
+def test_labels_in_any_type_and_saving(name):
+    x, y, _ = simulated(name, 30)
+    expected = true_model(name, x, y).probabilities(x)
+    labels = y.numpy().astype(bool if name == "bernoulli" else int)
+    make, variance = KINDS[name]
+    model = gm.LatentGP(x[:20].float().numpy(), labels[:20], plane_kernel(1.5, 0.4, variance), make(), 0.0)
+    model.observe(x[20:].float(), labels[20:])
+    empty = gm.LatentGP(None, None, plane_kernel(), make(), 0.0)
+    for twin in (model, pickle.loads(pickle.dumps(model)), empty.load_checkpoint(model.checkpoint())):
+        assert_close(twin.probabilities(x), expected, 1e-4)
+    with gpytorch.settings.prior_mode():
+        assert_close(model.probabilities(x), torch.full_like(expected, 1 / expected.shape[-1]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("bernoulli", -1, "Row 3 of y is -1, but BernoulliLikelihood takes the class labels 0 and 1"),
+        ("bernoulli", 0.5, "class labels 0 and 1"),
+        ("softmax", 3, "class labels from 0 to 2"),
+        ("poisson", -1, "counts"),
+        ("log poisson", 2.5, "counts"),
+        ("student", math.inf, "Row 3 of y"),
+    ],
+)
+def test_a_target_that_the_likelihood_cannot_give(name, bad, cause):
+    x, y, _ = simulated(name, 20)
+    model, spoiled = true_model(name, x, y), y.index_fill(0, torch.tensor(3), bad)
+    for use in (lambda *data: true_model(name, *data), model.observe, model.log_predictive):
+        with pytest.raises(ValueError, match=cause):
+            use(x, spoiled)
+    assert model.train_targets.equal(y)
+
+
+def test_other_refusals(monkeypatch):
+    x, y, _ = simulated("bernoulli", 20)
+    for name in ("bernoulli", "softmax"):
+        with pytest.raises(ValueError, match="only one class"):
+            true_model(name, x, 0 * y + 1)
+    with pytest.raises(ValueError, match="Every target is 0"):
+        gm.fit(true_model("poisson", x, 0 * y))
+    for likelihood, remedy in (
+        (gpytorch.likelihoods.GaussianLikelihood(), "MetricGP"),
+        (SoftmaxLikelihood(2, 2), "mixing_weights=False"),
+        (BernoulliLikelihood, "Expected a GPyTorch likelihood"),
+    ):
+        with pytest.raises(TypeError, match=remedy):
+            gm.LatentGP(x, y, plane_kernel(), likelihood)
+    monkeypatch.setattr(propagation, "_MOST_SWEEPS", 2)
+    model = true_model("bernoulli", x, y)
+    for use in (lambda: model(x), lambda: gm.fit(model)):
+        with pytest.raises(gm.FactorizationError, match="did not converge"):
+            use()
