@@ -7,6 +7,7 @@ except ImportError as error:
         'The estimators need scikit-learn. Install it with pip install "gpytorch_metric[sklearn]".'
     ) from error
 
+from .classifier import GPClassifier
 from .regressor import GPRegressor
 
-__all__ = ["GPRegressor"]
+__all__ = ["GPClassifier", "GPRegressor"]

@@ -188,7 +188,10 @@ class LatentGP(JointNeighbourModel):
         )
 
     def approximation(self, held: LatentData) -> tuple[Approximation, float]:
-        """Sites that have yet to settle, and the tolerance to which they should. For ``fit``."""
+        """Sites that have yet to settle, and the tolerance to which they should. For ``fit``.
+
+        :param held: What ``latent_data`` gave, or some of its rows.
+        """
         if is_solved_exactly(held.pool):
             return Approximation(held, None, self.neighbours), _EXACT_TOLERANCE
         return Approximation(held, _CAVITY_DESIGN * self.neighbours, self.neighbours), _LOCAL_TOLERANCE

@@ -63,7 +63,10 @@ class NeighbourModel(StoredReadyMade):
         return self._storage.pool(covariance, columns, x, lambda: self._noise(x))
 
     def ranks(self, *queries: Tensor) -> Ranks:
-        """The processes that share a job on these ``queries``, once they are known to have the same one."""
+        """The processes that share a job, once they are known to have the same one.
+
+        :param queries: The points that the job is on, if any.
+        """
         self._check_settings()
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
         ranks = Ranks(self.distributed and not tracked, self.train_targets.device)

@@ -1,0 +1,86 @@
+"""GP classification as a scikit-learn estimator."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ..models import LatentGP, fit
+from .arguments import own_kernel, unmasked
+
+
+class GPClassifier(ClassifierMixin, BaseEstimator):
+    """A :class:`~gpytorch_metric.LatentGP`: with a probit link for two classes, and a softmax for more.
+
+    >>> kernel = ScaleKernel(ChordalKernel(Sphere(2), Matern(1.5)))
+    >>> chances = GPClassifier(kernel).fit(x, labels).predict_proba(x_new)
+
+    :param kernel: Any pointwise GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the
+        columns, with a lengthscale for each.
+    :param mean: That of the latent function, as for ``LatentGP``.
+    :param optimize: Whether to fit the hyperparameters, or to keep those of ``kernel``.
+    :ivar classes_: The labels, sorted.
+    :ivar model_: The fitted model, whose targets are places in ``classes_``.
+    :ivar kernel_: Its kernel.
+    :ivar result_: What ``gm.fit`` returned, or ``None`` without ``optimize``.
+    """
+
+    def __init__(self, kernel: Kernel | None = None, mean: Any = None, *, optimize: bool = True) -> None:
+        self.kernel, self.mean, self.optimize = kernel, mean, optimize
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Condition on the data. As everywhere in scikit-learn, rows are paired by position.
+
+        :param X: Points ``(n, D)``.
+        :param y: Labels ``(n,)``, of any type.
+        :return: This estimator.
+        :raises ValueError: For points that are not finite or not on the kernel's space, or one class only.
+        """
+        points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(
+                f"Every label is {classes.tolist()[0]!r}, so there is only one class. Pass at least two."
+            )
+        likelihood = (
+            BernoulliLikelihood()
+            if len(classes) == 2
+            else SoftmaxLikelihood(num_classes=len(classes), mixing_weights=False)
+        )
+        # A trend finds its covariates by the frame's names.
+        points = X if hasattr(self, "feature_names_in_") else points
+        kernel = own_kernel(self.kernel, self.n_features_in_)
+        model = LatentGP(
+            points, labels.astype(np.float64), kernel, likelihood, copy.deepcopy(self.mean), progress=False
+        )
+        self.result_ = fit(model, progress=False) if self.optimize else None
+        self.classes_, self.model_, self.kernel_ = classes, model, model.covar_module
+        return self
+
+    @torch.no_grad()
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each class.
+
+        :param X: Points ``(m, D)``.
+        :return: An array ``(m, C)``, with columns in the order of ``classes_``.
+        """
+        check_is_fitted(self)
+        return self.model_.probabilities(
+            validate_data(self, unmasked(X), dtype=np.float64, reset=False)
+        ).numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class.
+
+        :param X: Points ``(m, D)``.
+        :return: Labels ``(m,)``.
+        """
+        places = self.predict_proba(X).argmax(-1)
+        return self.classes_[places]

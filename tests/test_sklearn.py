@@ -1,0 +1,89 @@
+"""The estimators among scikit-learn's checks and tools."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+
+import gpytorch_metric as gm
+
+pytest.importorskip("sklearn")
+
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+SPHERE = gm.Sphere(2)
+
+
+def matern(nu=1.5, **options):
+    return ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(nu), **options)).double()
+
+
+def readings(count):
+    x = SPHERE.random(count, dtype=torch.float64).numpy()
+    return x, np.sin(3 * x[:, 0]) + 0.05 * np.random.default_rng(0).normal(size=count)
+
+
+# Many of the checks fit targets that are pure noise.
+@pytest.mark.filterwarnings("ignore::gpytorch_metric.ConvergenceWarning")
+@parametrize_with_checks([gm.sklearn.GPRegressor(), gm.sklearn.GPClassifier(optimize=False)])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("names", [["land", "sea"], [30, 10, 20]])
+def test_the_classifier_takes_any_labels(names):
+    x = SPHERE.random(260, dtype=torch.float64).numpy()
+    labels = np.array(names)[x[:, : len(names)].argmax(-1)]
+    frame = pd.DataFrame(x, columns=list("xyz"))
+    classifier = gm.sklearn.GPClassifier(matern()).fit(frame[:80], labels[:80])
+    chances = classifier.predict_proba(frame[80:])
+    assert classifier.classes_.tolist() == sorted(names) and classifier.score(frame[80:], labels[80:]) > 0.88
+    np.testing.assert_allclose(chances.sum(-1), 1)
+    assert -np.log(chances[labels[80:, None] == classifier.classes_]).mean() < 0.25
+    with pytest.raises(ValueError, match="only one class"):
+        classifier.fit(x, labels[[0] * 260])
+
+
+def test_predictions_equal_scikit_learns():
+    (x, y), (new, _), kernel = readings(40), readings(5), matern()
+    kernel.outputscale, kernel.base_kernel.lengthscale = 2.0, 0.5
+    ours = gm.sklearn.GPRegressor(kernel, mean=0.0, noise=0.01, optimize=False).fit(x, y)
+    theirs = GaussianProcessRegressor(2.0 * kernels.Matern(0.5, nu=1.5), alpha=0.01, optimizer=None).fit(x, y)
+    for option in ("return_std", "return_cov"):
+        for own, other in zip(
+            *(model.predict(new, **{option: True}) for model in (ours, theirs)), strict=True
+        ):
+            np.testing.assert_allclose(own, other, atol=1e-7)
+    mean, covariance = theirs.predict(new, return_cov=True)
+    np.testing.assert_allclose(ours.predict(new, True, noisy=True)[1] ** 2, covariance.diagonal() + 0.01)
+    draws = ours.sample_y(new, 20_000)
+    np.testing.assert_allclose(draws.mean(1), mean, atol=0.03)
+    np.testing.assert_allclose(np.cov(draws), covariance, atol=0.03)
+
+
+def test_a_search_over_kernels_leaves_them_alone():
+    rough, smooth = matern(0.5), matern(2.5)
+    search = GridSearchCV(gm.sklearn.GPRegressor(), {"kernel": [rough, smooth]}, cv=2).fit(*readings(80))
+    assert search.best_params_["kernel"] is smooth and search.best_score_ > 0.9
+    assert not any(parameter.any() for parameter in smooth.parameters())
+
+
+@pytest.mark.parametrize("limit", [10_000])
+def test_a_named_trend_and_known_variances(limit):
+    x, y = readings(120)
+    frame = pd.DataFrame(x, columns=list("xyz")).assign(height=np.random.default_rng(1).normal(size=120))
+    y = y + 4 * frame.height
+    model = gm.sklearn.GPRegressor(matern(active_dims=[0, 1, 2]), gm.Trend(["height"]), exact_limit=limit)
+    model.fit(frame[:100], y[:100], variances=np.full(100, 0.002))
+    assert isinstance(model.model_, gm.MetricGP if limit > 100 else gm.LocalGP)
+    mean, std = model.predict(frame[100:], return_std=True, noisy=True)
+    assert np.abs(mean - y[100:]).max() < 0.4 and (np.abs(mean - y[100:]) < 4 * std).all()
+
+
+def test_masked_targets_are_refused():
+    x, y = readings(5)
+    with pytest.raises(ValueError, match="NaN"):
+        gm.sklearn.GPRegressor().fit(x, np.ma.array(y, mask=[0, 1, 0, 0, 0]))
