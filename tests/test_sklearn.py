@@ -71,7 +71,7 @@ def test_a_search_over_kernels_leaves_them_alone():
     assert not any(parameter.any() for parameter in smooth.parameters())
 
 
-@pytest.mark.parametrize("limit", [10_000])
+@pytest.mark.parametrize("limit", [10_000, 50])
 def test_a_named_trend_and_known_variances(limit):
     x, y = readings(120)
     frame = pd.DataFrame(x, columns=list("xyz")).assign(height=np.random.default_rng(1).normal(size=120))
