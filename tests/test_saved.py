@@ -29,6 +29,7 @@ NEVER_SAVED = {
     "Variogram": "TO SAVE",
     "VectorFieldKernel": "TO SAVE",
     "EigenSpace": "TO SAVE",
+    "GraphEdges": "TO SAVE",
     "MeshSurface": "TO SAVE",
     "OperatorSpace": "TO SAVE",
     "Tracker": "the base of the two trackers",

@@ -134,6 +134,10 @@ class Covariance(ABC):
         """
         return None
 
+    def multiplier(self, x: Tensor, y: Tensor, count: int) -> Callable[[Tensor], Tensor] | None:
+        """What multiplies ``matrix(x, y)`` with ``count`` columns, if that is faster than its entries are."""
+        return None
+
     def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
         """The noisy Gram matrix in two factors, if it has that form and solves are faster with it."""
         return None
@@ -183,6 +187,10 @@ class ScaledCovariance(Covariance):
     def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
         precision = None if self.scale.dim() else self.base.sparse_precision(observations)
         return precision and precision.scaled(self.scale)
+
+    def multiplier(self, x: Tensor, y: Tensor, count: int) -> Callable[[Tensor], Tensor] | None:
+        base = self.base.multiplier(x, y, count)
+        return None if base is None else lambda columns: base(columns) * self.scale[..., None, None]
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor

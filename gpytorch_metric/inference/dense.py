@@ -169,8 +169,15 @@ class DensePosterior:
         """The posterior mean alone, in O(n) per point where there is no branch."""
         if self.branch is not None:
             return self.explain(crosses)[0]
-        weights = self.whitener.unwhiten(self._whitened_residual(), self.solution.weights)
-        return inner(crosses[0], weights).squeeze(-1)
+        return inner(crosses[0], self._weights()).squeeze(-1)
+
+    def direct_mean(self, points: Tensor) -> Tensor | None:
+        """The mean at prepared points, if the covariance has a way to it without cross-covariances."""
+        multiply = self.covariance.multiplier(points, self.points, self.residual.shape[:-1].numel())
+        return None if multiply is None or self.branch is not None else multiply(self._weights()).squeeze(-1)
+
+    def _weights(self) -> Tensor:
+        return self.whitener.unwhiten(self._whitened_residual(), self.solution.weights)
 
 
 def _whiten_branch(link: Tensor, corner: Tensor, columns: Tensor, whitened_trunk: Tensor) -> Tensor:
@@ -201,6 +208,8 @@ class DenseRegression:
             return _products(posterior.whiten(posterior.cross_covariances(points)), self.whitened)
         whitener, residuals = posterior.whitener, self.residuals
         whitened, weights = self.whitened[0].detach(), self._weights
+        if multiply := posterior.covariance.multiplier(points, posterior.points, weights[..., :1, :].numel()):
+            return multiply(whitener.unwhiten(self.whitened[0], weights))
 
         def piece(rows: slice) -> Tensor:
             solved = whitener.unwhiten(whitener.whiten(residuals, whitened), weights)

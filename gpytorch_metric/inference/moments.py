@@ -147,6 +147,8 @@ class Factored(Protocol):
 
     def mean(self, crosses: Sequence[Tensor]) -> Tensor: ...
 
+    def direct_mean(self, points: Tensor) -> Tensor | None: ...
+
 
 def _explained(roots: Sequence[Tensor]) -> Tensor:
     return reduce(torch.add, map(column_squares, roots))
@@ -212,6 +214,11 @@ class PosteriorMoments(ConditionalMoments):
     def mean(self) -> Tensor:
         if self.shape.numel() <= _FEW_POINTS or self.posterior.branch is not None:
             return self._whole[0] if self.at_once else self._chunked[0]
+        if (
+            isinstance(self.prior, PriorMoments)
+            and (mean := self.posterior.direct_mean(self.source)) is not None
+        ):
+            return mean
         return (
             self.posterior.mean(self._crosses) if self.at_once else self._in_chunks(type(self.posterior).mean)
         )

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..inputs import require_finite
 from ..linalg.held_out import errors_in_groups
-from ..linalg.sparse_gram import SparseGram, sparse_gram, values_at
+from ..linalg.sparse_gram import SparseGram, sparse_gram
+from ..linalg.sparse_precision import values_at
 from .covariances import Covariance
 from .moments import Blocks, ConditionalMoments, Moments
 from .protocols import Cache, LeftOut, Observations, StoredPosterior

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -82,6 +83,9 @@ class IntrinsicCovariance(Covariance):
 
     def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
         return self.matern.sparse_precision(observations)
+
+    def multiplier(self, x: Tensor, y: Tensor, count: int) -> Callable[[Tensor], Tensor] | None:
+        return self.matern.multiplier(x, y, count)
 
     def envelope(self) -> Envelope | None:
         matern, metric = self.matern, self.spectrum.search_metric()

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..compute.progress import progress_bar
 from ..compute.sizes import spans
+from .host_autograd import from_host, host_array
 
 #: From eigenvalues ``(m,)`` to the values there of a batch of smooth, positive functions ``(*batch, m)``.
 Function = Callable[[Tensor], Tensor]
@@ -97,6 +98,21 @@ class Expansion(ABC):
             for total, coefficient in zip(totals, coefficients[:, term], strict=True):
                 total[:, span] += coefficient * values
         return totals
+
+    def times(self, coefficients: Tensor, vectors: Tensor) -> Tensor:
+        """The sum for ``coefficients`` ``(count,)`` times ``vectors`` ``(N, k)``, differentiable once."""
+        weights, columns = host_array(coefficients)[None], host_array(vectors)
+
+        def pullback(gradient: np.ndarray) -> list[np.ndarray]:
+            slopes, adjoint = np.zeros(self.count), np.zeros(gradient.shape)
+            for term, span, values in self.products(gradient):
+                slopes[term] += np.einsum("ij,ij", values, columns[:, span])
+                adjoint[:, span] += weights[0, term] * values
+            return [slopes, adjoint]
+
+        return from_host(
+            self.sum_of(self.products(columns), weights, columns.shape)[0], pullback, coefficients, vectors
+        )
 
 
 class Chebyshev(Expansion):

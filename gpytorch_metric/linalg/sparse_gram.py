@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..compute.sizes import require_memory
 from .cholesky import FactorizationError
-from .sparse_precision import SparsePrecision, stencils
+from .sparse_precision import SparsePrecision, at_nodes, stencils, values_at
 
 if TYPE_CHECKING:
     from .sparse_autograd import FactoredMatrix
@@ -30,13 +30,6 @@ def _pairs(points: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     own = nodes.cpu().numpy().astype(np.int32)
     rows, columns = np.broadcast_arrays(own[..., None], own[..., None, :])
     return rows.ravel(), columns.ravel(), (weights.unsqueeze(-1) * weights.unsqueeze(-2)).flatten(-2)
-
-
-def values_at(points: Tensor, fields: Tensor) -> Tensor:
-    """Fields ``(..., nodes, k)`` at points ``(..., m, 2 S)``, as ``(..., m, k)``."""
-    nodes, weights = stencils(points)
-    which = torch.arange(fields.shape[:-2].numel(), device=fields.device).view(*fields.shape[:-2], 1, 1)
-    return (fields.reshape(-1, *fields.shape[-2:])[which, nodes] * weights.unsqueeze(-1)).sum(-2)
 
 
 class SparseGram:
@@ -66,16 +59,8 @@ class SparseGram:
 
     def fields(self, columns: Tensor) -> Tensor:
         """The posterior means at all nodes ``(..., nodes, k)``, for residuals ``(..., n, k)``."""
-        (nodes, weights), size = stencils(self.points), self.prior.pattern.size
-        flat = (columns.double() / self.noise.unsqueeze(-1)).movedim(-2, 0)
-        shape, flat = flat.shape[1:], flat.reshape(len(nodes), 1, math.prod(flat.shape[1:]))
-        require_memory(
-            5 * size * flat.shape[-1], flat, f"Solving for {flat.shape[-1]:,} fields", "Ask for fewer."
-        )
-        pulls = flat.new_zeros(size, flat.shape[-1]).index_add(
-            0, nodes.flatten(), (flat * weights.unsqueeze(-1)).flatten(0, 1)
-        )
-        return self.matrix.solve(pulls).view(size, *shape).movedim(0, -2)
+        pulls = at_nodes(self.points, columns.double() / self.noise.unsqueeze(-1), self.prior.pattern.size)
+        return self.matrix.solve(pulls.flatten(1)).view_as(pulls).movedim(0, -2)
 
     def information(self, columns: Tensor, fields: Tensor) -> Tensor:
         """``columns' B^-1 columns``, as the sum of two squares that the columns' ``fields`` minimise."""

@@ -147,7 +147,7 @@ def model_on(space, nu, device, **options):
 
 def answers(model, space, device):
     """Everything that a model offers, and the gradients of some of it."""
-    x, y = (each.to(device) for each in observed(space, 14, 1))
+    x, y = (each.to(device) for each in observed(space, 28, 1))
     mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model.train())
     found = [mll(model(*model.train_inputs), model.train_targets)]
     posterior = model.eval()(x)
@@ -158,7 +158,7 @@ def answers(model, space, device):
     for groups in (None, torch.arange(90) % 7):
         left_out = model.leave_one_out(groups)
         found += [left_out.mean, left_out.variance]
-    fantasy = model.get_fantasy_model(x[:3], torch.stack((y[:3], -y[:3])))(x.view(7, 1, 2, -1))
+    fantasy = model.get_fantasy_model(x[:3], torch.stack((y[:3], -y[:3])))(x.view(7, 1, 4, -1))
     changed = pickle.loads(pickle.dumps(model)).observe(x[:5], y[:5]).forget([0, 40])(x)
     return [*found, fantasy.mean, fantasy.covariance_matrix, changed.mean, changed.variance]
 
@@ -171,7 +171,8 @@ def answers(model, space, device):
         (lambda: bumpy_mesh().surface, 1, {"mean": gm.Trend([1])}, SparsePosterior),
         (roads, 1, {}, SparsePosterior),
         (fixed_ends, 1, {}, SparsePosterior),
-        (lambda: bumpy_mesh().surface, 1.5, {}, DensePosterior),
+        (lambda: bumpy_mesh().surface, 1.5, {"mean": gm.Trend([1])}, DensePosterior),
+        (bumpy_mesh, 0.5, {}, DensePosterior),
     ],
 )
 def test_models_answer_as_with_all_eigenvectors(make, nu, options, kind, large, device):

@@ -85,6 +85,7 @@ SPACES = MANIFOLDS | {
     "Mesh": mesh,
     "Graph with ids": lambda: gm.Graph.from_edges([(50, 70), (70, 90), (90, 11)], lengths=[1, 0, 2]),
     "Graph with labels": lambda: gm.Graph.from_edges(["ab", "bc", "cd"]),
+    "GraphEdges": lambda: gm.GraphEdges(ring()),
     "MeshSurface": lambda: mesh().surface,
     "OperatorSpace": lambda: gm.OperatorSpace(6 * np.eye(5) - 1, np.arange(1, 6), dimension=1),
     "EigenSpace": lambda: gm.EigenSpace(*np.linalg.eigh(np.diag(np.arange(6, 11)) - 1)),

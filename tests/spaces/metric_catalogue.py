@@ -38,6 +38,7 @@ METRICS = [
     gm.Graph(lengths=sparse.block_diag([lattice(3, 3), 2 * lattice(1, 5), [[0]]])),
     gm.Graph(weights=lattice(51, 50)),
     gm.Graph.from_edges([(50, 70), (70, 90), (90, 11), (11, 50), (11, 500)], lengths=[1, 0, 2, 1, 3]),
+    gm.GraphEdges(gm.Graph(weights=lattice(4, 3) + np.eye(12, k=2) + np.eye(12, k=-2))),
     gm.Mesh(*globe(50)),
     gm.Mesh(*globe(50)).surface,
     gm.OperatorSpace(4 * np.eye(30) - lattice(5, 6)),

@@ -1,5 +1,6 @@
 """Graphs, meshes, and spaces that are known through their Laplacians."""
 
+from .edges import GraphEdges
 from .eigen_space import EigenSpace
 from .graph import Graph
 from .hamming import HammingGraph, Hypercube
@@ -7,4 +8,13 @@ from .mesh import Mesh
 from .operator_space import OperatorSpace
 from .surface import MeshSurface
 
-__all__ = ["EigenSpace", "Graph", "HammingGraph", "Hypercube", "Mesh", "MeshSurface", "OperatorSpace"]
+__all__ = [
+    "EigenSpace",
+    "Graph",
+    "GraphEdges",
+    "HammingGraph",
+    "Hypercube",
+    "Mesh",
+    "MeshSurface",
+    "OperatorSpace",
+]

@@ -86,6 +86,10 @@ class Matern(ABC):
         """As for a ``Covariance``."""
         return None
 
+    def multiplier(self, x: Tensor, y: Tensor, count: int) -> Callable[[Tensor], Tensor] | None:
+        """As for a ``Covariance``."""
+        return None
+
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         """The kernel and its derivatives along the velocities, for all pairs."""
         raise NotImplementedError(

@@ -7,6 +7,7 @@ Laplacian's are independent of all others, with unit variance.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from ...compute.batches import concatenate
 from ...compute.sizes import require_host_memory
 from ...linalg.host_autograd import linear_on_host
-from ...linalg.sparse_precision import SparsePrecision, stencils
+from ...linalg.sparse_precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, UnresolvedLengthscaleError, on_device, on_host
 from .given import weighted_products
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 # A higher power of the Laplacian is neither sparse nor well conditioned.
 _HIGHEST_POWER = 3
+# So many solves take little longer than one, and their entries are kept.
+_FEW_SOLVES = 8
 
 
 class Basis(NamedTuple):
@@ -200,6 +203,20 @@ class ExpandedMatern(Matern):
     def variance(self, x: Tensor) -> Tensor:
         return self._within(x, x)
 
+    def multiplier(self, x: Tensor, y: Tensor, count: int) -> Callable[[Tensor], Tensor] | None:
+        """Entries cost a solve for each point on one side, and a product only one for each column."""
+        if self.like.dim() or y.dim() > 2 or count + _FEW_SOLVES >= min(len(y), x.shape[:-1].numel()):
+            return None
+
+        def multiply(columns: Tensor) -> Tensor:
+            pulls, size = at_nodes(y, columns, self.total), self.operator.size
+            inside = self._entries.expansion.times(self._coefficients(), pulls[:size].flatten(1))
+            return values_at(
+                x, torch.cat((inside.to(pulls).view_as(pulls[:size]), pulls[size:])).movedim(0, -2)
+            )
+
+        return multiply
+
     @torch.no_grad()
     def features(self, count: int, rng: np.random.Generator) -> Features:
         """Independent draws from the prior, over the root of their number."""
@@ -214,14 +231,8 @@ class ExpandedMatern(Matern):
         white = rng.standard_normal((self.total, count)) / math.sqrt(count)
         draws = np.repeat(white[None], len(coefficients), 0)
         draws[:, :size] = expansion.sum_of(expansion.products(white[:size]), coefficients, (size, count))
-        table = on_device(draws, self.like)
-        which = torch.arange(len(table), device=table.device).view(*self.like.shape, 1, 1)
-
-        def features(x: Tensor) -> Tensor:
-            nodes, weights = stencils(x)
-            return (table[which, nodes].to(x.dtype) * weights.unsqueeze(-1)).sum(-2)
-
-        return features
+        table = on_device(draws, self.like).view(*self.like.shape, self.total, count)
+        return lambda x: values_at(x, table).to(x.dtype)
 
     def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
         """``(1 + l^2 L / (2 nu))^(nu + d / 2)``, where that power is whole and is not being learned."""
