@@ -122,14 +122,18 @@ def coverage(options, side=100, draws=10):
         table.row(f"nu = {nu:g}, lengthscale {lengthscale}", *shares)
 
 
-def fitted(space, seen, y, asked, watch, device, nu, **options):
+def fitted(space, seen, y, asked, watch, device, nu, known=None, **options):
     kernel = ScaleKernel(gm.IntrinsicMaternKernel(space, nu, **options))
     seen, y, asked = (torch.tensor(np.asarray(own, float), device=device) for own in (seen, y, asked))
     model = gm.MetricGP(seen, y, kernel)
-    result = gm.fit(model, progress=False)
+    if known is None:
+        evaluations = gm.fit(model, progress=False).evaluations
+    else:
+        kernel.base_kernel.lengthscale, kernel.outputscale, model.likelihood.noise = known
+        model, evaluations = model.eval(), 0
     watch.lap()
     with torch.no_grad():
-        return model, result, model(asked)
+        return model, evaluations, model(asked)
 
 
 def mesh(options):
@@ -141,13 +145,23 @@ def mesh(options):
         field = sum(np.cos(vertices @ wave + rng.uniform(0, 2 * np.pi)) for wave in waves.T) / 50**0.5
         seen, watch = rng.permutation(size)[: options.observed], Stopwatch()
         y = field[seen] + 0.1 * rng.normal(size=len(seen))
-        _, result, posterior = fitted(
-            gm.Mesh(vertices, faces), seen, y, range(size), watch, options.device, options.nu
+        model, evaluations, posterior = fitted(
+            gm.Mesh(vertices, faces),
+            seen,
+            y,
+            range(size),
+            watch,
+            options.device,
+            options.nu,
+            (0.25, 1.0, 0.01) if options.no_fit else None,
         )
-        errors, deviations = posterior.mean.cpu().numpy() - field, posterior.stddev.cpu().numpy()
+        some = np.arange(size)[: options.deviations]
+        with torch.no_grad():
+            deviations = (posterior if len(some) == size else model(some)).stddev.cpu().numpy()
         watch.lap()
-        scores = np.sqrt(np.mean(errors**2)), np.mean(abs(errors) < 1.96 * deviations)
-        table.row(size, len(seen), options.nu, *watch.cells(), result.evaluations, *scores)
+        errors = posterior.mean.cpu().numpy() - field
+        scores = np.sqrt(np.mean(errors**2)), np.mean(abs(errors[some]) < 1.96 * deviations)
+        table.row(size, len(seen), options.nu, *watch.cells(), evaluations, *scores)
 
 
 def read(options, name, *parts):
@@ -255,6 +269,8 @@ def pubmed(options):
 
 def more_arguments(parser):
     parser.add_argument("--nu", type=float, default=1.0, help="for the part mesh")
+    parser.add_argument("--no-fit", action="store_true", help="for the part mesh: set the hyperparameters")
+    parser.add_argument("--deviations", type=int, help="for the part mesh: at so many vertices, not all")
     parser.add_argument("--observed", type=int, default=5000, help="for the part mesh")
 
 

@@ -9,11 +9,8 @@ from torch import Tensor
 from ..compute.progress import progress_bar
 from ..compute.sizes import spans
 from .host_autograd import from_host, host_array
-from .sparse_factor import SparseFactor
+from .sparse_factor import COMPLEX_STEP, SparseFactor
 from .sparse_pattern import SparsePattern
-
-# The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
-_COMPLEX_STEP = 1e-30
 
 
 class FactoredMatrix:
@@ -115,7 +112,7 @@ class FactoredMatrix:
             # The inverse of `P + i step G` has the imaginary part `-step P^-1 G P^-1`.
             matrix = self._matrix(pattern.size)
             direction = sparse.coo_array((gradient / 2, (rows, columns)), matrix.shape)
-            step = _COMPLEX_STEP * matrix.diagonal().min() / (abs(gradient).max(initial=0) or 1)
+            step = COMPLEX_STEP * matrix.diagonal().min() / (abs(gradient).max(initial=0) or 1)
             moved = SparseFactor(matrix + 1j * step * (direction + direction.T), pattern)
             return [moved.selected_inverse(self.rows, self.columns).imag / step]
 

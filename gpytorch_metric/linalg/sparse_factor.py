@@ -17,6 +17,8 @@ from .sparse_pattern import SparsePattern
 
 # SuperLU's two triangles, SciPy's copies of them with their indices, and the blocks.
 PEAK_NUMBERS_PER_ENTRY = 4
+#: The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
+COMPLEX_STEP = 1e-30
 
 
 class SparseFactor:

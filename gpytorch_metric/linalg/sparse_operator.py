@@ -16,7 +16,7 @@ from .cholesky import FactorizationError
 from .eigenpairs import breadth, require_semidefinite
 from .sparse_entries import Entries, NodeSets
 from .sparse_expansions import Chebyshev, Expansion, Function, NullSpace
-from .sparse_factor import SparseFactor
+from .sparse_factor import COMPLEX_STEP, SparseFactor
 from .sparse_pattern import SparsePattern
 from .sparse_resolvents import Resolvents
 
@@ -60,6 +60,7 @@ class SparseOperator:
         self.node_sets = NodeSets()
         self._entries: dict[int, Entries] = {}
         self._powers: dict[tuple[int, int], Powers | None] = {}
+        self._shifted: dict[float, tuple[float, float, float]] = {}
         self._lock = threading.RLock()
 
     @cached_property
@@ -107,6 +108,25 @@ class SparseOperator:
         rows, columns = np.append(rows, further), np.append(columns, further)
         stored = sparse.coo_array((np.ones(len(rows)), (rows, columns)), (size, size))
         return Powers(rows, columns, values, SparsePattern(stored))
+
+    @property
+    def has_traces(self) -> bool:
+        """Whether an expansion has been used, whose traces then serve every function."""
+        return any("traces" in vars(entries.expansion) for entries in list(self._entries.values()))
+
+    def shifted_sums(self, time: float) -> tuple[float, float, float]:
+        """The log-determinant of ``A = I + time * matrix`` and the traces of ``A^-1`` and ``A^-2``.
+
+        They take one factor, where an expansion takes one for each pole.
+        """
+        with self._lock:
+            if time not in self._shifted:
+                # The inverse of `A + i step I` has the imaginary part `-step A^-2`.
+                shifted = time * self.matrix + (1 + 1j * COMPLEX_STEP) * sparse.eye_array(self.size)
+                factor = SparseFactor(shifted, self.pattern)
+                trace = factor.selected_inverse(*[np.arange(self.size)] * 2).sum()
+                self._shifted[time] = factor.log_determinant, trace.real, -trace.imag / COMPLEX_STEP
+            return self._shifted[time]
 
     def _largest(self, multiply: Callable[[np.ndarray], np.ndarray], tolerance: float, vectors: int) -> float:
         """The largest eigenvalue outside the null space of a symmetric map that commutes with the matrix."""

@@ -186,6 +186,20 @@ def test_models_answer_as_with_all_eigenvectors(make, nu, options, kind, large, 
     torch.testing.assert_close(answers(model, space, device), expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("nu", [1, 2])
+def test_one_lengthscale_of_a_whole_power_needs_no_expansion(nu, large):
+    def predict(space):
+        model = model_on(space, nu, "cpu").eval()
+        posterior = model(space.all_points())
+        total = posterior.mean.square().sum() + posterior.variance.sum()
+        expanded = space.spectrum().discretization.operator.has_traces
+        return expanded, total, torch.autograd.grad(total, list(model.parameters()))
+
+    expected = predict(roads())
+    large()
+    torch.testing.assert_close(predict(roads()), expected)
+
+
 def test_a_precision_that_float64_cannot_hold_gives_way_to_the_covariance(large):
     def predict():
         kernel = intrinsic(gm.Graph(weights=lattice(1, 1000)), 3, 3000.0)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...compute.batches import concatenate
 from ...compute.sizes import require_host_memory
-from ...linalg.host_autograd import linear_on_host
+from ...linalg.host_autograd import from_host, linear_on_host
 from ...linalg.sparse_precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, UnresolvedLengthscaleError, on_device, on_host
@@ -247,16 +247,35 @@ class ExpandedMatern(Matern):
             return None
         if (powers := operator.powers(int(power), self.total)) is None:
             return None
-        expansion, time = self._entries.expansion, self.weights.time / nu
-        trace = self._trace(expansion.coefficients(self._weight, self.like))
-        # The weights are relative to that of the lowest eigenvalue.
-        scale = trace / self._weight(self.like.new_zeros(1))
-        logs = expansion.coefficients(lambda eigenvalues: power * torch.log1p(time * eigenvalues), self.like)
+        time = self.weights.time / nu
+        scale, log_determinant = self._spectral_sums(int(power), time)
         factors = [scale * math.comb(int(power), k) * time**k for k in range(int(power) + 1)]
         return SparsePrecision(
             powers.rows,
             powers.columns,
             torch.cat((*factors, torch.ones_like(scale))) @ on_device(powers.values, self.like),
-            (operator.size * scale.log() + self._trace(logs)).squeeze(),
+            (operator.size * scale.log() + power * log_determinant).squeeze(),
             powers.pattern,
         )
+
+    def _spectral_sums(self, power: int, time: Tensor) -> tuple[Tensor, Tensor]:
+        """The trace of ``A^-power`` and the log-determinant of ``A = I + time L``."""
+
+        def total(function: Function) -> Tensor:
+            return self._trace(self._entries.expansion.coefficients(function, self.like))
+
+        def trace(power: int) -> Tensor:
+            return total(lambda eigenvalues: (1 + time * eigenvalues) ** -power)
+
+        if power > 2 or self.operator.has_traces:
+            return trace(power), total(lambda eigenvalues: torch.log1p(time * eigenvalues))
+        # One lengthscale needs no expansion. A gradient is taken to try others, and then one pays.
+        value, size = time.item(), self.operator.size
+        log_determinant, *traces = self.operator.shifted_sums(value)
+
+        def pullback(gradient: np.ndarray) -> list[np.ndarray]:
+            slopes = power * (trace(power + 1) - trace(power)).item(), size - traces[0]
+            return [np.array([gradient @ slopes / value])]
+
+        sums = from_host(np.array([traces[power - 1], log_determinant]), pullback, time)
+        return sums[:1], sums[1:]
