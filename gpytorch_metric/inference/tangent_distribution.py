@@ -14,11 +14,65 @@ from linear_operator.operators import (
     RootLinearOperator,
 )
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ..inputs import as_floats
+from ..linalg.semidefinite import square_root
 from ..special.tangent_frames import Frame
 from .distribution import ExactCovariance, ExactMultitaskNormal, ExactNormal
 from .moments import Moments
+
+
+def pair_sums(frame: Frame) -> Tensor:
+    """Weights ``(..., n, k, d)`` for each component and each sum of two, whose variances tell all."""
+    dimension, device = frame.axes.shape[-2], frame.axes.device
+    rows, columns = torch.triu_indices(dimension, dimension, 1, device=device)
+    each = torch.eye(dimension, dtype=frame.axes.dtype, device=device)
+    return torch.cat((each, each[rows] + each[columns])).expand(*frame.axes.shape[:-2], -1, -1)
+
+
+def from_pair_sums(variances: Tensor, dimension: int) -> Tensor:
+    """The covariances ``(..., d, d)`` of components, from the ``variances`` of their :func:`pair_sums`."""
+    rows, columns = torch.triu_indices(dimension, dimension, 1, device=variances.device)
+    upper = torch.diag_embed(variances[..., :dimension] / 2)
+    upper[..., rows, columns] = (
+        variances[..., dimension:] - variances[..., rows] - variances[..., columns]
+    ) / 2
+    return upper + upper.mT
+
+
+class TangentMarginals(Distribution):
+    """One normal distribution of a tangent vector for each point.
+
+    :param covariances: Those of the components in the ``frame``, ``(..., n, d, d)``.
+    """
+
+    has_rsample = True
+
+    def __init__(self, mean: Tensor, covariances: Tensor, frame: Frame) -> None:
+        super().__init__(mean.shape[:-1], mean.shape[-1:], validate_args=False)
+        self._mean, self._covariances, self._frame = mean, covariances, frame
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mean
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._covariances @ self._frame.axes * self._frame.axes).sum(-2).to(self._mean.dtype)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        covariances = self._covariances
+        root = square_root(covariances, covariances.amax((-2, -1)), torch.finfo(self._mean.dtype).eps)
+        draws = torch.randn(*sample_shape, *root.shape[:-1], 1, dtype=root.dtype, device=root.device)
+        return self._mean + self._frame.vectors((root @ draws).squeeze(-1)).to(self._mean.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        errors = self._frame.components(value - self._mean)
+        normal = torch.distributions.MultivariateNormal(
+            errors.new_zeros(errors.shape[-1]), self._covariances, validate_args=False
+        )
+        return normal.log_prob(errors).to(self._mean.dtype)
 
 
 class TangentCovariance(ExactCovariance):
@@ -126,6 +180,12 @@ class TangentNormal(ExactMultitaskNormal):
             )
         components = covariance.frame.components(vectors.to(covariance.frame.axes.dtype))
         return covariance.variances_along(components.unsqueeze(-2)).squeeze(-1)
+
+    def marginals(self) -> TangentMarginals:
+        """One distribution for each point, of batch shape ``(..., n)``, to sample or score it on its own."""
+        covariance = self.lazy_covariance_matrix
+        variances = covariance.variances_along(pair_sums(covariance.frame)).to(covariance.frame.axes.dtype)
+        return TangentMarginals(self.mean, from_pair_sums(variances, covariance.dimension), covariance.frame)
 
 
 def tangent_normal(

@@ -135,8 +135,9 @@ class MetricGP(StoredReadyMade, ExactGP):
         return twin
 
     def _training_prior(self, options: dict[str, Any]) -> Prior:
-        prior = super()._training_prior(options)
-        return prior if prior.tangent is None else prior.tangent.components
+        if self._is_field() and not options:
+            return self._component_prior((self.train_inputs or ())[0])
+        return super()._training_prior(options)
 
     def _flat_targets(self, tasks: int | None) -> Tensor:
         if not self._is_field() or (dataset := self._dataset()) is None:

@@ -120,19 +120,21 @@ def field_frame(kernel: kernels.Kernel, x: Tensor) -> tuple[Tensor, Frame]:
     return points, space.chordal.tangent_frame(points)
 
 
-def field_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
-    """The prior of a vector field's coordinates. Of the mean, only the tangent part counts."""
+def component_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
+    """The prior of several outputs, with a row for each task or for each component of a tangent vector.
+
+    Of a field's mean, only the tangent part counts.
+    """
+    if field_space(kernel) is None:
+        return _task_prior(mean, kernel, x, dtype)
     points, frame = field_frame(kernel, x)
     level = frame.components(mean(unexpand(x, 2)))
     sites = field_sites(points, frame.velocities).to(dtype)
-    components = Prior(
-        level.flatten(-2), bind(kernel, sites), sites, tasks=level.shape[-1], exact_points=True
-    )
-    return components.combined(frame.axes.mT)._replace(tangent=Tangent(frame, components))
+    prior = Prior(level.flatten(-2), bind(kernel, sites), sites, tasks=level.shape[-1], exact_points=True)
+    return prior._replace(tangent=Tangent(frame, prior))
 
 
-def task_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
-    """The prior of a stock multitask kernel, with a row for each task of each point."""
+def _task_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:
     tasks = output_count(kernel) or 1
     with gpytorch.settings.lazily_evaluate_kernels(True):
         bound = bind_tasks(kernel(x), tasks, dtype)

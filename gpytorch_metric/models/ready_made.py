@@ -19,7 +19,7 @@ from ..inference.covariances import Covariance
 from ..inference.module_copies import snapshot
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
-from ..inputs import Average, Gradient, as_matching_floats, data
+from ..inputs import Average, Gradient, as_matching_floats, data, require_rows
 from ..inputs.data import Inputs
 from .base import Model
 from .dataset import Dataset
@@ -28,13 +28,12 @@ from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
 from .means import mean_for
 from .measurements import tangent_components
 from .outputs import (
+    component_prior,
     field_frame,
-    field_prior,
     field_space,
     output_count,
     output_likelihood,
     output_mean,
-    task_prior,
 )
 from .priors import Prior, Rows, bound_at, pointwise_prior
 from .stored import StoredModel
@@ -108,9 +107,7 @@ class ReadyMade(Model):
         return several and field_space(self.covar_module) is not None
 
     def _component_prior(self, x: Tensor) -> Prior:
-        """The prior of several outputs, with a row for each task or for each component of a vector."""
-        prior = ReadyMade._prior(self, (x,), {})
-        return prior if prior.tangent is None else prior.tangent.components._replace(tangent=prior.tangent)
+        return component_prior(self.mean_module, self.covar_module, x, safe_dtype(self.solve_dtype, x.device))
 
     def _in_components(self, dataset: Dataset) -> Dataset:
         if not self._is_field():
@@ -125,10 +122,9 @@ class ReadyMade(Model):
         if options:
             raise TypeError(f"{type(self).__name__} takes points alone, but got {', '.join(options)}.")
         (x,), dtype = inputs, safe_dtype(self.solve_dtype, inputs[0].device)
-        if self._is_field():
-            return field_prior(self.mean_module, self.covar_module, x, dtype)
         if task_count(self.likelihood):
-            return task_prior(self.mean_module, self.covar_module, x, dtype)
+            prior = self._component_prior(x)
+            return prior if prior.tangent is None else prior.combined(prior.tangent.frame.axes.mT)
         return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
 
     def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
@@ -149,8 +145,11 @@ class ReadyMade(Model):
     @torch.no_grad()
     def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
         (x,) = inputs
+        if task_count(self.likelihood):
+            prior = self._component_prior(x)
+            return require_points(prior.covariance, prior.points)
         covariance, _, columns = bound_at(self.covar_module, x[..., :1, :], torch.float64)
-        require_points(covariance, x if columns is None else x[..., columns])
+        return require_points(covariance, x if columns is None else x[..., columns])
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         return self._usable(super()._read_observations(x, y, noise, batch_of_one))
@@ -168,6 +167,15 @@ class ReadyMade(Model):
                 "no batch."
             )
         missing = new.targets.isnan()
+        if new.tasks:
+            require_rows(
+                missing.all(-1) | ~missing.any(-1),
+                "y",
+                lambda _: (
+                    f"lacks some of its outputs, and {type(self).__name__} takes all or none. Use MetricGP."
+                ),
+            )
+            missing = missing.any(-1)
         return new.select((~missing).nonzero().squeeze(-1)) if missing.any() else new
 
 

@@ -78,7 +78,7 @@ def test_the_kernel_is_the_hessian_of_its_potentials(device):
     assert_close(kernel(x, diag=True).cpu(), own.diagonal())
 
 
-FAMILIES = [gm.MetricGP]
+FAMILIES = [gm.MetricGP, gm.LocalGP]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -296,3 +296,35 @@ def test_the_wind_plot_shows_speed_and_direction(projection):
     x = random(SPHERE, 5)
     with pytest.raises(ValueError, match="sphere_map"):
         gm.plot.wind(gm.MetricGP(x, x[:, 0], our_kernel()).eval(), ax=ax)
+
+
+def test_a_local_field_is_the_exact_one_of_the_nearest_points(device):
+    x, test = random(SPHERE, 300), random(SPHERE, 3)
+    model = gm.LocalGP(x[:290].to(device), wind(x[:290]).to(device), field_kernel(), noise=0.01, size=15)
+    model(test.to(device))
+    found = model.observe(x[290:].numpy(), wind(x[290:]).numpy())(test.to(device))
+    left_out = model.leave_one_out().mean[:1].cpu()
+    means = torch.cat((found.mean.cpu(), left_out))
+    for place, point in enumerate(torch.cat((test, x[:1])).split(1)):
+        near = x[torch.cdist(point, x)[0].argsort()[place // 3 :][:15]]
+        mean, covariance = dense_posterior(
+            lambda *sides: dense_gram(field_kernel(), *sides), near, wind(near), 0.01, point
+        )
+        assert_close(means[place], mean[0], 1e-7)
+        if place < 3:
+            assert_close(found.variance[place].cpu(), covariance.diagonal(), 1e-7)
+    with pytest.raises(NotImplementedError, match="marginals"):
+        found.sample()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_marginals_are_tangent_and_have_each_points_covariance(family):
+    x, test = random(SPHERE, 10), random(SPHERE, 1).requires_grad_()
+    exact, model = (own(x, wind(x), field_kernel(), noise=0.01).eval() for own in (gm.MetricGP, family))
+    joint, marginals = exact.likelihood(exact(test)), model.likelihood(model(test)).marginals()
+    draws = marginals.sample((20_000,))
+    assert_close((draws * test).sum(-1), torch.zeros(1))
+    assert_close(draws[:, 0].T.cov(), joint.covariance_matrix, 0.03)
+    assert_close(marginals.variance, joint.variance)
+    assert_close(marginals.log_prob(wind(test))[0], joint.log_prob(wind(test)))
+    assert_same_gradients(marginals.mean + marginals.variance, joint.mean + joint.variance, [test])

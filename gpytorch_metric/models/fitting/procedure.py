@@ -154,7 +154,8 @@ class Procedure:
         sites, columns = reading.sites()[observed], (linear.columns, linear.varies)
         data = Regression(reading.covariance, sites, lambda: reading.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
-        exact = not self.approximate or count <= getattr(model, "size", 0)
+        per_point = 1 if reading.rows is None else reading.rows.per_point
+        exact = not self.approximate or count <= getattr(model, "size", 0) * per_point
         density: Density = DenseDensity(Ranks(False, data.points.device))
         if reading.rows is not None and reading.rows.slopes is not None:
             # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
@@ -172,7 +173,7 @@ class Procedure:
         neighbours, wanted = (
             (_NEIGHBOURS, _HESSIAN_TERMS) if exact else (model.fit_neighbours, model.fit_terms)
         )
-        neighbours *= 1 if reading.rows is None else reading.rows.per_point
+        neighbours *= per_point
         surrogates = Surrogates(problem, data, objective, neighbours, self.ranks, limited=wanted is not None)
 
         def at_most(size: int, finer: int) -> int:

@@ -20,7 +20,7 @@ from ...inference.trend import TrendPosterior
 from ...inputs import data, require_whole
 from ...inputs.data import Inputs
 from ..dataset import Dataset
-from ..likelihoods import NoiseFunction
+from ..likelihoods import NoiseFunction, task_count
 from ..means import Trend
 from ..neighbours.pool import Pool
 from ..priors import Prior, bound_at
@@ -126,7 +126,10 @@ class NeighbourModel(StoredReadyMade):
 
     @torch.no_grad()
     def _check_noise_and_mean(self, x: Tensor) -> None:
-        in_chunks(self.mean_module, x)
+        if task_count(self.likelihood):
+            self.mean_module(x)
+        else:
+            in_chunks(self.mean_module, x)
         if isinstance(self.likelihood, NoiseFunction):
             in_chunks(lambda part: training_noise(self.likelihood, (part,)), x)
 
@@ -142,7 +145,7 @@ class NeighbourModel(StoredReadyMade):
             else storage.appended("noise", old.noise, new.noise)
         )
         inputs = (storage.extend_inputs(old.inputs[0], x),)
-        self._store(Dataset(inputs, storage.appended("y", old.targets, targets), noise, None))
+        self._store(Dataset(inputs, storage.appended("y", old.targets, targets), noise, old.tasks))
 
     def _saved_state(self) -> dict[str, Any]:
         settings = {name: np.asarray(getattr(self, name)).item() for name in self.settings}

@@ -12,7 +12,7 @@ from ...inference.distribution import Prediction
 from ...inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
 
 
-class _UnknownCovariance(OperatorOnDemand):
+class UnknownCovariance(OperatorOnDemand):
     """A matrix of which only the diagonal is known."""
 
     def __init__(self, variances: Tensor) -> None:
@@ -23,20 +23,20 @@ class _UnknownCovariance(OperatorOnDemand):
         return self._variances
 
     def principal_block(self, rows: slice) -> LinearOperator:
-        return _UnknownCovariance(self._variances[..., rows])
+        return UnknownCovariance(self._variances[..., rows])
 
     def __add__(self, other: Any) -> LinearOperator:
-        if isinstance(other, _UnknownCovariance):
+        if isinstance(other, UnknownCovariance):
             raise NotImplementedError(
                 "A LocalGP has no covariance between points, so the variance of a sum of its predictions is "
                 "unknown. Use a VecchiaGP and gm.Average(x, weights), or add their .mean alone."
             )
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
-        return _UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
+        return UnknownCovariance(self._variances + other.diagonal().to(self.dtype))
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
-        return _UnknownCovariance(self._variances * other.unsqueeze(-1))
+        return UnknownCovariance(self._variances * other.unsqueeze(-1))
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return RootLinearOperator(self.to_dense().sqrt())
@@ -59,7 +59,7 @@ class MarginalNormal(Prediction):
 
     @classmethod
     def from_moments(cls, mean: Tensor, variance: Tensor) -> MarginalNormal:
-        return cls(mean, _UnknownCovariance(variance))
+        return cls(mean, UnknownCovariance(variance))
 
     @property
     def variance(self) -> Tensor:

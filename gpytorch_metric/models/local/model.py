@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from gpytorch.kernels import Kernel
@@ -12,10 +12,11 @@ from ...inference.distribution import Prediction
 from ...inference.protocols import Observations
 from ...inputs import require_whole
 from ..base import Query
+from ..likelihoods import task_count
 from ..transaction import lock_of
-from .base import NeighbourModel
 from .lengthscales import LocalLengthscales
 from .marginals import MarginalNormal
+from .outputs import SeveralOutputs, several_outputs
 from .posterior import DesignSettings, LocalPosterior
 from .searches import check_search
 from .training import TrainingPoints
@@ -33,7 +34,7 @@ class LocalDesigns(NamedTuple):
     lengthscale_factors: Tensor
 
 
-class LocalGP(NeighbourModel):
+class LocalGP(SeveralOutputs):
     """A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
 
     ``x``, ``y``, ``kernel``, ``mean`` and ``noise`` are as for ``MetricGP``, without batches. The other
@@ -95,6 +96,8 @@ class LocalGP(NeighbourModel):
         :param x: Points ``(..., m, D)``.
         :return: For each of them its design, ``(..., m, size)``; a shorter one if there are fewer readings.
         """
+        if task_count(self.likelihood):
+            raise TypeError("With several outputs, each design is simply of the `size` nearest points.")
         with lock_of(self):
             (queries,), posterior = self._read_queries((x,))[1], self._condition(*self._held())
         found = posterior.designs(self._fixed_prior(queries, posterior.covariance).points)
@@ -108,6 +111,13 @@ class LocalGP(NeighbourModel):
 
     def _condition(self, training: TrainingPoints, observations: Observations) -> LocalPosterior:
         settings = DesignSettings(*(getattr(self, name) for name in DesignSettings._fields))
+        if task_count(self.likelihood):
+            if self.search not in ("multiscale", "nearest") or self.local_lengthscale:
+                raise ValueError(
+                    "Several outputs are predicted from the nearest points. Leave out search= and "
+                    "local_lengthscale=."
+                )
+            settings = DesignSettings("nearest", self.size * self._rows_per_point())
         (x,) = self.train_inputs or ()
         refit = LocalLengthscales(self.covar_module, x[:1]) if self.local_lengthscale else None
         return LocalPosterior(training, observations, settings, refit)
@@ -116,6 +126,8 @@ class LocalGP(NeighbourModel):
         if query.posterior is None:
             return super()._prediction(query, batch_shape)
         with torch.set_grad_enabled(torch.is_grad_enabled() and query.prior.sites.requires_grad):
+            if query.prior.tasks:
+                return several_outputs(query.prior, cast(LocalPosterior, query.posterior), query.dtype)
             mean, moments = query.moments()
             variance = moments.variance()
         return MarginalNormal.from_moments(mean.to(query.dtype), variance.to(query.dtype).contiguous())

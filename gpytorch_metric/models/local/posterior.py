@@ -119,10 +119,13 @@ class LocalPosterior(StoredPosterior):
             cells, Search(scales.pool, *self.settings, scales if self._merges else None), residuals
         )
 
-    def predict(self, residuals: Tensor, sites: Tensor) -> Tensor:
-        """At each site, the mean for each column of ``residuals``, and then the variance."""
+    def predict(self, residuals: Tensor, sites: Tensor, together: int = 1) -> Tensor:
+        """At each site, the mean for each column of ``residuals``, and then the variance.
+
+        :param together: How many consecutive sites share a design.
+        """
         predictor, values = self._own_predictor(residuals)
-        return predictor(sites, values)
+        return replace(predictor, together=together)(sites, values)
 
     def moments(self, sites: Tensor) -> MarginalMoments:
         return MarginalMoments(self, sites)

@@ -34,12 +34,15 @@ class Predictor:
     ranks: Callable[[Tensor], Ranks]
     progress: bool
     refit: LocalLengthscales | None = None
+    #: How many consecutive sites share a design.
+    together: int = 1
 
     def __call__(self, sites: Tensor, values: Tensor) -> Tensor:
         """At each site, the mean for each column of the readings' ``values``, and then the variance."""
 
         def predict(queries: Tensor) -> Tensor:
-            return self.krige(queries, self.search(queries.detach())[0], values, self.search.takes_all)
+            chosen = self.search(queries.detach()[:: self.together])[0]
+            return self.krige(queries, chosen, values, self.search.takes_all)
 
         return self._for_each(sites, values.shape[-1] + 1, predict)
 
@@ -61,8 +64,9 @@ class Predictor:
         posterior = (
             self.refit.posterior if self.refit else partial(kriging.posterior, self.search.pool.covariance)
         )
+        grouped = queries.unflatten(0, (len(chosen), -1))
         moments = [
-            posterior(own, queries[part].unflatten(0, (len(own.rows), -1))).flatten(0, 1)
+            posterior(own, grouped[part].reshape(len(own.rows), -1, queries.shape[-1])).flatten(0, 1)
             for part, own in self._tiles(chosen, values, shared)
         ]
         return torch.cat(moments)
@@ -84,8 +88,9 @@ class Predictor:
 
         def own_share() -> Tensor:
             require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
-            results, own = flat.new_zeros(len(flat), width, dtype=torch.float64), ranks.share(len(flat))
-            parts = list(spans(own.start, own.stop, search.queries_per_chunk))
+            results, each = flat.new_zeros(len(flat), width, dtype=torch.float64), self.together
+            own = ranks.share(len(flat) // each)
+            parts = list(spans(each * own.start, each * own.stop, each * search.queries_per_chunk))
             if len(parts) > 1:
                 # This plants the trees, which the workers then share.
                 search(covariance.prepare(flat[:1].detach().double()))
@@ -104,7 +109,7 @@ class Predictor:
             ) as bar:
                 for part, values in zip(parts, found, strict=True):
                     results[part] = values
-                    bar.update(len(values))
+                    bar.update(len(values) // each)
             return results
 
         return ranks.total(own_share).unflatten(0, sites.shape[:-1])

@@ -100,20 +100,30 @@ class Storage:
 
     @torch.no_grad()
     def pool(
-        self, covariance: Covariance, columns: list[int] | None, x: Tensor, noise: Callable[[], Tensor]
+        self,
+        covariance: Covariance,
+        columns: list[int] | None,
+        x: Tensor,
+        noise: Callable[[], Tensor],
+        sites: Callable[[Tensor], Tensor] | None = None,
     ) -> Pool:
-        """The points ``x`` under the current hyperparameters."""
-        definition, witness = (
-            (covariance.definition, columns),
-            prepared(covariance, columns, x[:_WITNESS_ROWS]),
-        )
+        """The points ``x`` under the current hyperparameters.
+
+        :param sites: Gives the rows of some points, if each has several.
+        """
+
+        def rows(points: Tensor) -> Tensor:
+            return prepared(covariance, columns, points if sites is None else sites(points))
+
+        definition, witness = (covariance.definition, columns), rows(x[:_WITNESS_ROWS])
+        each = len(witness) // len(x[:_WITNESS_ROWS])
         valid = self._holds(x) and definition == self._definition and _same(self._witness, [witness])
         if self._points is None or not valid:
-            self._points, self._located, self._kept = prepared(covariance, columns, x), None, {}
+            self._points, self._located, self._kept = rows(x), None, {}
             self._x, self._version = x, 0 if x.is_inference() else x._version
             self._definition, self._witness = definition, [witness.clone()]
-        elif len(self._points) < len(x):
-            new = prepared(covariance, columns, x[len(self._points) :])
+        elif len(self._points) < each * len(x):
+            new = rows(x[len(self._points) // each :])
             self._points = self.appended("points", self._points, new)
         geometry = geometry_of(covariance, witness)
         index = None if geometry is None else self._index(geometry, self._points)
