@@ -99,6 +99,7 @@ def wind(folder, device):
     for name, run in {
         "east and north as two tasks": components,
         "VectorFieldKernel": lambda: field(gm.MetricGP),
+        "VectorFieldKernel in LocalGP": lambda: field(gm.LocalGP),
         "VectorFieldKernel, divergence-free": lambda: field(gm.MetricGP, kind="divergence-free"),
     }.items():
         seconds, mean, variance = run()

@@ -45,7 +45,7 @@ def as_inputs(
         if isinstance(x, (Average, Gradient)):
             raise TypeError(
                 f"Points are needed here, and not a {type(x).__name__}. MetricGP and ExactGP take one in a "
-                "call, in observe and in get_fantasy_model."
+                "call, in observe and in get_fantasy_model; VecchiaGP predicts an Average."
             )
     if known is not None and len(inputs) != len(known):
         raise TypeError(f"The model takes {len(known)} input tensors, but got {len(inputs)}.")
