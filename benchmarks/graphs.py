@@ -241,10 +241,17 @@ def cortex(options):
             vertices, faces.to_numpy(copy=True), seen, thickness[seen], asked, watch
         )
         rows.append(("GeometricKernels", watch.cells(), *found))
+    watch = Stopwatch()
+    plain = gm.MetricGP(model.train_inputs[0], model.train_targets, ScaleKernel(gm.ChordalKernel(surface, gm.Matern(1.5))))
+    gm.fit(plain, progress=False)
+    watch.lap()
+    errors = plain(asked).mean.detach().cpu().numpy() - thickness[asked]
+    watch.lap()
     table = Table("cortex", *TIMES[:-1], "RMSE, mm", "error of correlations")
     for name, times, mean, gram, lengthscale in rows:
         error = abs(correlations(gram[:30, :30]) - solved_reference(surface, seen[:30], lengthscale)).max()
         table.row(name, *times[:-1], f"{np.sqrt(np.mean((mean - thickness[asked]) ** 2)):.4f}", error)
+    table.row("Matern 3/2 of position", *watch.cells()[:3], "", f"{np.sqrt(np.mean(errors**2)):.4f}", "")
 
 
 def pubmed(options):

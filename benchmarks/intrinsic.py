@@ -1,4 +1,4 @@
-"""Intrinsic kernels against GeometricKernels (if it is installed), and on a road graph and a mesh."""
+"""Intrinsic kernels against GeometricKernels (if it is installed), and on a road graph."""
 
 import importlib.util
 import logging
@@ -88,18 +88,6 @@ def road_speeds(folder, device):
     )
 
 
-def cortex(folder, device):
-    vertices, faces = (pd.read_csv(folder / f"mesh_fsaverage5_{name}.csv") for name in ("vertices", "faces"))
-    mesh = gm.Mesh(vertices[["x_mm", "y_mm", "z_mm"]], faces)
-    kernel = gm.IntrinsicMaternKernel(mesh, NU).to(device)
-    setup = seconds(lambda: kernel.dropped_variance, device)
-    order = np.random.default_rng(0).permutation(np.flatnonzero(vertices.thickness_mm > 0))
-    rest = np.arange(mesh.size), vertices.thickness_mm, order[:500], order[500:], device
-    table = Table(f"cortical thickness, {mesh.size:,} vertices", "set-up, s", "RMSE", "dropped variance")
-    table.row("intrinsic Matern 3/2", setup, rmse(kernel, *rest), kernel.dropped_variance.item())
-    table.row("Matern 3/2 of position", "", rmse(gm.ChordalKernel(mesh, gm.Matern(NU)), *rest), "")
-
-
 if __name__ == "__main__":
     options = arguments(__doc__, data=True)
     torch.manual_seed(0)
@@ -108,8 +96,7 @@ if __name__ == "__main__":
         against_geometric_kernels(options.device)
     else:
         print("GeometricKernels is not installed, so the comparison with it is skipped.")
-    for part in (road_speeds, cortex):
-        print()
-        part(options.data, options.device)
+    print()
+    road_speeds(options.data, options.device)
     print()
     against_chordal(options.device)

@@ -112,8 +112,8 @@ def _spectrum_of(space: Space, options: dict[str, Any]) -> Spectrum:
         raise ValueError(
             f"There is no intrinsic kernel on {space!r}: {error}. Use {rules.smooth_alternative(space)}. "
             "Intrinsic kernels exist on Circle, Torus, Sphere, ProjectiveSpace, SpecialOrthogonal, "
-            "SpecialUnitary, SPD, "
-            "Hyperbolic, Graph, HammingGraph, Hypercube and Mesh; multiply kernels for a product of spaces."
+            "SpecialUnitary, SPD, Hyperbolic, Graph, GraphEdges, HammingGraph, Hypercube and Mesh. Multiply "
+            "kernels for a product of spaces; give your own Laplacian to OperatorSpace or EigenSpace."
         ) from None
 
 
@@ -136,8 +136,8 @@ class IntrinsicMaternKernel(SpaceKernel):
     :param nu_prior: A GPyTorch prior on the learned smoothness.
     :param nu_constraint: A GPyTorch constraint on the learned smoothness.
     :param normalized: Whether a graph's Laplacian is normalised. By default only a Hamming graph's is.
-    :param eigenpairs: How many eigenvectors of a graph or a mesh to use. By default, all of up to 4,000
-        nodes, and else 1,000.
+    :param eigenpairs: How many eigenvectors of a graph or a mesh to keep, with the variance of the others
+        as independent noise at each node. By default nothing is truncated.
     :param max_dropped_variance: Refuse lengthscales at which the other eigenvectors hold a larger share.
     :param options: GPyTorch's ``batch_shape``, ``active_dims``, ``lengthscale_prior`` and
         ``lengthscale_constraint``.

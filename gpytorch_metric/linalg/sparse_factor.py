@@ -16,7 +16,7 @@ from .cholesky import FactorizationError
 from .sparse_pattern import SparsePattern
 
 # SuperLU's two triangles, SciPy's copies of them with their indices, and the blocks.
-PEAK_NUMBERS_PER_ENTRY = 4
+PEAK_NUMBERS_PER_ENTRY = 4.5
 #: The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
 COMPLEX_STEP = 1e-30
 
