@@ -242,7 +242,9 @@ def cortex(options):
         )
         rows.append(("GeometricKernels", watch.cells(), *found))
     watch = Stopwatch()
-    plain = gm.MetricGP(model.train_inputs[0], model.train_targets, ScaleKernel(gm.ChordalKernel(surface, gm.Matern(1.5))))
+    plain = gm.MetricGP(
+        model.train_inputs[0], model.train_targets, ScaleKernel(gm.ChordalKernel(surface, gm.Matern(1.5)))
+    )
     gm.fit(plain, progress=False)
     watch.lap()
     errors = plain(asked).mean.detach().cpu().numpy() - thickness[asked]

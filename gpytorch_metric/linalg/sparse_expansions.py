@@ -26,6 +26,8 @@ Function = Callable[[Tensor], Tensor]
 Piece = tuple[int, slice, np.ndarray]
 
 _PROBES = 64
+# On a narrower interval, the polynomials would grow too fast at zero for the null space to be kept out.
+_LEAST_RATIO = 25
 # The iterates of the recurrence stay in the cache at about this many numbers.
 _ITERATE_ENTRIES = 2**18
 
@@ -125,7 +127,7 @@ class Chebyshev(Expansion):
         self, matrix: sparse.csr_array, null: NullSpace, low: float, high: float, degrees: int
     ) -> None:
         super().__init__(matrix, null)
-        self.count = degrees + 1
+        self.count, low = degrees + 1, min(low, high / _LEAST_RATIO)
         self.samples = (high + low) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 2 * degrees + 1))
         self.low, self.high = low, high
 

@@ -22,7 +22,7 @@ from .sparse_resolvents import Resolvents
 
 # The first expansion whose estimated error is below this is used, and the finest up to the second number.
 _TOLERANCE, _LOOSEST = 3e-8, 1e-6
-# Spacings and angles of poles: for Matern kernels up to nu = 3 or so, and for all others.
+# Spacings and angles of poles: for low powers, and for any function.
 _POLES = ((0.85, 0.4), (0.42, 1.4))
 # Chebyshev terms: for each root of the ratio of the interval's ends, and their bounds.
 _DEGREES_PER_ROOT, _FEWEST_DEGREES, _MOST_DEGREES = 14, 32, 2**14
@@ -177,11 +177,16 @@ class SparseOperator:
         degrees = {int(np.clip(enough * share, _FEWEST_DEGREES, _MOST_DEGREES)) for share in shares}
         return [partial(Chebyshev, self.matrix, self.null, low, high, count) for count in sorted(degrees)]
 
-    def entries_for(self, function: Function, like: Tensor) -> Entries | None:
-        """The entries of the cheapest expansion that is accurate for ``function``, if any is."""
+    def entries_for(self, function: Function, like: Tensor, steep: bool) -> Entries | None:
+        """The entries of the cheapest expansion that is accurate for ``function``, if any is.
+
+        :param steep: Whether it falls too fast for the poles that suit powers.
+        """
         error = math.inf
         with self._lock:
             for level, make in enumerate(self._expansions()):
+                if steep and level == 0 and self.pattern is not None:
+                    continue
                 if level not in self._entries:
                     self._entries[level] = Entries(make(), self.node_sets, self.neighbours)
                 if (error := self._entries[level].expansion.error(function, like)) <= _TOLERANCE:

@@ -40,7 +40,7 @@ def values_at(points: Tensor, fields: Tensor) -> Tensor:
     """Fields ``(..., nodes, k)`` at points ``(..., m, 2 S)``, as ``(..., m, k)``."""
     nodes, weights = stencils(points)
     which = torch.arange(fields.shape[:-2].numel(), device=fields.device).view(*fields.shape[:-2], 1, 1)
-    return (fields.reshape(-1, *fields.shape[-2:])[which, nodes] * weights.unsqueeze(-1)).sum(-2)
+    return (fields.reshape(which.numel(), *fields.shape[-2:])[which, nodes] * weights.unsqueeze(-1)).sum(-2)
 
 
 def at_nodes(points: Tensor, columns: Tensor, size: int) -> Tensor:

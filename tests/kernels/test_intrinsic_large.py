@@ -74,6 +74,7 @@ def everything(kernel):
         (roads, {"normalized": True}, False, (1, 40)),
         (fixed_ends, {}, False, (1, 8)),
         (citations, {}, True, (1, 10)),
+        (lambda: gm.Graph(weights=np.ones((60, 60))), {}, True, (0.1, 2)),
         (citations, {"normalized": True}, True, (1, 1000)),
     ],
 )
@@ -160,6 +161,7 @@ def answers(model, space, device):
         found += [left_out.mean, left_out.variance]
     fantasy = model.get_fantasy_model(x[:3], torch.stack((y[:3], -y[:3])))(x.view(7, 1, 4, -1))
     changed = pickle.loads(pickle.dumps(model)).observe(x[:5], y[:5]).forget([0, 40])(x)
+    assert model(x[:0]).covariance_matrix.shape == (0, 0)
     return [*found, fantasy.mean, fantasy.covariance_matrix, changed.mean, changed.variance]
 
 

@@ -132,7 +132,10 @@ class GraphEdges(CachingSpace):
         return self.all_points().to(rows.device, self.graph.random(0, dtype=dtype).dtype)[rows]
 
     def spectrum(self, eigenpairs: int | None = None) -> HodgeSpectrum:
-        """The Hodge Laplacian, for ``IntrinsicMaternKernel``."""
+        """The Hodge Laplacian, for ``IntrinsicMaternKernel``.
+
+        :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        """
         if eigenpairs is not None and self.part is not None:
             raise ValueError("A part of the flows has all its eigenvectors. Leave out eigenpairs=.")
         return HodgeSpectrum(self, eigenpairs)

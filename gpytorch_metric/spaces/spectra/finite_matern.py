@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ...compute.batches import concatenate
-from ...compute.sizes import require_host_memory
+from ...compute.recompute import in_pieces
+from ...compute.sizes import chunk_entries, require_host_memory
 from ...linalg.host_autograd import from_host, linear_on_host
 from ...linalg.sparse_precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 # A higher power of the Laplacian is neither sparse nor well conditioned.
 _HIGHEST_POWER = 3
+_STEEP_NU = 5
 # So many solves take little longer than one, and their entries are kept.
 _FEW_SOLVES = 8
 
@@ -61,7 +63,8 @@ def _inside(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 def _rows(vectors: Tensor, x: Tensor) -> Tensor:
     nodes, weights = _inside(x, len(vectors))
-    return (vectors[nodes].to(x.dtype) * weights.unsqueeze(-1)).sum(-2)
+    terms = vectors[nodes].to(x.dtype) * weights.unsqueeze(-1)
+    return terms.squeeze(-2) if nodes.shape[-1] == 1 else terms.sum(-2)
 
 
 def _independent(x: Tensor, y: Tensor, pairing: Pairing, counted: Tensor) -> Tensor:
@@ -98,7 +101,16 @@ class EigenMatern(Matern):
         return self.basis.dropped_at[nodes * (nodes < self.size)] * (nodes < self.size)
 
     def variance(self, x: Tensor) -> Tensor:
-        return self.values(x, x, MATCHING)
+        # Each point gathers a row of the eigenvectors.
+        x, per_point = x.view_as(x), x.shape[:-2].numel() * x.shape[-1] * len(self.basis.eigenvalues)
+
+        def piece(rows: slice) -> Tensor:
+            return self.values(x[..., rows, :], x[..., rows, :], MATCHING)
+
+        step = chunk_entries(x.device) // max(per_point, 1)
+        if step >= x.shape[-2]:
+            return piece(slice(None))
+        return in_pieces(piece, x.shape[-2], step, -1, (x, *self.tables))
 
     def features(self, count: int, rng: np.random.Generator) -> Features:
         """The eigenvectors; and up to ``count`` more, each shared by some nodes' own noise with any signs."""
@@ -149,7 +161,8 @@ class ExpandedMatern(Matern):
 
     @torch.no_grad()
     def _entries_for(self, function: Function) -> Entries:
-        if (entries := self.operator.entries_for(function, self.like)) is None:
+        steep = self.weights.nu is None or bool((self.weights.nu > _STEEP_NU).any())
+        if (entries := self.operator.entries_for(function, self.like, steep)) is None:
             raise UnresolvedLengthscaleError(
                 f"At lengthscale {self.like.max().item():.3g}, the kernel on these {self.operator.size:,} "
                 "nodes cannot be computed accurately: the Laplacian's eigenvalues span too wide a range. "
