@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_matching_floats, data, paired
+from ..inputs.pairs import row_labels
 from ..models import ExactGP, fit
 from ..models.dataset import Dataset
 from ..models.metric_gp import check_training_points
@@ -49,6 +50,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             check_training_points(covar_module, x, self.solve_dtype)
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
         self._columns = data.column_names(train_X)
+        self._row_labels = row_labels(train_X, train_Y, x.shape[-2])
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
         """``condition_on_observations`` in place: outcomes and their noise are in the user's units.
@@ -69,7 +71,10 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
                     known["noise"] = model.outcome_transform(outcomes, known["noise"], X=points)[1]
             grown = model.condition_on_observations(points, outcomes, **known, **options)
         self.eval()
-        self._store(grown._dataset())
+        old, whole = self._dataset(), grown._dataset()
+        new = Dataset((points,), outcomes, None, None, labels=row_labels(x, y, points.shape[-2]))
+        labels = old and old.labels_with(new)
+        self._store(whole._replace(labels=None if labels is None else labels[-whole.size :]))
         carried = ("_cache", "_fork", "_original_train_inputs")
         self.__dict__.update({name: vars(grown)[name] for name in carried if name in vars(grown)})
         return self

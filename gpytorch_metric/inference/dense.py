@@ -41,6 +41,8 @@ class DenseCache(Cache):
 class DensePosterior:
     """A ``JointPosterior`` and ``StoredPosterior`` for any covariance. ``condition`` has the arguments."""
 
+    sources: list[Tensor]
+
     def __init__(
         self,
         covariance: Covariance,

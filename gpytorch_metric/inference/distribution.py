@@ -12,10 +12,11 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
-from ..compute.batches import broadcast
+from ..compute.batches import broadcast, fits_in
 from ..compute.free_cores import on_free_cores
 from ..compute.norms import masked_power
 from ..inputs import as_floats, require_finite
+from ..inputs.labels import Axes, aligned
 from ..linalg.semidefinite import square_root
 from .gpytorch_internals import OperatorOnDemand, initialize_lazily
 from .moments import Moments, OperatorMoments
@@ -25,8 +26,8 @@ class ExactCovariance(OperatorOnDemand):
     """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
 
     _noise_rule: Callable[[Tensor], Tensor] | None = None
-    #: Where the batches are the rows of one grid, gives the moments of all its points, which samples need.
-    whole_grid: Callable[[], Moments] | None = None
+    #: Where the batches are the rows of one grid, gives the covariance of all its points.
+    whole_grid: Callable[[], ExactCovariance] | None = None
 
     def __init__(
         self, moments: Moments, shape: torch.Size, dtype: torch.dtype, noise: Tensor | None = None
@@ -77,7 +78,13 @@ class ExactCovariance(OperatorOnDemand):
         noisy = ExactCovariance(
             self.moments, shape, self.dtype, noise if self.noise is None else self.noise + noise
         )
-        noisy.whole_grid = self.whole_grid if shape == self.shape[:-1] else None
+        return self._on_same_grid(noisy, other.diagonal())
+
+    def _on_same_grid(self, noisy: ExactCovariance, noise: Tensor) -> ExactCovariance:
+        whole = self.whole_grid
+        if whole is not None and fits_in(noise.shape, self.shape[:-1]):
+            flat = DiagLinearOperator(noise.expand(self.shape[:-1]).flatten().clone())
+            noisy.whole_grid = lambda: whole() + flat
         return noisy
 
     def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
@@ -99,12 +106,7 @@ class ExactCovariance(OperatorOnDemand):
     @on_free_cores
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
-            if self.whole_grid is not None:
-                whole = self.whole_grid()
-                flat = ExactCovariance(whole, whole.shape, whole.like.dtype)
-                own: Tensor | None = flat.zero_mean_mvn_samples(num_samples).unflatten(-1, self.shape[:-1])
-            else:
-                own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
+            own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
         if own is not None:
             noisy = own if self.noise is None else own + self.noise.sqrt() * torch.randn_like(own)
             return noisy.to(self.dtype)
@@ -120,6 +122,8 @@ class Prediction(MultivariateNormal):
     inputs: tuple[Tensor, ...] | None = None
     #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
     at_training_inputs = False
+    #: The labels of the points, by which targets and noise are paired with them.
+    axes: Axes = ()
 
     @property
     def stddev(self) -> Tensor:
@@ -150,14 +154,40 @@ class ExactNormal(Prediction):
         """The marginal variances, without GPyTorch's absolute floor."""
         return self.lazy_covariance_matrix.variances().expand(self.batch_shape + self.loc.shape[-1:])
 
+    @cached_property
+    def _whole_grid(self) -> ExactNormal | None:
+        """Where the batches are the rows of one grid, the distribution of all its points."""
+        rows = self.lazy_covariance_matrix
+        if rows.whole_grid is None:
+            return None
+        with torch.set_grad_enabled(rows.tracking):
+            covariance = rows.whole_grid()
+            return ExactNormal(self.loc.flatten().expand(covariance.shape[:-1]), covariance)
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        """``(..., m, m)``; on a grid, that of all its points in the order of ``mean.flatten()``."""
+        return (self._whole_grid or self).lazy_covariance_matrix.to_dense()
+
+    def rsample(self, sample_shape: Any = (), base_samples: Tensor | None = None) -> Tensor:
+        if (whole := self._whole_grid) is None:
+            return super().rsample(torch.Size(sample_shape), base_samples)
+        if base_samples is not None:
+            sample_shape = base_samples.shape[: -self.loc.dim()]
+            base_samples = base_samples.reshape(*sample_shape, *whole.loc.shape)
+        return whole.rsample(sample_shape, base_samples).reshape(*sample_shape, *self.loc.shape)
+
     def log_prob(self, value: Any) -> Tensor:
-        value = as_floats(value, "the targets", self.loc.device)
+        value = as_floats(aligned(value, self.axes, "the targets"), "the targets", self.loc.device)
         if value.shape[-1:] != self.loc.shape[-1:]:
             raise ValueError(
                 f"The targets have shape {tuple(value.shape)}, but there are {self.loc.shape[-1]} points. "
                 "Pass one target per point, along the last dimension."
             )
         require_finite(value, "the targets")
+        if (whole := self._whole_grid) is not None:
+            flat = value.expand(broadcast(value.shape, self.loc.shape)).flatten(-self.loc.dim())
+            return whole.log_prob(flat).reshape(flat.shape[:-1])
         covariance = self.lazy_covariance_matrix
         precise = covariance.moments.like.dtype
         density = covariance.log_density(value.to(precise) - self.loc.to(precise))

@@ -137,7 +137,8 @@ class TangentCovariance(ExactCovariance):
         if not noise.equal(noise[..., :1].expand_as(noise)):
             return DenseLinearOperator(self.to_dense() + torch.diag_embed(noise.flatten(-2)))
         each = DiagLinearOperator(noise[..., 0].repeat_interleave(self.dimension, -1))
-        return TangentCovariance(self.components + each, self.frame, self.along)
+        noisy = TangentCovariance(self.components + each, self.frame, self.along)
+        return self._on_same_grid(noisy, other.diagonal())
 
     def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
         """That of the components. What is not tangent in ``residual`` does not count."""

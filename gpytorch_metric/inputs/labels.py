@@ -1,5 +1,6 @@
 """What a container says about its rows: a pandas index, or xarray's dimensions and coordinates."""
 
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from functools import wraps
@@ -85,7 +86,7 @@ def _dimensions(axes: Axes, values: Any) -> list[Hashable]:
     """The dimensions of an xarray that stand for ``axes``: by name, by coordinates, or else its last."""
 
     def stands_for(dim: Hashable, axis: Axis) -> bool:
-        return _holds(values.indexes.get(dim), axis) if axis.name is None else dim == axis.name
+        return dim == axis.name if axis.name in values.dims else _holds(values.indexes.get(dim), axis)
 
     matches = [[dim for dim in values.dims if stands_for(dim, axis)] for axis in axes]
     sure = [own[0] if len(own) == 1 and matches.count(own) == 1 else None for own in matches]
@@ -117,6 +118,20 @@ def aligned(values: Any, axes: Axes, name: str) -> Any:
         places = _places(axis.labels, values.indexes.get(dim), name)
         values = values if places is None else values.isel({dim: places})
     return values.transpose(..., *dims) if len(dims) > 1 else values
+
+
+def at_rows(values: Any, labels: np.ndarray | None, name: str) -> Any:
+    """A labelled column at the rows that have these ``labels``. It may hold further rows."""
+    axes = axes_of(values)
+    if labels is None or isinstance(values, Tensor) or len(axes) != 1 or (index := axes[0].labels) is None:
+        return values
+    pandas = sys.modules["pandas"]
+    counted = labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
+    wanted = pandas.RangeIndex(len(labels)) if counted else pandas.Index(list(labels))
+    if len(index) > len(wanted) and index.is_unique and wanted.is_unique:
+        places = index.get_indexer(wanted)
+        return getattr(values, "iloc", values)[places] if (places >= 0).all() else values
+    return aligned(values, (Axis(None, wanted),), name)
 
 
 def keeps_labels(converter: Callable[P, Tensor]) -> Callable[P, Tensor]:

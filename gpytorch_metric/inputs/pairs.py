@@ -54,7 +54,8 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
             stacklevel=2,
         )
         return x, y, noise
-    return _flat_points(x), targets.flatten(-len(shape)), _flat_noise(noise, shape, targets.device)
+    noise = _flat_noise(noise, shape, targets.device)
+    return _flat_points(x), _flat_field(targets, shape), noise
 
 
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
@@ -81,6 +82,14 @@ def axes_of_points(x: Any) -> Axes:
     return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes
 
 
+def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
+    """The index of ``count`` paired observations: that of the points, or else that of the targets."""
+    axes = axes_of_points(x) or axes_of(y)
+    if len(axes) != 1 or axes[0].labels is None or len(axes[0].labels) != count:
+        return None
+    return np.array(axes[0].labels)
+
+
 def _with_coordinates_last(x: Any, y: Any) -> Any:
     """The one dimension of ``x`` that ``y`` lacks holds the coordinates of a point."""
     own = [dim for dim in x.dims if dim not in y.dims]
@@ -105,4 +114,9 @@ def _flat_noise(noise: Any, shape: tuple[int, ...], device: torch.device) -> Any
             f"x is a grid of shape {shape}, but noise has shape {tuple(noise.shape)}. Give one variance for "
             "each point of the grid, or one number for all."
         )
-    return noise.flatten(-len(shape))
+    return _flat_field(noise, shape)
+
+
+def _flat_field(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Files keep a single time or depth as a dimension, which is no batch."""
+    return values.flatten(0 if values.shape[: -len(shape)].numel() == 1 else -len(shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,16 +13,17 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from ..compute.batches import broadcast
+from ..compute.batches import broadcast, unexpand
 from ..compute.free_cores import on_free_cores
-from ..inference.distribution import ExactNormal, Prediction, exact_normal
+from ..inference.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
+from ..inference.module_copies import independent_copy
 from ..inference.moments import Moments
 from ..inference.protocols import Posterior
 from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
 from ..inputs.data import Inputs
 from ..inputs.labels import axes_of
-from ..inputs.pairs import paired_vectors
+from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
 from . import checkpoints
 from .dataset import Dataset
 from .likelihoods import NoiseFunction, task_count
@@ -42,10 +44,6 @@ class Query(NamedTuple):
     posterior: Posterior | None
     #: That of the results.
     dtype: torch.dtype
-
-    def second_moments(self) -> Moments:
-        """The second moments alone."""
-        return self.prior.moments() if self.posterior is None else self.posterior.moments(self.prior.sites)
 
     def moments(self) -> tuple[Tensor, Moments]:
         """The mean and the second moments."""
@@ -83,12 +81,14 @@ class Model(gpytorch.models.GP):
         with lock_of(self):
             given, test = self._read_queries(inputs)
             conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
+            on_grid = self._is_grid(inputs)
             query, known = self._ask(given, test, options, conditioned, True), self._known_inputs() or ()
-            whole_grid = self._whole_grid(inputs, test, options, query)
+            whole_grid = self._whole_grid(given[0], test[0], options, query) if on_grid else None
         batch_shape = broadcast(*(x.shape[:-2] for x in (*test, *known))) if conditioned else torch.Size()
         prediction = self._prediction(query, batch_shape)
-        if whole_grid and type(prediction) is ExactNormal and prediction.loc.shape == test[0].shape[:-1]:
-            prediction.lazy_covariance_matrix.whole_grid = whole_grid.second_moments
+        if whole_grid and isinstance(prediction, ExactNormal):
+            prediction.lazy_covariance_matrix.whole_grid = whole_grid
+        prediction.axes = axes_of_points(inputs[0])
         # A noise function reads the points later, when the caller may have reused their memory.
         kept = isinstance(self.likelihood, NoiseFunction)
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
@@ -162,6 +162,15 @@ class Model(gpytorch.models.GP):
         change_hyperparameters(self, lambda: checkpoints.load_checked(state, self.checkpoint_kind, load))
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "mean_module" and isinstance(value, Trend):
+            value.is_loose = False
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        """A model with these very hyperparameters and its own data, of which the likelihood holds a part."""
+        return copy.deepcopy(self, {id(parameter): parameter for parameter in self.parameters()})
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         with lock_of(self):
             self._require_sharp_cast(fn)
@@ -189,7 +198,8 @@ class Model(gpytorch.models.GP):
         inputs, targets = data.as_observations(
             x, y, known, self.data_device(), tasks, self._input_count(), batch_of_one, self._columns
         )
-        return Dataset(inputs, targets, None if noise is None else data.as_noise(noise, inputs[0]), tasks)
+        noise = None if noise is None else data.as_noise(noise, inputs[0])
+        return Dataset(inputs, targets, noise, tasks, labels=row_labels(x, y, inputs[0].shape[-2]))
 
     def _ask(
         self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
@@ -199,20 +209,33 @@ class Model(gpytorch.models.GP):
         )
         return Query(prior, posterior, self._result_dtype(given[0], test[0], prior))
 
-    def _whole_grid(self, inputs: Any, test: Inputs, options: dict[str, Any], rows: Query) -> Query | None:
-        """The query at all points of a grid, if its ``rows`` are not the batches of a model."""
-        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].dim() < 3 or rows.prior.tasks:
-            return None
-        covariance, known = rows.prior.covariance, self._known_inputs() or ()
-        if (
-            not axes_of(inputs[0])
-            or covariance.batch_shape
-            or covariance.stored
-            or any(x.dim() > 2 for x in known)
-        ):
-            return None
-        flat = (test[0].flatten(0, -2),)
-        return self._ask(flat, flat, options, rows.posterior is not None, True)
+    def _is_grid(self, inputs: Any) -> bool:
+        """Whether the points are one set, although GPyTorch's shapes take their rows for batches."""
+        if len(inputs) != 1 or not isinstance(x := inputs[0], Tensor) or x.dim() < 3 or not axes_of(x):
+            return False
+        if any(unexpand(own, 2).shape[:-2].numel() > 1 for own in self._known_inputs() or ()):
+            return False
+        batch = self._batch_shape()
+        if batch[2 - x.dim() :].numel() > 1:
+            raise ValueError(
+                f"x is a grid of shape {tuple(x.shape[:-1])}, whose rows would be paired with the model's "
+                f"batch of shape {tuple(batch)}. Pass x.reshape(-1, {x.shape[-1]}), and reshape the results."
+            )
+        return batch.numel() == 1
+
+    def _whole_grid(
+        self, given: Tensor, own: Tensor, options: dict[str, Any], rows: Query
+    ) -> Callable[[], ExactCovariance]:
+        """Gives the covariance of all points of a grid, under the model as it is now."""
+        flat = (given.flatten(0, -2),), (own.flatten(0, -2),), options, rows.posterior is not None, True
+        if rows.prior.covariance.stored:
+            # Such a query forms the whole matrix, so it waits until that is wanted.
+            twin = independent_copy(self, shared=(getattr(rows.posterior, "cache", None),))
+            return lambda: twin._covariance_of(twin._ask(*flat))
+        return partial(self._covariance_of, self._ask(*flat))
+
+    def _covariance_of(self, query: Query) -> ExactCovariance:
+        return self._prediction(query, torch.Size()).lazy_covariance_matrix
 
     def _result_dtype(self, given: Tensor, own: Tensor, prior: Prior) -> torch.dtype:
         if not given.is_floating_point():
@@ -274,6 +297,9 @@ class Model(gpytorch.models.GP):
 
     def _output_batch(self) -> torch.Size:
         return torch.Size()
+
+    def _batch_shape(self) -> torch.Size:
+        return self._output_batch()
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
         if (tangent := query.prior.tangent) is None:

@@ -9,6 +9,7 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from torch import Tensor
 
 from ..compute.batches import broadcast, concatenate, unexpand
@@ -39,6 +40,7 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
 
     _cache: Cache | None = None
     _fork: Fork | None = None
+    prediction_strategy: DefaultPredictionStrategy | None
     #: What GPyTorch's ``prediction_strategy`` was made from, where the model needs one.
     _strategy_values: Sequence[Tensor] = ()
 

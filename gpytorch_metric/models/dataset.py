@@ -13,6 +13,7 @@ from ..compute.batches import concatenate, unexpand
 from ..inference.functionals import Functionals
 from ..inputs import data
 from ..inputs.data import Inputs
+from ..inputs.labels import at_rows
 
 
 class Dataset(NamedTuple):
@@ -24,6 +25,8 @@ class Dataset(NamedTuple):
     tasks: int | None
     #: What the rows measure, unless all are values.
     functionals: Functionals | None = None
+    #: The index that the rows had in the user's tables, if all had one.
+    labels: np.ndarray | None = None
 
     @property
     def size(self) -> int:
@@ -45,7 +48,7 @@ class Dataset(NamedTuple):
         noise = None if self.noise is None else self.noise.detach()
         inputs, functionals = tuple(x.detach() for x in self.inputs), self.functionals
         functionals = functionals and functionals.mapped(Tensor.detach)
-        return Dataset(inputs, self.targets.detach(), noise, self.tasks, functionals)
+        return Dataset(inputs, self.targets.detach(), noise, self.tasks, functionals, self.labels)
 
     def with_batch_dims(self, dims: int) -> Dataset:
         """Without the leading batch dimensions beyond ``dims``, which must have size one."""
@@ -71,13 +74,24 @@ class Dataset(NamedTuple):
             noise = concatenate((noise, new.noise.to(noise.dtype)), -1, 1)
         plain = self.functionals is None and new.functionals is None
         functionals = None if plain else self.measures().followed_by(new.measures())
-        return Dataset(inputs, targets, noise, self.tasks, functionals)
+        return Dataset(inputs, targets, noise, self.tasks, functionals, self.labels_with(new))
+
+    def labels_with(self, new: Dataset) -> np.ndarray | None:
+        """The labels of both sets, if they are of one kind."""
+        if not (self.size and new.size):
+            return self.labels if self.size else new.labels
+        if self.labels is None or new.labels is None or self.labels.dtype.kind != new.labels.dtype.kind:
+            return None
+        return np.concatenate((self.labels, new.labels))
 
     def select(self, rows: slice | Tensor) -> Dataset:
         inputs = tuple(unexpand(x, 2)[..., rows, :].expand(*x.shape[:-2], -1, -1) for x in self.inputs)
         targets = self.targets[..., rows] if self.tasks is None else self.targets[..., rows, :]
         noise = None if self.noise is None else self.noise[..., rows]
-        return Dataset(inputs, targets, noise, self.tasks, self.functionals and self.functionals.select(rows))
+        functionals, labels = self.functionals and self.functionals.select(rows), self.labels
+        if labels is not None:
+            labels = labels[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
+        return Dataset(inputs, targets, noise, self.tasks, functionals, labels)
 
     def without(self, rows: Sequence[int]) -> Dataset:
         kept = torch.ones(self.size, dtype=torch.bool, device=self.targets.device)
@@ -88,6 +102,8 @@ class Dataset(NamedTuple):
         """The distinct rows that a number, a list, a slice or a mask stands for."""
         if isinstance(indices, slice):
             return sorted(range(self.size)[indices])
+        if str(getattr(indices, "dtype", "")).startswith("bool"):
+            indices = at_rows(indices, self.labels, "the mask")
         entries = indices if isinstance(indices, Tensor) else np.asarray(indices, dtype=object)
         values = [entry.item() if hasattr(entry, "item") else entry for entry in entries.flatten().tolist()]
         is_mask = bool(values) and all(type(value) is bool for value in values)

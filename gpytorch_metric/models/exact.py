@@ -18,7 +18,9 @@ from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise
 from ..inputs import data, paired
 from ..inputs.data import Inputs
+from ..inputs.labels import at_rows
 from ..inputs.missing import observed_rows
+from ..inputs.pairs import row_labels
 from .conditioned import ConditionedGP
 from .dataset import Dataset
 from .functionals import FunctionalGP
@@ -58,13 +60,14 @@ class ExactGP(FunctionalGP):
         if (inputs is None) != (targets is None):
             raise ValueError("Pass both inputs and targets, or None for both to start without data.")
         inputs, targets, _ = paired(inputs, targets)
-        columns = data.column_names(inputs)
+        columns, tables = data.column_names(inputs), (inputs, targets)
         if inputs is not None:
             inputs = data.as_inputs(data.separate_inputs(inputs, self._input_count()), None, None)
             # GPyTorch's users build a model first and switch its NaN policy on later; each use checks.
             targets = data.as_targets(targets, inputs[0], tasks=task_count(likelihood), allow_missing=True)
         super().__init__(inputs, targets, likelihood, **aliases)
         self.solve_dtype, self._columns = solve_dtype, columns
+        self._row_labels = None if inputs is None else row_labels(*tables, inputs[0].shape[-2])
         self._set_window(window)
         self._slide(0)
 
@@ -107,7 +110,7 @@ class ExactGP(FunctionalGP):
 
     def _twin(self) -> Self:
         """A copy that shares the data and the factor, which nothing writes to."""
-        held = self.train_inputs, self.train_targets, self.train_functionals
+        held = self.train_inputs, self.train_targets, self.train_functionals, self._row_labels
         return independent_copy(self, (self._cache, self._fork, *held))
 
     def watch(self, *points: Any, **options: Any) -> Watch:
@@ -143,7 +146,13 @@ class ExactGP(FunctionalGP):
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
         strict, columns = strict and self._has_data(), data.column_names(inputs)
-        if inputs is not None:
+        tables = inputs, targets
+        if inputs is None:
+            targets, noise = (
+                at_rows(targets, self._row_labels, "y"),
+                at_rows(noise, self._row_labels, "noise"),
+            )
+        else:
             given = data.separate_inputs(inputs, self._input_count())
             inputs = data.as_inputs(
                 given, self.train_inputs if strict else None, self.data_device(), self._columns
@@ -171,6 +180,7 @@ class ExactGP(FunctionalGP):
             self.likelihood.noise_covar.noise = noise
         if inputs is not None:
             self._fork = self.train_functionals = None
+            self._row_labels = row_labels(*tables, inputs[0].shape[-2])
             known = self._columns or []
             if len(known) != inputs[0].shape[-1] or (columns and set(columns) != set(known)):
                 self._columns = columns

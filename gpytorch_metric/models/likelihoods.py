@@ -22,6 +22,7 @@ from ..inference.gpytorch_internals import NoiseHook
 from ..inference.noise import require_variances
 from ..inputs import as_floats
 from ..inputs.data import as_noise, values_at
+from ..inputs.labels import aligned
 
 
 def _one_variance(value: Any, like: Tensor) -> Tensor:
@@ -51,12 +52,15 @@ class IndependentNoise(NoiseHook):
     def marginal(self, function_dist: MultivariateNormal, *inputs: Any, **options: Any) -> MultivariateNormal:
         several = isinstance(function_dist, MultitaskMultivariateNormal)
         rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
+        axes = getattr(function_dist, "axes", ())
         if options.get("noise") is not None:
-            options["noise"] = as_noise(options["noise"], rows)
+            options["noise"] = as_noise(aligned(options["noise"], axes, "noise"), rows)
             require_variances(options["noise"], "noise")
         inputs = inputs or getattr(function_dist, "inputs", None) or ()
         if not several:
-            return super().marginal(function_dist, *inputs, **options)
+            noisy = super().marginal(function_dist, *inputs, **options)
+            noisy.axes = axes
+            return noisy
         variances = self.noise_operator(rows.shape[:-1], *inputs, **options).diagonal()
         noise = DiagLinearOperator(variances.repeat_interleave(rows.shape[-1], -1))
         return type(function_dist)(rows, function_dist.lazy_covariance_matrix + noise)

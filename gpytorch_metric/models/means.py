@@ -1,7 +1,6 @@
 """Prior means that are given as a number, a function or a trend."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import torch
 from gpytorch.means import Mean
 from torch import Tensor
 
+from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, require_finite
 from ..inputs.data import values_at
 
@@ -43,8 +43,8 @@ class Trend(Mean):
     prediction carries the uncertainty of the coefficients, and every new observation updates them. The
     likelihood is that at the best coefficients. ``Trend()`` is ordinary kriging.
 
-    Pass it as ``mean=``, or make it the ``mean_module`` of a subclass of ``ExactGP``. Called on its own it
-    gives zeros, since the coefficients belong to the posterior.
+    Pass it as ``mean=``, or make it the ``mean_module`` of a subclass of ``ExactGP``. There a call of it
+    gives zeros, since the coefficients belong to the posterior; anywhere else a call raises ``TypeError``.
 
     :param features: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of
         the points' columns, by name or by number. A kernel that is not to read those columns takes
@@ -52,8 +52,12 @@ class Trend(Mean):
     :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite.
     """
 
+    #: Whether no model has taken it on that solves for its coefficients.
+    is_loose = False
+
     def __init__(self, features: Callable[[Tensor], Any] | Sequence[str | int] = ()) -> None:
         super().__init__()
+        self.is_loose = True
         self.function = features if callable(features) else None
         chosen = [] if callable(features) else [features] if isinstance(features, str) else features
         if not hasattr(chosen, "__iter__") or not all(isinstance(own, (str, Integral)) for own in chosen):
@@ -66,6 +70,11 @@ class Trend(Mean):
 
     def forward(self, x: Tensor) -> Tensor:
         """Zeros, ``(..., n)``, for points ``x``."""
+        if self.is_loose:
+            raise TypeError(
+                "Here a Trend would be a mean of zero. Pass it as mean=, or make it the mean_module of a "
+                "subclass of gpytorch_metric.ExactGP."
+            )
         return x.new_zeros(()).expand(x.shape[:-1])
 
     def with_columns(self, columns: list[str] | None) -> Self:
@@ -123,7 +132,7 @@ def mean_for(mean: Any) -> Mean:
     """The module for a model's ``mean`` argument."""
     if isinstance(mean, Trend):
         # It learns the names of its model's columns.
-        return copy(mean)
+        return independent_copy(mean, shared=(mean.function,))
     if isinstance(mean, Mean):
         return mean
     if callable(mean):

@@ -21,6 +21,7 @@ from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, as_matching_floats, data, require_rows
 from ..inputs.data import Inputs
+from ..inputs.pairs import row_labels
 from .base import Model
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
@@ -194,7 +195,7 @@ class StoredReadyMade(ReadyMade, StoredModel):
             or (self.general and not self._is_field())
         ):
             return super().training_rows()
-        (x,), targets, _, tasks, _ = self._in_components(dataset)
+        (x,), targets, _, tasks, *_ = self._in_components(dataset)
         return Rows(
             targets.flatten(-2),
             partial(self._component_prior, x),
@@ -226,13 +227,14 @@ class StoredReadyMade(ReadyMade, StoredModel):
             self.observe(x, y, variances).train()
             return
         x, y, variances = self._paired(x, y, variances)
-        self._columns = data.column_names(x)
+        self._columns, tables = data.column_names(x), (x, y)
         x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
         (x,) = data.as_inputs((x,), None, None)
         variances = None if variances is None else data.as_noise(variances, x).to(x.dtype, copy=True)
         check_new_noise(self.likelihood, variances)
         tasks = task_count(self.likelihood)
-        first = self._usable(Dataset((x,), data.as_targets(y, x, tasks=tasks), variances, tasks))
+        targets, labels = data.as_targets(y, x, tasks=tasks), row_labels(*tables, x.shape[-2])
+        first = self._usable(Dataset((x,), targets, variances, tasks, labels=labels))
 
         def keep() -> None:
             self._check_points(first.inputs, {})

@@ -38,7 +38,8 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module) -> Parts | None:
         """``None`` if the attributes and tensors might not be all that the model's prior depends on."""
-        tables, tensors = [module_tables(model)[0]], []
+        tables = [module_tables(model)[0]]
+        tensors: list[Tensor] = []
         modules = list(tables[0].values())
         for module in modules:
             if not type(module).__module__.startswith(_KNOWN_PACKAGES):
@@ -47,7 +48,7 @@ class Parts(NamedTuple):
             tables += (vars(module), children, parameters, buffers)
             modules += (child for child in children.values() if child is not None)
             tensors += (own for own in (*parameters.values(), *buffers.values()) if own is not None)
-        if sum(map(Tensor.numel, tensors)) > _MOST_NUMBERS:
+        if sum(tensor.numel() for tensor in tensors) > _MOST_NUMBERS:
             return None
         return cls(tables, list(_attributes(tables)), tensors)
 

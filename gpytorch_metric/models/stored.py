@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor
@@ -16,6 +17,7 @@ from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, data, require_whole
 from ..inputs.data import Inputs
+from ..inputs.labels import at_rows
 from . import checkpoints
 from .base import Model
 from .dataset import Dataset
@@ -32,6 +34,7 @@ class StoredModel(Model):
     train_targets: Tensor
     #: The most observations to keep.
     window: int | None = None
+    _row_labels: np.ndarray | None = None
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
         """Add observations in place, without a refit. They are kept as data, without their graph.
@@ -85,7 +88,8 @@ class StoredModel(Model):
         """Predict each observation from all the others, at the current hyperparameters and without a graph.
 
         :param groups: A label for each observation, such as its station or block. Each group is then left
-            out as a whole, which is the honest test where observations come in clusters.
+            out as a whole, which is the honest test where observations come in clusters. A pandas
+            Series is paired by its index, if the data came with one.
         :param options: Further arguments of ``forward``.
         :return: Means and variances of the targets' shape, with the scores ``rmse``, ``crps``, ``coverage``.
         :raises ValueError: If the model has no data, or there is not one label for each observation.
@@ -94,7 +98,7 @@ class StoredModel(Model):
             dataset, posterior = self._dataset(), self.current_posterior(**options)
         if dataset is None or posterior is None:
             raise ValueError("The model holds no observations to leave out. Add some with observe.")
-        return self._leave_out(posterior, dataset, groups)
+        return self._leave_out(posterior, dataset, at_rows(groups, dataset.labels, "groups"))
 
     def _leave_out(self, posterior: StoredPosterior, dataset: Dataset, groups: Any) -> LeaveOneOut:
         return leave_one_out(posterior, dataset, groups, self.user_outputs)
@@ -152,10 +156,18 @@ class StoredModel(Model):
         if self.train_inputs is None:
             return None
         noise = per_point_noise(self.likelihood)
-        return Dataset(tuple(self.train_inputs), self.train_targets, noise, task_count(self.likelihood))
+        inputs, labels = tuple(self.train_inputs), self._row_labels
+        # GPyTorch's users may assign other data.
+        labels = labels if labels is not None and len(labels) == inputs[0].shape[-2] else None
+        return Dataset(inputs, self.train_targets, noise, task_count(self.likelihood), labels=labels)
+
+    def _batch_shape(self) -> torch.Size:
+        dataset = self._dataset()
+        return data.common_batch(super()._batch_shape(), () if dataset is None else dataset.batch_shape)
 
     def _store(self, dataset: Dataset) -> None:
-        self.__dict__["train_inputs"], self.train_targets = dataset.inputs, dataset.targets
+        self.__dict__.update(train_inputs=dataset.inputs, _row_labels=dataset.labels)
+        self.train_targets = dataset.targets
         if dataset.noise is not None:
             self.likelihood.noise_covar.noise = dataset.noise
 

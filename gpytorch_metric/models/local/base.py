@@ -145,7 +145,8 @@ class NeighbourModel(StoredReadyMade):
             else storage.appended("noise", old.noise, new.noise)
         )
         inputs = (storage.extend_inputs(old.inputs[0], x),)
-        self._store(Dataset(inputs, storage.appended("y", old.targets, targets), noise, old.tasks))
+        targets = storage.appended("y", old.targets, targets)
+        self._store(Dataset(inputs, targets, noise, old.tasks, labels=old.labels_with(new)))
 
     def _saved_state(self) -> dict[str, Any]:
         settings = {name: np.asarray(getattr(self, name)).item() for name in self.settings}

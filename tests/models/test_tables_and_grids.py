@@ -1,0 +1,147 @@
+"""Labels and grids keep their meaning after a model has read them, and copies keep their data."""
+
+import copy
+import gc
+import pickle
+
+import gpytorch
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import MultitaskKernel, ScaleKernel
+from torch.testing import assert_close
+
+import gpytorch_metric as gm
+
+pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
+
+SPHERE = gm.Sphere(2)
+LAT, LON = np.linspace(20, 50, 4), np.linspace(0, 60, 4)
+FIELD = xr.DataArray(np.sin(LAT[:, None] / 9) + np.cos(LON / 15), coords={"lat": LAT, "lon": LON})
+GRID = SPHERE.from_latlon(lat=FIELD.lat, lon=FIELD.lon)
+POINTS, VALUES = GRID.reshape(-1, 3), torch.tensor(FIELD.values).flatten()
+TABLE = pd.DataFrame(POINTS.numpy(), columns=list("xyz"), index=[f"s{row}" for row in range(16)]).assign(
+    value=VALUES.numpy(), block=np.arange(16) // 4
+)
+SITES, SHUFFLED = TABLE[list("xyz")], TABLE.sample(frac=1, random_state=0)
+
+
+def kernel():
+    return ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5)))
+
+
+class Own(gm.ExactGP):
+    def __init__(self, x, y, mean=None):
+        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+        self.mean_module, self.covar_module = mean or gpytorch.means.ZeroMean(), kernel()
+        self.double()
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(
+            self.mean_module(x), self.covar_module(x).mul(self.covar_module(x))
+        )
+
+
+ON_GRID = {
+    "exact": lambda: gm.MetricGP(POINTS[:5], VALUES[:5], kernel(), gm.Trend()),
+    "whole matrix": lambda: Own(POINTS[:5], VALUES[:5]),
+    "batch of one": lambda: gm.MetricGP(POINTS[:5], VALUES[None, :5], kernel()),
+    "recursive": lambda: gm.RecursiveGP(kernel(), POINTS).observe(POINTS[:5], VALUES[:5]),
+    "tasks": lambda: gm.MetricGP(POINTS[:5], POINTS[:5, :2], MultitaskKernel(kernel(), 2)),
+    "vectors": lambda: gm.MetricGP(POINTS[:5], 0 * POINTS[:5], gm.VectorFieldKernel(SPHERE, 2.5)),
+}
+
+
+@pytest.mark.parametrize("kind", ON_GRID)
+def test_a_prediction_on_a_grid_is_that_of_its_flat_points(kind):
+    model = ON_GRID[kind]().eval()
+    found, flat = (model.likelihood(model(x)) for x in (GRID, POINTS))
+    size = flat.mean.numel()
+    assert_close(found.covariance_matrix.view(size, size), flat.covariance_matrix.view(size, size))
+    draws = []
+    for prediction in (found, flat):
+        torch.manual_seed(0)
+        draws.append(prediction.sample(torch.Size([3])))
+    assert draws[0].shape == (3, *found.mean.shape)
+    assert_close(draws[0].flatten(), draws[1].flatten())
+    assert_close(found.log_prob(draws[0]), flat.log_prob(draws[1]).flatten())
+    assert_close(
+        *(p.rsample(base_samples=own).flatten() for p, own in zip((found, flat), draws, strict=True))
+    )
+
+
+def test_the_density_of_a_field_is_the_joint_one():
+    model = gm.MetricGP(POINTS[:5], VALUES[:5], kernel(), mean=0.0, noise=0.1).eval()
+    prior = model.covar_module(POINTS).to_dense()
+    gain = torch.linalg.solve(prior[:5, :5] + 0.1 * torch.eye(5).double(), prior[:5]).T
+    noise = FIELD**2 + 0.1
+    covariance = prior - gain @ prior[:5] + torch.diag(VALUES**2 + 0.1)
+    expected = torch.distributions.MultivariateNormal(gain @ VALUES[:5], covariance).log_prob(VALUES)
+    assert_close(model.likelihood(model(GRID), noise=noise.T).log_prob(FIELD.T), expected)
+    assert_close(
+        model.likelihood(model(SITES), noise=SHUFFLED.value**2 + 0.1).log_prob(SHUFFLED.value), expected
+    )
+
+
+@pytest.mark.parametrize("times", [3, 4])
+def test_the_rows_of_a_grid_are_not_paired_with_a_batch_of_fields(times):
+    model = gm.MetricGP(GRID, FIELD.expand_dims(time=times), kernel()).eval()
+    with pytest.raises(ValueError, match="reshape"):
+        model(GRID)
+    assert model(POINTS).mean.shape == (times, 16)
+
+
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP])
+def test_fields_as_files_hold_them(family):
+    for field in (FIELD.expand_dims(["time", "depth"]), FIELD.values[None], FIELD.T.rename(lat="y", lon="x")):
+        assert_close(family(GRID, field, kernel()).train_targets, VALUES)
+
+
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP, Own])
+def test_groups_and_masks_are_read_by_the_index(family):
+    model = family(SITES[:10], TABLE.value[:10], *([] if family is Own else [kernel()]))
+    model = pickle.loads(pickle.dumps(model.observe(SITES[10:], TABLE.value[10:])))
+    blocks = TABLE.block.to_numpy()
+    assert_close(model.leave_one_out(SHUFFLED.block).mean, model.leave_one_out(blocks).mean)
+    assert_close(model.forget(SHUFFLED.block == 0).train_targets, VALUES[4:])
+    assert_close(model.leave_one_out(SHUFFLED.block).mean, model.leave_one_out(blocks[4:]).mean)
+
+
+def test_new_targets_are_read_by_the_index_until_the_points_are_replaced():
+    model = gm.MetricGP(SITES, TABLE.value, kernel())
+    model.set_train_data(targets=2 * SHUFFLED.value)
+    assert_close(model.train_targets, 2 * VALUES)
+    model.set_train_data(POINTS, VALUES)
+    model.set_train_data(targets=SHUFFLED.value)
+    assert model.train_targets.tolist() == SHUFFLED.value.tolist()
+
+
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP])
+def test_a_model_outlives_the_trend_that_it_was_given(family):
+    model = family(POINTS, VALUES, kernel(), gm.Trend([0])).eval()
+    empty = family(None, None, kernel(), gm.Trend([0]))
+    gc.collect()
+    for twin in (
+        pickle.loads(pickle.dumps(model)),
+        copy.deepcopy(model),
+        empty.load_checkpoint(model.checkpoint()),
+    ):
+        assert_close(twin(POINTS).mean, model(POINTS).mean)
+
+
+def test_a_trend_that_nothing_solves_for_is_refused():
+    model = Own(POINTS, 100 * POINTS[:, 0], gm.Trend([0])).eval()
+    assert_close(model(-POINTS).mean, -100 * POINTS[:, 0])
+    stock = gpytorch.models.ExactGP(POINTS, VALUES, model.likelihood)
+    stock.mean_module = gm.Trend([0])
+    with pytest.raises(TypeError, match="mean of zero"):
+        stock.mean_module(POINTS)
+
+
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP])
+def test_a_shallow_copy_has_its_own_data(family):
+    model = family(POINTS[:9], VALUES[:9], kernel(), noise=np.full(9, 0.1)).eval()
+    before, twin = model(POINTS).mean, copy.copy(model)
+    twin.observe(POINTS[9], VALUES[9], 0.2)
+    assert_close(model(POINTS).mean, before)
+    assert twin.covar_module.raw_outputscale is model.covar_module.raw_outputscale
