@@ -17,6 +17,8 @@ Stage = Callable[[np.ndarray], Objective]
 
 # The last step promises fewer nats than this times n^2, within limits: steps on little data cost nothing.
 _TOLERANCE_PER_PAIR, _LEAST_TOLERANCE, _MOST_TOLERANCE = 5e-10, 1e-6, 0.05
+# From here on a pass takes seconds: the tolerance grows with n, and Hessians come from a sample of terms.
+_MANY_OBSERVATIONS = 150_000
 # An optimum may overtake the best if it is this many nats behind, and this many for each observation.
 _RIVALRY, _RIVALRY_PER_POINT = 2.0, 0.01
 _MOST_RIVALS, _MOST_REPLANS = 3, 2
@@ -131,6 +133,7 @@ def refine(
             found = searches(best.objective).improved(best.descent, everywhere=False)[0]
             optima[0] = best._replace(descent=found)
     tolerance = min(max(_TOLERANCE_PER_PAIR * objective.count**2, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+    tolerance *= max(objective.count / _MANY_OBSERVATIONS, 1)
 
     pairs = [(_moved(_measured(own), last, tolerance, max_steps, 0), own) for own in optima]
     best, start = min(pairs, key=lambda pair: pair[0].loss)
@@ -141,4 +144,4 @@ def refine(
     determined = best.hessian is None or best.hessian.diagonal() > _PLATEAU_CURVATURE
     moved = (np.abs(best.position - start.position) * determined).max(initial=0) > allowed
     poor = best.objective is not start.objective and best.descent.steps - start.descent.steps > _NEWTON_STEPS
-    return _measured(best) if moved or poor else best
+    return _measured(best) if (moved or poor) and objective.count <= _MANY_OBSERVATIONS else best
