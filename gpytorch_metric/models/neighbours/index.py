@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import chunk_entries, spans, tile_entries
+from ...compute.workers import worker_count
 from ...spaces.search import TREE_WIDTH
 from .geometry import CovarianceGeometry
 
@@ -63,7 +64,7 @@ class Forest:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy(), [], 0
         for tree in self.covering(located):
-            own = tree.query(on_host, min(count, tree.n), workers=torch.get_num_threads())
+            own = tree.query(on_host, min(count, tree.n), workers=worker_count())
             found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
             start += tree.n
         distances, rows = (
@@ -105,7 +106,7 @@ class MetricIndex:
             return torch.cat([(distances <= radii[rows, None]).sum(-1) for rows, distances in scan])
         balls = queries.cpu().numpy(), radii.cpu().numpy()
         counts = [
-            tree.query_ball_point(*balls, return_length=True, workers=torch.get_num_threads())
+            tree.query_ball_point(*balls, return_length=True, workers=worker_count())
             for tree in self._forest.covering(self.located)
         ]
         return torch.from_numpy(sum(counts)).to(queries.device)
