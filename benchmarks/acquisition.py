@@ -1,4 +1,4 @@
-"""Design, knowledge gradient and whole fits, against BoTorch and scikit-learn."""
+"""Design and knowledge gradient, against BoTorch."""
 
 import sys
 import warnings
@@ -14,7 +14,6 @@ from botorch.acquisition import (
     qNegIntegratedPosteriorVariance,
 )
 from botorch.sampling import SobolQMCNormalSampler
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import gpytorch_metric as gm
 
@@ -96,54 +95,12 @@ def acquisitions(table, device):
         compare(table, f"qLogNEI, n = {n:,}, 8 pairs at once", improvement, n, x, device)
 
 
-def fits(device, sizes):
-    print()
-    table = h.Table("n", "fit", "seconds", "ratio", "log-likelihood")
-    gm.fit(gm.MetricGP(*h.sphere_data(20, device), h.our_kernel()))
-    for n in sizes:
-        (x, y), times = h.sphere_data(n, device), []
-        for name, prepare in (
-            ("gm.fit", our_fit),
-            ("fit_gpytorch_mll", botorch_fit),
-            ("scikit-learn", sklearn_fit),
-        ):
-            work, likelihood = prepare(x, y)
-            times.append(h.seconds(work, device))
-            table.row(n, name, times[-1], f"{times[-1] / times[0]:.1f}x", f"{likelihood():.3f}")
-
-
-def total_likelihood(model):
-    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    return mll(model.train()(*model.train_inputs), model.train_targets).item() * len(model.train_targets)
-
-
-def our_fit(x, y):
-    model = gm.MetricGP(x, y, h.our_kernel())
-    return lambda: gm.fit(model, progress=False), lambda: total_likelihood(model)
-
-
-def botorch_fit(x, y):
-    model = STOCK(x, y, h.stock_kernel())
-    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    return lambda: botorch.fit_gpytorch_mll(mll), lambda: total_likelihood(model)
-
-
-def sklearn_fit(x, y):
-    model = GaussianProcessRegressor(
-        kernels.ConstantKernel() * kernels.Matern(nu=1.5) + kernels.WhiteKernel()
-    )
-    return lambda: model.fit(x.cpu().numpy(), y.cpu().numpy()), lambda: model.log_marginal_likelihood_value_
-
-
 def main():
-    options = h.arguments(__doc__, sizes=[200, 2000], parts=["acquisitions", "fits"])
+    options = h.arguments(__doc__)
     warnings.simplefilter("ignore", botorch.exceptions.BotorchWarning)
-    if "acquisitions" in options.parts:
-        table = h.Table("job", "ours, ms", "BoTorch, ms", "ratio", "our MB", "its MB", "difference")
-        design(table, options.device)
-        acquisitions(table, options.device)
-    if "fits" in options.parts:
-        fits(options.device, options.sizes)
+    table = h.Table("job", "ours, ms", "BoTorch, ms", "ratio", "our MB", "its MB", "difference")
+    design(table, options.device)
+    acquisitions(table, options.device)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-Part, Result = TypeVar("Part"), TypeVar("Result")
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 # Chunks that are handed out ahead, for each worker. It bounds the results that wait for a slow chunk.
 _CHUNKS_AHEAD = 4

@@ -66,7 +66,8 @@ class WhitenedBasis:
         if not most:
             return self, rows[:0]
         unexplained = self.covariance.matrix(points, points) - features @ features.mT
-        search, picks = GreedySelection(rest[rows], torch.zeros_like(allowed), rest[rows], most), []
+        search = GreedySelection(rest[rows], torch.zeros_like(allowed), rest[rows], most)
+        picks: list[Tensor] = []
         while len(picks) < most and (worst := (search.gains() / allowed).max(-1, keepdim=True)).values > 1:
             picks.append(worst.indices)
             search.pick(worst.indices, unexplained[worst.indices].squeeze(0))

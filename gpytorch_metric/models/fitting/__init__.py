@@ -63,9 +63,9 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
     targets = data.as_targets(y, points)
     rows = scattered(len(points), points.device)[:_RECURSIVE_FIT_POINTS].sort().values
     dtype = model.basis.dtype if len(model.basis) else torch.result_type(points, targets)
-    trial = independent_copy(model)
+    trial = independent_copy(model.to(points.device))
     exact = MetricGP(points[rows].to(dtype), targets[rows].to(dtype), trial.covar_module, trial.mean_module)
-    exact.likelihood = trial.likelihood.to(points.device, dtype)
+    exact.likelihood = trial.likelihood.to(dtype)
     result = _fit(exact, bar, max_steps)
     model.load_checkpoint(trial.observe(x, y).checkpoint())
     if coarseness := model.coarseness(x):

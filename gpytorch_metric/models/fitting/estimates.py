@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -45,10 +45,10 @@ def element_names(name: str, values: Tensor) -> list[str]:
     return [f"{name}[{', '.join(map(str, at))}]" if at else name for at in np.ndindex(*shape)]
 
 
-def listed(name: str, values: Tensor, errors: Sequence[float] | float) -> Iterator[tuple[str, Estimate]]:
+def listed(name: str, values: Tensor, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
     """An entry for each number of a tensor, unless there are very many."""
     if values.numel() <= _MOST_LISTED:
-        pairs = map(Estimate, values.flatten().tolist(), np.broadcast_to(errors, values.numel()).tolist())
+        pairs = map(Estimate, values.flatten().tolist(), errors.tolist())
         yield from zip(element_names(name, values), pairs, strict=True)
 
 

@@ -28,7 +28,7 @@ def has_independent_members(model: object) -> bool:
     mean, held = model.mean_module, model.train_functionals
     return (
         model.train_targets.shape[:-1] == batch
-        and model.train_inputs[0].shape[:-2] in (batch, ())
+        and all(x.shape[:-2] in (batch, ()) for x in model.train_inputs or ())
         and all(own.shape[: len(batch)] == batch for own in model.parameters())
         and all(own.numel() == 1 or name.endswith("active_dims") for name, own in model.named_buffers())
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.function is None))
@@ -39,7 +39,7 @@ def has_independent_members(model: object) -> bool:
 
 
 def _member(model: MetricGP, index: tuple[int, ...]) -> MetricGP:
-    (x,), y = model.train_inputs, model.train_targets
+    (x,), y = model.train_inputs or (), model.train_targets
     member = independent_copy(model.train(), shared=(model.train_inputs, y))
     for module in member.modules():
         vars(module).update(

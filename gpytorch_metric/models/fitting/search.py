@@ -235,12 +235,11 @@ class Search:
                     self._follow(self._alternatives(axis, self.found[0].point.position))
             if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
                 break
-        best = self.found[0].point
-        noise = self.objective.problem.noise
-        if (best.position[noise] < -_FAR).any():
+        position, noise = self.found[0].point.position, self.objective.problem.noise
+        if (position[noise] < -_FAR).any():
             # The noise may have been lost on the way, and the gradient cannot bring it back.
-            again = self.objective.screen(best.position)
-            self._follow([again] if (again.position[noise] > best.position[noise] + 1).any() else [])
+            again = self.objective.screen(position)
+            self._follow([again] if (again.position[noise] > position[noise] + 1).any() else [])
         return self.found
 
     def _exchanges(self, position: np.ndarray) -> list[Point]:

@@ -79,7 +79,6 @@ class Surrogates:
         )
 
     @torch.no_grad()
-    @one_thread()
     def _plan(self, position: np.ndarray) -> _Plan:
         if self.fixed and self._plans:
             return self._plans[0]
@@ -100,13 +99,13 @@ class Surrogates:
 
     def at(self, position: np.ndarray, terms: int) -> Objective:
         """The objective on about so many terms. It is the same object for as long as its neighbours do."""
-        plan = self._plan(position)
+        with one_thread():
+            plan = self._plan(position)
         if terms not in plan.objectives:
             density = VecchiaDensity([sampled(plan.levels, terms)], self.ranks)
             plan.objectives[terms] = self._objective(density)
         return plan.objectives[terms]
 
-    @one_thread()
     def for_all_scales(self, axes: Sequence[Axis], terms: int) -> Objective:
         """An objective whose neighbours favour no lengthscale.
 
@@ -124,5 +123,6 @@ class Surrogates:
             *(np.where(np.arange(len(typical)) == at, low, typical) for at, low in shortest),
         ]
         order, each = scattered(self.problem.count, self.data.points.device), 2 * terms // len(positions)
-        plans = [grouped_terms(self._pool(own), order, self.neighbours, each) for own in positions]
+        with one_thread():
+            plans = [grouped_terms(self._pool(own), order, self.neighbours, each) for own in positions]
         return self._objective(VecchiaDensity(plans, self.ranks))

@@ -178,7 +178,7 @@ class VecchiaDensity:
 
         def link(coefficients: Tensor, scale: float) -> Tensor:
             def backward(index: int) -> tuple[Sequence[Tensor | None], Tensor, Tensor]:
-                gram, lower, whitened = kept.pop(index, None) or factored(index, True)
+                gram, lower, whitened = kept.pop(index) if index in kept else factored(index, True)
                 in_gram, in_residual = self._tiles[index].slopes(
                     lower, whitened @ (coefficients / scale**0.5)
                 )
