@@ -9,6 +9,7 @@ from functools import partial
 import gpytorch
 import numpy as np
 import torch
+from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -189,7 +190,7 @@ class Procedure:
         last = (lambda _: whole) if exact else stage(surrogates.terms)
         try:
             best = refine(self._search(first), [stage(middle)], last, self._search)
-        except gpytorch.utils.errors.NotPSDError:
+        except NotPSDError:
             if not exact:
                 raise
             best = None
