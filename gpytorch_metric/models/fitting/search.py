@@ -19,6 +19,8 @@ _TRIAL_RATIO, _OVERHANG = 3.0, 1.5
 # Beside another lengthscale, one that correlates all points or none can still be the best.
 _OVERHANG_AMONG_SEVERAL = 4.0
 _MOST_TRIALS = 24
+# A search that is not thorough makes this many trials, and leaves out this share of the range at each end.
+_LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
 # A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
 _TRIALS_PER_CYCLE, _MOST_PERIODS = 3, 300
 # For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
@@ -91,6 +93,15 @@ def _spread_shares(count: int, width: int) -> np.ndarray:
     return (0.5 + np.outer(np.arange(count), root ** -np.arange(1.0, width + 1))) % 1
 
 
+def _diagonal(axes: Sequence[Axis]) -> np.ndarray:
+    """Shares of the axes that rise together, about a decade apart at most."""
+    most = max(len(axis.trials) for axis in axes)
+    shares = np.linspace(_DIAGONAL_MARGIN, 1 - _DIAGONAL_MARGIN, max(min(most, _LIGHT_TRIALS), most // 2))
+    # Terms of a sum that start alike stay alike.
+    lags = _DIAGONAL_MARGIN * (np.cumsum([bool(len(axis.amplitude)) for axis in axes]) - 1)
+    return np.clip(shares[:, None] - lags, 0, 1)
+
+
 class Search:
     """The local optima of an objective that are worth knowing.
 
@@ -148,37 +159,19 @@ class Search:
         return [self.objective.screen(self._with(position, (axis.places, own))) for own in axis.trials]
 
     def _first_trials(self) -> list[Point]:
-        axes, screen, base = (
-            [axis for axis in self.axes if not axis.periodic],
-            self.objective.screen,
-            self._base,
-        )
-        for axis in self.axes:
-            if axis.periodic:
-                base = self._with(
-                    base,
-                    (axis.places, min(self._along(axis, base), key=lambda p: p.loss).position[axis.places]),
-                )
+        base, axes = self._base, [axis for axis in self.axes if not axis.periodic]
+        for period in (axis for axis in self.axes if axis.periodic):
+            best = min(self._along(period, base), key=lambda point: point.loss)
+            base = self._with(base, (period.places, best.position[period.places]))
         if not axes:
-            return [screen(base)]
-        if not self.thorough:
-            # Terms of a sum that start alike stay alike.
-            lags = 0.15 * np.cumsum([bool(len(axis.amplitude)) for axis in axes]) - 0.15
-            rows = np.clip(
-                np.linspace(0.15, 0.85, min(max(len(a.trials) for a in axes), 5))[:, None] - lags, 0, 1
-            )
-        elif len(axes) == 1:
+            return [self.objective.screen(base)]
+        if self.thorough and len(axes) == 1:
             return _valleys(self._along(axes[0], base))
-        else:
-            rows = _spread_shares(_COMBINATIONS * len(axes), len(axes))
-        trials = [
-            screen(
-                self._with(
-                    base, *((axis.places, axis.at(share)) for axis, share in zip(axes, row, strict=True))
-                )
-            )
-            for row in rows
-        ]
+        rows = _spread_shares(_COMBINATIONS * len(axes), len(axes)) if self.thorough else _diagonal(axes)
+        trials = []
+        for row in rows:
+            changes = ((axis.places, axis.at(share)) for axis, share in zip(axes, row, strict=True))
+            trials.append(self.objective.screen(self._with(base, *changes)))
         starts: list[Point] = []
         places = np.concatenate([axis.places for axis in axes])
         for trial in sorted(trials, key=lambda point: point.loss):
