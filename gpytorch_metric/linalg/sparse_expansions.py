@@ -143,7 +143,7 @@ class Chebyshev(Expansion):
 
     def _series(self, function: Function, like: Tensor) -> Tensor:
         values = function(like.new_tensor(self.samples))
-        series = torch.fft.hfft(values, norm="forward")[..., : len(self.samples)]
+        series = torch.fft.rfft(torch.cat((values, values[..., 1:-1].flip(-1)), -1), norm="forward").real
         return torch.cat((series[..., :1], 2 * series[..., 1:]), -1)
 
     def coefficients(self, function: Function, like: Tensor) -> Tensor:
