@@ -5,6 +5,9 @@ from tqdm.auto import tqdm
 _DELAY_SECONDS = 2.0
 
 
-def progress_bar(description: str, total: int | None = None) -> tqdm:
-    """A bar that appears only if the work lasts, and goes when it ends. ``TQDM_DISABLE=1`` hides it."""
-    return tqdm(desc=description, total=total, delay=_DELAY_SECONDS, leave=False)
+def progress_bar(description: str, total: int | None = None, *, at_once: bool = False) -> tqdm:
+    """A bar that appears only if the work lasts, and goes when it ends. ``TQDM_DISABLE=1`` hides it.
+
+    :param at_once: For work that is known to be long, and that takes no steps at which a bar could appear.
+    """
+    return tqdm(desc=description, total=total, delay=0 if at_once else _DELAY_SECONDS, leave=False)

@@ -14,6 +14,8 @@ _SLICE = 120
 _SAME_EIGENVALUE = 1e-6
 # A sparse factor holds a dense block as wide as the graph, and there is one factor for each slice.
 _WIDEST = 5000
+# From this size on, even the first eigenvectors take seconds.
+_SLOW_SIZE = 3000
 _PROBES, _LANCZOS_STEPS = 8, 100
 # An eigenvalue below this share of the largest entry is a rounded zero.
 _ZERO = 1e-13
@@ -130,7 +132,7 @@ def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarra
     labels = connected_components(laplacian != 0, directed=False)[1]
     members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
     parts = []
-    with progress_bar("Finding eigenvectors", count) as bar:
+    with progress_bar("Finding eigenvectors", count, at_once=max(map(len, members)) > _SLOW_SIZE) as bar:
         for nodes in members:
             block = laplacian[nodes][:, nodes]
             block.eliminate_zeros()

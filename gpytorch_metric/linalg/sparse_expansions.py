@@ -136,10 +136,12 @@ class Chebyshev(Expansion):
         """The matrix, mapped to [-2, 2]. Torch multiplies twice as fast as SciPy, and on all threads."""
         centre = (self.high + self.low) / 2 * sparse.eye_array(self.size)
         matrix = sparse.csr_array((self.matrix - centre) * (4 / (self.high - self.low))).sorted_indices()
-        parts = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+        starts, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            return torch.sparse_csr_tensor(*parts, matrix.shape, device="cpu", check_invariants=True)
+            return torch.sparse_csr_tensor(
+                starts, columns, values, matrix.shape, device="cpu", check_invariants=True
+            )
 
     def _series(self, function: Function, like: Tensor) -> Tensor:
         values = function(like.new_tensor(self.samples))

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
+from ..compute.progress import progress_bar
 from ..compute.sizes import require_host_memory
 from .cholesky import FactorizationError
 from .sparse_pattern import SparsePattern
@@ -19,6 +20,8 @@ from .sparse_pattern import SparsePattern
 PEAK_NUMBERS_PER_ENTRY = 4.5
 #: The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
 COMPLEX_STEP = 1e-30
+# SuperLU takes seconds for so many operations.
+_SLOW_WORK = 1.5e10
 
 
 class SparseFactor:
@@ -37,7 +40,8 @@ class SparseFactor:
             f"The sparse factor of {pattern.size:,} unknowns",
             "Use a smaller graph or a coarser mesh.",
         )
-        lower, self.pivots = _unit_lower(sparse.csc_array(matrix)[pattern.order][:, pattern.order])
+        with progress_bar(f"Factorising {pattern.size:,} unknowns", at_once=pattern.work > _SLOW_WORK):
+            lower, self.pivots = _unit_lower(sparse.csc_array(matrix)[pattern.order][:, pattern.order])
         #: For each supernode ``[I; -L_later] L_own^-1``, which eliminates it in one product.
         self.blocks: list[np.ndarray] = []
         local, counts = np.zeros(pattern.size, np.intp), np.diff(lower.indptr)

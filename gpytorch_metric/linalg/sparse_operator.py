@@ -128,6 +128,14 @@ class SparseOperator:
                 self._shifted[time] = factor.log_determinant, trace.real, -trace.imag / COMPLEX_STEP
             return self._shifted[time]
 
+    def shifted_draws(self, time: float, power: int, white: np.ndarray) -> np.ndarray:
+        """Draws with the covariance ``(I + time * matrix)^-power``, from standard normal ones."""
+        factor = SparseFactor(time * self.matrix + sparse.eye_array(self.size), self.pattern)
+        draws = factor.sample(white) if power % 2 else white
+        for _ in range(power // 2):
+            draws = factor.solve(draws)
+        return draws
+
     def _largest(self, multiply: Callable[[np.ndarray], np.ndarray], tolerance: float, vectors: int) -> float:
         """The largest eigenvalue outside the null space of a symmetric map that commutes with the matrix."""
 

@@ -5,6 +5,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.sparse.linalg import spilu
 
+from ..compute.progress import progress_bar
+
 # Dissection leaves parts of this size to minimum degree.
 _SMALL_PART = 60
 # Averaging over neighbours this often straightens a cut that follows counts of hops.
@@ -66,13 +68,15 @@ def nested_dissection(graph: sparse.csr_array, turns: np.ndarray) -> np.ndarray:
     :param turns: The order within parts that are too small to cut.
     """
     nodes, depths = np.arange(len(turns)), np.full(len(turns), np.inf)
-    for depth in range(2 * len(turns).bit_length()):
-        parts = connected_components(graph, connection="strong")[1]
-        large = np.bincount(parts)[parts] > _SMALL_PART
-        if not large.any():
-            break
-        nodes, graph = nodes[large], graph[large][:, large]
-        cut = _separators(graph, np.unique(parts[large], return_inverse=True)[1])
-        depths[nodes[cut]] = depth
-        nodes, graph = nodes[~cut], graph[~cut][:, ~cut]
+    with progress_bar("Ordering the nodes") as bar:
+        for depth in range(2 * len(turns).bit_length()):
+            parts = connected_components(graph, connection="strong")[1]
+            large = np.bincount(parts)[parts] > _SMALL_PART
+            if not large.any():
+                break
+            nodes, graph = nodes[large], graph[large][:, large]
+            cut = _separators(graph, np.unique(parts[large], return_inverse=True)[1])
+            depths[nodes[cut]] = depth
+            nodes, graph = nodes[~cut], graph[~cut][:, ~cut]
+            bar.update()
     return np.argsort(np.lexsort((turns, -depths)))

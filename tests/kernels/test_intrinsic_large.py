@@ -213,7 +213,7 @@ def test_a_precision_that_float64_cannot_hold_gives_way_to_the_covariance(large)
     torch.testing.assert_close(predict(), expected, atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize(("nu", "scaled"), [(1, True), (1.5, True), (1, False)])
+@pytest.mark.parametrize(("nu", "scaled"), [(1, True), (2, True), (1.5, True), (1, False)])
 def test_samples_have_the_posterior_moments(nu, scaled, large, monkeypatch, device):
     large()
     monkeypatch.setattr("gpytorch_metric.inference.sparse._FEW_POINTS", 0)

@@ -24,7 +24,7 @@ def listed(values: Any) -> list[Any]:
 
 
 def _is_id(label: Any) -> bool:
-    return (
+    return bool(
         isinstance(label, int | float | np.integer | np.floating)
         and -LARGEST_ID < label < LARGEST_ID
         and label % 1 == 0

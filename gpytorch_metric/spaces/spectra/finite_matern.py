@@ -233,36 +233,44 @@ class ExpandedMatern(Matern):
     @torch.no_grad()
     def features(self, count: int, rng: np.random.Generator) -> Features:
         """Independent draws from the prior, over the root of their number."""
-        size, root = self.operator.size, partial(self._weight, power=0.5)
-        purpose = f"Drawing {count:,} functions on {self.total:,} nodes"
-        require_host_memory(3 * self.like.numel() * self.total * count, purpose, "Ask for fewer.")
-        expansion = self._entries_for(root).expansion
-        trace = self._trace(self._entries.expansion.coefficients(self._weight, self.like))
-        coefficients = on_host(expansion.coefficients(root, self.like) / trace.sqrt()).reshape(
-            -1, expansion.count
-        )
+        purpose, size = f"Drawing {count:,} functions on {self.total:,} nodes", self.operator.size
+        require_host_memory(4 * self.like.numel() * self.total * count, purpose, "Ask for fewer.")
         white = rng.standard_normal((self.total, count)) / math.sqrt(count)
-        draws = np.repeat(white[None], len(coefficients), 0)
-        draws[:, :size] = expansion.sum_of(expansion.products(white[:size]), coefficients, (size, count))
+        draws = np.repeat(white[None], self.like.numel(), 0)
+        draws[:, :size] = self._root_times(white[:size])
         table = on_device(draws, self.like).view(*self.like.shape, self.total, count)
         return lambda x: values_at(x, table).to(x.dtype)
 
-    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
-        """``(1 + l^2 L / (2 nu))^(nu + d / 2)``, where that power is whole and is not being learned."""
-        nu, operator = self.weights.nu, self.operator
-        if nu is None or nu.requires_grad or nu.dim() or operator.pattern is None:
+    def _root_times(self, white: np.ndarray) -> np.ndarray:
+        if (whole := self._whole_power()) is not None:
+            power, time = whole
+            trace = self._spectral_sums(power, time)[0].item()
+            return self.operator.shifted_draws(time.item(), power, white) / math.sqrt(trace)
+        root = partial(self._weight, power=0.5)
+        expansion = self._entries_for(root).expansion
+        traces = self._trace(self._entries.expansion.coefficients(self._weight, self.like))
+        coefficients = (expansion.coefficients(root, self.like) / traces.sqrt()).reshape(-1, expansion.count)
+        return expansion.sum_of(expansion.products(white), on_host(coefficients), white.shape)
+
+    def _whole_power(self) -> tuple[int, Tensor] | None:
+        """If the precision is a low, fixed power of a sparse ``I + time L``: that power, and ``time``."""
+        nu = self.weights.nu
+        if nu is None or nu.requires_grad or nu.dim() or self.operator.pattern is None:
             return None
         power = nu.item() + self.dimension / 2
-        if power not in range(1, _HIGHEST_POWER + 1):
+        return (int(power), self.weights.time / nu) if power in range(1, _HIGHEST_POWER + 1) else None
+
+    def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
+        if (whole := self._whole_power()) is None or self.operator.pattern is None:
             return None
+        (power, time), operator, entries = whole, self.operator, self.operator.pattern.entries
         # A table of all terms at the observed nodes is faster for as long as it is the smaller.
-        if observations is not None and 5 * observations**2 < power**1.5 * operator.pattern.entries:
+        if observations is not None and 5 * observations**2 < power**1.5 * entries:
             return None
-        if (powers := operator.powers(int(power), self.total)) is None:
+        if (powers := operator.powers(power, self.total)) is None:
             return None
-        time = self.weights.time / nu
-        scale, log_determinant = self._spectral_sums(int(power), time)
-        factors = [scale * math.comb(int(power), k) * time**k for k in range(int(power) + 1)]
+        scale, log_determinant = self._spectral_sums(power, time)
+        factors = [scale * math.comb(power, k) * time**k for k in range(power + 1)]
         return SparsePrecision(
             powers.rows,
             powers.columns,

@@ -35,7 +35,7 @@ class HodgeSpectrum(FiniteSpectrum):
         size, (divergence, curl) = self.space.size, self.space.incidence()
         require_host_memory(5 * size**2, f"Finding the {part} flows of {self.space!r}", "Leave out part=.")
         halves = {"gradient": [divergence], "curl": [curl], "harmonic": [divergence, curl]}[part]
-        values, vectors = np.linalg.eigh(sum(half.T @ half for half in halves).toarray())
+        values, vectors = np.linalg.eigh(np.sum([(half.T @ half).toarray() for half in halves], 0))
         moving = values > _ZERO * values[-1]
         if not (kept := ~moving if part == "harmonic" else moving).any():
             raise ValueError(f"{self.space!r} has no {part} flows. Leave that kernel out.")
