@@ -18,6 +18,13 @@ from harness import Table, arguments, our_kernel, sphere_data
 import gpytorch_metric as gm
 
 EARTH = gm.Sphere(2, radius=6371.0)
+FILES = {
+    "Argo": ("sphere_argo2016", "temp100dbar_degC"),
+    "MODIS": ("sphere_heaton_modis", "temp_degC"),
+    "ETOPO": ("sphere_etopo20", "elevation_m"),
+    "AIRS": ("sphere_airs_co2", "co2_ppm"),
+    "cloud": ("plane_modis_cloud", "cloud"),
+}
 LAGP = """
 library(laGP)
 train <- as.matrix(read.table("train.txt")); queries <- as.matrix(read.table("queries.txt"))
@@ -83,41 +90,46 @@ def lagp(options, lengthscale=0.05, noise=1e-4):
     table.row("laGP, alc", 1e3 * theirs / len(x), f"{rmse(torch.tensor(means), truth):.6f}", theirs / ours)
 
 
-def real_data(name, options):
-    """Training points and targets, then test points and targets."""
-    file, column = {"Argo": ("argo2016", "temp100dbar_degC"), "MODIS": ("heaton_modis", "temp_degC")}[name]
-    table = pd.read_csv(options.data / f"sphere_{file}.csv.gz")
+def real_data(name, options, count=None):
+    """Training points and targets, then test points and targets.
+
+    :param count: For ETOPO and AIRS, how many random rows to train on, with a quarter as many to test.
+    """
+    file, column = FILES[name]
+    table = pd.read_csv(options.data / f"{file}.csv.gz")
+    if count:
+        areas = np.cos(np.radians(table.lat_deg)) if name == "ETOPO" else None
+        chosen = np.random.default_rng(0).choice(
+            len(table), count * 5 // 4, False, None if areas is None else areas / areas.sum()
+        )
+        table = table.iloc[chosen].reset_index()
     test = torch.tensor(np.asarray(table.split == "test" if "split" in table else table.index % 5 == 0))
-    x, y = EARTH.from_latlon(lat=table.lat_deg, lon=table.lon_deg), torch.tensor(table[column].to_numpy())
+    if name == "cloud":
+        x = torch.tensor(table[["x_pixel", "y_pixel"]].to_numpy(float))
+    else:
+        x = EARTH.from_latlon(lat=table.lat_deg, lon=table.lon_deg)
+    y = torch.tensor(table[column].to_numpy(float))
     return [part.to(options.device) for part in (x[~test], y[~test], x[test], y[test])]
 
 
+def exponential(space=EARTH):
+    return ScaleKernel(gm.ChordalKernel(space, gm.Exponential()))
+
+
 def fitted(x, y, kernel=None, **settings):
-    kernel = kernel or ScaleKernel(gm.ChordalKernel(EARTH, gm.Exponential()))
+    kernel = kernel or exponential()
     model = gm.LocalGP(x, y, kernel, progress=False, **settings)
     gm.fit(model, progress=False)
     return model
 
 
-def against_gpboost(name, options):
-    x, y, test, truth = real_data(name, options)
-    table = Table(name, "fit, s", "predict, s", "total, s", "RMSE", "95% coverage")
-    model, fitting = timed(lambda: fitted(x, y))
-    for size in (model.size, model.size // 2):
-        model.size = size
-        moments, predicting = timed(lambda: observed(model, test))
-        table.row(
-            f"LocalGP, size {size}", fitting, predicting, fitting + predicting, *scores(*moments, truth)
-        )
-    if not importlib.util.find_spec("gpboost"):
-        print("GPBoost is not installed, so the comparison with it is skipped.")
-        return
-    import gpboost
+def gpboost_row(x, y, test, truth):
+    from gpboost import GPModel
 
     x, y, test = (part.cpu().numpy() for part in (x, y, test))
 
     def fit_peer():
-        peer = gpboost.GPModel(
+        peer = GPModel(
             gp_coords=x,
             cov_function="exponential",
             gp_approx="vecchia",
@@ -130,16 +142,31 @@ def against_gpboost(name, options):
     found, predicting = timed(
         lambda: peer.predict(gp_coords_pred=test, X_pred=np.ones((len(test), 1)), predict_var=True)
     )
-    moments = torch.tensor(found["mu"]), torch.tensor(found["var"])
-    table.row("GPBoost", fitting, predicting, fitting + predicting, *scores(*moments, truth))
+    return fitting, predicting, scores(torch.tensor(found["mu"]), torch.tensor(found["var"]), truth)
 
 
-def argo(options):
-    against_gpboost("Argo", options)
+def against_gpboost(options, *sets):
+    table = Table("data", "n", "model", "fit, s", "predict, s", "ratio", "RMSE", "95% coverage")
+    for name, count in sets:
+        x, y, test, truth = real_data(name, options, count)
+        model, fitting = timed(lambda x=x, y=y: fitted(x, y))
+        moments, predicting = timed(lambda model=model, test=test: observed(model, test))
+        table.row(name, len(y), "LocalGP", fitting, predicting, "", *scores(*moments, truth))
+        if importlib.util.find_spec("gpboost"):
+            *seconds, accuracy = gpboost_row(x, y, test, truth)
+            table.row(
+                name, len(y), "GPBoost", *seconds, f"{sum(seconds) / (fitting + predicting):.1f}x", *accuracy
+            )
+        else:
+            print("GPBoost is not installed, so the comparison with it is skipped.")
+
+
+def gpboost(options):
+    against_gpboost(options, ("Argo", None), ("ETOPO", 20_000), ("AIRS", 20_000))
 
 
 def modis(options):
-    against_gpboost("MODIS", options)
+    against_gpboost(options, ("MODIS", None))
 
 
 def scale(options):
@@ -185,6 +212,7 @@ def searches(options):
         model = fitted(x, y)
         sample = torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[:100]
         for search, size, candidates in (
+            ("multiscale", 120, None),
             ("nearest", 30, None),
             ("nearest", 60, None),
             ("nearest", 120, None),
@@ -194,7 +222,7 @@ def searches(options):
             ("features", 30, None),
         ):
             model.search, model.size, model.candidates = search, size, candidates
-            quick = search in ("nearest", "greedy") and candidates is None
+            quick = search in ("multiscale", "nearest", "greedy") and candidates is None
             queries = test if quick else test[sample]
             mean, elapsed = timed(lambda model=model, queries=queries: model(queries).mean.cpu())
             errors = (
@@ -208,7 +236,7 @@ def searches(options):
             table.row(name, label, size, *texts, 1e3 * elapsed / len(queries), f"{share:.2%}")
 
 
-PARTS = {part.__name__: part for part in (scale, lagp, argo, modis, pruning, searches)}
+PARTS = {part.__name__: part for part in (scale, lagp, gpboost, modis, pruning, searches)}
 
 if __name__ == "__main__":
     chosen = [name for name in PARTS if name in sys.argv] or list(PARTS)

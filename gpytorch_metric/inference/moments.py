@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 from typing import Protocol
 
 import torch
-from linear_operator.operators import LinearOperator
+from linear_operator.operators import ConstantMulLinearOperator, LinearOperator
 from torch import Tensor
 
 from ..compute.batches import broadcast, column_squares, inner
@@ -16,6 +16,7 @@ from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance, NoisyGram, StoredCovariance
+from .gpytorch_internals import OperatorOnDemand
 
 # Up to this many points, reading the factor from memory is the whole cost, and it is read once.
 _FEW_POINTS = 16
@@ -128,6 +129,15 @@ class OperatorMoments(Moments):
 
     def covariance(self) -> Tensor:
         return self.operator.to_dense().to(self.like.dtype)
+
+    def sample(self, count: int) -> Tensor | None:
+        """A multiple of a prediction is drawn as the prediction is."""
+        operator, factor = self.operator, self.like.new_ones(())
+        while isinstance(operator, ConstantMulLinearOperator):
+            operator, factor = operator.base_linear_op, factor * operator.expanded_constant[..., 0]
+        if not isinstance(operator, OperatorOnDemand):
+            return None
+        return operator.zero_mean_mvn_samples(count) * factor.sqrt()
 
     def at(self, rows: slice) -> Moments:
         return OperatorMoments(self.operator[..., rows, rows], self.like.dtype)

@@ -123,6 +123,17 @@ def test_known_noise_a_fit_and_a_pickle():
     assert model(average).variance.dtype == torch.float32
 
 
+def test_a_prediction_can_be_pickled_and_rescaled(monkeypatch):
+    case = problem("noisy")
+    found = case.model(gm.VecchiaGP)(case.queries)
+    assert pickle.loads(pickle.dumps(found)).variance.equal(found.variance)
+    monkeypatch.delattr(posterior.VecchiaMoments, "covariance")
+    torch.manual_seed(1)
+    draws = found.sample()
+    torch.manual_seed(1)
+    assert_close(((found * 6 + 10) / 2).sample(), draws * 3 + 5)
+
+
 def test_averages_in_batches_and_of_the_prior():
     x, y = sphere_data(30)
     model, points = gm.VecchiaGP(x, y, our_kernel(), noise=0.01), x[:24].view(2, 3, 4, 3)

@@ -36,7 +36,7 @@ _DIFFERENCE_ERRORS, _SHORTEST_DIFFERENCE, _LONGEST_DIFFERENCE = 1.5, 0.05, 0.7
 _USUAL_INFORMATION = 0.02
 # A start's signal is at least this share of the targets' variance, and for classes at most this many times
 # what a regression finds.
-_LEAST_SIGNAL, _MOST_SHARPENING = 0.1, 20.0
+_LEAST_SIGNAL, _MOST_SHARPENING = 0.01, 20.0
 
 
 class _LatentObjective(Objective):
@@ -125,8 +125,12 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     )
     if is_new:
         start, signal = coordinates.start.copy(), coordinates.places_of(reading.signal)
-        # A link function has a noise of about one, so clearer labels need a larger signal.
-        sharpening = np.clip(1 / noise.item(), 1, _MOST_SHARPENING) if class_count(model.likelihood) else 1
+        # The clearer the labels, the farther the latent function goes beyond their regression.
+        sharpening = (
+            np.clip((reading.variance / noise).item() ** 2, 1, _MOST_SHARPENING)
+            if class_count(model.likelihood)
+            else 1
+        )
         start[signal] = np.maximum(start[signal] + math.log(sharpening), math.log(_LEAST_SIGNAL))
         coordinates.start = coordinates.clip(start)
     coordinates.move_to(coordinates.start)

@@ -119,6 +119,7 @@ class LatentGP(JointNeighbourModel):
 
     @property
     def fit_neighbours(self) -> int:  # type: ignore[override]
+        """Those of each term of the likelihood in ``fit``: the same as ``neighbours``."""
         return self.neighbours
 
     def log_predictive(self, x: Any, y: Any) -> Tensor:

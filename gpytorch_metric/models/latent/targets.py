@@ -1,5 +1,7 @@
 """Which likelihoods a latent GP takes, and which targets each of them does."""
 
+import math
+
 import torch
 from gpytorch.likelihoods import (
     Likelihood,
@@ -13,9 +15,7 @@ from torch.distributions import constraints
 from ...inputs import require_rows
 from .propagation import Normals, matching_sites
 
-# The latent value that stands for a class label at the start of a fit.
-_LABEL_LEVEL = 1.5
-# There, targets are clipped at this many median absolute deviations.
+# At the start of a fit, readings are clipped at this many median absolute deviations.
 _CLIP = 8.0
 
 
@@ -104,7 +104,10 @@ def on_latent_scale(likelihood: Likelihood, y: Tensor) -> Tensor:
     """Rough readings of the latent function, whose regression starts a fit. All is in float64."""
     if class_count(likelihood):
         chosen = y.long().bincount().argmax() if isinstance(likelihood, SoftmaxLikelihood) else 1
-        return _LABEL_LEVEL * (2 * (y == chosen).double() - 1)
+        # The first step of a probit regression, from the share of that class.
+        labels = (y == chosen).double()
+        level = torch.special.ndtri(labels.mean())
+        return level + (labels - labels.mean()) * (level.square() / 2).exp() * math.sqrt(2 * math.pi)
     if isinstance(likelihood, StudentTLikelihood):
         centre = y.median()
         deviations = (y - centre).abs()

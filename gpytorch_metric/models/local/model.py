@@ -37,16 +37,26 @@ class LocalDesigns(NamedTuple):
 class LocalGP(SeveralOutputs):
     """A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
 
-    ``x``, ``y``, ``kernel``, ``mean`` and ``noise`` are as for ``MetricGP``, without batches. The other
-    arguments are attributes too, and may be changed between calls.
+    Its predictions are marginal: for covariances and samples, use ``VecchiaGP``. The arguments from ``size``
+    on are attributes too, and may be changed between calls.
 
+    .. code-block:: python
+
+        model = gm.LocalGP(x, y, ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5))))
+        gm.fit(model)
+        latent = model(x_new)
+
+    :param x: Points ``(n, D)``, or ``None`` to start without data.
+    :param y: Their targets ``(n,)``.
+    :param kernel: Any pointwise kernel without batches.
+    :param mean: As for ``MetricGP``: by default a learned constant; or a number, a function or a ``Trend``.
+    :param noise: As for ``MetricGP``: by default a learned variance; or given ones, or a ``KnownNoise``.
     :param size: The points in each design. With ``size >= n`` the model is the exact GP.
     :param search: ``"multiscale"`` merges readings that the kernel cannot tell apart, and takes the most
         correlated of them and a few at each longer range. ``"nearest"`` takes the most correlated points
-        as they are. ``"greedy"`` picks, one at a time, the
-        candidate that most lowers the variance at the query. ``"max_distance"`` gives the designs of a
-        greedy search among all points, skipping those that a bound rules out. ``"features"`` shortlists
-        the candidates with a low-rank copy of the kernel.
+        as they are. ``"greedy"`` picks, one at a time, the candidate that most lowers the variance at the
+        query. ``"max_distance"`` gives the designs of a greedy search among all points, skipping those that
+        a bound rules out. ``"features"`` shortlists the candidates with a low-rank copy of the kernel.
     :param candidates: For ``"greedy"`` and ``"features"``: a number, or ``"all"``; by default ``8 * size``.
     :param start: A greedy design begins with this many of the most correlated points; laGP's with 6.
     :param local_lengthscale: Whether to refit the lengthscale on each design.

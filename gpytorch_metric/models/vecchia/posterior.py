@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory
 from ...inference.conditioning import condition
 from ...inference.covariances import Covariance
@@ -15,6 +16,7 @@ from ...inference.protocols import LeftOut, Observations, Regression, StoredPost
 from ..local.posterior import DesignSettings, LocalPosterior, NeighbourRegression
 from ..local.predictor import Predictor
 from ..local.searches import Search
+from ..local.storage import Storage
 from ..local.training import FINE_TOLERANCE, TrainingPoints
 from ..neighbours.cells import Cells, merged_cells
 from ..neighbours.pool import Pool
@@ -55,6 +57,10 @@ class VecchiaPosterior(StoredPosterior):
     @property
     def observations(self) -> Observations:
         return self._observations
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Trees and factors are built again when they are needed.
+        return _rebuilt, (self.covariance, self.observations, self.neighbours, self.training.neighbours)
 
     @cached_property
     def marginal(self) -> StoredPosterior:
@@ -118,12 +124,24 @@ class VecchiaPosterior(StoredPosterior):
         return self.marginal.leave_out(residuals, groups)
 
 
+def _rebuilt(
+    covariance: Covariance, observations: Observations, neighbours: int, fit_neighbours: int
+) -> VecchiaPosterior:
+    storage, alone = Storage(), Ranks(False, observations.sites.device)
+    pool = storage.pool(covariance, None, observations.sites, lambda: observations.noise)
+    training = TrainingPoints(pool, storage.memory(pool), lambda *_: alone, fit_neighbours, False)
+    return VecchiaPosterior(training, observations, neighbours)
+
+
 class VecchiaMoments(ConditionalMoments):
     """Each of the moments is computed when it is first asked for."""
 
     def __init__(self, posterior: VecchiaPosterior, sites: Tensor) -> None:
         self._posterior, self.like, self.shape = posterior, sites, sites.shape[:-1]
         self._marginals = posterior.marginal.moments(sites)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return VecchiaMoments, (self._posterior, self.like)
 
     def mean(self) -> Tensor:
         return self._posterior.means(self._posterior.observations.residual.unsqueeze(-1), self.like)[..., 0]
