@@ -169,6 +169,19 @@ def modis(options):
     against_gpboost(options, ("MODIS", None))
 
 
+def workers(options):
+    x, y, test, truth = real_data("MODIS", options)
+    table, threads = (
+        Table("MODIS, threads", "fit, s", "predict, s", "RMSE", "95% coverage"),
+        torch.get_num_threads(),
+    )
+    for count in sorted({1, threads}):
+        torch.set_num_threads(count)
+        model, fitting = timed(lambda: fitted(x, y))
+        moments, predicting = timed(lambda model=model: observed(model, test))
+        table.row(count, fitting, predicting, *scores(*moments, truth))
+
+
 def scale(options):
     """Run it alone: the peak is that of the whole process."""
     table = Table(
@@ -236,7 +249,7 @@ def searches(options):
             table.row(name, label, size, *texts, 1e3 * elapsed / len(queries), f"{share:.2%}")
 
 
-PARTS = {part.__name__: part for part in (scale, lagp, gpboost, modis, pruning, searches)}
+PARTS = {part.__name__: part for part in (scale, lagp, gpboost, modis, workers, pruning, searches)}
 
 if __name__ == "__main__":
     chosen = [name for name in PARTS if name in sys.argv] or list(PARTS)

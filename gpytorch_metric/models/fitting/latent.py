@@ -120,9 +120,10 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)
         if scale is not None and scale.requires_grad and not scale.any():
             set_within_bounds(model.likelihood, "raw_noise", noise.maximum(reading.variance * 1e-4))
-    coordinates = Coordinates(
-        model, reading.guesses, reading.units, [guess.parameter for guess in procedure.held]
-    )
+    # The working targets of a rare class spread far more widely than its latent function does.
+    spread = max(reading.variance.sqrt().item(), 1) if class_count(model.likelihood) else 1
+    units = {key: unit / spread for key, unit in reading.units.items()}
+    coordinates = Coordinates(model, reading.guesses, units, [guess.parameter for guess in procedure.held])
     if is_new:
         start, signal = coordinates.start.copy(), coordinates.places_of(reading.signal)
         # The clearer the labels, the farther the latent function goes beyond their regression.
