@@ -34,10 +34,9 @@ print(f"{len(y):,} readings, whose plain mean is {y.mean():.2f} C")
 print(f"ocean mean {mean.mean.item():.2f} +- {mean.stddev.item():.2f} C")
 print(f"true mean {np.average(field[ocean], weights=areas):.2f} C")
 
-# Suppose that the ships had only noted whether the water felt warm.
-classifier = gm.LatentGP(
-    x, y > WARM, ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5))), BernoulliLikelihood()
-)
+# Suppose that the ships had only noted, at every tenth cell, whether the water felt warm.
+kernel = ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5)))
+classifier = gm.LatentGP(x[::10], y[::10] > WARM, kernel, BernoulliLikelihood())
 gm.fit(classifier)
 chances = classifier.probabilities(grid)[:, 1]
 print(f"warm or not: {np.mean((chances.numpy() > 0.5) == (field[ocean] > WARM)):.1%} right")
@@ -46,7 +45,7 @@ latent = model(grid)
 panels = {
     "Posterior mean, °C": (latent.mean, "RdYlBu_r"),
     "Standard deviation, °C": (latent.stddev, "viridis"),
-    "One simulation less the mean, °C": (latent.sample() - latent.mean, "RdBu_r"),
+    "One simulation less the mean, °C": (latent.sample() - latent.mean, "cividis"),
     f"Probability of more than {WARM:g} °C, from labels": (chances, "magma"),
 }
 figure, axes = plt.subplots(2, 2, figsize=(13, 6.5), layout="constrained")
