@@ -11,6 +11,7 @@ from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import BernoulliLikelihood, PoissonLikelihood, SoftmaxLikelihood, StudentTLikelihood
 
 import gpytorch_metric as gm
+from gpytorch_metric.models.fitting import latent as latent_fit
 from gpytorch_metric.models.latent import propagation
 from gpytorch_metric.models.latent.evidence import log_evidence
 from gpytorch_metric.models.vecchia import posterior
@@ -172,6 +173,24 @@ def test_a_trend_in_counts(exact, monkeypatch):
     model = gm.LatentGP(x, y, plane_kernel(active_dims=[0, 1]), LogPoisson(), gm.Trend([2]))
     slope, error = list(gm.fit(model).estimates.values())[-1]
     assert abs(slope - 5e-4) < 3 * error < 3e-4
+
+
+@pytest.mark.parametrize("rare_covariate", [False, True])
+def test_a_fit_that_starts_on_patches(rare_covariate, monkeypatch):
+    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 0)
+    monkeypatch.setattr(latent_fit, "_PATCH_SIZE", 4)
+    x, y, _ = simulated("log poisson", 260)
+    x = torch.column_stack((x, torch.arange(260) == y[:200].argmax() if rare_covariate else torch.randn(260)))
+    kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5), active_dims=[0, 1]))
+    model, truth = (
+        gm.LatentGP(x[:200], y[:200], kernel, LogPoisson(), gm.Trend([2])),
+        true_model("log poisson", x[:200, :2], y[:200]),
+    )
+    assert gm.fit(model).converged
+    assert (
+        model.log_predictive(x[200:], y[200:]).mean()
+        > truth.log_predictive(x[200:, :2], y[200:]).mean() - 0.05
+    )
 
 
 def test_the_marginal_likelihood_is_that_of_the_orthant():

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ...inference.trend import standardizer
 from ..hyperparameters import set_within_bounds
 from ..latent import LatentGP
 from ..latent.approximation import LatentData
 from ..latent.targets import class_count, require_variety
 from ..neighbours.ordering import scattered
-from ..neighbours.pool import Pool
 from ..optimization import FitResult
 from ..priors import bound_at
 from ..vecchia.posterior import is_solved_exactly
@@ -33,6 +33,7 @@ _FAR = 1.5
 # Local sites are too rough for short differences of the gradient. Steps are this many standard errors long,
 # within limits in logarithms of scales.
 _DIFFERENCE_ERRORS, _SHORTEST_DIFFERENCE, _LONGEST_DIFFERENCE = 1.5, 0.05, 0.7
+# About the curvature that each observation gives a well-determined parameter.
 _USUAL_INFORMATION = 0.02
 # A start's signal is at least this share of the targets' variance, and for classes at most this many times
 # what a regression finds.
@@ -106,10 +107,8 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     """Unless the user has set the kernel, search all its scales with a regression on the targets."""
     stand_in = model.gaussian_stand_in()
     means = [(own, own.detach().clone()) for own in model.mean_module.parameters()]
-    procedure, kernel = (
-        Procedure(stand_in.train(), bar, max_steps),
-        set(map(id, model.covar_module.parameters())),
-    )
+    procedure = Procedure(stand_in.train(), bar, max_steps)
+    kernel = set(map(id, model.covar_module.parameters()))
     reading = procedure.reading
     is_new = any(guess.unset for guess in reading.guesses if id(guess.parameter) in kernel)
     if is_new:
@@ -139,11 +138,18 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
 
 
 @torch.no_grad()
-def _patches(pool: Pool) -> Tensor:
-    """A sample of the rows that shows both short and long ranges."""
+def _patches(held: LatentData) -> Tensor | None:
+    """On large data, a sample of the rows that shows both short and long ranges, and any trend."""
+    pool = held.pool
+    if len(pool) <= 3 * _PATCHES * _PATCH_SIZE or is_solved_exactly(pool):
+        return None
     order = scattered(len(pool), pool.points.device)
     near = pool.most_correlated(pool.at(order[:_PATCHES]), _PATCH_SIZE).flatten()
-    return torch.cat((near, order[: len(near) // 3])).unique()
+    rows = torch.cat((near, order[: len(near) // 3])).unique()
+    if held.features is None:
+        return rows
+    features = (held.features[0] @ standardizer(*held.features))[rows]
+    return rows if torch.linalg.matrix_rank(features, rtol=1e-3) == features.shape[-1] else None
 
 
 def _descend(
@@ -162,8 +168,8 @@ def fit_latent(model: LatentGP, bar: tqdm, max_steps: int) -> FitResult:
     coordinates, count, nowhere = _start(model, bar, max_steps), len(model.train_targets), np.empty(0, int)
     problem = Problem(model, coordinates, count, nowhere, nowhere, bar)
     start, hessian, taken = coordinates.start, None, 0
-    if count > 3 * _PATCHES * _PATCH_SIZE and not is_solved_exactly(model.pool()):
-        sample = _LatentObjective(problem, model, start, rows := _patches(model.pool()))
+    if (rows := _patches(model.latent_data())) is not None:
+        sample = _LatentObjective(problem, model, start, rows)
         best, taken, _ = _descend(sample, start, max_steps, None)
         start, hessian = best.position, sample.hessian(best, sample.rough_hessian())
         hessian = None if hessian is None else hessian * count / len(rows)

@@ -69,10 +69,8 @@ class BlockDesigns:
 
         if self._kept[0] is not covariance:
             self._kept = covariance, {}
-        kept, width = (
-            self._kept[1],
-            self.designs.shape[-1] * (self.designs.shape[-1] + self.members.shape[-1]),
-        )
+        kept, size = self._kept[1], self.designs.shape[-1]
+        width = size * (size + self.members.shape[-1])
 
         def covariances(part: slice) -> tuple[Tensor, Tensor, Tensor]:
             points, queries = pool.at(cells.centres[self.designs[part]]), pool.at(self.members[part])
@@ -105,8 +103,7 @@ class BlockDesigns:
             return torch.cat((cross @ whitened.mT + gain.unsqueeze(-1) * shift, variance.unsqueeze(-1)), -1)
 
         device = noise.device
-        parts = spans(0, len(self.members), designs_per_tile(self.designs.shape[-1], device))
-        found = torch.cat(list(share(predict, parts, device, not covariance.opaque))).flatten(0, 1)[
-            self._places
-        ]
+        parts = spans(0, len(self.members), designs_per_tile(size, device))
+        blocks = torch.cat(list(share(predict, parts, device, not covariance.opaque)))
+        found = blocks.flatten(0, 1)[self._places]
         return LeftOut(residuals - found[:, :-1], found[:, -1].clamp_min(0) + pool.noise)

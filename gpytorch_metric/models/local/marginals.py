@@ -52,13 +52,23 @@ class UnknownCovariance(OperatorOnDemand):
 
 
 class MarginalNormal(Prediction):
-    """What a ``LocalGP`` returns. Whatever needs the covariance between points raises."""
+    """What a ``LocalGP`` returns. Whatever needs the covariance between points raises.
+
+    :param mean: The means, ``(..., m)``.
+    :param covariance_matrix: An operator that knows only its diagonal. ``from_moments`` makes one.
+    :param validate_args: Ignored.
+    """
 
     def __init__(self, mean: Tensor, covariance_matrix: LinearOperator, validate_args: bool = False) -> None:
         initialize_lazily(self, mean, covariance_matrix)
 
     @classmethod
     def from_moments(cls, mean: Tensor, variance: Tensor) -> MarginalNormal:
+        """A prediction with these marginals.
+
+        :param mean: The means, ``(..., m)``.
+        :param variance: The variances, of the same shape.
+        """
         return cls(mean, UnknownCovariance(variance))
 
     @property
