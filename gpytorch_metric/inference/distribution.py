@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ class ExactCovariance(OperatorOnDemand):
         whole = self.whole_grid
         if whole is not None and fits_in(noise.shape, self.shape[:-1]):
             flat = DiagLinearOperator(noise.expand(self.shape[:-1]).flatten().clone())
-            noisy.whole_grid = lambda: whole() + flat
+            noisy.whole_grid = partial(_plus, whole, flat)
         return noisy
 
     def observed_log_density(self, residual: Tensor, observed: Tensor) -> Tensor:
@@ -113,6 +113,14 @@ class ExactCovariance(OperatorOnDemand):
         root = self.root_decomposition().root.to_dense()
         draws = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)
         return (root @ draws).movedim(-1, 0).contiguous()
+
+
+def _plus(covariance: Callable[[], ExactCovariance], noise: DiagLinearOperator) -> ExactCovariance:
+    return covariance() + noise
+
+
+def _times(covariance: Callable[[], ExactCovariance], factor: float) -> LinearOperator:
+    return covariance() * factor
 
 
 class Prediction(MultivariateNormal):
@@ -163,6 +171,12 @@ class ExactNormal(Prediction):
         with torch.set_grad_enabled(rows.tracking):
             covariance = rows.whole_grid()
             return ExactNormal(self.loc.flatten().expand(covariance.shape[:-1]), covariance)
+
+    def __mul__(self, other: float) -> MultivariateNormal:
+        scaled, whole = super().__mul__(other), self.lazy_covariance_matrix.whole_grid
+        if whole is not None and scaled is not self:
+            scaled.lazy_covariance_matrix.whole_grid = partial(_times, whole, other**2)
+        return scaled
 
     @property
     def covariance_matrix(self) -> Tensor:

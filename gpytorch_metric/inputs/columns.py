@@ -35,7 +35,7 @@ def frame_columns(x: Any) -> list[Any] | None:
     return [x[name] for name in column_names(x) or ()] or None
 
 
-def in_column_order(x: Any, names: Sequence[str] | None) -> Any:
+def in_column_order(x: Any, names: Sequence[str] | None, name: str = "x") -> Any:
     """The columns ``names`` of a table or of one of its rows, in that order; anything else as it is.
 
     :raises ValueError: If the table has some of the names in other places, and lacks the rest.
@@ -53,11 +53,11 @@ def in_column_order(x: Any, names: Sequence[str] | None) -> Any:
     if set(names) <= set(given):
         return x.select(list(names)) if hasattr(type(x), "select") else x[list(names)]
     if len(given) < len(names) and set(given) & set(names):
-        lacking = [name for name in names if name not in given]
-        raise ValueError(f"x lacks the columns {lacking}, which the model's points have. Add them.")
+        lacking = [own for own in names if own not in given]
+        raise ValueError(f"{name} lacks the columns {lacking}, which the model's data has. Add them.")
     if len(given) == len(names) and any(a in names and a != b for a, b in zip(given, names, strict=True)):
         raise ValueError(
-            f"x has the columns {given}, and the model's points have {list(names)}. Rename or reorder them."
+            f"{name} has the columns {given}, and the model's data has {list(names)}. Rename or reorder them."
         )
     return x
 

@@ -84,6 +84,9 @@ def axes_of_points(x: Any) -> Axes:
 
 def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
     """The index of ``count`` paired observations: that of the points, or else that of the targets."""
+    if count == 1 and hasattr(x, "iloc") and x.ndim == 1 and len(x) > 1:
+        # One row of a table has its label as its name.
+        return None if x.name is None else np.array(x.to_frame().columns)
     axes = axes_of_points(x) or axes_of(y)
     if len(axes) != 1 or axes[0].labels is None or len(axes[0].labels) != count:
         return None

@@ -21,6 +21,7 @@ from ..inference.moments import Moments
 from ..inference.protocols import Posterior
 from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
+from ..inputs.columns import in_column_order
 from ..inputs.data import Inputs
 from ..inputs.labels import axes_of
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
@@ -68,6 +69,8 @@ class Model(gpytorch.models.GP):
     # Defaults on the class serve subclasses that call GPyTorch's constructor directly, as BoTorch's do.
     solve_dtype = torch.float64
     _columns: list[str] | None = None
+    #: The same for targets with several outputs.
+    _target_columns: list[str] | None = None
 
     @on_free_cores
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
@@ -109,6 +112,7 @@ class Model(gpytorch.models.GP):
 
         :param inputs: The points, one entry for each input of ``forward``.
         """
+        self._is_grid(inputs)
         return data.as_inputs(inputs, self._known_inputs(), self.data_device(), self._columns)
 
     def column_names(self) -> list[str] | None:
@@ -142,6 +146,7 @@ class Model(gpytorch.models.GP):
         """
         with lock_of(self):
             state = {**checkpoints.header(self.checkpoint_kind, self), "columns": self._columns}
+            state |= {"target_columns": self._target_columns} if self._target_columns else {}
             state |= self._saved_state() | checkpoints.fingerprint(self, self._fingerprint_inputs())
         return checkpoints.sealed(state)
 
@@ -154,7 +159,7 @@ class Model(gpytorch.models.GP):
         """
 
         def load() -> None:
-            self._columns = state.get("columns")
+            self._columns, self._target_columns = state.get("columns"), state.get("target_columns")
             self._load_state(state, self.data_device())
             checkpoints.require_same_fingerprint(state, self, self._fingerprint_inputs())
             self.train(state["training"])
@@ -187,10 +192,15 @@ class Model(gpytorch.models.GP):
 
     def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
         if task_count(self.likelihood):
-            return paired_vectors(x, y, noise)
+            return paired_vectors(x, in_column_order(y, self._target_columns, "y"), noise)
         # A kernel takes long to find its batch shape, and only points with batches have a use for it.
         batched = getattr(x, "ndim", 3) > 2
         return paired(x, y, noise, batch_shape=self._output_batch() if batched else ())
+
+    def _name_targets(self, y: Any) -> None:
+        """Have later tables of several outputs read in the order of the first."""
+        if self._target_columns is None and task_count(self.likelihood):
+            self._target_columns = data.column_names(y)
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         x, y, noise = self._paired(x, y, noise)
@@ -210,7 +220,10 @@ class Model(gpytorch.models.GP):
         return Query(prior, posterior, self._result_dtype(given[0], test[0], prior))
 
     def _is_grid(self, inputs: Any) -> bool:
-        """Whether the points are one set, although GPyTorch's shapes take their rows for batches."""
+        """Whether the points are one set, although GPyTorch's shapes take their rows for batches.
+
+        :raises ValueError: If those rows would meet the batches of a model that has one set of points.
+        """
         if len(inputs) != 1 or not isinstance(x := inputs[0], Tensor) or x.dim() < 3 or not axes_of(x):
             return False
         if any(unexpand(own, 2).shape[:-2].numel() > 1 for own in self._known_inputs() or ()):

@@ -68,6 +68,7 @@ class ExactGP(FunctionalGP):
         super().__init__(inputs, targets, likelihood, **aliases)
         self.solve_dtype, self._columns = solve_dtype, columns
         self._row_labels = None if inputs is None else row_labels(*tables, inputs[0].shape[-2])
+        self._name_targets(tables[1])
         self._set_window(window)
         self._slide(0)
 

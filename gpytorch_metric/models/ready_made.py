@@ -227,6 +227,7 @@ class StoredReadyMade(ReadyMade, StoredModel):
             self.observe(x, y, variances).train()
             return
         x, y, variances = self._paired(x, y, variances)
+        self._name_targets(y)
         self._columns, tables = data.column_names(x), (x, y)
         x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
         (x,) = data.as_inputs((x,), None, None)

@@ -61,6 +61,7 @@ class StoredModel(Model):
                 self.__dict__["_columns"] = data.column_names(
                     x.x if isinstance(x, (Average, Gradient)) else x
                 )
+            self._name_targets(y)
             self._append(new.detached(), options)
             self._observed()
 

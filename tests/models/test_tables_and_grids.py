@@ -86,8 +86,9 @@ def test_the_density_of_a_field_is_the_joint_one():
 @pytest.mark.parametrize("times", [3, 4])
 def test_the_rows_of_a_grid_are_not_paired_with_a_batch_of_fields(times):
     model = gm.MetricGP(GRID, FIELD.expand_dims(time=times), kernel()).eval()
-    with pytest.raises(ValueError, match="reshape"):
-        model(GRID)
+    for ask in (model, model.watch, model.sample_paths(2, features=16)):
+        with pytest.raises(ValueError, match="reshape"):
+            ask(GRID)
     assert model(POINTS).mean.shape == (times, 16)
 
 
@@ -145,3 +146,24 @@ def test_a_shallow_copy_has_its_own_data(family):
     twin.observe(POINTS[9], VALUES[9], 0.2)
     assert_close(model(POINTS).mean, before)
     assert twin.covar_module.raw_outputscale is model.covar_module.raw_outputscale
+
+
+def test_a_scaled_or_pickled_prediction_on_a_grid_stays_joint():
+    model = ON_GRID["exact"]().eval()
+    with torch.no_grad():
+        found = pickle.loads(pickle.dumps(model.likelihood(model(GRID))))
+        expected = 9 * model.likelihood(model(POINTS)).covariance_matrix
+    assert_close((found * 3 + 280.0).covariance_matrix, expected)
+
+
+def test_single_rows_bring_their_labels():
+    model = gm.MetricGP(SITES[:15], TABLE.value[:15], kernel()).observe(SITES.iloc[15], TABLE.value.iloc[15])
+    assert_close(model.leave_one_out(SHUFFLED.block).mean, model.leave_one_out(TABLE.block.to_numpy()).mean)
+
+
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP])
+def test_the_targets_of_several_tasks_are_read_by_name(family):
+    first = family(SITES[:9], TABLE[["value", "z"]][:9], MultitaskKernel(kernel(), 2))
+    model = family(None, None, MultitaskKernel(kernel(), 2)).load_checkpoint(first.checkpoint())
+    model.observe(SITES[9:15], TABLE[["z", "value"]][9:15]).observe(SITES.iloc[15], TABLE.iloc[15])
+    assert_close(model.train_targets, torch.stack([VALUES, POINTS[:, 2]], -1))
