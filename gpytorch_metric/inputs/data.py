@@ -20,7 +20,7 @@ _MATRICES = "If each point is a matrix, convert them with the space's from_matri
 
 # Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
 _COLUMN_ROUNDING, _EXTENT_ROUNDING = 1e-6, 1e-2
-_SINGLE_ROUNDING = 1e-3
+_SINGLE_ROUNDING, _OFFSET_ROUNDING = 1e-3, 1e-4
 
 
 def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
@@ -125,15 +125,20 @@ def _ranges(*points: Tensor) -> Tensor:
 
 def _require_sharp(x: Tensor, rounded: Tensor, old: Tensor) -> None:
     """Refuse rounding that is large against the distances between points, as with Unix times."""
-    errors, extent = (rounded - x).abs(), _ranges(x).max()
+    errors, spreads = (rounded - x).abs(), _ranges(x)
+    extent = spreads.max()
     # Copies of one point have no distances to blur.
     distinct = extent > 1e-12 * x.abs().max()
+    # A column far from its origin, such as a date, has a scale of its own, however wide the others are.
+    offset = (errors > _OFFSET_ROUNDING) & (spreads > 1e-12 * x.abs())
     # The old points only widen the ranges, so ordinary input needs no pass over them.
-    if not ((errors > 0.5) | distinct & (errors > extent * _EXTENT_ROUNDING)).any():
+    suspect = distinct & (errors > extent * _EXTENT_ROUNDING) | offset & (errors > spreads * _EXTENT_ROUNDING)
+    if not ((errors > 0.5) | suspect).any():
         return
     ranges = _ranges(old.to(x.device), x)
     blurred = errors > (ranges * _COLUMN_ROUNDING).clamp_min(0.5)
     blurred |= distinct & (errors > ranges.max() * _EXTENT_ROUNDING)
+    blurred |= offset & (errors > ranges * _EXTENT_ROUNDING)
     require_rows(
         ~blurred.any(-1),
         "x",

@@ -167,3 +167,13 @@ def test_the_targets_of_several_tasks_are_read_by_name(family):
     model = family(None, None, MultitaskKernel(kernel(), 2)).load_checkpoint(first.checkpoint())
     model.observe(SITES[9:15], TABLE[["z", "value"]][9:15]).observe(SITES.iloc[15], TABLE.iloc[15])
     assert_close(model.train_targets, torch.stack([VALUES, POINTS[:, 2]], -1))
+
+
+def test_a_cast_does_not_merge_dates_beside_a_wide_column():
+    table = pd.DataFrame(
+        {"depth": np.arange(40.0), "time": pd.date_range("2024-05-01", periods=40, freq="min")}
+    )
+    model = gm.MetricGP(table, np.arange(40.0), gm.ChordalKernel(gm.Euclidean(2), gm.Matern(1.5)))
+    with pytest.raises(ValueError, match="float32 would round"):
+        model.float()
+    assert len(model.train_inputs[0][:, 1].unique()) == 40
