@@ -45,9 +45,3 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
         matrices = matrices - matrices @ excess / 2
         excess = matrices.mH @ matrices - identity
     return matrices - matrices @ excess / 2
-
-
-def orthonormalised(matrices: Tensor) -> Tensor:
-    """Gram-Schmidt on the columns, which makes standard normal matrices uniform."""
-    basis, triangle = torch.linalg.qr(matrices)
-    return torch.where(triangle.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) < 0, -basis, basis)
