@@ -120,7 +120,7 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
 
         def from_eigenvalues(x: Tensor, y: Tensor) -> Tensor:
             x, y = map(Unitary(self.n).matrices, pairing.align(x, y))
-            steps = torch.linalg.eigvals(x.mH @ (y - x))
+            steps = torch.linalg.eigvals(x.conj_physical().mT @ (y - x))
             angles = torch.atan2(steps.imag, 1 + steps.real).sort().values
             # The logarithm has no trace: whole turns in the sum come off the angles at that end.
             turns = (angles.detach().sum(-1, keepdim=True) / (2 * math.pi)).round()
