@@ -9,6 +9,7 @@ from torch.autograd.functional import hessian
 
 import gpytorch_metric as gm
 
+from ..devices import skip_on_the_simulator
 from ..oracle import assert_close, metric_gp, sphere_data
 
 
@@ -126,6 +127,8 @@ def second_differences(function, like, step=3e-4):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_hessians_match_differences_at_and_near_equal_points(name, device):
+    if name in ("geodesic circle", "intrinsic SU(3)"):
+        skip_on_the_simulator(device, "second derivatives of abs, or complex gradients")
     kernel = KERNELS[name]().to(device, torch.float64)
     kernel.lengthscale = 1.5
     x = kernel.space.random(2, dtype=torch.float64, device=device)

@@ -522,6 +522,37 @@ CASES |= {
 }
 
 
+add_model("MetricGP, trend", lambda n: gm.MetricGP(*sphere_data(n + 2), matern(), gm.Trend([0, 2])))
+add_model(
+    "MetricGP, trend of a function", lambda n: gm.MetricGP(*sphere_data(n + 2), matern(), gm.Trend(torch.sin))
+)
+add_model("LocalGP, trend", lambda n: gm.LocalGP(*sphere_data(n), matern(), gm.Trend(), size=8), 40)
+add_model(
+    "MetricGP, known noise",
+    lambda n: gm.MetricGP(*sphere_data(n), matern(), noise=gm.KnownNoise(NOISES["per-point"](n))),
+    noise=0.07,
+)
+
+
+def estimator(kind, classes):
+    x, y = (values.numpy() for values in sphere_data(24))
+    return kind(matern(), optimize=False).fit(x, y > 0 if classes else y), sphere_data(4)[0]
+
+
+CASES |= {
+    "GPRegressor": Case(
+        lambda: estimator(gm.sklearn.GPRegressor, False),
+        lambda fitted, x: dict(
+            zip(("mean", "deviation"), fitted.predict(x.numpy(), return_std=True), strict=True)
+        ),
+    ),
+    "GPClassifier": Case(
+        lambda: estimator(gm.sklearn.GPClassifier, True),
+        lambda fitted, x: {"probabilities": fitted.predict_proba(x.numpy())},
+    ),
+}
+
+
 # What models return
 
 
@@ -617,6 +648,7 @@ CASES |= {
     ),
     "Covering": result(lambda model, x: gm.diagnostics.cover(model, grid()), ask_also("dudley_integral")),
     "Bracket": result(lambda model, x: gm.diagnostics.cover(model, grid()).covering_number(0.5)),
+    "Variogram": result(lambda model, x: gm.diagnostics.variogram(model, bins=3)),
     "Fill": result(lambda model, x: gm.diagnostics.fill_distance(SPHERE, x, grid())),
     "NormGrowth": result(lambda model, x: gm.diagnostics.rkhs_norm(matern(), grid(), own.slope)),
     "Study": Case(

@@ -11,7 +11,7 @@ import torch
 import gpytorch_metric as gm
 from gpytorch_metric.spaces.hyperbolic import lift
 
-from ..devices import run_custom_backwards, strict_devices
+from ..devices import run_custom_backwards, skip_on_the_simulator, strict_devices
 from ..memory import PeakMemory
 from .manifold_catalogue import MANIFOLDS
 
@@ -215,6 +215,8 @@ def test_the_memory_of_a_tile_does_not_grow_with_the_width(space):
 
 @pytest.mark.parametrize("space", NEW, ids=repr)
 def test_stays_on_the_device(space, device):
+    if isinstance(space, gm.SpecialUnitary):
+        skip_on_the_simulator(device, "complex gradients")
     x = space.random(4, dtype=torch.float64, device=device).requires_grad_()
     with strict_devices():
         for metric in (space, space.chordal):
