@@ -22,6 +22,10 @@ _LEAST_SPREAD, _LEAST_SIZE = 3e-7, 1e-13
 _LEAST_INFORMATION = 1e-9
 
 
+class CoefficientAloneError(ValueError):
+    """What is left out is all that determines a coefficient."""
+
+
 def standardizer(features: Tensor, names: Sequence[str]) -> Tensor:
     """A matrix ``(p, p)`` that makes the features, of which the first is constant, orthonormal.
 
@@ -157,7 +161,7 @@ class TrendPosterior:
         lower, failed_at = torch.linalg.cholesky_ex(information[..., :width])
         kept = lower.diagonal(dim1=-2, dim2=-1) / fitted.lower.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
         if len(alone := ((failed_at > 0) | (kept.square() < _LEAST_INFORMATION).any(-1)).nonzero()):
-            raise ValueError(
+            raise CoefficientAloneError(
                 f"Without row {int(alone[0, -1])} and its group, the trend's covariates are collinear. "
                 "Choose groups that each leave every covariate varying, or leave that covariate out."
             )

@@ -176,21 +176,18 @@ def test_a_trend_in_counts(exact, monkeypatch):
 
 
 @pytest.mark.parametrize("rare_covariate", [False, True])
-def test_a_fit_that_starts_on_patches(rare_covariate, monkeypatch):
-    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 0)
+def test_a_fit_that_starts_on_patches_equals_the_exact_one(rare_covariate, monkeypatch):
     monkeypatch.setattr(latent_fit, "_PATCH_SIZE", 4)
     x, y, _ = simulated("log poisson", 260)
-    x = torch.column_stack((x, torch.arange(260) == y[:200].argmax() if rare_covariate else torch.randn(260)))
-    kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5), active_dims=[0, 1]))
-    model, truth = (
-        gm.LatentGP(x[:200], y[:200], kernel, LogPoisson(), gm.Trend([2])),
-        true_model("log poisson", x[:200, :2], y[:200]),
-    )
-    assert gm.fit(model).converged
-    assert (
-        model.log_predictive(x[200:], y[200:]).mean()
-        > truth.log_predictive(x[200:, :2], y[200:]).mean() - 0.05
-    )
+    covariate = torch.isin(torch.arange(260), y[:200].topk(2).indices) if rare_covariate else torch.randn(260)
+    x, scores = torch.column_stack((x, covariate)), []
+    for limit in (0, 1000):
+        monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", limit)
+        kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5), active_dims=[0, 1]))
+        model = gm.LatentGP(x[:200], y[:200], kernel, LogPoisson(), gm.Trend([2]))
+        assert gm.fit(model).converged
+        scores.append(model.log_predictive(x[200:], y[200:]).mean().item())
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
 
 
 def test_the_marginal_likelihood_is_that_of_the_orthant():
@@ -269,6 +266,8 @@ def test_other_refusals(monkeypatch):
     ):
         with pytest.raises(TypeError, match=remedy):
             gm.LatentGP(x, y, plane_kernel(), likelihood)
+    with pytest.raises(ValueError, match="One target alone"):
+        true_model("bernoulli", x, y, gm.Trend(lambda z: (z[..., :1] == x[0, 0]).double()))(x)
     monkeypatch.setattr(propagation, "_MOST_SWEEPS", 2)
     model = true_model("bernoulli", x, y)
     for use in (lambda: model(x), lambda: gm.fit(model)):

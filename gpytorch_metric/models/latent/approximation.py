@@ -15,7 +15,7 @@ from ...inference.conditioning import condition
 from ...inference.covariances import Covariance, NoisyGram
 from ...inference.moments import PriorMoments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
-from ...inference.trend import TrendPosterior
+from ...inference.trend import CoefficientAloneError, TrendPosterior
 from ..local.left_out import BlockDesigns
 from ..local.posterior import NeighbourRegression
 from ..local.training import FINE_TOLERANCE, cells_for_designs, vecchia_density
@@ -148,7 +148,13 @@ class Approximation:
 
     def _cavities(self, data: LatentData, sites: Normals) -> Normals:
         own = [data.observations(sites, function) for function in range(sites.mean.shape[-1])]
-        found = [self._posterior(data, one).leave_out(one.residual.unsqueeze(-1), None) for one in own]
+        try:
+            found = [self._posterior(data, one).leave_out(one.residual.unsqueeze(-1), None) for one in own]
+        except CoefficientAloneError as error:
+            raise ValueError(
+                "One target alone determines a coefficient of the trend, so the others cannot predict it. "
+                "Leave that covariate out, or merge its level with another."
+            ) from error
         variance = torch.stack([one.variance for one in found], -1) - sites.variance
         # Beside a site's own variance, the cavity's may be lost in rounding.
         mean = sites.mean - torch.cat([one.errors for one in found], -1)
