@@ -8,16 +8,19 @@ import argparse
 import importlib.util
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import psutil
 import torch
 from harness import Table, machine, seconds
 
 import gpytorch_metric as gm
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.tracking import kitti, scenes
+from tests.tracking import kitti, roads, scenes
 from tests.tracking.scenes import NOISE, SHAPES
 
 SEEDS = range(5)
@@ -101,12 +104,12 @@ def speed(options):
     runs = [[frame.points for frame in scenes.tumble(200, seed)] for seed in SEEDS]
     ours = np.mean([step_ms(Ours(device, 3), run, device, 0.1) for run in runs])
     table.row("3-D", 200, ours, "", "")
+    # The peer has no motion model, so both get a static body.
+    static = [[frame.points for frame in scenes.tumble(200, seed, moving=False, scans=8)] for seed in SEEDS]
+    ours = np.mean([step_ms(Ours(device, 3), run, device, 0.1) for run in static])
     for order in (4, 6) if HAS_PEER else ():
-        static = [
-            [frame.points for frame in scenes.tumble(200, seed, moving=False, scans=3)] for seed in SEEDS
-        ]
         peer = np.mean([step_ms(PeerSurface(order), run, device) for run in static])
-        table.row(f"3-D, peer of order {order}", 200, ours, peer, peer / ours)
+        table.row(f"3-D, static, peer of order {order}", 200, ours, peer, peer / ours)
 
     print()
     table = Table("Points", "One alone, ms a scan", "Each of 100 in a batch", "Share")
@@ -139,44 +142,122 @@ def accuracy(options):
 
 
 def volume(options):
-    table = Table("Volume IoU, 200 points", "Ours", "Peer of order 6")
+    table = Table("Volume IoU, 60 scans of 200 points", "Ours", "Peer of order 6")
     for moving in (True, False):
         runs = [scenes.tumble(200, seed, moving=moving) for seed in SEEDS]
         ours = np.mean([scenes.mean_iou(Ours(options.device, 3), run, 0.1) for run in runs])
         peer = (
-            np.mean([scenes.mean_iou(PeerSurface(6), run[:20]) for run in runs])
-            if HAS_PEER and not moving
-            else ""
+            np.mean([scenes.mean_iou(PeerSurface(6), run) for run in runs]) if HAS_PEER and not moving else ""
         )
         table.row("Moving and turning" if moving else "Static", ours, peer)
 
 
 def uncertainty(options):
-    table = Table(
-        "100 runs", "Points", "Velocity NEES", "Band's coverage", "NEES, matched", "Coverage, matched"
-    )
+    table = Table("100 runs", "Points", "Velocity NEES", "Band's coverage")
     for shape in options.shapes:
         for count in (20, 200):
-            runs, cells = [scenes.manoeuvre(shape, count, seed) for seed in range(100)], []
-            # Matched is the scenario's root mean square acceleration along one axis.
-            for acceleration in (None, 0.05):
-                tracker = gm.tracking.ContourTracker(NOISE, objects=100, acceleration=acceleration)
-                cells += scenes.calibration(tracker, runs, options.device)
-            table.row(shape, count, *cells)
+            runs = [scenes.manoeuvre(shape, count, seed) for seed in range(100)]
+            tracker = gm.tracking.ContourTracker(NOISE, objects=100)
+            table.row(shape, count, *scenes.calibration(tracker, runs, options.device))
+
+
+def rates(options):
+    table = Table("Velocity RMSE, m/s", *(f"{rate} Hz" for rate in scenes.RATES))
+    for label, turn_rate in (("Straight", 0.0), ("Turning at 0.2 rad/s", 0.2)):
+        table.row(
+            label, *(scenes.velocity_error(rate, turn_rate, 20, options.device) for rate in scenes.RATES)
+        )
+
+
+OBJECT_SCORES = {
+    "iou": "IoU",
+    "velocity_rmse": "Velocity RMSE",
+    "centre_nees": "Centre NEES",
+    "coverage": "Band's coverage",
+}
+SCENE_SCORES = ("Recall", "Switches", "False movers a scan", "IoU", "Velocity RMSE")
+
+
+def simulated_road(options):
+    table = Table("Simulated lidar, no priors", *OBJECT_SCORES.values())
+    for name in roads.DRIVES:
+        runs = [roads.lidar_run(name, seed) for seed in range(1, 4)]
+        scores = [
+            roads.lidar_scores(gm.tracking.ContourTracker.on_road(0.03**2), run, options.device)
+            for run in runs
+        ]
+        table.row(name, *pd.DataFrame(scores).mean()[list(OBJECT_SCORES)])
+    print()
+    trackers = (gm.tracking.MultiTracker.on_road(0.03**2) for _ in SEEDS)
+    scores = [
+        roads.street_scores(tracker, 3 + seed, device=options.device) for seed, tracker in enumerate(trackers)
+    ]
+    Table("", *SCENE_SCORES).row("Simulated street", *pd.DataFrame(scores).mean())
+
+
+def radar(options):
+    path = roads.radar_path() if options.data is None else kitti.radar_path(options.data)
+    table = Table("Radar, 3 points a scan at 20 Hz", "Points from", "Velocity RMSE", "Velocity NEES", "IoU")
+    kind = gm.tracking.ContourTracker
+    for label, make, doppler in (
+        ("on_road", kind.on_road, True),
+        ("on_road, no Doppler", kind.on_road, False),
+        ("Defaults", kind, True),
+    ):
+        for near_side in (True, False):
+            scores = [
+                roads.radar_scores(make(0.3**2), path, seed, doppler, near_side=near_side) for seed in SEEDS
+            ]
+            means = pd.DataFrame(scores).mean()[["velocity_rmse", "velocity_nees", "iou"]]
+            table.row(label, "the near side" if near_side else "all sides", *means)
 
 
 def lidar(options):
-    if options.data is None:
-        print("Pass --data for the KITTI tracks.")
-        return
-    table = Table("Mean IoU", *kitti.TRACKS)
-    for dim in (2, 3):
-        for start in kitti.STARTS:
-            scores = [kitti.mean_iou(options.data, name, dim, start, options.device) for name in kitti.TRACKS]
-            table.row(f"{'From above' if dim == 2 else 'In 3-D'}, {start}", *scores)
+    table = Table("KITTI objects", "Priors", *OBJECT_SCORES.values(), "IoU in 3-D", "IoU of the smallest box")
+    for priors in kitti.PRIORS:
+        scores = pd.DataFrame(
+            {
+                name: kitti.object_scores(options.data, name, priors, 2, options.device)
+                | {"volume": kitti.object_scores(options.data, name, priors, 3, options.device)["iou"]}
+                | {"baseline": kitti.smallest_box_iou(options.data, name)}
+                for names in kitti.HALVES.values()
+                for name in names
+            }
+        ).T[[*OBJECT_SCORES, "volume", "baseline"]]
+        for label, names in (*kitti.HALVES.items(), ("all 13", scores.index)):
+            own = scores.loc[list(names)]
+            table.row(label, priors, *own.mean().mask(own.columns == "centre_nees", own.median()))
 
 
-PARTS = {part.__name__: part for part in (speed, accuracy, volume, uncertainty, lidar)}
+def whole_scans(options):
+    table = Table("KITTI scans", *SCENE_SCORES, "Mean ms", "Longest ms")
+    for label, forward, backwards in (
+        ("Forward view", True, False),
+        ("The same, backwards in time", True, True),
+        ("Whole sweeps", False, False),
+    ):
+        scores, times = kitti.scene_scores(options.data, forward, backwards, options.device)
+        table.row(label, *scores.values(), 1e3 * times.mean(), 1e3 * times.max())
+
+
+def endurance(options):
+    """The simulated street again and again, so that all its objects keep leaving and entering."""
+    rng, tracker = np.random.default_rng(0), gm.tracking.MultiTracker.on_road(0.03**2)
+    sensors, bodies = roads.street.traffic(0.1 * np.arange(100), rng)
+    scans = [
+        torch.tensor(roads.street.scan(*now, rng)[0], device=options.device)
+        for now in zip(sensors, bodies, strict=True)
+    ]
+    table = Table("Scans so far", "Mean ms", "Resident MB", "Highest identity")
+    for block in range(1, 6):
+        steps = [partial(tracker.step, scans[k % 100], 0.1, sensor=sensors[k % 100]) for k in range(2000)]
+        mean = np.mean([seconds(step, options.device) for step in steps])
+        table.row(2000 * block, 1e3 * mean, psutil.Process().memory_info().rss / 1e6, max(tracker.tracks))
+
+
+SIMULATED = (speed, accuracy, volume, uncertainty, rates, simulated_road, radar, endurance)
+RECORDED = (lidar, whole_scans)
+PARTS = {part.__name__: part for part in SIMULATED + RECORDED}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -190,4 +271,7 @@ if __name__ == "__main__":
         print("PyRecEst is not installed, so the peer is skipped. See --help.")
     for name in options.parts:
         print()
-        PARTS[name](options)
+        if options.data is None and PARTS[name] in RECORDED:
+            print(f"Pass --data for the part {name}.")
+        else:
+            PARTS[name](options)

@@ -1,4 +1,4 @@
-"""Track one vehicle from above, from a CSV of its lidar points. Saves lidar_track.png.
+"""Track one road user from above, from a CSV of its lidar points. Saves lidar_track.png.
 
 The file has the columns time (s), x and y (m), in axes fixed to the ground, and may have frame and z.
 """
@@ -23,19 +23,14 @@ try:
 except (OSError, LookupError, ValueError) as error:
     parser.exit(1, f"{error}\n")
 
-tracker = gm.tracking.ContourTracker(
-    options.noise**2,
-    symmetry="mirror",
-    interior=0.5,
-    motion="nose",
-)
-scans, estimates = [points[:, :2] for points in recording.scans], []
+tracker, scans, estimates = gm.tracking.ContourTracker.on_road(options.noise**2), recording.scans, []
 for points, time, dt in zip(scans, recording.times, recording.dt, strict=True):
-    sensor = route.scans[(route.times - time).abs().argmin()][0, :2] if route else None
-    estimates.append(tracker.step(points, dt, sensor=sensor).estimate)
+    sensor = route.scans[(route.times - time).abs().argmin()][0] if route else None
+    if tracker.step(points, dt, sensor=sensor).started:
+        estimates.append(tracker.estimate)
 
-body = (tracker.outline() - tracker.position) @ tracker.rotation
-length, width = (body.amax(0) - body.amin(0)).tolist()
+scans = scans[-len(estimates) :]
+length, width = tracker.box().size.tolist()
 print(f"{len(scans)} scans, {sum(map(len, scans))} points, {recording.dt.sum():.1f} s")
 print(f"At the end: {length:.2f} x {width:.2f} m, at {tracker.velocity.norm():.2f} m/s")
 

@@ -32,6 +32,8 @@ NEVER_SAVED = {
     "GraphEdges": "TO SAVE",
     "MeshSurface": "TO SAVE",
     "OperatorSpace": "TO SAVE",
+    "MultiTracker": "TO SAVE",
+    "OrientedBox": "a named tuple of tensors",
     "Tracker": "the base of the two trackers",
 }
 

@@ -1,6 +1,7 @@
 """Extended object tracking: pose, motion and an unknown star-convex shape from a few points a scan."""
 
-from .estimate import Estimate
+from .estimate import Estimate, OrientedBox
+from .multi import MultiTracker
 from .recordings import Recording, read_scans
 from .shapes import box, polygon
 from .tracker import ContourTracker, SurfaceTracker, Tracker
@@ -8,6 +9,8 @@ from .tracker import ContourTracker, SurfaceTracker, Tracker
 __all__ = [
     "ContourTracker",
     "Estimate",
+    "MultiTracker",
+    "OrientedBox",
     "Recording",
     "SurfaceTracker",
     "Tracker",

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..compute.sizes import chunk_entries, spans
 from . import recovery
-from .measurement import Residuals, is_young, overshoot, position_doubt, residuals, spread
+from .measurement import Residuals, is_young, overshoot, position_error, residuals, spread
 from .scans import densest, padded
 from .state import Model, State
 
-# So many clutter points may lie together on an outline by chance.
+# Up to this many clutter points may lie together on an outline by chance.
 _CHANCE = 4
 # The weight of a point at the edge of the gate.
 _COUNTED = 1 / 17
@@ -29,6 +29,9 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
     chunks = against(model, state, points, model.settings.interior == 1)
     labels = torch.cat([_likeliest(model, state, found) for found in chunks])
 
+    if model.settings.on_road:
+        return labels
+
     # An object that has swerved out of its gate leaves more points unclaimed nearby than it got.
     claimed = torch.bincount(labels + 1, minlength=len(state.mean) + 1)[1:]
     spare = (labels < 0).nonzero()[:, 0]
@@ -44,7 +47,7 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
 
 def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
     """The likeliest object of each point. A cost is minus twice a log-density."""
-    dim, size, variance = model.geometry.dim, state.size, found.variance + spread(found, state.root)
+    dim, size, variance = model.axes.dim, state.size, found.variance + spread(found, state.root)
     surprise = overshoot(model, found).square() / variance
     gated = (surprise <= model.settings.gate**2) & (state.starts > 0)[:, None]
     boundary = 2 * (dim - 1) * math.pi * size ** (dim - 1)
@@ -52,7 +55,7 @@ def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
 
     # An outline that is rough or far off has no use as a curve, so the object counts as a Gaussian region.
     # Only the nearest of these competes for a point, or else the smallest would take its neighbours' points.
-    vague = position_doubt(model, state)[1] | is_young(model, state)
+    vague = position_error(model, state)[1] | is_young(model, state)
     outside = torch.where(gated & vague, found.error, torch.inf)
     in_region = dim * ((1 + outside / size).clamp_min(0).square() + (2 * math.pi / dim * size.square()).log())
     cost = torch.where(vague, torch.where(outside == outside.amin(0), in_region, torch.inf), on_outline)
@@ -67,4 +70,6 @@ def _after_manoeuvre(model: Model, state: State, points: Tensor, own: Tensor, sp
     if len(group) <= max(len(own), _CHANCE):
         return spare[:0]
     outcome = recovery.update(model, None, state, padded([points[torch.cat((group, own))]]))
-    return group[(outcome.weights[0, : len(group)] > _COUNTED) & (outcome.state.jolt != state.jolt).any()]
+    return group[
+        (outcome.weights[0, : len(group)] > _COUNTED) & (outcome.state.manoeuvre != state.manoeuvre).any()
+    ]

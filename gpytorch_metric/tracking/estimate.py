@@ -3,165 +3,327 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Hashable, Mapping
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite
-from . import association
+from . import association, motion, silhouette
 from .measurement import Residuals, residuals, spread
-from .scans import as_points
+from .scans import Layout
 from .state import Model, State
 
 # Noise rounds corners off and spreads steep edges, by a share of its deviation that no point shrinks.
 _BLUR = 0.4
+# In metres, the error in a road user's boundary that stays however many scans there are: glass, dark paint,
+# mirrors and limbs return the same wrong points each time.
+_LASTING_ERROR = 0.1
+
+
+class OrientedBox(NamedTuple):
+    """The smallest box round a body that has the body's axes. A batch adds a leading dimension."""
+
+    #: ``(dim,)``, in world coordinates.
+    centre: Tensor
+    #: ``(dim,)``: length, width and, in 3-D, height.
+    size: Tensor
+    #: ``(dim, dim)``, from the box's axes to the world's.
+    rotation: Tensor
+
+    @property
+    def heading(self) -> Tensor:
+        """The angle of the box's length, anticlockwise about z from the x axis, from -pi to pi."""
+        return torch.atan2(self.rotation[..., 1, 0], self.rotation[..., 0, 0])
+
+    @property
+    def corners(self) -> Tensor:
+        """``(4, 2)``, anticlockwise from the front left; in 3-D ``(8, 3)``, bottom and then top."""
+        signs = [[x, y, z] for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
+        dim = self.size.shape[-1]
+        offsets = self.size.new_tensor(signs)[: 2**dim, :dim] * self.size.unsqueeze(-2) / 2
+        return self.centre.unsqueeze(-2) + offsets @ self.rotation.mT
+
+
+class Snapshot(NamedTuple):
+    """A batch at one moment."""
+
+    model: Model
+    state: State
+    dtype: torch.dtype
+    time: float
+    #: ``(B,)``, where objects may not exist.
+    existence: Tensor | None = None
+    #: See ``Progress``.
+    columns: list[str] | None = None
 
 
 class Estimate:
     """Pose, motion and shape at one moment. A batch adds a leading dimension to every result.
 
-    An object of a batch that has not started yet has NaN for each number, and contains no point.
+    An object that has not started yet has NaN for each number, and contains no point. Trackers make
+    estimates.
+
+    :param snapshot: The state of a batch.
+    :param row: The object of the batch that the estimate is of, or ``None`` for all.
+    :param shared: Results for the whole batch, which the estimates of its objects compute only once.
     """
 
-    def __init__(self, model: Model, state: State, batched: bool, dtype: torch.dtype) -> None:
-        self._model, self._state, self._batched, self._dtype = model, state, batched, dtype
+    def __init__(
+        self, snapshot: Snapshot, row: int | None, shared: dict[Hashable, Tensor] | None = None
+    ) -> None:
+        self._snapshot, self._row, self._shared = snapshot, row, shared
 
-    def _current(self) -> tuple[Model, State]:
-        return self._model, self._state
+    def __getstate__(self) -> dict[str, Any]:
+        snapshot, row = self._snapshot, self._row
+        if row is not None:
+            own = torch.tensor([row], device=snapshot.state.mean.device)
+            existence = None if snapshot.existence is None else snapshot.existence[own]
+            snapshot, row = snapshot._replace(state=snapshot.state.of(own), existence=existence), 0
+        return {"snapshot": snapshot, "row": row}
 
-    def _result(self, values: Tensor) -> Tensor:
-        started = (self._current()[1].starts > 0).view(-1, *[1] * (values.dim() - 1))
-        values = torch.where(started, values, torch.nan).to(self._dtype)
-        return values if self._batched else values[0]
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        if "snapshot" in saved:
+            Estimate.__init__(self, saved["snapshot"], saved["row"])
+        else:
+            # Release 0.1 kept no time.
+            snapshot = Snapshot(saved["_model"], saved["_state"].completed(), saved["_dtype"], torch.nan)
+            Estimate.__init__(self, snapshot, None if saved["_batched"] else 0)
+
+    def _now(self) -> Snapshot:
+        return self._snapshot
+
+    def _result(self, compute: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """This estimate's part of ``compute(model, state, *arguments)``, in the type of the points."""
+        key, shared = (compute, *arguments), {} if self._shared is None else self._shared
+        if key not in shared:
+            model, state, dtype = self._now()[:3]
+            values = compute(model, state, *arguments)
+            started = (state.starts > 0).view(-1, *[1] * (values.dim() - 1))
+            shared[key] = torch.where(started, values, torch.nan).to(dtype)
+        return shared[key] if self._row is None else shared[key][self._row].clone()
+
+    @property
+    def time(self) -> float:
+        """The sum of every ``dt`` that the tracker had been given."""
+        return self._now().time
+
+    @property
+    def existence(self) -> Tensor:
+        """The probability that the object exists. Only a ``MultiTracker`` doubts that once it has started."""
+        _, state, dtype, _, existence, _ = self._now()
+        existence = ((state.starts > 0) if existence is None else existence).to(dtype, copy=True)
+        return existence if self._row is None else existence[self._row]
 
     @property
     def position(self) -> Tensor:
-        """The point that radii are measured from. It may lie anywhere in the body: see ``centroid``."""
-        model, state = self._current()
-        return self._result(state.mean[:, model.position])
+        """``(dim,)``, the point that radii are measured from. It may be anywhere inside: see ``centroid``."""
+        return self._result(_position)
 
     @property
     def velocity(self) -> Tensor:
-        """The velocity of ``position``, in world axes."""
-        model, state = self._current()
-        return self._result(state.mean[:, model.velocity])
+        """``(dim,)``, the velocity of ``position``, in world axes."""
+        return self._result(_rates)[..., : self._now().model.axes.dim]
 
     @property
     def rotation(self) -> Tensor:
-        """The matrix from body to world axes."""
-        return self._result(self._rotation())
+        """``(dim, dim)``, the matrix from body to world axes."""
+        return self._result(Model.rotation)
 
     @property
     def orientation(self) -> Tensor:
         """In 2-D the anticlockwise heading in radians, not wrapped; in 3-D the same as ``rotation``."""
-        model, state = self._current()
-        return self._result(state.mean[:, 2]) if model.geometry.dim == 2 else self.rotation
+        return self._result(_heading) if self._now().model.axes.dim == 2 else self.rotation
 
     @property
     def angular_velocity(self) -> Tensor:
         """In 2-D a number; in 3-D a vector in body axes."""
-        model, state = self._current()
-        return self._result(state.mean[:, model.spin].squeeze(-1))
+        return self._result(_rates)[..., self._now().model.axes.dim :].squeeze(-1)
 
     @property
     def covariance(self) -> Tensor:
         """Of position, orientation (in 3-D a turn in body axes), velocity and angular velocity, in order."""
-        model, state = self._current()
-        rows = state.root[:, : model.kinematic]
-        return self._result(rows @ rows.mT)
+        return self._result(_covariance)
 
     @property
     def pose_covariance(self) -> Tensor:
         """The block of ``covariance`` for position and orientation."""
-        pose = self._current()[0].pose
+        pose = self._now().model.pose
         return self.covariance[..., :pose, :pose]
 
     @property
     def velocity_covariance(self) -> Tensor:
         """The block of ``covariance`` for the velocity."""
-        velocity = self._current()[0].velocity
+        velocity = self._now().model.velocity
         return self.covariance[..., velocity, velocity]
 
     @property
     def centroid(self) -> Tensor:
-        """The centre of the area or volume."""
-        model, dim = self._current()[0], self._current()[0].geometry.dim
-        rays, radius, _ = self._boundary(360 * (dim - 1) ** 2)
-        moment = (rays * radius ** (dim + 1)).sum(1) / (radius**dim).sum(1) * (dim / (dim + 1))
-        return self._result(self._current()[1].mean[:, model.position] + moment)
+        """``(dim,)``, the centre of the area or volume."""
+        return self._result(_centroid)
+
+    @property
+    def centroid_covariance(self) -> Tensor:
+        """``(2 dim, 2 dim)``, of ``centroid`` and ``velocity`` together, with the shape's part in it."""
+        return self._result(_centroid_covariance)
+
+    def box(self) -> OrientedBox:
+        """The smallest box round the body, along the body's axes.
+
+        :return: Its ``centre``, ``size`` and ``rotation``, from which follow ``heading`` and ``corners``.
+        """
+        centre, size = self._result(_box).unbind(-2)
+        return OrientedBox(centre, size, self.rotation)
 
     def outline(self, n: int = 180) -> Tensor:
-        """``n`` boundary points in world coordinates; in 2-D anticlockwise from the nose."""
-        rays, radius, _ = self._boundary(n)
-        return self._placed(rays * radius)
+        """Points on the boundary.
+
+        :param n: Their number.
+        :return: ``(n, dim)`` in world coordinates; in 2-D anticlockwise from the nose.
+        """
+        return self._result(_outline, operator.index(n))
 
     def band(self, n: int = 180, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The inner and outer ends of an interval for the boundary on each ray of ``outline(n)``.
+        """An interval for the boundary on each ray of ``outline(n)``, for shape and pose together.
 
-        It covers the uncertainty of both shape and pose, with probability ``level`` on each ray.
+        :param n: The number of rays.
+        :param level: The probability that the interval on one ray holds the boundary.
+        :return: The inner and the outer ends, each ``(n, dim)``.
+        :raises ValueError: If ``level`` is not between 0 and 1.
         """
         if not 0 < level < 1:
             raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level!r}.")
-        rays, radius, found = self._boundary(n)
-        blur = _BLUR**2 * (found.variance - found.rest)
-        deviation = (found.rest + blur + spread(found, self._current()[1].root)).sqrt().unsqueeze(-1)
-        margin = NormalDist().inv_cdf((1 + level) / 2) * deviation
-        return self._placed(rays * (radius - margin).clamp_min(0)), self._placed(rays * (radius + margin))
+        inner, outer = self._result(_band, operator.index(n), level).unbind(-3)
+        return inner, outer
 
     def mesh(self, n: int = 642) -> tuple[Tensor, Tensor]:
-        """``outline(n)``, and the indices of the triangles (in 2-D, the edges) that join its points."""
+        """The boundary as triangles, or in 2-D as edges.
+
+        :param n: The number of vertices.
+        :return: ``outline(n)``, and the indices ``(faces, dim)`` of each face's vertices.
+        """
         from scipy.spatial import ConvexHull
 
-        model = self._current()[0]
-        if operator.index(n) <= model.geometry.dim:
-            raise ValueError(f"A mesh has at least {model.geometry.dim + 1} points, not {n}.")
-        directions = model.geometry.spread(n, model.table)
+        model = self._now().model
+        if operator.index(n) <= model.axes.dim:
+            raise ValueError(f"A mesh has at least {model.axes.dim + 1} points, not {n}.")
+        directions = model.axes.spread(n, model.table)
         faces = torch.as_tensor(
             ConvexHull(directions.cpu().numpy()).simplices, device=directions.device
         ).long()
         inward = torch.linalg.det(directions[faces]).unsqueeze(-1) < 0
         return self.outline(n), torch.where(inward, faces.flip(-1), faces)
 
-    def contains(self, points: Any) -> Tensor:
-        """Which of the points ``(..., dim)`` lie inside the outline."""
-        model, state = self._current()
-        points = as_floats(points, "points", model.table.device)
+    def contains(self, points: ArrayLike) -> Tensor:
+        """Which points lie inside the outline.
+
+        :param points: ``(..., dim)``
+        :return: Booleans ``(...)``.
+        """
+        model, state = self._own()
+        points = as_floats(self._layout().by_name(points), "points", model.table.device)
         flat, shape = points.flatten(0, -2) if points.dim() > 2 else points, points.shape[:-1]
         chunks = association.against(model, state, self._checked(flat), False)
         inside = torch.cat([found.error <= 0 for found in chunks], -1)
         inside = (inside & (state.starts > 0)[:, None]).view(
             len(inside), *((0,) if points.shape == (0,) else shape)
         )
-        return inside if self._batched else inside[0]
+        return inside if self._row is None else inside[0]
 
-    def assign(self, points: Any) -> Tensor:
-        """For each point, the object that most probably gave it, or -1 for clutter.
+    def assign(self, points: ArrayLike) -> Tensor:
+        """Share out one scan among the objects. Call it between ``predict`` and ``update``.
 
-        Call it between ``predict`` and ``update``.
+        :param points: ``(M, dim)``
+        :return: ``(M,)``, the object that most probably gave each point, or -1 for clutter.
         """
-        return association.assign(*self._current(), self._checked(points))
+        return association.assign(*self._own(), self._checked(points))
 
-    def _checked(self, points: Any) -> Tensor:
-        model, state = self._current()
-        checked = as_points(points, model.geometry.dim, "points", model.table.device).detach().to(state.mean)
+    def _own(self) -> tuple[Model, State]:
+        model, state = self._now()[:2]
+        return model, state if self._row is None else state.of(slice(self._row, self._row + 1))
+
+    def _layout(self) -> Layout:
+        return Layout.of(self._now().model.axes.dim, self._now().model.settings.on_road, self._now().columns)
+
+    def _checked(self, points: ArrayLike) -> Tensor:
+        model = self._now().model
+        checked = self._layout().points(points, "points", model.table.device).detach().to(model.table)
         require_finite(checked, "the points", row_dims=1)
-        return checked
+        return checked[:, : model.axes.dim]
 
-    def _rotation(self) -> Tensor:
-        model, state = self._current()
-        return model.geometry.rotation(state.mean[:, model.angle], state.reference)
 
-    def _boundary(self, n: int) -> tuple[Tensor, Tensor, Residuals]:
-        model, state = self._current()
-        if operator.index(n) < 1:
-            raise ValueError(f"An outline has at least one point, not {n}.")
-        rays = model.geometry.spread(n, model.table) @ self._rotation().mT
-        # Just inside the body, the residuals are linearised on the boundary.
-        found = residuals(model, state, state.mean, rays * (1e-6 * state.size.unsqueeze(-1)))
-        return rays, found.radius.clamp_min(0).unsqueeze(-1), found
+def _position(model: Model, state: State) -> Tensor:
+    return state.mean[:, model.position]
 
-    def _placed(self, offsets: Tensor) -> Tensor:
-        model, state = self._current()
-        return self._result(state.mean[:, None, model.position] + offsets)
+
+def _heading(model: Model, state: State) -> Tensor:
+    return state.mean[:, 2]
+
+
+def _rates(model: Model, state: State) -> Tensor:
+    rates = state.mean[:, model.pose : model.kinematic]
+    return rates * (1 - motion.standing(model, state)) if model.settings.on_road else rates
+
+
+def _covariance(model: Model, state: State) -> Tensor:
+    rows = state.root[:, : model.kinematic]
+    return rows @ rows.mT
+
+
+def _boundary(model: Model, state: State, n: int) -> tuple[Tensor, Tensor, Residuals]:
+    """Rays ``(B, n, dim)`` in world axes, the radii ``(B, n, 1)``, and their linearisation."""
+    if n < 1:
+        raise ValueError(f"An outline has at least one point, not {n}.")
+    rays = model.axes.spread(n, model.table) @ model.rotation(state).mT
+    # Just inside the body, the residuals are linearised on the boundary.
+    found = residuals(model, state, state.mean, rays * (1e-6 * state.size.unsqueeze(-1)))
+    return rays, found.radius.clamp_min(0).unsqueeze(-1), found
+
+
+def _outline(model: Model, state: State, n: int) -> Tensor:
+    rays, radius, _ = _boundary(model, state, n)
+    return state.mean[:, None, model.position] + rays * radius
+
+
+def _band(model: Model, state: State, n: int, level: float) -> Tensor:
+    rays, radius, found = _boundary(model, state, n)
+    variance = found.rest + _BLUR**2 * (found.variance - found.rest) + spread(found, state.root)
+    if model.settings.on_road:
+        variance = variance + _LASTING_ERROR**2 * found.normal.square().sum(-1)
+    margin = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt().unsqueeze(-1)
+    ends = torch.stack(((radius - margin).clamp_min(0), radius + margin), 1)
+    return state.mean[:, None, None, model.position] + rays[:, None] * ends
+
+
+def _mass(model: Model, state: State) -> tuple[Tensor, Tensor, Tensor]:
+    """The centroid's offset ``(B, 1, dim)``, its derivative in each radius, and theirs in the state."""
+    dim = model.axes.dim
+    rays, radius, found = _boundary(model, state, 360 * (dim - 1) ** 2)
+    volume = (radius**dim).sum(1, keepdim=True) / dim
+    offset = (rays * radius ** (dim + 1)).sum(1, keepdim=True) / (volume * (dim + 1))
+    return offset, (rays * radius - offset) * radius ** (dim - 1) / volume, found.design
+
+
+def _centroid(model: Model, state: State) -> Tensor:
+    return state.mean[:, model.position] + _mass(model, state)[0][:, 0]
+
+
+def _centroid_covariance(model: Model, state: State) -> Tensor:
+    _, slopes, design = _mass(model, state)
+    jacobian = (slopes.mT @ design).slice_scatter(
+        model.identity[model.position, model.position].expand(len(design), -1, -1), 2, 0, model.axes.dim
+    )
+    rows = torch.cat((jacobian @ state.root, state.root[:, model.velocity]), 1)
+    covariance = rows @ rows.mT
+    covariance.diagonal(0, 1, 2)[:, model.position] += _LASTING_ERROR**2 * model.settings.on_road
+    return covariance
+
+
+def _box(model: Model, state: State) -> Tensor:
+    """``(B, 2, dim)``, the centre and the size."""
+    ahead, behind = silhouette.extents(model, state, state.mean, 1e-9)[0].tensor_split(2, -1)
+    offset = model.rotation(state) @ ((ahead - behind) / 2).unsqueeze(-1)
+    return torch.stack((state.mean[:, model.position] + offset.squeeze(-1), ahead + behind), 1)

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite
@@ -12,8 +13,8 @@ from ..spaces import SpecialOrthogonal, quaternions
 
 _CIRCLE_CELLS = 720
 _POLAR_CELLS = 56
-# Gives a point at the centre, or on the polar axis, a direction and finite derivatives.
-NUDGE = 1e-30
+#: Added before a division, so that a zero weight, or a point at the centre or on the polar axis, is finite.
+TINY = 1e-30
 
 
 class Reading(NamedTuple):
@@ -29,7 +30,7 @@ class Reading(NamedTuple):
     turn: Tensor
 
 
-class Geometry(ABC):
+class BodyAxes(ABC):
     """An orientation is a ``reference`` followed by a small turn ``angle``, which the filter estimates."""
 
     dim: int
@@ -64,7 +65,7 @@ class Geometry(ABC):
         """The angle and the reference of rotation matrices."""
 
     @abstractmethod
-    def as_rotation(self, orientation: Any) -> Tensor:
+    def as_rotation(self, orientation: ArrayLike) -> Tensor:
         """Rotation matrices from the orientations that users give."""
 
     @abstractmethod
@@ -75,6 +76,10 @@ class Geometry(ABC):
     def nose(self, angle: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """The body's x axis ``(B, dim, 1)``, and its derivative in the angle."""
 
+    @abstractmethod
+    def moment(self, arm: Tensor, direction: Tensor) -> Tensor:
+        """``(..., angles)``, how far a turn moves the point ``arm`` along ``direction``, all in body axes."""
+
     def absorb(self, angle: Tensor, reference: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         """The reference after a turn, the turn's matrix and its right Jacobian; ``None`` if angles add."""
         return None
@@ -84,7 +89,7 @@ class Geometry(ABC):
         return 0.0
 
 
-class Planar(Geometry):
+class Planar(BodyAxes):
     """The angle is the whole heading, and the reference is empty."""
 
     dim, angles = 2, 1
@@ -125,7 +130,7 @@ class Planar(Geometry):
     def from_rotation(self, rotation: Tensor) -> tuple[Tensor, Tensor]:
         return torch.atan2(rotation[:, 1, :1], rotation[:, 0, :1]), rotation[:, :0, :0]
 
-    def as_rotation(self, orientation: Any) -> Tensor:
+    def as_rotation(self, orientation: ArrayLike) -> Tensor:
         angle = as_floats(orientation, "orientation").double()
         require_finite(angle, "orientation")
         return self.rotation(angle.unsqueeze(-1), angle)
@@ -136,6 +141,9 @@ class Planar(Geometry):
     def nose(self, angle: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         cosine, sine = angle.cos(), angle.sin()
         return torch.stack((cosine, sine), -2), torch.stack((-sine, cosine), -2)
+
+    def moment(self, arm: Tensor, direction: Tensor) -> Tensor:
+        return arm[..., :1] * direction[..., 1:] - arm[..., 1:] * direction[..., :1]
 
 
 def exponential(vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +159,7 @@ def exponential(vectors: Tensor) -> tuple[Tensor, Tensor]:
     ) / angle.square() * twice
 
 
-class Spatial(Geometry):
+class Spatial(BodyAxes):
     """The rotation is ``reference @ Exp(angle)``, and the angle is zero between updates."""
 
     dim, angles = 3, 3
@@ -177,7 +185,7 @@ class Spatial(Geometry):
     ) -> Reading:
         turned, jacobian = exponential(angle)
         rotation = reference @ turned
-        body = rays @ rotation + NUDGE
+        body = rays @ rotation + TINY
         x, y, z = body.unbind(-1)
         from_axis, per_radian, row = torch.hypot(x, y), _POLAR_CELLS / math.pi, 2 * _POLAR_CELLS + 1
         south, east = torch.atan2(from_axis, z) * per_radian, torch.atan2(y, x) * per_radian + _POLAR_CELLS
@@ -201,12 +209,12 @@ class Spatial(Geometry):
         return Reading(values, radius, slope @ rotation.mT, torch.linalg.cross(slope, body) @ jacobian)
 
     def rotation(self, angle: Tensor, reference: Tensor) -> Tensor:
-        return reference
+        return reference @ exponential(angle)[0]
 
     def from_rotation(self, rotation: Tensor) -> tuple[Tensor, Tensor]:
         return rotation.new_zeros(len(rotation), 3), rotation
 
-    def as_rotation(self, orientation: Any) -> Tensor:
+    def as_rotation(self, orientation: ArrayLike) -> Tensor:
         matrices = as_floats(orientation, "orientation").double()
         if matrices.shape[-2:] != (3, 3):
             raise ValueError(
@@ -216,7 +224,7 @@ class Spatial(Geometry):
         return SpecialOrthogonal(3).from_matrix(matrices).view(matrices.shape)
 
     def facing(self, nose: Tensor) -> Tensor:
-        x, y, z = (nose + NUDGE).unbind(-1)
+        x, y, z = (nose + TINY).unbind(-1)
         polar, azimuth = torch.atan2(torch.hypot(x, y), z), torch.atan2(y, x)
         forward, up = _direction(polar, azimuth), _direction(polar - math.pi / 2, azimuth)
         return torch.stack((forward, torch.linalg.cross(up, forward), up), -1)
@@ -224,6 +232,9 @@ class Spatial(Geometry):
     def nose(self, angle: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         forward, left, up = reference.split(1, -1)
         return forward, torch.cat((torch.zeros_like(up), -up, left), -1)
+
+    def moment(self, arm: Tensor, direction: Tensor) -> Tensor:
+        return torch.linalg.cross(arm, direction.expand_as(arm))
 
     def absorb(self, angle: Tensor, reference: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         turned, jacobian = exponential(angle)

@@ -1,4 +1,4 @@
-"""A scan's points as radial residuals, and the iterated update on them."""
+"""Points as radial residuals, and the iterated update on a scan that may come from all sides of the body."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..compute.sizes import spans, tile_entries
 from ..linalg.filtering import RootGaussian, information_update, updated_mean
-from .geometry import NUDGE
+from .geometry import TINY
 from .scans import Scan, middle
 from .state import Model, Outcome, State, joined
 
@@ -17,15 +17,15 @@ _RESOLUTION = 0.003
 # A position that is less sure than this share of the size may be too far off to linearise at.
 UNSETTLED = 0.4
 _SETTLING_ITERATIONS = 4
-# So is a shape with fewer points than this per basis direction.
+# A shape is too vague to linearise at until it has had this many points per basis direction.
 _YOUNG = 3.0
 # After this many points per basis direction, of this mean weight, a scan hardly moves the shape.
 _KNOWN, _WELL_EXPLAINED = 20.0, 0.85
-# The newest scan's share in the usual weight of a point.
+# The newest scan's share in the running mean weight of a point.
 _MEMORY = 0.1
-# A scan's middle is off by at least this many sizes.
+# The least error of a scan's middle as a measure of the position, in sizes.
 _ROUGH = 0.1
-# Beyond this many standard deviations, it is set aside.
+# A middle that is this many standard deviations from the prediction is not used.
 _PLAUSIBLE = 4.0
 # The share of points that is taken to be clutter in the likelihood, spread over one size of range.
 _CLUTTER = 0.01
@@ -54,19 +54,34 @@ class Residuals(NamedTuple):
 
 
 def residuals(
-    model: Model, state: State, mean: Tensor, offsets: Tensor, filled: bool = False, rigid: bool = False
+    model: Model,
+    state: State,
+    mean: Tensor,
+    offsets: Tensor,
+    filled: bool = False,
+    rigid: bool = False,
+    noise: Tensor | None = None,
 ) -> Residuals:
     """Linearise at ``mean``, for points at ``offsets`` from its centre.
 
     :param filled: Whether the points fill the body evenly, so that their share of the radius is Beta(dim, 1).
     :param rigid: Whether the design is to hold the pose's columns only.
+    :param noise: See ``Scan``.
     """
-    dim, offsets = model.geometry.dim, offsets + NUDGE
+    dim, offsets, stretched = model.axes.dim, offsets + TINY, model.settings.on_road
     unit = state.size * (dim / (dim + 1)) if filled else state.size
     distance = torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)
     rays = offsets / distance
+    if stretched:
+        # The GP lives on the body before it is stretched. `gain` is what each ray's length gains by that.
+        rotation = model.axes.rotation(mean[:, model.angle], state.reference)
+        stretches, stretch_slopes = model.stretches(state, mean)
+        unstretch, body_rays = (rotation / stretches[:, None]) @ rotation.mT, rays @ rotation
+        rays = rays @ unstretch
+        gain = 1 / torch.linalg.vector_norm(rays, dim=-1, keepdim=True)
+        rays = rays * gain
     coefficients = torch.cat((mean, model.last_coefficients.expand(len(mean), 2)), -1) * unit
-    values, radius, slope, turn = model.geometry.read(
+    values, radius, slope, turn = model.axes.read(
         model.wide_table,
         coefficients.unsqueeze(-1),
         rays,
@@ -74,19 +89,34 @@ def residuals(
         state.reference,
         -1 if rigid else 0,
     )
-    # Inside the body the exact derivative grows without bound towards the centre, and would pin it there.
-    normal = torch.addcdiv(rays, slope, torch.maximum(distance, radius.unsqueeze(-1)), value=-1)
+    if stretched:
+        normal = (rays - slope / radius.maximum(_RESOLUTION * unit).unsqueeze(-1)) @ unstretch * gain
+        radius, unit = radius * gain[..., 0], unit * gain[..., 0]
+        arms, body_normal = body_rays * radius.unsqueeze(-1), normal @ rotation
+        turn = model.axes.moment(arms, body_normal)
+    else:
+        # Inside the body the exact derivative grows without bound towards the centre, and would pin it there.
+        normal = torch.addcdiv(rays, slope, torch.maximum(distance, radius.unsqueeze(-1)), value=-1)
     rest = (values[..., -1] + _RESOLUTION**2) * unit.square()
     if rigid:
         design = torch.cat((normal, turn), -1)
     else:
         design = values.mul_(unit.unsqueeze(-1))[..., :-2]
         design[..., model.position], design[..., model.angle] = normal, turn
-    variance = torch.addcmul(rest, torch.linalg.vector_norm(normal, dim=-1).square(), model.noise)
+        if stretched:
+            design[..., model.stretch] = arms * body_normal * (stretch_slopes / stretches)[:, None]
+    variance = rest + noise_along(model, normal, noise)
     if filled:
         unsure = (design[..., model.kinematic :] @ state.root[:, model.kinematic :]).square().sum(-1)
         variance = variance + (radius.square() + unsure + rest) / (dim * (dim + 2))
     return Residuals(distance.squeeze(-1) - radius, design, variance, rest, radius, normal)
+
+
+def noise_along(model: Model, directions: Tensor, noise: Tensor | None) -> Tensor:
+    """The variance of each point's inner product with its direction."""
+    if noise is None:
+        return torch.linalg.vector_norm(directions, dim=-1).square() * model.noise
+    return (noise * directions.unsqueeze(-1) * directions.unsqueeze(-2)).sum((-2, -1))
 
 
 def spread(found: Residuals, root: Tensor) -> Tensor:
@@ -94,16 +124,16 @@ def spread(found: Residuals, root: Tensor) -> Tensor:
     return torch.bmm(found.design, root).square().sum(-1)
 
 
-def _explained(found: Residuals, change: Tensor) -> Tensor:
+def explained(design: Tensor, change: Tensor) -> Tensor:
     """The part of each error that a change of the state accounts for."""
     # A batch of rows times matrices is five times faster than one of matrices times columns.
-    return torch.bmm(change.unsqueeze(1), found.design.mT).squeeze(1)
+    return torch.bmm(change.unsqueeze(1), design.mT).squeeze(1)
 
 
 def overshoot(model: Model, found: Residuals) -> Tensor:
     """The part of each error that no point on or, if there are such, in the body explains."""
     if model.settings.interior == 1:
-        return (found.error - found.radius / model.geometry.dim).clamp_min(0)
+        return (found.error - found.radius / model.axes.dim).clamp_min(0)
     return found.error.clamp_min(0) if model.settings.interior else found.error
 
 
@@ -116,12 +146,7 @@ def _weights(model: Model, state: State, scan: Scan, found: Residuals, variance:
     if 0 < settings.interior < 1:
         boundary = torch.exp(-0.5 * surprise) * (2 * math.pi * variance).rsqrt() * (1 - settings.interior)
         inside = torch.special.ndtr(-found.error * variance.rsqrt()) * settings.interior / state.size
-        weights = weights * boundary / (boundary + inside + NUDGE / state.size)
-    if scan.sensor is not None and settings.interior < 1:
-        sight = scan.sensor - scan.points
-        facing = torch.nn.functional.cosine_similarity(found.normal, sight, dim=-1, eps=NUDGE)
-        # The far side is hidden, so a point there is on the roof. The margin allows for a wrong normal.
-        weights = weights * torch.sigmoid((facing + 0.5) * 10)
+        weights = weights * boundary / (boundary + inside + TINY / state.size)
     return weights
 
 
@@ -129,17 +154,16 @@ def _weighed(
     model: Model, state: State, scan: Scan, mean: Tensor, first: bool
 ) -> tuple[Residuals, Tensor, Tensor | None]:
     """The residuals under the prior when linearised at ``mean``, their weights, and maybe their spread."""
-    found = residuals(
-        model, state, mean, scan.points - mean[:, None, model.position], model.settings.interior == 1
-    )
+    offsets = scan.points - mean[:, None, model.position]
+    found = residuals(model, state, mean, offsets, model.settings.interior == 1, noise=scan.noise)
     early = torch.exp(state.seen * (-_EARLY_RATE / model.settings.basis)) * state.size.square()
     variance = torch.addcmul(found.variance, early, model.prior_variance, value=_EARLY_NOISE)
     # Only a prediction may be far from the points; later iterates have been fitted to them.
     rows = torch.bmm(found.design, state.root) if first else None
-    doubt = variance if rows is None else variance + torch.linalg.vector_norm(rows, dim=-1).square()
-    weights, error = _weights(model, state, scan, found, doubt), found.error
+    uncertainty = variance if rows is None else variance + torch.linalg.vector_norm(rows, dim=-1).square()
+    weights, error = _weights(model, state, scan, found, uncertainty), found.error
     if mean is not state.mean:
-        error = error + _explained(found, mean - state.mean)
+        error = error + explained(found.design, mean - state.mean)
     return found._replace(error=error, variance=variance), weights, rows
 
 
@@ -148,7 +172,7 @@ def _refined(model: Model, state: State, scan: Scan, mean: Tensor, iterations: i
     for iteration in range(iterations):
         found, weights, rows = _weighed(model, state, scan, mean, first=iteration == 0)
         rows = torch.bmm(found.design, state.root) if rows is None else rows
-        error, noise = found.error, found.variance / (weights + NUDGE)
+        error, noise = found.error, found.variance / (weights + TINY)
         # With fewer large arrays alive, the allocator reuses their memory instead of mapping new pages.
         del found
         mean = updated_mean(state.gaussian, rows, error, noise)
@@ -159,20 +183,21 @@ def _placed(model: Model, state: State, scan: Scan) -> Tensor:
     """One Gauss-Newton step that holds the shape fixed, at a fraction of the cost of a whole one."""
     kinematics, shape = state.mean.tensor_split([model.kinematic], 1)
     given_shape = RootGaussian(kinematics, state.root[:, : model.kinematic, : model.kinematic])
-    found = residuals(model, state, state.mean, scan.points - kinematics[:, None, model.position], rigid=True)
+    offsets = scan.points - kinematics[:, None, model.position]
+    found = residuals(model, state, state.mean, offsets, rigid=True, noise=scan.noise)
     rows = torch.bmm(found.design, given_shape.root[:, : model.pose])
     weights = _weights(
         model, state, scan, found, found.variance + torch.linalg.vector_norm(rows, dim=-1).square()
     )
     return torch.cat(
-        (updated_mean(given_shape, rows, found.error, found.variance / (weights + NUDGE)), shape), 1
+        (updated_mean(given_shape, rows, found.error, found.variance / (weights + TINY)), shape), 1
     )
 
 
-def position_doubt(model: Model, state: State) -> tuple[Tensor, Tensor]:
+def position_error(model: Model, state: State) -> tuple[Tensor, Tensor]:
     """The position's root mean square error ``(B, 1)``, and whether that is too much to linearise at."""
-    doubt = torch.linalg.matrix_norm(state.root[:, model.position]).unsqueeze(-1)
-    return doubt, doubt > UNSETTLED * state.size
+    uncertainty = torch.linalg.matrix_norm(state.root[:, model.position]).unsqueeze(-1)
+    return uncertainty, uncertainty > UNSETTLED * state.size
 
 
 def is_young(model: Model, state: State) -> Tensor:
@@ -180,22 +205,24 @@ def is_young(model: Model, state: State) -> Tensor:
     return state.seen < _YOUNG * model.settings.basis
 
 
-def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tensor | float]:
+def _roughly_placed(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Tensor | float]:
     """Where shape or position is too vague for the residuals, take the scan's middle as a rough position.
 
     :return: The state, the mean to linearise at, and what the move costs in log-likelihood.
     """
-    doubt, lost = position_doubt(model, state)
+    uncertainty, lost = position_error(model, state)
     vague = lost | is_young(model, state)
     if not vague.any():
         return state, state.mean, 0.0
     centre, shares = middle(scan)
     jump = centre - state.anchor - state.mean[:, model.position]
-    variance = state.size.square() * (shares.square().sum(1) / model.geometry.dim + _ROUGH**2)
-    plausible = jump.square().sum(-1, keepdim=True) < _PLAUSIBLE**2 * (doubt.square() + variance)
+    variance = state.size.square() * (shares.square().sum(1) / model.axes.dim + _ROUGH**2)
+    if scan.noise is not None:
+        variance = variance + (shares.square() * scan.noise.diagonal(0, -2, -1)).sum(1).mean(-1, keepdim=True)
+    plausible = jump.square().sum(-1, keepdim=True) < _PLAUSIBLE**2 * (uncertainty.square() + variance)
     # The first scan has placed the object already.
     used = vague & plausible & (shares.sum(1) > 0) & (lost | (state.seen > 0))
-    noise = variance / (used + NUDGE)
+    noise = variance / (used + TINY)
     (mean, root), log_density = information_update(
         state.gaussian, model.identity[model.position], jump, noise, triangular=True
     )
@@ -203,7 +230,7 @@ def _steadied(model: Model, state: State, scan: Scan) -> tuple[State, Tensor, Te
     lost = lost & (shares.sum(1) > 0)
     if lost.any():
         mean = torch.where(lost, _refined(model, state, scan, mean, _SETTLING_ITERATIONS), mean)
-    cost = log_density + (2 * math.pi * noise[:, 0]).log() * (model.geometry.dim / 2)
+    cost = log_density + (2 * math.pi * noise[:, 0]).log() * (model.axes.dim / 2)
     return state, mean, cost - _PLAUSIBLE**2 / 2 * (vague & ~plausible & (shares.sum(1) > 0))[:, 0]
 
 
@@ -212,7 +239,8 @@ def clutter_density(model: Model, state: State) -> Tensor:
     return max(_CLUTTER, model.settings.interior % 1) / state.size
 
 
-def _log_normal(squares: Tensor, variance: Tensor) -> Tensor:
+def log_normal(squares: Tensor, variance: Tensor) -> Tensor:
+    """The log-density of centred Gaussian errors, from their squares."""
     return torch.addcdiv((variance * (2 * math.pi)).log(), squares, variance) * -0.5
 
 
@@ -221,7 +249,7 @@ def _linearised_at(model: Model, state: State, scan: Scan, mean: Tensor) -> Tens
     settings = model.settings
     if settings.iterations != 2 or settings.interior or settings.forgetting:
         return _refined(model, state, scan, mean, settings.iterations - 1)
-    known = (state.seen > _KNOWN * settings.basis) & (state.usual > _WELL_EXPLAINED)
+    known = (state.seen > _KNOWN * settings.basis) & (state.mean_weight > _WELL_EXPLAINED)
     if mean is not state.mean:
         known = known & (mean == state.mean).all(1, keepdim=True)
     if known.all():
@@ -233,43 +261,51 @@ def _linearised_at(model: Model, state: State, scan: Scan, mean: Tensor) -> Tens
 def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Outcome:
     settings = model.settings
     if start is None:
-        state, mean, cost = _steadied(model, state, scan)
+        state, mean, cost = _roughly_placed(model, state, scan)
         mean = _linearised_at(model, state, scan, mean)
     else:
         mean, cost = _refined(model, state, scan, start, _SETTLING_ITERATIONS), 0.0
     found, weights, _ = _weighed(model, state, scan, mean, first=settings.iterations == 1)
     # A point without weight gets a variance so large that it changes nothing.
-    noise = found.variance / (weights + NUDGE)
+    noise = found.variance / (weights + TINY)
     (mean, root), log_density = information_update(
         state.gaussian, found.design, found.error, noise, triangular=True
     )
 
+    squares = (found.error - explained(found.design, mean - state.mean)).square()
     # The update took each error to be Gaussian with variance `noise`. At the posterior mean, exchange that
     # density for the mixture of the object's points and the others.
-    squares = (found.error - _explained(found, mean - state.mean)).square()
-    other = max(_CLUTTER, settings.interior % 1)
-    own = _log_normal(squares, found.variance) + math.log1p(-other)
-    mixture = (
-        own
-        if settings.gate == math.inf and other == _CLUTTER
-        else torch.logaddexp(own, clutter_density(model, state).log())
-    )
-    log_likelihood = log_density + cost + (scan.present * mixture - _log_normal(squares, noise)).sum(-1)
+    exchanged = scan.present * log_mixture(model, state, squares, found.variance) - log_normal(squares, noise)
+    # A young object keeps its first anchor, or else the centre could drift to the boundary.
+    state = tallied(model, state._replace(mean=mean, root=root), scan, weights, is_young(model, state))
+    return Outcome(state, weights, log_density + cost + exchanged.sum(-1))
 
+
+def log_mixture(model: Model, state: State, squares: Tensor, variance: Tensor) -> Tensor:
+    """The log-density of each range, as a point of the outline or as any other."""
+    other = max(_CLUTTER, model.settings.interior % 1)
+    own = log_normal(squares, variance) + math.log1p(-other)
+    if model.settings.gate == math.inf and other == _CLUTTER:
+        return own
+    return torch.logaddexp(own, clutter_density(model, state).log())
+
+
+def tallied(model: Model, state: State, scan: Scan, weights: Tensor, keep_anchor: Tensor | None) -> State:
+    """An updated state, with the scan in its running counts and its angle absorbed."""
     count = weights.sum(-1, keepdim=True)
-    offsets = torch.bmm(weights.unsqueeze(1), scan.points - mean[:, None, model.position]).squeeze(1)
-    # The old anchor counts as one point, which keeps it through a scan of nothing but clutter. A young
-    # object keeps its first, or else the centre could drift to the boundary.
+    offsets = torch.bmm(weights.unsqueeze(1), scan.points - state.mean[:, None, model.position]).squeeze(1)
+    # The old anchor counts as one point, which keeps it through a scan of nothing but clutter.
     anchor = (offsets + state.anchor) / (count + 1)
-    anchor = torch.where(is_young(model, state), state.anchor, anchor)
     total = scan.present.sum(-1, keepdim=True)
     # A plain mean at first, and an empty scan changes nothing.
     newest = (total / (state.seen + total).clamp_min(1)).maximum(_MEMORY * total.sign())
-    usual, hits = state.usual.lerp(count / total.clamp_min(1), newest), state.hits.lerp(count, newest)
-    state = state._replace(
-        mean=mean, root=root, anchor=anchor, seen=state.seen + count, usual=usual, hits=hits
+    counted = state._replace(
+        anchor=anchor if keep_anchor is None else torch.where(keep_anchor, state.anchor, anchor),
+        seen=state.seen + count,
+        mean_weight=state.mean_weight.lerp(count / total.clamp_min(1), newest),
+        hits=state.hits.lerp(count, newest),
     )
-    return Outcome(model.absorbed(state), weights, log_likelihood)
+    return model.absorbed(counted)
 
 
 def update(model: Model, state: State, scan: Scan, start: Tensor | None = None) -> Outcome:

@@ -4,16 +4,19 @@ import math
 import numbers
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import torch
 from gpytorch.kernels import Kernel
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ..inputs import as_floats, require_rows
-from .geometry import Geometry
+from .geometry import BodyAxes
 from .scans import per_object
-from .starting import Given
+from .state import Given
+
+_Choice = TypeVar("_Choice")
 
 
 class Hyperparameters(nn.Module):
@@ -30,11 +33,14 @@ class Hyperparameters(nn.Module):
         return torch.stack((self.log_noise, self.log_acceleration, self.log_angular_acceleration)).exp()
 
 
-def as_number(value: Any, name: str, *, zero: bool = False) -> float:
+def as_number(value: ArrayLike | timedelta, name: str, *, zero: bool = False) -> float:
     if isinstance(value, timedelta):
         raise TypeError(f"{name} must be a number, not {value!r}. Give its total_seconds().")
-    tensor = None if type(value) is float else as_floats(value, name)
-    number = value if tensor is None else tensor.item() if tensor.numel() == 1 else math.nan
+    if isinstance(value, float):
+        number = float(value)
+    else:
+        tensor = as_floats(value, name)
+        number = tensor.item() if tensor.numel() == 1 else math.nan
     if not (0 <= number < math.inf and (zero or number > 0)):
         raise ValueError(
             f"{name} must be one finite number {'of at least' if zero else 'above'} zero, not {value!r}."
@@ -42,7 +48,7 @@ def as_number(value: Any, name: str, *, zero: bool = False) -> float:
     return number
 
 
-def as_count(value: Any, name: str) -> int:
+def as_count(value: object, name: str) -> int:
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < 1:
@@ -50,32 +56,32 @@ def as_count(value: Any, name: str) -> int:
     return int(value)
 
 
-def as_share(value: Any, name: str) -> float:
+def as_share(value: object, name: str) -> float:
     if not (isinstance(value, numbers.Real | Tensor) and 0 <= float(value) <= 1):
         raise ValueError(f"{name} is a share of the points, from 0 to 1, not {value!r}.")
     return float(value)
 
 
-def as_choice(value: Any, name: str, choices: list[Any]) -> Any:
+def as_choice(value: _Choice, name: str, choices: Sequence[_Choice]) -> _Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
     return value
 
 
 def as_given(
-    geometry: Geometry,
+    axes: BodyAxes,
     objects: int,
-    position: Any,
-    orientation: Any,
-    velocity: Any,
-    spin: Any,
-    size: Any,
-    covariance: Any,
+    position: ArrayLike | None,
+    orientation: ArrayLike | None,
+    velocity: ArrayLike | None,
+    spin: ArrayLike | None,
+    size: ArrayLike | None,
+    covariance: ArrayLike | None,
 ) -> Given:
     """The start that the user gave, checked, with a row for each object."""
-    dim = geometry.dim
+    dim = axes.dim
 
-    def each(values: Any, shape: tuple[int, ...], name: str) -> Tensor | None:
+    def each(values: ArrayLike | None, shape: tuple[int, ...], name: str) -> Tensor | None:
         return (
             None
             if values is None
@@ -85,7 +91,7 @@ def as_given(
     sizes = each(size, (), "size")
     if sizes is not None:
         require_rows(sizes[:, 0] > 0, "size", lambda _: "is not above zero. Give a typical radius.")
-    root = each(covariance, (2 * (dim + geometry.angles),) * 2, "covariance")
+    root = each(covariance, (2 * (dim + axes.angles),) * 2, "covariance")
     if root is not None:
         symmetric = torch.isclose(root, root.mT).flatten(1).all(1)
         root, failed_at = torch.linalg.cholesky_ex(root)
@@ -93,7 +99,7 @@ def as_given(
             raise ValueError(
                 "covariance must be symmetric and positive definite. Give what is known a small variance."
             )
-    rotation = None if orientation is None else geometry.as_rotation(orientation)
+    rotation = None if orientation is None else axes.as_rotation(orientation)
     return Given(
         each(position, (dim,), "position"),
         each(rotation, (dim, dim), "The orientation's matrix"),

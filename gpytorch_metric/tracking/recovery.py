@@ -1,4 +1,4 @@
-"""Other explanations of a scan that the ordinary update explains badly. The likeliest one is kept.
+"""Other explanations of a scan without a sensor that the update explains badly. The likeliest one is kept.
 
 A gate alone would take the points of an object that has swerved, or come out of hiding, for clutter.
 """
@@ -12,14 +12,13 @@ from torch import Tensor
 from ..linalg.filtering import root_of_sum
 from . import measurement, starting
 from .scans import Scan, densest
-from .starting import Given
-from .state import Model, Outcome, State, chosen, joined
+from .state import Given, Model, Outcome, State, chosen, joined, stacked
 
 # A scan is explained badly if its points count less than this share of the usual,
 _POOR = 0.75
 # or if it moves the object by this many times the prediction's root mean square error.
 _SURPRISING = 2.5
-# Fewer points fit an outline by chance.
+# The fewest points that may move an object far, or give it a new shape. Fewer can fit by chance.
 _POINTS_TO_MOVE, _POINTS_TO_START = 3, 10
 # A body that is free to move can be fitted to about this many points of clutter.
 _BEYOND_CHANCE = 6.0
@@ -57,7 +56,7 @@ def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outco
     if given is not None and adrift.any():
         prior = chosen(adrift, starting.relocated(model, given, prior, scan), prior)
         outcome = measurement.update(model, prior, scan)
-    # The second scan is always a search, for the velocity is unknown.
+    # The second scan is uncertain only because the velocity is unknown, which the ordinary update handles.
     rows = (suspect & (misfit | adrift | (prior.seen > 2 * count)) & (count > 0) & (prior.seen > 0))[
         :, 0
     ].nonzero()[:, 0]
@@ -72,20 +71,20 @@ def reach(model: Model, state: State) -> Tensor:
     """How far from the prediction a manoeuvre may take each object, ``(B, 1)``."""
     speed = torch.linalg.vector_norm(state.mean[:, model.velocity], dim=-1, keepdim=True)
     reversal = 2 * speed * (model.interval or 0.0)
-    return reversal + _REACH * (state.size + measurement.position_doubt(model, state)[0])
+    return reversal + _REACH * (state.size + measurement.position_error(model, state)[0])
 
 
 def _is_poor(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
-    return outcome.weights.sum(-1, keepdim=True) < _POOR * prior.usual * count
+    return outcome.weights.sum(-1, keepdim=True) < _POOR * prior.mean_weight * count
 
 
-def _has_usual_hits(prior: State, outcome: Outcome) -> Tensor:
+def _has_enough_hits(prior: State, outcome: Outcome) -> Tensor:
     return outcome.weights.sum(-1, keepdim=True) > (_POOR * prior.hits).clamp_min(_BEYOND_CHANCE)
 
 
 def _is_found(prior: State, count: Tensor, outcome: Outcome) -> Tensor:
     """Whether the object explains most of the scan or, amid clutter, about as many points as usual."""
-    return ~_is_poor(prior, count, outcome) | _has_usual_hits(prior, outcome)
+    return ~_is_poor(prior, count, outcome) | _has_enough_hits(prior, outcome)
 
 
 def _extent(scan: Scan, weights: Tensor) -> Tensor:
@@ -100,16 +99,16 @@ def _deviation(model: Model, state: State, part: slice) -> Tensor:
     return torch.linalg.matrix_norm(state.root[:, part, : model.kinematic]).unsqueeze(-1)
 
 
-def _jolted(model: Model, state: State, shift: Tensor, turn: float) -> State:
+def _widened(model: Model, state: State, shift: Tensor, turn: float) -> State:
     """The prior after a manoeuvre of about this size. The rates widen in proportion to the pose."""
     size = model.kinematic
     own = state.root[:, :size, :size]
-    lengths = (torch.arange(size, device=own.device) % model.pose < model.geometry.dim)[:, None]
+    lengths = (torch.arange(size, device=own.device) % model.pose < model.axes.dim)[:, None]
     linear = own * lengths * (shift / _deviation(model, state, model.position)).unsqueeze(-1)
     angular = own * ~lengths * (turn / _deviation(model, state, model.angle)).unsqueeze(-1)
     root = state.root.clone()
     root[:, :size, :size] = root_of_sum(own, linear, angular)
-    return state._replace(root=root, jolt=state.jolt + linear @ linear.mT + angular @ angular.mT)
+    return state._replace(root=root, manoeuvre=state.manoeuvre + linear @ linear.mT + angular @ angular.mT)
 
 
 def _distance(model: Model, prior: State, position: Tensor) -> Tensor:
@@ -123,19 +122,19 @@ def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, fl
     # The points may be from the same part of the body as the last ones, or from all of it.
     same_part = centre - prior.anchor
 
-    def jolted(position: Tensor, turn: float = 0.0) -> State:
-        return _jolted(model, prior, _distance(model, prior, position).maximum(_SHIFT * prior.size), turn)
+    def widened(position: Tensor, turn: float = 0.0) -> State:
+        return _widened(model, prior, _distance(model, prior, position).maximum(_SHIFT * prior.size), turn)
 
     if young.any():
-        yield measurement.update(model, jolted(same_part), scan), _MANOEUVRE, young
+        yield measurement.update(model, widened(same_part), scan), _MANOEUVRE, young
     if young.all():
         return
     guesses = [(prior, here, 0.0, _ELSEWHERE)]
-    guesses += [(jolted(position), position, 0.0, _MANOEUVRE) for position in (here, same_part, centre)]
-    turned, angles = jolted(centre, _TURN), (0.0, -1.0, 1.0) if model.geometry.dim == 2 else (0.0,)
+    guesses += [(widened(position), position, 0.0, _MANOEUVRE) for position in (here, same_part, centre)]
+    turned, angles = widened(centre, _TURN), (0.0, -1.0, 1.0) if model.axes.dim == 2 else (0.0,)
     guesses += [(turned, centre, angle, 2 * _MANOEUVRE) for angle in angles]
     priors, positions, turns, penalties = zip(*guesses, strict=True)
-    together = State(*map(torch.cat, zip(*priors, strict=True)))
+    together = stacked(priors)
     start = together.mean.clone()
     start[:, model.position] = torch.cat(positions)
     start[:, model.angle] += start.new_tensor(turns).repeat_interleave(len(here))[:, None]
@@ -167,8 +166,9 @@ def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best
             (allowed & enough & near)[:, 0] & (other.log_likelihood > best.log_likelihood), best
         )
 
-    # An object that is seen as usual has not gone elsewhere, and a pole fits any outline.
-    seen = ~young & _has_usual_hits(prior, best)
+    # An object that got its usual number of points may only move so that it keeps them. Any other may move
+    # far only to points that are spread out, since a small cluster such as a pole fits any outline.
+    seen = ~young & _has_enough_hits(prior, best)
     ordinary, own = best.state, best.weights
     for outcome, penalty, allowed in _moves(model, prior, scan):
         step = _distance(model, ordinary, outcome.state.mean[:, model.position])
@@ -178,13 +178,15 @@ def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best
         best = better(best, outcome, penalty, allowed & credible & _is_found(prior, count, outcome))
 
     misshapen = _is_poor(prior, count, best) & (count >= (prior.hits / 2).clamp_min(_POINTS_TO_START))
-    # After a gap, it is the place that is in doubt. And points that fill a body look like clutter.
-    misshapen = misshapen & (young | ~measurement.position_doubt(model, prior)[1])
+    # After a gap a poor fit is put down to the position. With filled bodies, a new shape cannot be told from
+    # clutter, so none is tried.
+    misshapen = misshapen & (young | ~measurement.position_error(model, prior)[1])
     if given is not None and model.settings.interior < 1 and misshapen.any():
         outcome, clean = _new_shape(model, given, prior, scan)
         best = better(best, outcome, _NEW_SHAPE, misshapen & clean)
 
-    # While an object is hidden, its gate widens until some clutter fits. Too few points are no sighting.
+    # While an object is hidden, its gate widens until some clutter fits. So a scan in which far fewer points
+    # fit than before is taken to be clutter.
     hits = best.weights.sum(-1, keepdim=True)
     hidden = ~young & (hits < (prior.hits / 3).clamp_max(_BEYOND_CHANCE))
     fading = torch.where(

@@ -7,109 +7,128 @@ import torch
 from torch import Tensor
 
 from ..models import checkpoints
+from . import road
+from .geometry import BodyAxes
+from .options import Hyperparameters
 from .shapes import kernel_values
-from .starting import Given
-from .state import Progress, Settings, State
+from .state import Given, Model, Moment, Progress, Settings, State
+from .stepping import Setup
 
+#: Names and plain values, as ``torch.load(weights_only=True)`` reads them.
+Saved = Mapping[str, Any]
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+_NAMES_IN_FIRST_RELEASE = {"usual": "mean_weight", "jolt": "manoeuvre"}
 
 
 def _stored(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else checkpoints.stored(tensor)
 
 
-def _plain(record: State | Given) -> dict[str, Tensor | None]:
-    return {name: _stored(value) for name, value in record._asdict().items()}
+def _plain(record: State | Given | None) -> dict[str, Tensor | None] | None:
+    return None if record is None else {name: _stored(value) for name, value in record._asdict().items()}
 
 
 @torch.no_grad()
-def _witness(tracker: Any) -> dict[str, Tensor]:
-    return {"kernel": kernel_values(tracker._geometry, tracker.kernel, tracker._template)}
+def _kernel_values(setup: Setup) -> dict[str, Tensor]:
+    return {"kernel": kernel_values(setup.axes, setup.hyperparameters.kernel, setup.template)}
 
 
-def save(tracker: Any) -> dict[str, Any]:
-    """See ``Tracker.checkpoint``."""
-    progress, track = tracker._progress, None
-    if progress.state is not None:
+def contents(setup: Setup, progress: Progress, history: list[Moment] | None) -> dict[str, Any]:
+    """A checkpoint without its header."""
+    track = None
+    if progress.model is not None:
         track = {
             "projection": _stored(progress.model.projection),
             "interval": progress.model.interval,
             "state": _plain(progress.state),
             "dtype": progress.dtype and str(progress.dtype),
-            "waiting": {index: _stored(points) for index, points in progress.waiting.items()},
+            "waiting": {index: _stored(points) for index, points in (progress.waiting or {}).items()},
             "log_likelihood": _stored(progress.log_likelihood),
             "weights": _stored(progress.weights),
         }
-    history = tracker._history
     return {
-        **checkpoints.header(f"tracker in {tracker._geometry.dim}-D", tracker.hyperparameters),
-        "settings": tracker._settings._asdict(),
-        "objects": tracker._objects if tracker._batched else None,
-        "template": _stored(tracker._template),
-        "given": _plain(tracker._given),
-        "elapsed": progress.elapsed,
+        "settings": setup.settings._asdict(),
+        "objects": setup.objects,
+        "template": _stored(setup.template),
+        "given": _plain(setup.given),
+        "elapsed": progress.time,
+        "start_time": progress.start_time,
+        "scanned": progress.scanned,
+        "columns": progress.columns and list(progress.columns),
         "track": track,
-        "history": None if history is None else [(_plain(state), dt) for state, dt in history],
-        "witness": _witness(tracker),
+        "history": None if history is None else [(_plain(state), *rest) for state, *rest in history],
+        "witness": _kernel_values(setup),
     }
 
 
-def _state(tracker: Any, saved: Mapping[str, Tensor], count: int, device: torch.device) -> State:
-    dim, rates = tracker._geometry.dim, 2 * (tracker._geometry.dim + tracker._geometry.angles)
+def _state(model: Model | None, saved: Saved | None, objects: int) -> State | None:
+    if model is None or saved is None:
+        return None
+    dim, rates, count, size = model.axes.dim, model.kinematic, model.count, saved["size"]
     # The earliest files lack these.
-    size = saved["size"]
-    saved = {
-        "usual": torch.ones_like(size),
-        "hits": 0 * size,
-        "jolt": size.new_zeros(len(size), rates, rates),
-        **saved,
-    }
-    state = State(**{name: saved[name].to(device, copy=True) for name in State._fields})
+    fields = {"mean_weight": size**0, "hits": 0 * size, "manoeuvre": size.new_zeros(len(size), rates, rates)}
+    fields |= {_NAMES_IN_FIRST_RELEASE.get(name, name): value for name, value in saved.items()}
+    state = State(
+        **{name: value.to(model.table.device, copy=True) for name, value in fields.items()}
+    ).completed()
     turn = (3, 3) if dim == 3 else (0, 0)
-    shapes = ((count,), (count, count), turn, (1,), (dim,), (1,), (), (), (1,), (1,), (rates, rates))
+    shapes = [(count,), (count, count), turn, (1,), (dim,), (1,), (), (), (1,), (1,), (rates, rates), (2,)]
+    shapes += [
+        (model.pose,),
+        *((width * model.settings.on_road,) for width in (3, road.ANGLES + 1, road.ANGLES)),
+    ]
     for name, tensor, shape in zip(State._fields, state, shapes, strict=True):
-        if tensor.shape != (tracker._objects, *shape) or not tensor.isfinite().all():
+        if tensor.shape != (objects, *shape) or not tensor.isfinite().all():
             raise ValueError(f"its {name} has another shape, or is not finite")
     return state
 
 
 @torch.no_grad()
-def restore(tracker: Any, saved: Mapping[str, Any], device: torch.device) -> None:
-    """Set everything in a tracker that has a kernel."""
-    checkpoints.load_hyperparameters(tracker.hyperparameters, saved)
-    tracker._settings, tracker._template = (
+def restored(
+    axes: BodyAxes,
+    hyperparameters: Hyperparameters,
+    saved: Saved,
+    device: torch.device,
+    objects: int | None = None,
+) -> tuple[Setup, Progress, list[Moment] | None]:
+    """What ``contents`` was given. The saved values are written into ``hyperparameters``.
+
+    :param objects: The number of objects in the state, if that is not an option of the tracker.
+    """
+    checkpoints.load_hyperparameters(hyperparameters, saved)
+    setup = Setup(
+        axes,
         Settings(**saved["settings"]),
-        saved["template"].to("cpu", copy=True),
+        hyperparameters,
+        checkpoints.stored(saved["template"]),
+        Given(**{name: _stored(value) for name, value in saved["given"].items()}),
+        saved["objects"],
     )
-    checkpoints.require_same_values(saved["witness"], _witness(tracker))
-    tracker._batched, tracker._objects = saved["objects"] is not None, saved["objects"] or 1
-    tracker._given = Given(**{name: _stored(value) for name, value in saved["given"].items()})
-    tracker._history = None if saved["history"] is None else []
-    tracker.reset()._progress = Progress(elapsed=saved["elapsed"])
-    if (track := saved["track"]) is not None:
-        model = tracker._built(device, track["projection"].to("cpu", copy=True)).with_interval(
-            track["interval"]
+    checkpoints.require_same_values(saved["witness"], _kernel_values(setup))
+    track, model, objects = saved["track"], None, objects or setup.objects or 1
+    if track is not None:
+        model = setup.model(device, checkpoints.stored(track["projection"])).with_interval(track["interval"])
+    history, time = [], saved["elapsed"]
+    for state, dt, *rest in saved["history"] or ():
+        # Release 0.1 kept no times, and took every step for a scan.
+        history.append(Moment(_state(model, state, objects), dt, *(rest or (time, True))))
+        time += 0.0 if rest else dt
+    progress = Progress(
+        time=time,
+        start_time=saved.get("start_time", -torch.inf),
+        scanned=saved.get("scanned", track is not None),
+        columns=saved.get("columns"),
+    )
+    if track is not None:
+        moved = {
+            name: track[name] if track[name] is None else track[name].to(device, copy=True)
+            for name in ("log_likelihood", "weights")
+        }
+        progress = progress._replace(
+            model=model,
+            state=_state(model, track["state"], objects),
+            dtype=track["dtype"] and _DTYPES[track["dtype"]],
+            waiting={index: points.to(device, copy=True) for index, points in track["waiting"].items()},
+            **moved,
         )
-        tracker._progress = Progress(
-            model,
-            _state(tracker, track["state"], model.count, device),
-            track["dtype"] and _DTYPES[track["dtype"]],
-            {index: points.to(device, copy=True) for index, points in track["waiting"].items()},
-            track["log_likelihood"].to(device, copy=True),
-            None if track["weights"] is None else track["weights"].to(device, copy=True),
-        )
-        for state, dt in saved["history"] or ():
-            tracker._history.append((_state(tracker, state, model.count, device), dt))
-        tracker._freeze()
-
-
-def load(tracker: Any, saved: Any) -> None:
-    """See ``Tracker.load_checkpoint``."""
-    device = tracker._device() or torch.device("cpu")
-
-    def apply(hyperparameters: Any) -> None:
-        target = tracker if hyperparameters is tracker.hyperparameters else tracker.__copy__()
-        target.hyperparameters = hyperparameters
-        restore(target, saved, device)
-
-    checkpoints.load_whole(tracker.hyperparameters, saved, f"tracker in {tracker._geometry.dim}-D", apply)
+    return setup, progress, None if saved["history"] is None else history

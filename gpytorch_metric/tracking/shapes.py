@@ -6,10 +6,10 @@ A step then costs the same for every kernel, symmetry and template, and needs no
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inference.basis import WhitenedBasis
@@ -19,8 +19,10 @@ from ..kernels import ChordalKernel, InvariantKernel
 from ..models.priors import bound_at
 from ..profiles import Matern
 from ..spaces import Circle, Sphere
-from .geometry import Geometry
+from .geometry import BodyAxes
 
+#: A radius, or a function from unit vectors ``(n, dim)`` to radii ``(n,)``.
+Template = float | Callable[[Tensor], Tensor]
 SYMMETRIES = {None: (), "mirror": ("mirror",), "point": ("point",), "both": ("mirror", "point")}
 
 
@@ -72,13 +74,13 @@ def _as_points(directions: Tensor, period: float | None) -> Tensor:
     return torch.atan2(directions[:, 1:], directions[:, :1]) * (period / (2 * math.pi))
 
 
-def kernel_values(geometry: Geometry, kernel: Kernel, like: Tensor) -> Tensor:
+def kernel_values(axes: BodyAxes, kernel: Kernel, like: Tensor) -> Tensor:
     """The covariance in a few directions, which tells kernels apart."""
-    return kernel(_as_points(geometry.spread(16, like), circle_period(kernel, geometry.dim))).to_dense()
+    return kernel(_as_points(axes.spread(16, like), circle_period(kernel, axes.dim))).to_dense()
 
 
 def shape_table(
-    geometry: Geometry,
+    axes: BodyAxes,
     kernel: Kernel,
     symmetry: str | None,
     basis: int,
@@ -86,31 +88,31 @@ def shape_table(
     projection: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Columns of features, then the template and the variance that the features miss; and the projection."""
-    period = circle_period(kernel, geometry.dim)
+    period = circle_period(kernel, axes.dim)
 
     if symmetry is not None:
         kernel = InvariantKernel(kernel, _actions(symmetry, period))
     covariance, points, columns = bound_at(
-        kernel, _as_points(geometry.spread(basis, template), period), torch.float64
+        kernel, _as_points(axes.spread(basis, template), period), torch.float64
     )
     whitened = WhitenedBasis(covariance, covariance.prepare(points), projection)
-    grid = _as_points(geometry.grid(template), period)
+    grid = _as_points(axes.grid(template), period)
     grid = covariance.prepare(grid if columns is None else grid[:, columns])
     features = whitened.features(grid)
     table = torch.cat((features, template[:, None], whitened.rest(grid, features)[:, None]), -1)
     return table, whitened.projection
 
 
-def template_radii(geometry: Geometry, template: Any, symmetry: str | None, like: Tensor) -> Tensor:
+def template_radii(axes: BodyAxes, template: Template, symmetry: str | None, like: Tensor) -> Tensor:
     """A template's radii on the grid."""
-    grid = geometry.grid(like)
+    grid = axes.grid(like)
 
     def radii_at(directions: Tensor) -> Tensor:
         radii = as_floats(template(directions) if callable(template) else template, "template").to(like)
         if radii.dim() and not (callable(template) and radii.shape == grid.shape[:1]):
             raise ValueError(
                 "A template is a radius, box(...), polygon(...) or a function from unit vectors "
-                f"(n, {geometry.dim}) to radii (n,). This one gives shape {tuple(radii.shape)}."
+                f"(n, {axes.dim}) to radii (n,). This one gives shape {tuple(radii.shape)}."
             )
         return radii.detach().expand(len(grid))
 
@@ -137,7 +139,11 @@ def _box_radii(sides: Tensor, directions: Tensor) -> Tensor:
 
 
 def box(*sides: float) -> Callable[[Tensor], Tensor]:
-    """A template: the centred box with this length (along x), width and, in 3-D, height."""
+    """A template: the centred box with this length (along x), width and, in 3-D, height.
+
+    :param sides: The lengths of the sides.
+    :return: A function from unit vectors ``(n, dim)`` to radii ``(n,)``.
+    """
     return partial(_box_radii, as_floats(sides, "the sides"))
 
 
@@ -150,8 +156,13 @@ def _polygon_radii(vertices: Tensor, directions: Tensor) -> Tensor:
     return torch.where((along_edge - 0.5).abs() <= 0.5 + 1e-9, along_ray, 0).amax(-1)
 
 
-def polygon(vertices: Any) -> Callable[[Tensor], Tensor]:
-    """A template: the polygon with these corners ``(K, 2)``, in order round the body's origin."""
+def polygon(vertices: ArrayLike) -> Callable[[Tensor], Tensor]:
+    """A template: a polygon.
+
+    :param vertices: The corners ``(K, 2)``, in order round the body's origin.
+    :return: A function from unit vectors ``(n, 2)`` to radii ``(n,)``.
+    :raises ValueError: If there are fewer than three corners, or one is not finite.
+    """
     corners = as_floats(vertices, "vertices")
     if corners.dim() != 2 or corners.shape[1] != 2 or len(corners) < 3:
         raise ValueError(f"A polygon has shape (K, 2) with K of at least 3, not {tuple(corners.shape)}.")

@@ -1,13 +1,12 @@
 """The state that an object starts from: what the user gave, and the rest from its first points."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from .measurement import update
+from ..linalg.filtering import information_update
+from . import road
 from .scans import Scan, middle, padded
-from .state import Model, Progress, State, chosen
+from .state import Given, Model, Progress, State, chosen
 
 # Standard deviations of position, angle and velocity, in sizes, radians and scan intervals.
 _GIVEN = (0.05, 0.02, 0.1)
@@ -15,35 +14,26 @@ _GUESSED = (0.2, 0.3, 5.0)
 _SPIN = 0.05
 # Fewer points say too little about the size, so they are kept, and the object starts again with more.
 _POINTS_TO_START = 5
-
-
-class Given(NamedTuple):
-    """What the user knows of each object at the first scan."""
-
-    position: Tensor | None
-    rotation: Tensor | None
-    velocity: Tensor | None
-    angular_velocity: Tensor | None
-    size: Tensor | None
-    covariance_root: Tensor | None
-
-    def to(self, device: torch.device) -> "Given":
-        return Given(*(None if value is None else value.to(device) for value in self))
+# First steps that together are this many times shorter than the next were between sensors that fire almost
+# together, if in seconds they are below the longest such lag, and the next below the slowest scan.
+_STAGGERED, _LONGEST_LAG, _SLOWEST = 4.0, 0.02, 2.0
 
 
 def _principal_axes(model: Model, offsets: Tensor, shares: Tensor) -> Tensor:
     """The rotation whose x axis is along the longest extent."""
     axes = torch.linalg.eigh((offsets * shares).mT @ offsets).eigenvectors.flip(-1)
-    if model.geometry.dim == 2:
-        return model.geometry.facing(axes[..., 0])
+    if model.axes.dim == 2:
+        return model.axes.facing(axes[..., 0])
     return torch.cat((axes[..., :2], torch.linalg.cross(axes[..., 0], axes[..., 1]).unsqueeze(-1)), -1)
 
 
-def _first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool = True) -> State:
+def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool = True) -> State:
     """The prior for a first scan."""
-    geometry, objects, has_axes = model.geometry, len(scan.points), model.settings.has_axes
+    if model.settings.on_road:
+        return road.first_state(model, given.to(scan.points.device), scan)
+    axes, objects, has_axes = model.axes, len(scan.points), model.settings.has_axes
     given = given.to(scan.points.device)
-    dim, identity, interval = geometry.dim, model.identity, model.interval or 1.0
+    dim, identity, interval = axes.dim, model.identity, model.interval or 1.0
     centre, shares = middle(scan)
     offsets = scan.points - centre[:, None]
     size = given.size
@@ -69,16 +59,14 @@ def _first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool 
             if has_axes
             else identity[:dim, :dim].expand(objects, -1, -1)
         )
-    angle, reference = geometry.from_rotation(rotation)
+    angle, reference = axes.from_rotation(rotation)
 
     position = given.position
     if position is None:
         position = centre
         if scan.sensor is not None and model.settings.interior < 1:
             towards = torch.nn.functional.normalize(scan.sensor - centre[:, None], dim=-1)
-            depth = geometry.read(
-                model.table[:, -2:-1], size.new_ones(objects, 1, 1), towards, angle, reference
-            )
+            depth = axes.read(model.table[:, -2:-1], size.new_ones(objects, 1, 1), towards, angle, reference)
             position = centre - 0.8 * size * depth.radius * towards[:, 0]
 
     known = [value is not None for value in (given.position, given.rotation, given.velocity)]
@@ -114,11 +102,12 @@ def _first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool 
         torch.ones_like(size),
         torch.zeros_like(size),
         size.new_zeros(objects, model.kinematic, model.kinematic),
-    )
+    ).completed()
 
 
-def _too_few(given: Given, points: dict[int, Tensor]) -> dict[int, Tensor]:
-    needed = _POINTS_TO_START if given.size is None and given.position is None else 1
+def _too_few(model: Model, given: Given, points: dict[int, Tensor]) -> dict[int, Tensor]:
+    knows_size = model.settings.on_road or given.size is not None or given.position is not None
+    needed = 1 if knows_size else _POINTS_TO_START
     return {index: own for index, own in points.items() if len(own) < needed}
 
 
@@ -131,19 +120,36 @@ def begin(model: Model, given: Given, scan: Scan) -> tuple[State, dict[int, Tens
     few = (
         {}
         if given.position is not None and given.size is not None
-        else _too_few(given, dict(enumerate(_own_points(scan))))
+        else _too_few(model, given, dict(enumerate(_own_points(scan))))
     )
-    return _first_state(model, given, scan), {index: points[:0] for index, points in few.items()}
+    return first_state(model, given, scan), {index: points[:0] for index, points in few.items()}
 
 
 def with_interval(progress: Progress, given: Given, dt: float) -> Progress:
-    """Take the first time step as the typical one. Until then, the rates' priors assumed 1."""
+    """Take the first time step as the typical one, unless it turns out to be the lag between two sensors."""
     model, state = progress[:2]
-    if model is None or state is None or model.interval is not None or dt == 0:
+    if model is None or state is None or model.settings.interval is not None or dt == 0:
         return progress
-    if given.covariance_root is None:
-        rates = state.root[:, model.pose : model.kinematic] / dt
-        state = state._replace(root=state.root.slice_scatter(rates, 1, model.pose, model.kinematic))
+    rates = slice(model.pose, model.kinematic)
+    if model.interval is None:
+        # Until now the priors of the rates assumed an interval of 1.
+        if given.covariance_root is None:
+            root = state.root.slice_scatter(state.root[:, rates] / dt, 1, rates.start, rates.stop)
+            state = state._replace(root=root)
+    elif model.interval < _LONGEST_LAG and _STAGGERED * (progress.time - progress.start_time) < dt < _SLOWEST:
+        # The priors of the rates were far too wide, so the right ones enter as measurements.
+        speed = (_GUESSED if given.velocity is None else _GIVEN)[2] * state.size
+        deviations = torch.cat((speed, torch.full_like(speed, _SPIN)), -1) @ model.kinds[rates].mT / dt
+        expected = torch.zeros_like(state.mean)
+        for part, value in ((model.velocity, given.velocity), (model.spin, given.angular_velocity)):
+            expected[:, part] = 0.0 if value is None else value.to(expected)
+        errors = (expected - state.mean)[:, rates]
+        (mean, root), _ = information_update(
+            state.gaussian, model.identity[rates], errors, deviations.square(), triangular=True
+        )
+        state = model.absorbed(state._replace(mean=mean, root=root))
+    else:
+        return progress
     return progress._replace(model=model.with_interval(dt), state=state)
 
 
@@ -155,20 +161,21 @@ def with_more_points(
     pooled = [torch.cat((waiting[i], own)) if i in waiting else own for i, own in enumerate(new)]
     again = state.aligned.new_tensor([i in waiting and len(own) > 0 for i, own in enumerate(new)])
     # A given position is out of date by now.
-    fresh = _first_state(model, given._replace(position=None), padded(pooled)._replace(sensor=scan.sensor))
+    so_far = scan if model.settings.on_road else padded(pooled)._replace(viewpoint=scan.viewpoint)
+    fresh = first_state(model, given._replace(position=None), so_far)
     state = chosen(again, fresh._replace(starts=state.starts + 1), state)
-    return state, _too_few(given._replace(position=None), {index: pooled[index] for index in waiting})
+    return state, _too_few(model, given._replace(position=None), {index: pooled[index] for index in waiting})
 
 
 def afresh(model: Model, given: Given, state: State, scan: Scan) -> State:
     """The prior for a scan that the shape no longer suits. It keeps only the heading and the rates."""
-    rotation = model.geometry.rotation(state.mean[:, model.angle], state.reference)
+    rotation = model.rotation(state)
     if model.settings.has_axes and given.rotation is None:
         centre, shares = middle(scan)
         guess = _principal_axes(model, scan.points - centre[:, None], shares)
         rotation = torch.where(state.aligned[:, None, None], rotation, guess)
     known = Given(None, rotation, None, None, None if given.size is None else state.size, None)
-    fresh = _first_state(model, known, scan, sure_of_rotation=False)
+    fresh = first_state(model, known, scan, sure_of_rotation=False)
     rates = model.pose, model.kinematic
     mean = fresh.mean.slice_scatter(state.mean[:, slice(*rates)], 1, *rates)
     return fresh._replace(mean=mean, aligned=state.aligned, starts=state.starts + 1)
@@ -185,17 +192,16 @@ def relocated(model: Model, given: Given, state: State, scan: Scan) -> State:
     )
 
 
-def with_heading(model: Model, state: State, scan: Scan, weights: Tensor) -> State:
-    """Start each object without a nose again, facing its velocity, once that is clear."""
+def with_heading(model: Model, state: State, scan: Scan, weights: Tensor) -> tuple[Tensor, State] | None:
+    """The objects without a nose whose velocity has become clear, and priors that face that way."""
     if state.aligned.all():
-        return state
+        return None
     velocity = state.mean[:, model.velocity]
-    clear = torch.linalg.vector_norm(velocity, dim=-1) > 4 * torch.linalg.matrix_norm(
-        state.root[:, model.velocity]
-    )
-    found = ~state.aligned & clear & (weights.sum(-1) > 0.5)
-    if not found.any():
-        return state
-    given = Given(None, model.geometry.facing(velocity), velocity, None, state.size, None)
-    prior = _first_state(model, given, scan, sure_of_rotation=False)._replace(starts=state.starts + 1)
-    return chosen(found, update(model, prior, scan)[0], state)
+    error = torch.linalg.matrix_norm(state.root[:, model.velocity])
+    clear = torch.linalg.vector_norm(velocity, dim=-1) > 4 * error
+    rows = (~state.aligned & clear & (weights.sum(-1) > 0.5)).nonzero()[:, 0]
+    if not len(rows):
+        return None
+    given = Given(None, model.axes.facing(velocity[rows]), velocity[rows], None, state.size[rows])
+    prior = first_state(model, given, scan.of(rows), sure_of_rotation=False)
+    return rows, prior._replace(starts=state.starts[rows] + 1)

@@ -1,17 +1,108 @@
-"""The two halves of a step, for a track that has begun."""
+"""One step of the filter, from a tracker's options and its progress so far."""
+
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from ..compute.sizes import require_memory
-from . import motion, recovery, starting
-from .scans import Scan
-from .starting import Given
-from .state import Progress
+from . import doppler, measurement, motion, recovery, road, shapes, silhouette, starting
+from .geometry import BodyAxes
+from .options import Hyperparameters
+from .scans import Layout, PerObject, Scan, Sensing, as_scan, first_columns, result_type, rows_by_label
+from .state import Given, Model, Outcome, Progress, Settings, State, replaced
 
 # In intervals. A longer step is a mistake, and its covariance may overflow.
 _LONGEST = 1e12
 
 
+class Setup(NamedTuple):
+    """All of a tracker that scans do not change."""
+
+    axes: BodyAxes
+    settings: Settings
+    hyperparameters: Hyperparameters
+    #: The template's radii on the grid, with a mean of 1.
+    template: Tensor
+    given: Given
+    #: The size of the batch, if there is one.
+    objects: int | None
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the user gave enough for an estimate before the first scan."""
+        return self.given.position is not None and self.given.size is not None
+
+    def layout(self, columns: list[str] | None) -> Layout:
+        return Layout.of(self.axes.dim, self.settings.on_road, columns)
+
+    def model(self, device: torch.device, projection: Tensor | None = None) -> Model:
+        axes, settings, hyperparameters, template = self[:4]
+        entries = 4.0 * settings.basis * (settings.basis + len(template))
+        require_memory(entries, template, "The basis", "Lower basis.")
+        table, projection = shapes.shape_table(
+            axes, hyperparameters.kernel, settings.symmetry, settings.basis, template, projection
+        )
+        scales = hyperparameters.scales().to(device)
+        return Model(axes, settings, table.to(device), projection, scales, settings.interval)
+
+
+def read(
+    setup: Setup, progress: Progress, points: PerObject, sensing: Sensing, labels: ArrayLike | None = None
+) -> tuple[Progress, Scan]:
+    """The user's scan, checked; and the progress with its type and column names, if it is the first."""
+    layout, noise = setup.layout(progress.columns), setup.hyperparameters.log_noise.exp().item()
+    objects = setup.objects if labels is None else None
+    parts = layout.parts(points, objects, None if progress.model is None else progress.model.table.device)
+    scan = as_scan(parts, sensing, layout, noise, objects is not None)
+    if progress.dtype is None and scan.points.shape[1]:
+        progress = progress._replace(dtype=result_type(parts, noise), columns=first_columns(points))
+    if labels is not None:
+        scan = scan.shared_out(rows_by_label(labels, len(parts[0]), setup.objects or 1, scan.points.device))
+    return progress, scan
+
+
+def begun(setup: Setup, progress: Progress, scan: Scan | None) -> Progress:
+    """With a first state, from a scan or from the given start alone."""
+    if scan is None:
+        assert setup.given.position is not None
+        scan = Scan(setup.given.position[:, None], torch.zeros_like(setup.given.position[:, :1]))
+    model = setup.model(scan.points.device)
+    state, waiting = starting.begin(model, setup.given, scan)
+    nothing = scan.points.new_zeros(len(scan.points))
+    return progress._replace(model=model, state=state, waiting=waiting, log_likelihood=nothing)
+
+
+def advanced(setup: Setup, progress: Progress, dt: float, scan: Scan | None) -> Progress:
+    """After ``dt`` and then a scan, if there is one."""
+    time, empty = progress.time + dt, scan is None or not scan.points.shape[1]
+    if progress.state is None:
+        if empty and not setup.has_start:
+            return progress._replace(time=time, scanned=scan is not None)
+        # A given position is that at time 0.
+        dt = 0.0 if setup.given.position is None else time
+        progress = begun(
+            setup, progress._replace(time=time - dt, start_time=time - dt), None if empty else scan
+        )
+    progress = predicted(progress, setup.given, dt)._replace(time=time, scanned=scan is not None)
+    if scan is None:
+        return progress
+    if empty:
+        return progress._replace(weights=None)
+    model, state, _, waiting, total = progress[:5]
+    assert model is not None and state is not None and total is not None
+    scan = scan if scan.points.device == state.mean.device else scan.to(state.mean.device)
+    if waiting:
+        state, waiting = starting.with_more_points(model, setup.given, state, waiting, scan)
+    state, weights, log_likelihood = updated(model, setup.given, state, scan)
+    return progress._replace(
+        state=state, waiting=waiting, log_likelihood=total + log_likelihood, weights=weights
+    )
+
+
 def predicted(progress: Progress, given: Given, dt: float) -> Progress:
-    """After ``dt``."""
+    """The state after ``dt``. The caller moves the time on."""
     progress = starting.with_interval(progress, given, dt)
     assert progress.model is not None and progress.state is not None
     if dt > _LONGEST * (progress.model.interval or 1.0):
@@ -22,15 +113,25 @@ def predicted(progress: Progress, given: Given, dt: float) -> Progress:
     return progress._replace(state=motion.predict(progress.model, progress.state, dt))
 
 
-def updated(progress: Progress, given: Given, scan: Scan) -> Progress:
+def updated(model: Model, given: Given, prior: State, scan: Scan) -> Outcome:
     """After a scan with points."""
-    model, state, dtype, waiting, total = progress[:5]
-    assert model is not None and state is not None and total is not None
     require_memory(10.0 * scan.present.numel() * model.count, scan.points, "The scan", "Thin it out.")
-    scan = scan if scan.points.device == state.mean.device else scan.to(state.mean.device)
-    if waiting:
-        state, waiting = starting.with_more_points(model, given, state, waiting, scan)
-    state, weights, log_likelihood = recovery.update(model, given, state, scan)
-    if model.settings.motion == "nose":
-        state = starting.with_heading(model, state, scan, weights)
-    return Progress(model, state, dtype, waiting, total + log_likelihood, weights)
+    settings = model.settings
+    one_sided = settings.on_road or (scan.sensor is not None and settings.interior < 1)
+    if settings.on_road:
+        prior = road.reconsidered(model, given, prior, scan)
+    outcome = (
+        silhouette.update(model, prior, scan) if one_sided else recovery.update(model, given, prior, scan)
+    )
+    if scan.doppler is not None:
+        outcome = doppler.update(model, outcome, scan)
+    state = motion.adapted(model, prior, outcome.state)
+    if settings.on_road:
+        state = road.without_slip(model, state, outcome.weights.amax(-1, keepdim=True))
+    elif settings.motion == "nose" and (
+        restart := starting.with_heading(model, state, scan, outcome.weights)
+    ):
+        rows, fresh = restart
+        again = (silhouette.update if one_sided else measurement.update)(model, fresh, scan.of(rows))
+        state = replaced(state, rows, again.state)
+    return outcome._replace(state=state)

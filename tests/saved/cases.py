@@ -705,6 +705,21 @@ def ask_history(made, scans):
     )
 
 
+def on_road(kind):
+    made = kind.on_road(0.2**2)
+    for time in range(8):
+        made.step(scan(time))
+    return made, [scan(8), scan(9)]
+
+
+def ask_tracks(made, scans):
+    answers = ask_estimate(*made.tracks.values())
+    for points in scans:
+        made.step(points)
+    ((identity, estimate),) = made.tracks.items()
+    return answers | {"identity": identity, "later centroid": Roughly(estimate.centroid, 0.25)}
+
+
 def blank_tracker(dim=2):
     return (gm.tracking.ContourTracker if dim == 2 else gm.tracking.SurfaceTracker)(1.0)
 
@@ -721,6 +736,12 @@ CASES |= {
         blank_tracker,
     ),
     "SurfaceTracker": Case(partial(tracker, 3), ask_tracker, partial(blank_tracker, 3)),
+    "ContourTracker, on the road": Case(
+        partial(on_road, gm.tracking.ContourTracker), ask_tracker, blank_tracker
+    ),
+    "MultiTracker": Case(
+        partial(on_road, gm.tracking.MultiTracker), ask_tracks, lambda: gm.tracking.MultiTracker(1.0)
+    ),
     "Estimate": Case(lambda: (tracker()[0].estimate,), ask_estimate),
     "Estimate in 3-D": Case(lambda: (tracker(3)[0].estimate,), ask_estimate),
     "Recording": Case(

@@ -134,3 +134,21 @@ def calibration(tracker, runs, device="cpu", skip=10):
             contour = Path(frame.corners)
             coverage.append((contour.contains_points(inner) & ~contour.contains_points(outer)).mean())
     return float(np.mean(nees)), float(np.mean(coverage))
+
+
+RATES = (1, 5, 20, 100)
+
+
+def velocity_error(rate, turn_rate=0.0, runs=4, device="cpu"):
+    """The RMSE over the last 75 of 150 scans of 3 noisy points, from an ellipse at 6 m/s."""
+    from gpytorch_metric.tracking import ContourTracker
+
+    rng, tracker, errors = np.random.default_rng(0), ContourTracker(0.3**2, objects=runs), []
+    for time in np.arange(150) / rate:
+        nose, angles = np.exp(1j * turn_rate * time), rng.uniform(0, 2 * np.pi, (runs, 3))
+        centre = 6 * time * np.sinc(turn_rate * time / 2 / np.pi) * np.exp(0.5j * turn_rate * time)
+        points = centre + nose * (2 * np.cos(angles) + 1j * np.sin(angles))
+        points = np.stack((points.real, points.imag), -1) + rng.normal(0, 0.3, (runs, 3, 2))
+        tracker.step(torch.as_tensor(points, device=device), 1 / rate)
+        errors.append(tracker.velocity.cpu().numpy() @ [1, 1j] - 6 * nose)
+    return float(np.mean(np.abs(errors[75:]) ** 2) ** 0.5)

@@ -1,5 +1,6 @@
 """The CSV reader, the pictures and the examples."""
 
+import pickle
 import runpy
 import sys
 
@@ -33,6 +34,10 @@ def in_scratch_folder(tmp_path, monkeypatch):
         (PLAIN, {}),
         (PLAIN.replace("-", "\N{MINUS SIGN}"), {}),
         ("\ufeff" + PLAIN.replace("\n", "\r\n"), {}),
+        ("# " + PLAIN.replace(",", " "), {}),
+        (PLAIN + "0,0,nan,NaN,nan\n1,0.1,,,\n", {}),
+        (PLAIN.replace("z\n", "z\n,s,m,m,[m]\n"), {}),
+        ("time (ms),x_cm,Y [m],z/m\n0,150,2,3\n0,400,-5.25,6\n100,700,8,9\n", {}),
         (PLAIN.replace(",", "\t"), {"encoding": "utf-16"}),
         (PLAIN.replace(",", ";").replace(".", ","), {"decimal": ","}),
         ("Van,,,,\n,,,,\n" + PLAIN.upper().replace(",", ", ").replace("\n", ",,\n\n"), {}),
@@ -56,9 +61,13 @@ def test_forms_of_one_file(tmp_path, text, options):
         (b"time,x,y\n0,1,2\n0,,2\n", "Line 3 .* x is ''"),
         (b"time,x,y\n0,1,nan\n", "Line 2 .* y is 'nan'"),
         (b"time;x;y\n0;1,234;2\n", "decimal"),
-        (b"time,x,y\n0,1,5,2,5\n", "5 cells"),
+        (b"time,x,y\n0,1,5,2,5\n", "Line 2 .* more cells"),
         (b"frame,time,x,y\n0,1.7E+09,1,2\n1,1.7E+09,1,2\n", "rounded the times"),
         (b"frame,time,x,y\n0,0,1,2\n1,1,1,2\n0,2,1,2\n", "frame numbers repeat"),
+        (b"time,x,y\n01/02/2024,1,2\n", "Write all times"),
+        (b"time,x,y\n2024-01-02T00:00:00,1,2\n2024-13-02T00:00:00,1,2\n", "Line 3 .* not a date"),
+        (b"time,x,y,z_mm\n0,1,2,3\n", "units"),
+        pytest.param(b"time,x,y\n" + b"".join(b"%de-5,1,2\n" % k for k in range(30)), "frame", id="beams"),
         (PLAIN.encode("utf-16"), "encoding="),
     ],
 )
@@ -66,6 +75,27 @@ def test_unreadable_files_name_the_cause(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_scans("a.csv")
+
+
+def test_dates_further_columns_and_a_scan_without_returns(tmp_path):
+    rows = [
+        "2020-01-01T01:00:00.25+01:00,1,2,-3.5,car",
+        "2020-01-01 00:00:00Z,,,,",
+        "2020-01-01T00:00:00.25,3,4,,",
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["timestamp,x,y,Doppler,x_label", *rows]))
+    recording = pickle.loads(pickle.dumps(read_scans("a.csv")))
+    times, scans = recording
+    assert times.tolist() == [1577836800, 1577836800.25]
+    assert [scan.tolist() for scan in scans] == [[], [[1, 2], [3, 4]]]
+    np.testing.assert_equal(recording.columns["Doppler"][1].numpy(), [-3.5, np.nan])
+    assert recording.columns["x_label"][1].tolist() == ["car", ""]
+
+
+def test_beams_with_stamps_of_their_own_are_grouped_at_the_pauses(tmp_path):
+    rows = [(sweep / 10 + beam * 1e-5, 1, beam) for sweep in range(3) for beam in range(50)]
+    np.savetxt("a.csv.gz", rows, delimiter=",", header="time,x,y")
+    assert [len(scan) for scan in read_scans("a.csv.gz").scans] == [50, 50, 50]
 
 
 def test_an_empty_z_column_is_a_planar_scan(tmp_path):
@@ -79,7 +109,7 @@ def test_pictures_take_the_scans_that_trackers_take():
     for points in ([[], scan], pd.DataFrame(scan, columns=["x", "y"]), scan.tolist()):
         np.testing.assert_allclose(gm.plot.contour(tracker, points).lines[-1].get_xydata(), scan)
     with pytest.raises(ValueError, match="2 columns"):
-        gm.plot.contour(tracker, np.ones((4, 3)))
+        gm.plot.contour(tracker, np.ones((4, 4)))
     with pytest.raises(ValueError, match="one scan for each"):
         gm.plot.track([tracker.estimate], [[], scan])
 
@@ -97,6 +127,7 @@ def test_contour_draws_each_object_of_a_batch():
 
 def run_example(name, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.syspath_prepend(ROOT / "examples")
     return runpy.run_path(str(ROOT / "examples" / f"tracking_{name}.py"), run_name="__main__")
 
 
@@ -112,9 +143,23 @@ def test_surface_example(monkeypatch, tmp_path):
     assert (tmp_path / "surface_track.png").exists()
 
 
+def test_street_example_on_a_simulation_and_on_a_file(monkeypatch):
+    simulated = run_example("street", monkeypatch, "--scans", "5")
+    assert len(simulated["frames"][-1]) >= 7
+    with Image.open("street.gif") as animation:
+        assert animation.n_frames >= 4
+    for name, scans in (("points", simulated["scans"]), ("sensor", simulated["sensors"][:, None])):
+        rows = np.concatenate([np.insert(scan, 0, k / 10, 1) for k, scan in enumerate(scans)])
+        np.savetxt(f"{name}.csv", rows, delimiter=",", header="time,x,y,z")
+    recorded = run_example("street", monkeypatch, "points.csv", "--sensor", "sensor.csv")
+    assert list(recorded["frames"][-1]) == list(simulated["frames"][-1])
+
+
 def test_lidar_example(monkeypatch, tmp_path):
     rows = [
-        (i, i, *point, 0) for i, frame in enumerate(manoeuvre(count=80, scans=30)) for point in frame.points
+        (i, i / 10, *point, 0)
+        for i, frame in enumerate(manoeuvre(count=80, scans=15))
+        for point in frame.points
     ]
     np.savetxt("van.csv", rows, delimiter=",", header="frame,time,x,y,z", comments="")
     names = run_example("lidar", monkeypatch, "van.csv")

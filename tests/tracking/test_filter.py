@@ -13,7 +13,7 @@ import gpytorch_metric as gm
 from gpytorch_metric.linalg.filtering import RootGaussian, information_update, root_of_sum, updated_mean
 from gpytorch_metric.tracking import ContourTracker, SurfaceTracker, measurement, motion
 from gpytorch_metric.tracking.geometry import Spatial, exponential
-from gpytorch_metric.tracking.state import State
+from gpytorch_metric.tracking.state import Moment, State
 
 from . import scenes
 from .scenes import NOISE
@@ -34,7 +34,7 @@ def running(dim, **options):
         )
     for frame in frames:
         tracker.step(frame.points)
-    model, state = tracker._current()
+    model, state = tracker._now()[:2]
     return model.with_interval(1.0), State(*(x.clone() for x in state))
 
 
@@ -128,7 +128,9 @@ def test_smoother_is_the_joint_posterior():
     size, design = model.count, torch.randn(5, model.count).double()
     predicted, error = motion.predict(model, first, 1.0), torch.randn(1, 5).double()
     mean, root = information_update(predicted.gaussian, design, error, error.new_ones(()), triangular=True)[0]
-    smoothed = motion.smooth(model, [(first, 1.0)], predicted._replace(mean=mean, root=root))[0]
+    smoothed = motion.smooth(
+        model, [Moment(first, 1.0, 0.0, True)], predicted._replace(mean=mean, root=root)
+    )[0]
 
     move = torch.eye(size).double()
     move[:3, 3:6] = torch.eye(3)
@@ -142,7 +144,7 @@ def test_smoother_is_the_joint_posterior():
 def test_features_reproduce_the_kernel():
     kernel = gm.ChordalKernel(gm.Circle(), gm.Gaussian()).double()
     kernel.lengthscale = math.pi / 4
-    table = ContourTracker(NOISE, kernel, position=[0, 0], size=1, basis=80)._current()[0].table
+    table = ContourTracker(NOISE, kernel, position=[0, 0], size=1, basis=80)._now().model.table
     angles = torch.linspace(0, 2 * math.pi, len(table), dtype=torch.float64)
     expected = torch.exp(((angles[:, None] - angles).cos() - 1) / (math.pi / 4) ** 2)
     torch.testing.assert_close(table[:, :-2] @ table[:, :-2].T, expected, atol=1e-9, rtol=0)

@@ -54,6 +54,13 @@ def test_a_function_as_template_is_saved_by_value(device):
     )
 
 
+def test_a_checkpoint_loads_from_any_device(device, tmp_path):
+    tracker = ContourTracker.on_road(NOISE, (4, 2), 0.0, history=True).step(ellipse(0)).step(ellipse(1))
+    torch.save(tracker.checkpoint(), tmp_path / "track.pt")
+    twin = ContourTracker(1.0).load_checkpoint(torch.load(tmp_path / "track.pt", map_location=device))
+    assert twin.step(ellipse(2)).smooth()[0].outline().equal(tracker.step(ellipse(2)).smooth()[0].outline())
+
+
 def test_wrong_checkpoints_are_refused_whole():
     good = ContourTracker(0.5).step(ellipse(5)).checkpoint()
     smooth = type(ContourTracker(NOISE).kernel)(gm.ChordalKernel(gm.Circle(), gm.Gaussian()))
@@ -62,6 +69,7 @@ def test_wrong_checkpoints_are_refused_whole():
     for state, message in (
         ({}, "not a checkpoint"),
         ({**good, "format_version": 99}, "Upgrade"),
+        ({**good, "elapsed": 2.0}, "damaged"),
         ({**good, "track": short}, "its mean has another shape"),
         ({name: value for name, value in good.items() if name != "history"}, "lacks 'history'"),
         (SurfaceTracker(NOISE, basis=5).checkpoint(), "3-D"),

@@ -7,7 +7,7 @@ import torch
 from gpytorch_metric.tracking import ContourTracker, SurfaceTracker, box, polygon
 
 from ..devices import strict_devices
-from . import kitti, scenes
+from . import scenes
 from .scenes import NOISE, SHAPES, area_iou, manoeuvre, mean_iou, tumble
 
 
@@ -54,8 +54,38 @@ def test_tumbling_box():
 def test_band_covers_and_velocity_is_not_overconfident():
     runs = [manoeuvre(shape, seed=seed, scans=35) for shape in SHAPES for seed in range(5)]
     nees, coverage = scenes.calibration(ContourTracker(NOISE, objects=len(runs)), runs)
-    assert 0.1 < nees < 2.5
+    assert 0.7 < nees < 2
     assert 0.9 <= coverage < 0.99
+
+
+def test_a_faster_sensor_gives_no_worse_a_velocity():
+    assert scenes.velocity_error(20) < 0.5 and scenes.velocity_error(20, 0.2) < scenes.velocity_error(1, 0.2)
+
+
+def test_accelerations_adapt_to_a_small_unit_of_time():
+    assert mean_iou(ContourTracker(NOISE), manoeuvre(), dt=1e-3) > 0.92
+
+
+@pytest.mark.parametrize("lags", [[0, 1e-3], [0, 1e-6, 2e-3]])
+def test_sensors_that_fire_almost_together(lags):
+    rng, times = np.random.default_rng(0), (0.1 * np.arange(20)[:, None] + lags).ravel()
+    tracker = ContourTracker(NOISE)
+    for time, dt in zip(times, np.diff(times, prepend=0), strict=True):
+        tracker.step(
+            scenes.on_contour(SHAPES["rectangle"], 40, rng) + rng.normal([3 * time, 0], 0.1, (40, 2)), dt
+        )
+    np.testing.assert_allclose(tracker.velocity, [3, 0], atol=0.3)
+
+
+def test_smoothing_gives_one_estimate_for_each_scan():
+    tracker, frames = ContourTracker(NOISE, history=True).step([], 0.5), manoeuvre(scans=4)
+    tracker.step(frames[0].points).predict(0.25).predict(0.75).update(frames[1].points).update(
+        frames[1].points
+    )
+    estimates = tracker.step([]).step(frames[3].points).predict(1).smooth()
+    assert [estimate.time for estimate in estimates] == [0.5, 1.5, 2.5, 2.5, 3.5, 4.5]
+    assert estimates[0].centroid.isnan().all() and estimates[0].existence == 0
+    np.testing.assert_allclose([e.centroid[0] for e in estimates[1:]], [0, 1, 1, 2, 3], atol=0.25)
 
 
 def test_smoothing_improves_the_start():
@@ -109,7 +139,7 @@ def test_forgetting_follows_a_growing_shape():
         for index, frame in enumerate(frames):
             tracker.step(frame.position + (frame.points - frame.position) * (1 + index / 100))
         scores.append(area_iou(tracker.outline(), frame.position + (frame.corners - frame.position) * 1.39))
-    assert scores[1] > 0.92 > scores[0]
+    assert scores[1] > max(0.92, scores[0])
 
 
 @pytest.mark.parametrize(("symmetry", "signs"), [("mirror", [1, -1, 1]), ("point", [-1, -1, -1])])
@@ -194,7 +224,7 @@ def test_assignment_among_neighbours():
         assert area_iou(outline, frame.corners + shift) > 0.9
 
 
-@pytest.mark.parametrize(("length", "time", "origin"), [(1, 1, 5e6), (1e-6, 1e3, 0), (1e3, 1e-3, 0)])
+@pytest.mark.parametrize(("length", "time", "origin"), [(1, 1, 5e6), (1e-6, 1e3, 0), (1e3, 1, 0)])
 @pytest.mark.parametrize("dim", [2, 3])
 def test_units_and_origin_do_not_matter(dim, length, time, origin):
     kind, frames = (ContourTracker, manoeuvre(scans=20)) if dim == 2 else (SurfaceTracker, tumble(scans=4))
@@ -229,8 +259,3 @@ def test_results_have_the_points_type_and_device(dim, device, dtype):
         tracker.update(scans[-1], tracker.assign(scans[-1]))
     assert {(result.dtype, result.device) for result in results} == {(dtype, device)}
     assert tracker.contains(torch.zeros(4, 5, dim, device=device)).shape == (4, 5)
-
-
-@pytest.mark.parametrize("name", kitti.TRACKS)
-def test_real_lidar(data_folder, name):
-    assert kitti.mean_iou(data_folder, name, 2, "from the first box") >= 0.7

@@ -1,0 +1,405 @@
+"""What is known of road users before they are seen, and which class and heading their points suggest.
+
+A road user is a rounded box of its class's size, stretched along its axes, plus the GP. Class and heading are
+too far from Gaussian for the filter, so they are scored on a grid. When another pair clearly wins, the shape
+starts again from it, and the motion is kept.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..inputs import as_floats, require_rows
+from ..linalg.filtering import information_update, root_of_sum
+from .geometry import TINY, Planar
+from .measurement import log_normal
+from .scans import Scan, median, per_object
+from .silhouette import GROUND_CLEARANCE
+from .state import SIZE_DEVIATIONS, UPRIGHT, Given, Model, State, is_person, replaced
+
+#: Length, width and height in metres, and share of the traffic: pedestrian, cyclist, car, van, lorry, bus.
+CLASSES = (
+    (0.8, 0.7, 1.75, 0.2),
+    (1.8, 0.7, 1.75, 0.1),
+    (4.1, 1.75, 1.55, 0.55),
+    (5.2, 2.0, 2.2, 0.1),
+    (7.5, 2.4, 3.0, 0.03),
+    (12.0, 2.55, 3.2, 0.02),
+)
+#: The headings that are tried, over half a turn from the present one.
+ANGLES = 36
+#: The GP's standard deviation, as a share of the box's radius, and its basis directions in 2-D and 3-D.
+SHAPE_DEVIATION, BASIS = 0.05, {2: 24, 3: 60}
+# The template is the unit ball of this norm.
+_SQUARENESS = 10.0
+# Standard deviations at the start: of a given and a guessed heading, and of the rates, in m/s and rad/s.
+_GIVEN_HEADING, _GUESSED_HEADING = 0.05, 0.15
+_SPEED, _VERTICAL_SPEED, _YAW_RATE = 10.0, 0.3, 0.2
+# In metres: the unevenness of a vehicle's side, and how far a whole side's points stop short of its ends.
+_ROUGHNESS, _SHORTFALL = 0.08, 0.15
+# A scan of this many points is dense.
+_DENSE = 30
+# A scan's points count as at most this many independent ones for the heading.
+_INDEPENDENT_POINTS = 8.0
+# The share of the evidence for a heading that a scan keeps, and how far it moves a span up and down.
+_KEPT, _RISE, _FALL = 0.8, 0.5, 0.02
+# A person's points fit a box at no heading in particular: this share of the way from the best to the mean.
+_SHAPELESS = 0.1
+# The standard deviations of the position within which a scan is the object's; and that of a lost heading.
+_GATE, _LOST_HEADING = 4.0, 0.7
+# The log-odds that another class or heading needs, and that a given heading has.
+_MARGIN, _GIVEN_ODDS = 2.0, 12.0
+# A span that grows by this many metres shows a part that was hidden. A box must hold all but this share of
+# the points.
+_REVEALED, _SHARE_OUTSIDE = 0.4, 0.1
+# The standard deviation of the sideways speed, in m/s: at rest, and for each m/s forward.
+_SLIP, _SLIP_PER_SPEED = 0.3, 0.05
+# A speed counts as measured once its standard deviation is below this.
+_MEASURED_SPEED = 1.5
+# The top speed of most objects of a class, in m/s, over its squared length in metres.
+_TOP_SPEED = 4.0
+
+
+def template(directions: Tensor) -> Tensor:
+    """The radii of a square or a cube with rounded corners."""
+    return 1 / torch.linalg.vector_norm(directions, _SQUARENESS, -1)
+
+
+#: The arguments of a ``Tracker`` for road users. The accelerations adapt from these; the first is per size.
+OPTIONS: dict[str, Any] = {
+    "template": template,
+    "symmetry": "mirror",
+    "interior": 0.5,
+    "acceleration": 1.2,
+    "angular_acceleration": 0.5,
+    "forgetting": 0.1,
+    "iterations": 1,
+}
+
+
+def as_given(size: ArrayLike | None, heading: ArrayLike | None, objects: int) -> Given:
+    """The user's class size and first heading, checked. The rotation is about z alone, in 3-D too."""
+    sizes = rotation = None
+    if size is not None:
+        sizes = as_floats(size, "size")
+        sizes = per_object(sizes, (3 if sizes.shape[-1:] == (3,) else 2,), objects, "size")
+        require_rows((sizes > 0).all(-1), "size", lambda _: "is not above zero. Give a length and a width.")
+        classes = sizes.new_tensor(CLASSES)
+        nearest = (sizes[:, :1] / classes[:, 0]).log().abs().argmin(-1)
+        sizes = torch.cat((sizes, classes[nearest, 2:3]), -1)[:, :3]
+    if heading is not None:
+        rotation = Planar().as_rotation(per_object(heading, (), objects, "heading"))
+    return Given(rotation=rotation, class_size=sizes)
+
+
+class _View(NamedTuple):
+    """What one scan shows at each trial heading."""
+
+    #: ``(B, A)``, in world axes.
+    headings: Tensor
+    #: ``(B, A + 1)``, see ``State``. The height is zero if the points have none.
+    spans: Tensor
+    #: ``(B, A)``, see ``State``.
+    alignment: Tensor
+    #: ``(B, A)``, the share of a length along each heading that lies across the line of sight.
+    across: Tensor
+    #: ``(B, M)``, the points that are not far from the rest.
+    near: Tensor
+    #: ``(B, 2)``, their median on the ground.
+    middle: Tensor
+    #: ``(B, 1)``, the noise variance on the ground.
+    noise: Tensor
+
+
+def _limits(values: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest along the last dimension of the points ``near``; zero if there are none."""
+    low, high = torch.where(near, values, math.inf).amin(-1), torch.where(near, values, -math.inf).amax(-1)
+    return low.nan_to_num(posinf=0), high.nan_to_num(neginf=0)
+
+
+def _unit(angles: Tensor) -> Tensor:
+    return torch.stack((angles.cos(), angles.sin()), -1)
+
+
+def _heading(model: Model, state: State) -> Tensor:
+    if model.axes.dim == 2:
+        return state.mean[:, model.angle]
+    return torch.atan2(state.reference[:, 1, :1], state.reference[:, 0, :1])
+
+
+def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
+    present, ground = scan.present.unsqueeze(-1), scan.points[..., :2]
+    middle = median(ground, present)
+    offsets = ground - middle
+    distances = torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)
+    near = ((present > 0) & (distances <= 10 * median(distances, present) + 1))[..., 0]
+    count = near.sum(-1, keepdim=True)
+    noise = model.noise.expand_as(heading)
+    if scan.noise is not None:
+        noise = (scan.noise[..., :2, :2].diagonal(0, -2, -1).mean(-1) * near).sum(-1, True) / count.clamp_min(
+            1
+        )
+
+    headings = heading + torch.arange(ANGLES, dtype=heading.dtype, device=heading.device) * (math.pi / ANGLES)
+    directions = _unit(headings)
+    along = directions @ offsets.mT
+    low, high = _limits(along, near[:, None])
+    # In a dense scan, one stray point must not make a larger class.
+    inner = _limits(along, near[:, None] & (along > low[..., None]) & (along < high[..., None]))
+    low, high = (torch.where(count >= _DENSE, *pair) for pair in zip(inner, (low, high), strict=True))
+    from_low, from_high, across = along - low[..., None], high[..., None] - along, torch.ones_like(low)
+    if scan.sensor is None:
+        to_side = from_low.minimum(from_high)
+    else:
+        sight = scan.sensor[..., :2] - middle
+        sensor = (directions * sight).sum(-1)
+        hidden = ((sensor > low) & (sensor < high))[..., None]
+        to_side = torch.where((sensor < low)[..., None], from_low, from_high) + hidden * 1e3
+        across = 1 - sensor.square() / (sight.square().sum(-1) + TINY)
+    to_edge = torch.minimum(*to_side.tensor_split(2, 1))
+    closeness = 1 / (1 + to_edge.square() / (_ROUGHNESS**2 + noise[..., None]))
+    mean_fit = ((closeness + 0.1).log() * near[:, None]).sum(-1) / count.clamp_min(1)
+    alignment = (mean_fit * (count - 2).clamp(0, _INDEPENDENT_POINTS)).repeat(1, 2)
+
+    heights = scan.points[..., 2] if model.axes.dim == 3 else scan.heights
+    bottom, top = (0 * heading[:, 0],) * 2 if heights is None else _limits(heights, near)
+    spans = torch.cat(((high - low - noise.sqrt()).clamp_min(0), (top - bottom)[:, None]), -1)
+    return _View(
+        headings, spans, alignment - alignment.amax(-1, keepdim=True), across, near, middle[:, 0], noise
+    )
+
+
+def _log_span(span: Tensor, side: Tensor, deviation: float, whole: Tensor | float, noise: Tensor) -> Tensor:
+    """The log-density of the span of a side's points, which is the whole side or any part of it."""
+    variance = (deviation * side).square() + _SHORTFALL**2 + 4 * noise
+    entire = log_normal((span + _SHORTFALL - side).square(), variance).exp()
+    part = torch.special.ndtr((side - span) * variance.rsqrt()) / side
+    # The last term is for points of a neighbour, and prefers the largest class when none is large enough.
+    return (whole * entire + (1 - whole) * part + 1e-3 / (1 + (span - side).square())).log()
+
+
+def _scores(view: _View, spans: Tensor, alignment: Tensor, sizes: Tensor, odds: Tensor) -> Tensor:
+    """The log-probabilities ``(B, C, A)`` of the classes ``sizes`` ``(B, C, 3)`` at each trial heading."""
+    length, width, height = sizes.split(1, -1)
+    along, noise, whole = spans[:, None, :-1], view.noise[..., None], 0.6 * view.across[:, None]
+    sideways, whole_sideways = along.roll(ANGLES // 2, -1), whole.roll(ANGLES // 2, -1)
+    upwards = spans[:, None, -1:]
+    tall = _log_span(upwards, height - GROUND_CLEARANCE / 2, SIZE_DEVIATIONS[2], 0.6, noise)
+    return (
+        _log_span(along, length, SIZE_DEVIATIONS[0], whole, noise)
+        + _log_span(sideways, width, SIZE_DEVIATIONS[1], whole_sideways, noise)
+        + tall * (upwards > 0)
+        + torch.where(is_person(sizes), _SHAPELESS * alignment.mean(-1)[:, None, None], alignment[:, None])
+        + odds.log()[:, None]
+    )
+
+
+def _classes(given: Given, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The sizes ``(B, C, 3)`` that the objects may have, and their prior probabilities ``(C,)``."""
+    if given.class_size is not None:
+        return given.class_size.to(like)[:, None].expand(len(like), 1, 3), like.new_ones(1)
+    classes = like.new_tensor(CLASSES)
+    return classes[:, :3].expand(len(like), -1, -1), classes[:, 3]
+
+
+def _turned(evidence: Tensor, steps: Tensor) -> Tensor:
+    """Values for the trial headings, counted from a heading that is ``steps`` further on."""
+    index = (torch.arange(ANGLES, device=steps.device) + steps) % ANGLES
+    return torch.cat((evidence.gather(1, index), evidence[:, ANGLES:]), -1)
+
+
+def _placed(
+    model: Model, scan: Scan, near: Tensor, class_size: Tensor, heading: Tensor, known: bool
+) -> State:
+    """A body of this class at rest, that holds the points and lies behind them."""
+    dim, objects = model.axes.dim, len(heading)
+    rotation = model.axes.facing(torch.nn.functional.pad(_unit(heading[:, 0]), (0, dim - 2)))
+    angle, reference = model.axes.from_rotation(rotation)
+    origin = scan.points[:, :1]
+    low, high = _limits(((scan.points - origin) @ rotation).mT, near[:, None])
+    spare, behind = (class_size[:, :dim] - (high - low)).clamp_min(0) / 2, torch.zeros_like(low)
+    if scan.sensor is not None:
+        sensor = ((scan.sensor - origin) @ rotation)[:, 0]
+        # At a grazing angle, a small error in the heading would put the body on the wrong side of its points.
+        distance = torch.linalg.vector_norm(sensor, dim=-1, keepdim=True) + TINY
+        grazing = _GIVEN_HEADING if known else _GUESSED_HEADING
+        behind = ((sensor.clamp(low, high) - sensor) / (distance * grazing)).clamp(-1, 1)
+    if dim == 3:
+        behind = behind * behind.new_tensor([1, 1, 0])
+    position = origin[:, 0] + (rotation @ ((low + high) / 2 + spare * behind).unsqueeze(-1)).squeeze(-1)
+
+    size = class_size[:, :2].prod(-1, keepdim=True).sqrt() / 2
+    tilt = [UPRIGHT] * (2 * (dim - 2))
+    turn = _GIVEN_HEADING if known else _GUESSED_HEADING
+    deviations = [*[1.0] * dim, *tilt, turn, *(_SPEED, _SPEED, _VERTICAL_SPEED)[:dim], *tilt, _YAW_RATE]
+    root = model.identity.repeat(objects, 1, 1)
+    root[:, : model.kinematic] *= size.new_tensor(deviations)[:, None]
+    root[:, model.position, model.position] = rotation * (spare + 0.3 * size)[:, None]
+    mean = torch.nn.functional.pad(
+        torch.cat((position, heading if dim == 2 else angle), -1), (0, model.count - model.pose)
+    )
+    count = near.sum(-1, keepdim=True)
+    anchor = ((scan.points - position[:, None]) * near[..., None]).sum(1) / count.clamp_min(1)
+    return State(
+        mean,
+        root,
+        reference,
+        size,
+        anchor,
+        seen=0 * size,
+        aligned=torch.full_like(near[:, 0], known),
+        starts=(count[:, 0] > 0).long(),
+        mean_weight=torch.ones_like(size),
+        hits=0 * size,
+        manoeuvre=size.new_zeros(objects, model.kinematic, model.kinematic),
+        class_size=class_size,
+    )
+
+
+def first_state(model: Model, given: Given, scan: Scan) -> State:
+    """The prior for a first scan, of the likeliest class and heading."""
+    heading = scan.points.new_zeros(len(scan.points), 1)
+    if given.rotation is not None:
+        heading = heading + torch.atan2(given.rotation[:, 1, :1], given.rotation[:, 0, :1])
+    view, (sizes, odds) = _view(model, scan, heading), _classes(given, heading)
+    scores = _scores(view, view.spans, view.alignment, sizes, odds)
+    scores = scores if given.rotation is None else scores[..., :1]
+    best = scores.flatten(1).argmax(1, keepdim=True)
+    steps, class_size = (
+        best % scores.shape[-1],
+        sizes.take_along_dim((best // scores.shape[-1])[..., None], 1),
+    )
+    state = _placed(
+        model, scan, view.near, class_size[:, 0], view.headings.gather(1, steps), given.rotation is not None
+    )
+    # `reconsidered` adds this scan's alignment.
+    return state._replace(spans=_turned(view.spans, steps), alignment=0 * view.alignment).completed()
+
+
+def _sideways(model: Model, state: State, headings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The speeds along and across headings ``(B, A)``, and the variance with which the latter is zero."""
+    ground, noses = slice(model.pose, model.pose + 2), _unit(headings)
+    lefts = torch.stack((-noses[..., 1], noses[..., 0]), -1)
+    velocity = state.mean[:, None, ground]
+    variance = _SLIP**2 + _SLIP_PER_SPEED**2 * velocity.square().sum(-1)
+    return (
+        (noses * velocity).sum(-1),
+        (lefts * velocity).sum(-1),
+        variance + (lefts @ state.root[:, ground]).square().sum(-1),
+    )
+
+
+def without_slip(model: Model, state: State, seen: Tensor) -> State:
+    """Condition the objects ``seen`` ``(B, 1)`` on moving about along their heading."""
+    heading = _heading(model, state)
+    forward, sideways, total = _sideways(model, state, heading)
+    # Until the sideways speed has been measured, it is the test of a guessed heading.
+    seen = seen * (state.aligned[:, None] | (total < _MEASURED_SPEED**2))
+    design = state.mean.new_zeros(len(heading), 1, model.count)
+    design[:, :, model.pose - 1] = -forward
+    design[:, :, model.pose], design[:, :, model.pose + 1] = -heading.sin(), heading.cos()
+    # Heavy tails, since a wrong heading must not stop the object.
+    noise = (_SLIP**2 + (_SLIP_PER_SPEED * forward).square()) * (1 + (sideways.square() / total).square())
+    (mean, root), _ = information_update(
+        state.gaussian, design, -sideways, 4 * noise / (seen + TINY), triangular=True
+    )
+    return model.absorbed(state._replace(mean=mean, root=root))
+
+
+def doubted(state: State, objects: Tensor) -> State:
+    """Drop what the vehicles among ``objects`` ``(B,)`` have shown of their size: they start again."""
+    return state._replace(spans=torch.where(objects[:, None] & ~is_person(state.class_size), -1, state.spans))
+
+
+def _misplaced(model: Model, state: State, scan: Scan, view: _View) -> Tensor:
+    """Whether each box is in the wrong place because a part was hidden, and not because it moved."""
+    body = ((scan.points - state.mean[:, None, model.position]) @ model.rotation(state))[..., :2]
+    halves = (model.stretches(state, state.mean)[0] * state.size * model.table[0, -2])[:, :2]
+    tolerance = _REVEALED + 2 * view.noise.sqrt()
+    beyond = torch.where(view.near[..., None], body.abs() - halves[:, None], 0)
+    many = (beyond > tolerance[..., None] / 2).sum(1) > _SHARE_OUTSIDE * view.near.sum(
+        -1, keepdim=True
+    ).double()
+    spans, before = (values[:, : ANGLES : ANGLES // 2] for values in (view.spans, state.spans))
+    revealed = (spans > before + tolerance) & ((beyond > 1.5 * tolerance[..., None]).sum(1) > 1)
+    refuted = revealed | (many & (state.mean_weight < 1 - _SHARE_OUTSIDE) & (spans < 2 * halves))
+    if scan.sensor is not None:
+        # As much of the body is in view as ever, and yet the points are well behind a side that faces the
+        # sensor.
+        sight = ((scan.sensor - state.mean[:, None, model.position]) @ model.rotation(state))[..., :2]
+        gap = halves - _limits((body * sight.sign()).mT, view.near[:, None])[1]
+        error = torch.linalg.matrix_norm(state.root[:, :2, : model.kinematic])[:, None]
+        whole = (spans > before - _SHORTFALL) & (
+            view.near.sum(-1, keepdim=True) > state.hits.clamp_min(_INDEPENDENT_POINTS)
+        )
+        refuted = refuted | (whole & (sight[:, 0].abs() > halves) & (gap > tolerance + 3 * error))
+    return refuted.any(-1)
+
+
+def reconsidered(model: Model, given: Given, state: State, scan: Scan) -> State:
+    """The prior for a scan, with a new shape where the scan refutes the class, heading or place."""
+    view = _view(model, scan, _heading(model, state))
+    misplaced = _misplaced(model, state, scan, view)
+    # A few points far from the object say nothing about it.
+    error = torch.linalg.matrix_norm(state.root[:, :2])[:, None]
+    distance = torch.linalg.vector_norm(view.middle - state.mean[:, :2], dim=-1, keepdim=True)
+    count, change = view.near.sum(-1, keepdim=True), view.spans - state.spans
+    close_by = distance < model.outer_radius(state) + _GATE * error
+    seen = (count > 0) & (close_by | (count >= (state.hits / 2).clamp_min(_INDEPENDENT_POINTS)))
+    lost = torch.linalg.vector_norm(state.root[:, model.pose - 1], dim=-1) > _LOST_HEADING
+    dropped = (state.spans[:, 0] < 0) | lost
+    rate = torch.where(change > 0, _RISE, torch.full_like(change, _FALL))
+    spans = state.spans + seen * change * torch.where(dropped[:, None], 1, rate)
+    alignment = torch.where(seen, _KEPT * state.alignment * ~lost[:, None] + view.alignment, state.alignment)
+    state = state._replace(spans=spans, alignment=alignment)
+
+    sizes, odds = _classes(given, state.size)
+    forward, sideways, variance = _sideways(model, state, view.headings)
+    least_speed = (forward.abs() - 2 * variance.sqrt()).clamp_min(0)[:, None]
+    too_fast = (least_speed / (_TOP_SPEED * sizes[..., :1].square())).square()
+    scores = _scores(view, spans, alignment, sizes, odds) - too_fast
+    scores = scores - 4 * torch.log1p(sideways.square() / (4 * variance))[:, None]
+    # The filter itself follows small changes of the heading.
+    close = (torch.arange(ANGLES, device=seen.device) + 2) % ANGLES <= 4
+    scores = scores + _GIVEN_ODDS * ((state.aligned & ~lost)[:, None, None] & close)
+    present_class = (sizes == state.class_size[:, None]).all(-1, keepdim=True)
+    present = torch.where(present_class & close, scores, -math.inf).amax((1, 2))
+    top, best = scores.flatten(1).max(1)
+    backwards = ~state.aligned & (forward[:, 0] < -1 - 3 * variance[:, 0].sqrt())
+    # A new start learns nothing of the velocity from its scan, so it must not follow another at once.
+    ready = seen[:, 0] & ((state.starts == 1) | (state.seen > state.hits)[:, 0] | lost)
+    rows = (((top > present + _MARGIN) | backwards | dropped | misplaced) & ready).nonzero()[:, 0]
+    if not len(rows):
+        return state
+
+    old, steps = state.of(rows), (best[rows] % ANGLES)[:, None]
+    # Of the two ways along an axis, take that of the motion, or else the nearer to the present heading.
+    bias = 0.5 * torch.cos(steps * (math.pi / ANGLES))
+    reverse = forward[rows].gather(1, steps) + bias < 0
+    turn = (steps + ANGLES * reverse + ANGLES) % (2 * ANGLES) - ANGLES
+    heading = view.headings[rows, :1] + turn.double() * (math.pi / ANGLES)
+    new = _placed(model, scan.of(rows), view.near[rows], sizes[rows, best[rows] // ANGLES], heading, False)
+    mean, root = new.mean.clone(), new.root.clone()
+    # A box may have been in the wrong place because its velocity was wrong.
+    speed = torch.linalg.vector_norm(old.mean[:, model.velocity], dim=-1)
+    doubt = ((misplaced | dropped)[rows] * speed / 3)[:, None, None]
+    mean[:, model.velocity] = old.mean[:, model.velocity]
+    root[:, model.velocity, model.velocity] = root_of_sum(
+        old.root[:, model.velocity], doubt * model.identity[model.velocity, model.velocity]
+    )
+    prior = old._replace(
+        mean=mean,
+        root=root,
+        reference=new.reference,
+        size=new.size,
+        anchor=new.anchor,
+        starts=old.starts + 1,
+        seen=new.seen,
+        class_size=new.class_size,
+        spans=_turned(old.spans, steps),
+        alignment=_turned(old.alignment, steps),
+    )
+    return replaced(state, rows, prior)

@@ -1,0 +1,300 @@
+"""The update on a scan from a known sensor, which sees the near outline and some of what lies within it.
+
+Such a scan is reduced to a few measurements, so that a thousand points with one common error count as that:
+
+- In each sector round the centre, the outermost points are on the boundary if that faces the sensor and
+  nothing hides it. Otherwise they only say that the body reaches at least that far.
+- Along each of the body's axes, the last points are its end if the sensor can see that end, or its outline
+  against the background. Otherwise they too are a lower bound.
+
+A lower bound moves the mean where it is violated, and never lowers the variance. So a side that is not seen
+stays uncertain, and can grow later.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..linalg.filtering import information_update, root_of_sum, updated_mean
+from .geometry import TINY
+from .measurement import explained, log_mixture, log_normal, noise_along, residuals, tallied
+from .scans import Scan, median
+from .state import Model, Outcome, State, is_person
+
+# The error that all points on one side of a scan share, as a share of the noise's deviation. On a road it is
+# in metres: that of the sensor's pose, and of a body that the beams hit at other places each time.
+_COMMON, _COMMON_ON_ROAD = 0.3, 0.05
+# The outermost points are those within this many deviations of the noise from the last one.
+_LAYER = 1.5
+# A side comes into view over about this range of the cosine between its normal and the line of sight.
+_GRAZING = 0.03
+# The probability that a dense scan reaches an end that faces the sensor, or one across the line of sight.
+_NEAR_END, _SIDE_END = 0.9, 0.6
+# A scan of up to this many points is sparse.
+_SPARSE = 4
+# How far the points typically stop short of an end that does not face the sensor, in half lengths.
+_SHORTFALL = 0.08
+# An end is smoothed over this share of the body's half length, so that it does not jump between corners.
+_END_SMOOTHING = 0.03
+# Removing the ground removes the lowest part of a road user, in metres.
+GROUND_CLEARANCE = 0.25
+# In metres: how far inside its outline the beams meet a vehicle's curved side;
+_INSET = 0.05
+# how far a person's points are centred before the middle of the body, and the deviation of that in a scan.
+_TORSO, _SWAY = 0.1, 0.05
+# Points outside the gate are taken for a manoeuvre if there are at least this many, and they are most of the
+# scan, or this share of it and before the body, where they would hide it.
+_POINTS_TO_MOVE, _SHARE_IN_FRONT = 3, 0.3
+
+
+class _Offsets(NamedTuple):
+    """As ``Residuals``, but along the boundary's normal, which is a unit vector."""
+
+    error: Tensor
+    design: Tensor
+    variance: Tensor
+    normal: Tensor
+
+
+class _Rows(NamedTuple):
+    """Linearised measurements of how far the points reach beyond the boundary, each ``(B, R)``."""
+
+    error: Tensor
+    #: ``(B, R, N)``
+    design: Tensor
+    #: The noise variance of one of the outermost points, and their number.
+    noise: Tensor
+    number: Tensor
+    #: How far inside the boundary the points are expected if they reach it, and that distance's variance.
+    gap: Tensor
+    gap_variance: Tensor
+    #: The prior probability that they reach it, and else the range of depths at which they may stop.
+    reached: Tensor
+    depth: Tensor
+
+
+def extents(
+    model: Model, state: State, mean: Tensor, smoothing: float = _END_SMOOTHING
+) -> tuple[Tensor, Tensor]:
+    """How far ``(B, 2 dim)`` the body reaches along +x, +y, ..., -x, ..., and the derivative in the shape."""
+    directions, table = model.probes
+    sides = torch.cat((directions, -directions), -1).mT
+    radii = torch.addmm(table[:, -2], mean, table[:, :-2].mT).clamp_min(0)
+    reach = radii[:, None] * sides
+    shares = torch.softmax(reach / smoothing, -1)
+    unit_extents, design = (shares * reach).sum(-1), (shares * sides) @ table[:, :-2]
+    if not model.settings.on_road:
+        return unit_extents * state.size, design * state.size[..., None]
+    stretches, slopes = (values.repeat(1, 2) * state.size for values in model.stretches(state, mean))
+    own_weight = model.identity[model.stretch].repeat(2, 1)
+    design = design * stretches[..., None] + own_weight * (unit_extents * slopes)[..., None]
+    return unit_extents * stretches, design
+
+
+def _outermost(reach: Tensor, deviation: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's share ``(B, R, M)`` in the outermost layer of a row, and that layer's count ``(B, R)``."""
+    last = torch.where(allowed, reach, -math.inf).amax(-1, keepdim=True)
+    layer = (allowed & (reach >= last - _LAYER * deviation)).to(reach)
+    count = layer.sum(-1)
+    return layer / count.clamp_min(1).unsqueeze(-1), count
+
+
+def _common_variance(model: Model, noise: Tensor) -> Tensor:
+    return torch.full_like(noise, _COMMON_ON_ROAD**2) if model.settings.on_road else _COMMON**2 * noise
+
+
+def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor) -> _Rows:
+    """The measurements of the body's ends."""
+    dim, rotation = model.axes.dim, model.axes.rotation(mean[:, model.angle], state.reference)
+    outward = torch.cat((model.identity[:dim, :dim], -model.identity[:dim, :dim]))
+    normals, body = outward @ rotation.mT, (scan.points - mean[:, None, model.position]) @ rotation
+    reach = outward @ body.mT
+    noise = model.noise.expand(1, 1, 1)
+    if scan.noise is not None:
+        noise = noise_along(model, normals[:, :, None], scan.noise[:, None]) + TINY
+    shares, count = _outermost(reach, noise.sqrt(), members[:, None])
+    last, noise = shares @ body, (shares * noise).sum(-1)
+    ends, design = extents(model, state, mean)
+    kinematic = torch.cat((normals, model.axes.moment(last, outward[None])), -1)
+    design = design.slice_scatter(kinematic, 2, 0, model.pose)
+    length, total = ends + ends.roll(dim, -1), members.sum(-1, keepdim=True)
+
+    facing, across = torch.full_like(ends, 0.5), torch.ones_like(ends)
+    if scan.sensor is not None:
+        sight = (scan.sensor - mean[:, None, model.position]) @ rotation
+        distance = torch.linalg.vector_norm(sight, dim=-1) + TINY
+        cosine = (sight @ outward.mT)[:, 0] / distance
+        facing, across = torch.sigmoid((cosine - ends / distance) / _GRAZING - 2), 1 - cosine.square()
+    # Of n points spread over a length, the last is about 1 / (n + 1) of it from the end.
+    sparse = length / (total + 1)
+    gap = (1 - facing) * (sparse + _SHORTFALL / 2 * length) + facing * sparse * model.settings.interior
+    gap_variance = gap.square()
+    # In a sparse scan, that distance is uncertain enough to allow for a hidden part too.
+    side_end = _SIDE_END + (_NEAR_END - _SIDE_END) * (_SPARSE / total.clamp_min(_SPARSE).to(ends))
+    reached = torch.lerp(side_end * across, torch.full_like(ends, _NEAR_END), facing)
+    # A scan with fewer points than those before it has probably lost a part of the body.
+    reached = reached * ((total + _SPARSE) / (state.hits + _SPARSE)).clamp_max(1).square()
+    if model.settings.on_road:
+        upright = outward[:, 2:].sum(-1)
+        gap = gap + _INSET * facing + GROUND_CLEARANCE * (upright < 0)
+        reached = reached * ~(is_person(state.class_size) & (upright == 0))
+    error = (last * outward).sum(-1) - ends
+    return _Rows(error, design, noise, count, gap, gap_variance, reached, length)
+
+
+def _across_boundary(model: Model, state: State, scan: Scan, mean: Tensor) -> _Offsets:
+    found = residuals(model, state, mean, scan.points - mean[:, None, model.position], noise=scan.noise)
+    scale = 1 / torch.linalg.vector_norm(found.normal, dim=-1, keepdim=True)
+    error, variance = found.error * scale[..., 0], found.variance * scale[..., 0].square()
+    return _Offsets(error, found.design * scale, variance, found.normal * scale)
+
+
+def _sectors(model: Model, state: State, scan: Scan, mean: Tensor, found: _Offsets, members: Tensor) -> _Rows:
+    """The measurements of the boundary in each sector."""
+    error, design, variance, normal = found
+    rotation = model.axes.rotation(mean[:, model.angle], state.reference)
+    body = (scan.points - mean[:, None, model.position]) @ rotation
+    if model.settings.on_road:
+        body = body / model.stretches(state, mean)[0][:, None]
+    sector = (body @ model.sectors.mT).argmax(-1)
+    allowed = (sector[:, None] == torch.arange(len(model.sectors), device=sector.device)[:, None]) & members[
+        :, None
+    ]
+    # Where no point comes from within the body, all of them are the outermost.
+    thickness = (
+        variance.sqrt()[:, None] if model.settings.interior else torch.full_like(state.size, 1e300)[..., None]
+    )
+    shares, count = _outermost(error[:, None], thickness, allowed)
+    facing = torch.full_like(error, 0.5)
+    if scan.sensor is not None:
+        cosine = torch.nn.functional.cosine_similarity(normal, scan.sensor - scan.points, dim=-1, eps=TINY)
+        facing = torch.sigmoid(cosine / _GRAZING + (-1 if model.settings.interior else 1))
+    error, noise, facing = (shares @ torch.stack((error, variance, facing), -1)).unbind(-1)
+    design = shares @ design
+    # The sectors of one side share one error. Giving each that variance times their number has its effect.
+    normals = design[..., model.position]
+    alike = (normals @ normals.mT).clamp_min(0).square().sum(-1)
+    gap_variance = _common_variance(model, noise) * (alike - 1).clamp_min(0)
+    reached = facing * min(1 - model.settings.interior, 0.99)
+    gap = torch.full_like(error, _INSET * model.settings.on_road)
+    if model.settings.on_road:
+        reached = reached * ~is_person(state.class_size)
+    return _Rows(error, design, noise, count, gap, gap_variance, reached, state.size.expand_as(error))
+
+
+def _middle(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor) -> _Rows:
+    """The measurements of a person's centre: limbs and wheels come and go, but the trunk stays."""
+    count = members.sum(-1, keepdim=True).to(mean)
+    shares, offsets = (
+        members[:, None] / count.clamp_min(1)[..., None],
+        scan.points - mean[:, None, model.position],
+    )
+    error = (shares @ offsets)[:, 0, :2]
+    scatter = (shares @ (offsets[..., :2] - error[:, None]).square())[:, 0]
+    if scan.sensor is not None:
+        error = error - _TORSO * torch.nn.functional.normalize(scan.sensor[:, 0, :2] - mean[:, :2], dim=-1)
+    design = model.identity[:2].expand(len(mean), -1, -1)
+    noise = model.noise if scan.noise is None else (shares @ scan.noise.diagonal(0, -2, -1))[:, 0, :2]
+    ones, count = torch.ones_like(error), (count * is_person(state.class_size)).expand_as(error)
+    return _Rows(
+        error, design, scatter + noise + state.size.square() / 4, count, 0 * ones, _SWAY**2 * ones, ones, ones
+    )
+
+
+def _precisions(model: Model, rows: _Rows, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The precision of each row as a measurement and as a violated bound, and the bound's error."""
+    variance = rows.noise / rows.number.clamp_min(1) + _common_variance(model, rows.noise) + TINY
+    spread = torch.linalg.vector_norm(rows.design @ root, dim=-1).square()
+    total = variance + rows.gap_variance + spread
+    surprise = (rows.error + rows.gap).square() / total
+    on_boundary = rows.reached * torch.exp(-surprise / 2) * (2 * math.pi * total).rsqrt()
+    # The constant keeps a little density for points that are outside by more than chance allows.
+    inside = torch.special.ndtr(-rows.error * (variance + spread).rsqrt()) + 0.01
+    weight = on_boundary / (on_boundary + (1.001 - rows.reached) * inside / (rows.depth + TINY))
+    # Noise alone puts some inner points outside.
+    excess = rows.error - (rows.noise / rows.number.clamp_min(1) + TINY).sqrt()
+    used = rows.number > 0
+    return (
+        used * weight / (variance + rows.gap_variance),
+        used * (excess > 0) * (rows.reached < 1) * (1 - weight) / variance,
+        excess,
+    )
+
+
+def _members(model: Model, scan: Scan, found: _Offsets, root: Tensor) -> Tensor:
+    """Which points may be the object's: those inside it, or outside by less than the gate."""
+    error, design, variance, _ = found
+    variance = (
+        variance
+        + _common_variance(model, variance)
+        + torch.linalg.vector_norm(design @ root, dim=-1).square()
+    )
+    return (scan.present > 0) & (error < 0.75 * model.settings.gate * variance.sqrt())
+
+
+def _jump(model: Model, state: State, scan: Scan, found: _Offsets, members: Tensor) -> Tensor:
+    """``(B, 1)``, about how far each object has left its gate, or zero."""
+    outside = (scan.present > 0) & ~members
+    inliers, outliers = members.sum(-1, keepdim=True), outside.sum(-1, keepdim=True)
+    moved = (outliers > inliers) & (inliers < state.hits / 2)
+    if scan.sensor is not None:
+        in_front = (
+            torch.nn.functional.cosine_similarity(found.normal, scan.sensor - scan.points, dim=-1) > 0.5
+        )
+        in_front = outside & in_front & (found.error < 2 * state.size)
+        moved = moved | (in_front.sum(-1, keepdim=True) > _SHARE_IN_FRONT * (inliers + outliers))
+    moved = moved & (outliers >= (state.hits / 4).clamp_min(_POINTS_TO_MOVE))
+    return moved * median(found.error, outside) if moved.any() else 0 * state.size
+
+
+def _widened(model: Model, state: State, jump: Tensor) -> State:
+    """The prior with room for a jump of the position, and for the change of velocity that made it."""
+    size = model.kinematic
+    own = state.root[:, :size, :size]
+    added = own * model.kinds[:, :1] * jump[..., None]
+    added = added / torch.linalg.matrix_norm(own[:, model.position], keepdim=True)
+    root = state.root.clone()
+    root[:, :size, :size] = root_of_sum(own, added)
+    return state._replace(root=root, manoeuvre=state.manoeuvre + added @ added.mT)
+
+
+def update(model: Model, state: State, scan: Scan) -> Outcome:
+    """Condition on a scan."""
+    found = _across_boundary(model, state, scan, state.mean)
+    members = _members(model, scan, found, state.root)
+    jump = _jump(model, state, scan, found, members)
+    if jump.any():
+        state = _widened(model, state, jump)
+        members = _members(model, scan, found, state.root)
+
+    # The ends come first and alone: they are linear in the position, so they find the body from far off.
+    mean, root = state.gaussian
+    for iteration in range(model.settings.iterations + 1):
+        if iteration:
+            found = _across_boundary(model, state, scan, mean)
+            members = _members(model, scan, found, root)
+        parts = [_ends(model, state, scan, mean, members)]
+        if model.settings.on_road:
+            parts.append(_middle(model, state, scan, mean, members))
+        if iteration:
+            parts.append(_sectors(model, state, scan, mean, found, members))
+        rows = _Rows(*(torch.cat(fields, 1) for fields in zip(*parts, strict=True)))
+        measured, bounded, excess = _precisions(model, rows, root)
+        linear_part = explained(rows.design, mean - state.mean)
+        error, noise = rows.error + rows.gap + linear_part, 1 / (measured + TINY)
+        posterior, log_density = information_update(
+            state.gaussian, rows.design, error, noise, triangular=True
+        )
+        excess = excess - explained(rows.design, posterior.mean - mean)
+        spread = rows.design @ posterior.root
+        last, mean, root = mean, updated_mean(posterior, spread, excess, 1 / (bounded + TINY)), posterior.root
+
+    # As without a sensor: the update's own density of its rows gives way to the mixture's of the points.
+    fitted = log_normal((error - explained(rows.design, posterior.mean - state.mean)).square(), noise)
+    squares = (found.error - explained(found.design, mean - last)).square()
+    mixture = scan.present * log_mixture(model, state, squares, found.variance)
+    weights = members.to(mean)
+    state = tallied(model, state._replace(mean=mean, root=root), scan, weights, None)
+    return Outcome(state, weights, log_density - fitted.sum(-1) + mixture.sum(-1))
