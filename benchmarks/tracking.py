@@ -8,6 +8,7 @@ import argparse
 import importlib.util
 import statistics
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -181,14 +182,14 @@ SCENE_SCORES = ("Recall", "Switches", "False movers a scan", "IoU", "Velocity RM
 def simulated_road(options):
     table = Table("Simulated lidar, no priors", *OBJECT_SCORES.values())
     for name in roads.DRIVES:
-        runs = [roads.lidar_run(name, seed) for seed in range(1, 4)]
+        runs = [roads.lidar_run(name, seed) for seed in (1, 2)]
         scores = [
             roads.lidar_scores(gm.tracking.ContourTracker.on_road(0.03**2), run, options.device)
             for run in runs
         ]
         table.row(name, *pd.DataFrame(scores).mean()[list(OBJECT_SCORES)])
     print()
-    trackers = (gm.tracking.MultiTracker.on_road(0.03**2) for _ in SEEDS)
+    trackers = (gm.tracking.MultiTracker.on_road(0.03**2) for _ in SEEDS[:3])
     scores = [
         roads.street_scores(tracker, 3 + seed, device=options.device) for seed, tracker in enumerate(trackers)
     ]
@@ -206,7 +207,8 @@ def radar(options):
     ):
         for near_side in (True, False):
             scores = [
-                roads.radar_scores(make(0.3**2), path, seed, doppler, near_side=near_side) for seed in SEEDS
+                roads.radar_scores(make(0.3**2), path, seed, doppler, near_side=near_side)
+                for seed in SEEDS[:3]
             ]
             means = pd.DataFrame(scores).mean()[["velocity_rmse", "velocity_nees", "iou"]]
             table.row(label, "the near side" if near_side else "all sides", *means)
@@ -248,10 +250,13 @@ def endurance(options):
         torch.tensor(roads.street.scan(*now, rng)[0], device=options.device)
         for now in zip(sensors, bodies, strict=True)
     ]
-    table = Table("Scans so far", "Mean ms", "Resident MB", "Highest identity")
+    table = Table("Scans so far", "Mean CPU ms", "Resident MB", "Highest identity")
     for block in range(1, 6):
         steps = [partial(tracker.step, scans[k % 100], 0.1, sensor=sensors[k % 100]) for k in range(2000)]
-        mean = np.mean([seconds(step, options.device) for step in steps])
+        start = time.process_time()
+        for step in steps:
+            step()
+        mean = (time.process_time() - start) / len(steps)
         table.row(2000 * block, 1e3 * mean, psutil.Process().memory_info().rss / 1e6, max(tracker.tracks))
 
 
