@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import geoopt
 import torch
@@ -13,7 +14,7 @@ from ..spaces import Circle, Euclidean, Space, SpecialEuclidean, Torus, as_space
 from ..spaces.geoopt_bridge.factors import matrix_size
 from ..spaces.geoopt_bridge.manifolds import FlatManifold, Unitaries
 
-Spaces = Space | geoopt.Manifold | Sequence[Space | geoopt.Manifold]
+Spaces: TypeAlias = Space | geoopt.Manifold | Sequence[Space | geoopt.Manifold]
 
 # The ball holds all the data, and at least this many times their median distance from its centre. A margin
 # on the farthest point would compound from trial to trial.
@@ -209,7 +210,7 @@ def factors(
 ) -> list[Factor]:
     """The region of ``optimize_acqf``'s arguments, round the ``known`` points."""
     manifolds = list(_manifolds(space, None if known is None else known.shape[-1]))
-    widths = [manifold.space.width for manifold in manifolds]
+    widths = [manifold.space.width or 0 for manifold in manifolds]
     known = chance.like.new_empty(0, sum(widths)) if known is None else known
     rest = known.shape[-1] - sum(widths)
     if rest < 0 or (rest and bounds is None):

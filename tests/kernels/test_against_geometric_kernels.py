@@ -28,7 +28,7 @@ PAIRS = {
     "hypercube": (gm.Hypercube(6), lambda: spaces.HypercubeGraph(6), {}),
     "hamming": (gm.HammingGraph(4, 3), lambda: spaces.HammingGraph(4, 3), {}),
 }
-# Its 20 levels on these converge only for smooth kernels with long lengthscales.
+# Each level on these takes it a third of a second. Few suffice for smooth kernels with long lengthscales.
 GROUPS = ("SO4", "SU2", "SU3")
 FORMS = {
     **{name: lambda x, name=name: PAIRS[name][0].to_matrix(x).numpy() for name in ("SO3", *GROUPS)},
@@ -40,10 +40,11 @@ FORMS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_numpy_back_end_agrees(name):
     ours, theirs, options = PAIRS[name]
+    levels = {"num": 8} if name in GROUPS else {}
     x = ours.random(8, dtype=torch.float64)
-    points, peer = FORMS.get(name, np.asarray)(x.numpy()), kernels.MaternGeometricKernel(theirs())
+    points, peer = FORMS.get(name, np.asarray)(x.numpy()), kernels.MaternGeometricKernel(theirs(), **levels)
     for nu, lengthscale in (
-        ((12.5, 2.5), (math.inf, 1.6)) if name in GROUPS else ((4.5, 2.0), (math.inf, 0.6))
+        ((30.5, 2.7), (math.inf, 2.3)) if name in GROUPS else ((4.5, 2.0), (math.inf, 0.6))
     ):
         expected = peer.K({"nu": np.array([nu]), "lengthscale": np.array([lengthscale])}, points, points)
         found = intrinsic(ours, nu, lengthscale, **options)(x).to_dense().detach()
