@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import to_linear_operator
-from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
+from linear_operator.operators import (
+    ConstantDiagLinearOperator,
+    DiagLinearOperator,
+    LinearOperator,
+    RootLinearOperator,
+)
 from torch import Tensor
 
 from ..compute.batches import broadcast, fits_in
@@ -22,10 +27,33 @@ from .gpytorch_internals import OperatorOnDemand, initialize_lazily
 from .moments import Moments, OperatorMoments
 
 
+class OwnNoise(NamedTuple):
+    """The noise of rows that are not all values. This library's likelihoods add it in place of theirs."""
+
+    #: ``(..., 1)`` or ``(..., rows)``
+    variances: Tensor
+    #: Whether a ``noise=`` comes on top of it, and not in its place.
+    is_nugget: bool = False
+    #: What the model's likelihood would add instead, if that is a stock one, which does not ask.
+    stock: Tensor | None = None
+
+    def of_diagonal(self, added: Tensor, is_constant: bool) -> Tensor:
+        """``added``, unless a stock likelihood gave it. Its one variance comes as a constant operator."""
+        if self.stock is None or not added.shape[-1]:
+            return added
+        is_stock = (is_constant or self.stock.shape[-1] > 1) and bool((added == self.stock).all())
+        return self.variances if is_stock else added
+
+    def at(self, shape: torch.Size, index: Any) -> OwnNoise:
+        """That of some of the rows, of which there are ``shape``."""
+        stock = None if self.stock is None else self.stock.expand(shape)[index]
+        return OwnNoise(self.variances.expand(shape)[index], self.is_nugget, stock)
+
+
 class ExactCovariance(OperatorOnDemand):
     """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
 
-    _noise_rule: Callable[[Tensor], Tensor] | None = None
+    own_noise: OwnNoise | None = None
     #: Where the batches are the rows of one grid, gives the covariance of all its points.
     whole_grid: Callable[[], ExactCovariance] | None = None
 
@@ -64,21 +92,29 @@ class ExactCovariance(OperatorOnDemand):
             noise = None if self.noise is None else self.noise[..., rows]
             return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype, noise)
 
-    def replace_noise(self, rule: Callable[[Tensor], Tensor]) -> None:
-        """Pass the noise that a likelihood adds through ``rule``, for sites of a kind that has its own."""
-        self._noise_rule = rule
+    def in_components(self) -> ExactCovariance:
+        """The covariance of the numbers that noise is added to."""
+        return self
 
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
-        noise = other.diagonal() if self._noise_rule is None else self._noise_rule(other.diagonal())
+        return self._on_same_grid(self.with_noise(self._noise_of(other.diagonal(), other)), other.diagonal())
+
+    def _noise_of(self, added: Tensor, source: LinearOperator) -> Tensor:
+        own, is_constant = self.in_components().own_noise, isinstance(source, ConstantDiagLinearOperator)
+        return added if own is None else own.of_diagonal(added, is_constant)
+
+    def with_noise(self, noise: Tensor) -> ExactCovariance:
+        """The same with more independent ``noise``, for each row of :meth:`in_components`."""
         noise = noise.to(self.moments.like.dtype, copy=True)
         shape = broadcast(self.shape[:-1], noise.shape)
         noise = noise.expand(*noise.shape[:-1], shape[-1])
         noisy = ExactCovariance(
             self.moments, shape, self.dtype, noise if self.noise is None else self.noise + noise
         )
-        return self._on_same_grid(noisy, other.diagonal())
+        noisy.own_noise = self.own_noise
+        return noisy
 
     def _on_same_grid(self, noisy: ExactCovariance, noise: Tensor) -> ExactCovariance:
         whole = self.whole_grid
@@ -156,6 +192,12 @@ class ExactNormal(Prediction):
             moments = OperatorMoments(operator, torch.float64)
             covariance_matrix = ExactCovariance(moments, operator.shape[:-1], mean.dtype)
         initialize_lazily(self, mean, covariance_matrix)
+
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        part, own = super().__getitem__(index), self.lazy_covariance_matrix.own_noise
+        if own is not None and part.loc.dim():
+            part.lazy_covariance_matrix.own_noise = own.at(self.loc.shape, index)
+        return part
 
     @property
     def variance(self) -> Tensor:

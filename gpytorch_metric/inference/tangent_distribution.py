@@ -20,7 +20,7 @@ from ..inputs import as_floats
 from ..linalg.semidefinite import square_root
 from ..special.tangent_frames import Frame
 from .distribution import ExactCovariance, ExactMultitaskNormal, ExactNormal
-from .moments import Moments
+from .moments import Moments, OperatorMoments
 
 
 def pair_sums(frame: Frame) -> Tensor:
@@ -124,8 +124,26 @@ class TangentCovariance(ExactCovariance):
                 return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype)
             return DenseLinearOperator(self.to_dense()[..., rows, rows])
 
-    def replace_noise(self, rule: Callable[[Tensor], Tensor]) -> None:
-        self.components.replace_noise(rule)
+    def in_components(self) -> ExactCovariance:
+        return self.components
+
+    def with_noise(self, noise: Tensor) -> TangentCovariance:
+        return TangentCovariance(self.components.with_noise(noise), self.frame, self.along)
+
+    def of_points(self, points: Tensor) -> TangentCovariance:
+        """That of the vectors at some places."""
+
+        def rows(each: int) -> Tensor:
+            return (points.unsqueeze(-1) * each + torch.arange(each, device=points.device)).flatten()
+
+        def along(weights: Tensor) -> Moments:
+            whole = weights.new_zeros(*weights.shape[:-3], self.count, *weights.shape[-2:])
+            return self.along(whole.index_copy(-3, points, weights)).at(rows(weights.shape[-2]))  # type: ignore[arg-type]
+
+        part: Any = self.components.principal_block(rows(self.dimension))  # type: ignore[arg-type]
+        if (own := self.components.own_noise) is not None:
+            part.own_noise = own.at(self.components.shape[:-1], (..., rows(self.dimension)))
+        return TangentCovariance(part, Frame(*(own[..., points, :, :] for own in self.frame)), along)
 
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
@@ -134,10 +152,11 @@ class TangentCovariance(ExactCovariance):
         # A likelihood for one output takes the points for a batch.
         if noise.shape[-1] == self.shape[-1]:
             noise = noise.unflatten(-1, (self.count, self.width))
+        elif noise.shape == (self.count,):
+            noise = noise.unsqueeze(-1)
         if not noise.equal(noise[..., :1].expand_as(noise)):
             return DenseLinearOperator(self.to_dense() + torch.diag_embed(noise.flatten(-2)))
-        each = DiagLinearOperator(noise[..., 0].repeat_interleave(self.dimension, -1))
-        noisy = TangentCovariance(self.components + each, self.frame, self.along)
+        noisy = self.with_noise(self._noise_of(noise[..., 0].repeat_interleave(self.dimension, -1), other))
         return self._on_same_grid(noisy, other.diagonal())
 
     def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
@@ -165,6 +184,21 @@ class TangentCovariance(ExactCovariance):
 
 class TangentNormal(ExactMultitaskNormal):
     """A prediction of tangent vectors, of event shape ``(n, D)``. Its mean and its samples are tangent."""
+
+    def __getitem__(self, index: Any) -> Any:
+        """Whole vectors at some of the points stay tangent, with their noise and their density."""
+        covariance, shape = self.lazy_covariance_matrix, self.mean.shape
+        places = torch.arange(shape.numel(), device=self.loc.device).view(shape)
+        chosen = places[index]
+        if (
+            chosen.numel()
+            and chosen.dim() == len(shape)
+            and not isinstance(covariance.moments, OperatorMoments)
+        ):
+            points = chosen.flatten(0, -2)[: chosen.shape[-2], 0] // shape[-1] % shape[-2]
+            if chosen.equal(places[..., points, :]) and len(points.unique()) == len(points):
+                return TangentNormal(self.mean[index], covariance.of_points(points))
+        return super().__getitem__(index)
 
     def variance_along(self, vectors: Any) -> Tensor:
         """The variance of each vector's component along another, such as the unit vector to the east.

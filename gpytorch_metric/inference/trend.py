@@ -41,7 +41,8 @@ def standardizer(features: Tensor, names: Sequence[str]) -> Tensor:
     upper = torch.linalg.qr(rows, mode="r").R
     least = _LEAST_SPREAD * upper[1:].norm(dim=0) + _LEAST_SIZE * upper.norm(dim=0)
     if len(collinear := (upper.diagonal().abs() <= least).nonzero()):
-        place = int(collinear[0])
+        if not (place := int(collinear[0])):
+            raise ValueError("Gradients alone do not tell a trend's intercept. Observe a value first.")
         raise ValueError(
             f"The trend's covariates are collinear: on these points, {names[place]} is a combination of "
             f"{', '.join(names[:place])}. Leave it out."

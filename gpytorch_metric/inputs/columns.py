@@ -46,8 +46,7 @@ def in_column_order(x: Any, names: Sequence[str] | None, name: str = "x") -> Any
         for dim, index in x.indexes.items():
             if dim in x.dims and set(names) <= set(_distinct_names(index) or ()):
                 return x.sel({dim: list(names)}).transpose(..., dim)
-    is_row = hasattr(x, "iloc") and x.ndim == 1
-    given = _distinct_names(x.index) if is_row else column_names(x)
+    given = _names_of(x)
     if not given or given == list(names):
         return x
     if set(names) <= set(given):
@@ -60,6 +59,32 @@ def in_column_order(x: Any, names: Sequence[str] | None, name: str = "x") -> Any
             f"{name} has the columns {given}, and the model's data has {list(names)}. Rename or reorder them."
         )
     return x
+
+
+def in_output_order(y: Any, outputs: Sequence[str] | None, x: Any, coordinates: Sequence[str] | None) -> Any:
+    """A table of vectors or tasks, or one of its rows, with the columns in a model's order.
+
+    :param outputs: The names that the model's first such table had.
+    :param coordinates: Those of the model's points, if ``y`` holds vectors at the points ``x``.
+    :raises ValueError: If ``x`` is in another order than the model's, and ``y`` does not tell its own.
+    """
+    given = _names_of(y) or []
+    if given and coordinates and set(given) <= set(coordinates):
+        return in_column_order(y, [name for name in coordinates if name in given], "y")
+    shared = [name for name in _names_of(x) or () if name in (coordinates or ())]
+    is_named = given and outputs and set(outputs) <= set(given)
+    if y is not None and not is_named and shared != [name for name in coordinates or () if name in shared]:
+        raise ValueError(
+            f"x has the columns {shared}, and the model's points have {list(coordinates or ())}, so the "
+            "order of the vectors' coordinates in y is unclear. Put both in the model's order, or give y "
+            "the same column names as x."
+        )
+    return in_column_order(y, outputs, "y")
+
+
+def _names_of(x: Any) -> list[str] | None:
+    """The names of the columns of a table or of one of its rows."""
+    return _distinct_names(x.index) if hasattr(x, "iloc") and x.ndim == 1 else column_names(x)
 
 
 def in_model_order(x: Any, model: Any) -> Any:

@@ -61,6 +61,11 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     """:func:`paired` for targets ``(..., n, T)`` that have a vector, or several tasks, at each point."""
     axes = axes_of_points(x)
+    if getattr(noise, "ndim", 0) == 2 and noise.shape == getattr(y, "shape", None) and min(noise.shape) > 1:
+        raise ValueError(
+            f"noise has the shape of y, {tuple(noise.shape)}, but all outputs at a point share one variance. "
+            f"Pass shape ({len(noise)},)."
+        )
     if len(axes) < 2:
         return x, aligned(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
     shape, noise = tuple(x.shape[:-1]), aligned(noise, axes, "noise")

@@ -14,6 +14,7 @@ from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import independent_copy, snapshot
 from ..profiles import Profile
 from ..spaces import Euclidean, Space, as_space
+from ..special.followed import require_followed
 from ..special.jets import Jet, Tangents
 from ..validity import CompactSupport, InvalidKernelError, Validity
 from . import rules
@@ -80,6 +81,7 @@ class ExtrinsicCovariance(Covariance):
     """A covariance of embedded points. Each tile embeds its own, as ``prepare`` may use no weights."""
 
     opaque = True
+    _is_followed = False
 
     def __init__(self, embedding: Embedding, profile: Profile, lengthscale: Tensor) -> None:
         self.embedding, weights = embedding.frozen(lengthscale.dtype)
@@ -108,6 +110,10 @@ class ExtrinsicCovariance(Covariance):
         return [] if self.embedding.domain is None else [(columns, self.embedding.domain)]
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
+        for side in (x, y):
+            self._is_followed = self._is_followed or require_followed(
+                self.embedding.coordinates, side, repr(self.embedding)
+            )
         return self.flat.jet(x.pushed(self.embedding.coordinates), y.pushed(self.embedding.coordinates))
 
     def variance(self, x: Tensor) -> Tensor:

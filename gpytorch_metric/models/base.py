@@ -21,7 +21,7 @@ from ..inference.moments import Moments
 from ..inference.protocols import Posterior
 from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
-from ..inputs.columns import in_column_order
+from ..inputs.columns import in_output_order
 from ..inputs.data import Inputs
 from ..inputs.labels import axes_of
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
@@ -69,7 +69,7 @@ class Model(gpytorch.models.GP):
     # Defaults on the class serve subclasses that call GPyTorch's constructor directly, as BoTorch's do.
     solve_dtype = torch.float64
     _columns: list[str] | None = None
-    #: The same for targets with several outputs.
+    #: The same for targets with several outputs, or for gradients.
     _target_columns: list[str] | None = None
 
     @on_free_cores
@@ -192,15 +192,18 @@ class Model(gpytorch.models.GP):
 
     def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
         if task_count(self.likelihood):
-            return paired_vectors(x, in_column_order(y, self._target_columns, "y"), noise)
+            return paired_vectors(x, self._in_output_order(x, y, self._holds_vectors()), noise)
         # A kernel takes long to find its batch shape, and only points with batches have a use for it.
         batched = getattr(x, "ndim", 3) > 2
         return paired(x, y, noise, batch_shape=self._output_batch() if batched else ())
 
-    def _name_targets(self, y: Any) -> None:
+    def _name_targets(self, y: Any, is_gradient: bool = False) -> None:
         """Have later tables of several outputs read in the order of the first."""
-        if self._target_columns is None and task_count(self.likelihood):
+        if self._target_columns is None and (is_gradient or task_count(self.likelihood)):
             self._target_columns = data.column_names(y)
+
+    def _in_output_order(self, x: Any, y: Any, are_vectors: bool) -> Any:
+        return in_output_order(y, self._target_columns, x, self._columns if are_vectors else None)
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         x, y, noise = self._paired(x, y, noise)
@@ -304,6 +307,9 @@ class Model(gpytorch.models.GP):
 
     def _is_conditioned(self) -> bool:
         return self._has_data()
+
+    def _holds_vectors(self) -> bool:
+        return False
 
     def _input_count(self) -> int | None:
         return 1

@@ -22,6 +22,10 @@ from ..inference.noise import check_new_noise, per_point_noise
 from ..inputs import Average, Gradient, data
 from ..inputs.data import Inputs
 from ..inputs.pairs import paired_vectors
+from ..kernels.invariant import InvariantKernel
+from ..special.followed import require_followed
+from ..special.jets import Tangents
+from ..special.tangent_frames import Frame
 from . import checkpoints
 from .base import Query
 from .dataset import Dataset
@@ -70,7 +74,8 @@ class FunctionalGP(KindNoises):
             query = self._answer(prior, given, x, options, conditioned, True)
             batches = [own.shape[:-2] for own in (rows, *(self.train_inputs or ()))] if conditioned else []
             prediction = self._prediction(query, data.common_batch(*batches), asked)
-        prediction.inputs = (x.clone() if isinstance(functional, Gradient) else rows,)
+        # No one point stands for an average in a noise function.
+        prediction.inputs = (x.clone(),) if isinstance(functional, Gradient) else None
         return prediction
 
     def _direct_prior(self, x: Tensor, options: dict[str, Any]) -> Prior:
@@ -93,9 +98,7 @@ class FunctionalGP(KindNoises):
         """The prior of what some rows measure, with a covariance that knows the training rows too."""
 
         def levels(points: Tensor) -> Tensor:
-            own = plain if points is x else self._direct_prior(points, options)
-            mean = own.mean.unsqueeze(-1).to(own.points.dtype)
-            return mean if own.features is None else concatenate((mean, own.features.to(mean.dtype)), -1, 2)
+            return _levels(plain if points is x else self._direct_prior(points, options))
 
         x = unexpand(x, 2)
         plain = self._direct_prior(x, options)
@@ -113,12 +116,28 @@ class FunctionalGP(KindNoises):
 
     def _gradient_prior(self, x: Tensor, options: dict[str, Any]) -> tuple[Prior, Tensor, Functionals]:
         """The prior of the gradient's components, and their rows."""
-        plain = self._direct_prior(x, options)
-        frame = frame_at(plain.covariance, plain.columns, x)
+        frame = self._gradient_frame(x, x, options)
         rows, slopes = Functionals.slopes(x, frame.velocities)
         components = self._measured(rows, slopes, options)
         _require_slopes(components)
         return components._replace(tangent=Tangent(frame, components)), rows, slopes
+
+    @torch.no_grad()
+    def _require_followed(self, plain: Prior, moving: Tangents, options: dict[str, Any]) -> None:
+        """Refuse functions of the user's whose slopes autograd would take for zero."""
+        require_followed(lambda x: _levels(self._direct_prior(x, options)), moving, "the mean or its trend")
+        if any(isinstance(part, InvariantKernel) and part.matrices is None for part in self.modules()):
+            seen = moving if plain.columns is None else moving.columns(plain.columns)
+            seen = Tangents(*(own.to(plain.points.dtype) for own in seen))
+            require_followed(plain.covariance.prepare, seen, "each symmetry of an InvariantKernel")
+
+    def _gradient_frame(self, given: Tensor, own: Tensor, options: dict[str, Any]) -> Frame:
+        """The frames at the ``given`` points, which are ``own`` in the model's float type."""
+        plain = self._direct_prior(own, options)
+        frame = frame_at(plain.covariance, plain.columns, given)
+        points, velocities = torch.broadcast_tensors(own.unsqueeze(-2), frame.velocities.to(own.dtype))
+        self._require_followed(plain, Tangents(points, velocities), options)
+        return frame
 
     def _read_average(self, average: Average) -> tuple[Tensor, Tensor]:
         return average.read(lambda x: self.read_points(x)[0])
@@ -171,13 +190,12 @@ class FunctionalGP(KindNoises):
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         if isinstance(x, Gradient):
-            points, y, noise = paired_vectors(x.x, y, noise)
+            points, y, noise = paired_vectors(x.x, self._in_output_order(x.x, y, True), noise)
             (points,) = self.read_points(points)
-            with torch.no_grad():
-                plain = self._direct_prior(
-                    data.like_inputs((points,), self._known_inputs() or (points,))[0], {}
-                )
-            new = gradient_data(points, frame_at(plain.covariance, plain.columns, points), y, noise)
+            (own,) = data.like_inputs((points,), self._known_inputs() or (points,))
+            held = self.train_functionals
+            earlier = None if held is None else self.train_targets.masked_select(held.kinds == SLOPE)
+            new = gradient_data(points, self._gradient_frame(points, own, {}), y, noise, earlier)
         elif isinstance(x, Average):
             new = average_data(*self._read_average(x), y, noise)
         else:
@@ -225,6 +243,12 @@ class FunctionalGP(KindNoises):
         if saved := state.get("functionals"):
             held = Functionals(**{**saved, "terms": Terms(**saved["terms"])})
             self.train_functionals = held.mapped(lambda own: own.to(device, copy=True))
+
+
+def _levels(prior: Prior) -> Tensor:
+    """The mean, and any features of a trend, as columns."""
+    mean = prior.mean.unsqueeze(-1).to(prior.points.dtype)
+    return mean if prior.features is None else concatenate((mean, prior.features.to(mean.dtype)), -1, 2)
 
 
 @torch.no_grad()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +10,14 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor
 
 from ..compute.batches import unexpand
-from ..inference.distribution import Prediction
+from ..inference.distribution import OwnNoise, Prediction
 from ..inference.functionals import SLOPE, VALUE, Functionals
 from ..inference.gpytorch_internals import replace_child
 from ..inference.noise import per_point_noise
 from .base import Query
 from .conditioned import ConditionedGP
 from .dataset import Dataset
-from .likelihoods import LearnedNoise
+from .likelihoods import IndependentNoise, LearnedNoise
 
 #: The likelihood that learns each kind's own noise, with a test for that kind's rows.
 KIND_LIKELIHOODS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,18 +36,23 @@ class KindNoises(ConditionedGP):
         self, query: Query, batch_shape: torch.Size, asked: Functionals | None = None
     ) -> Prediction:
         prediction = super()._prediction(query, batch_shape)
-        if self.training and self.train_functionals is not None:
-            usual = super()._training_noise(None)
-            prediction.lazy_covariance_matrix.replace_noise(
-                partial(_in_place_of, usual, self._training_noise(None))
-            )
-        elif asked is not None and (learned := self._learned_noise()) is not None:
-            name = next(name for name, test in KIND_LIKELIHOODS.items() if test(asked.kinds).all())
-            if hasattr(self, name):
-                change = _in_place_of if per_point_noise(self.likelihood) is None else _with_nugget
-                own = getattr(self, name).noise
-                prediction.lazy_covariance_matrix.replace_noise(partial(change, learned.noise, own))
+        if (own := self._own_noise(asked)) is not None:
+            prediction.lazy_covariance_matrix.in_components().own_noise = own
         return prediction
+
+    def _own_noise(self, asked: Functionals | None) -> OwnNoise | None:
+        is_stock = not isinstance(self.likelihood, IndependentNoise)
+        if self.training and self.train_functionals is not None:
+            return OwnNoise(
+                self._training_noise(None), False, super()._training_noise(None) if is_stock else None
+            )
+        if asked is None or (learned := self._learned_noise()) is None:
+            return None
+        name = next(name for name, test in KIND_LIKELIHOODS.items() if test(asked.kinds).all())
+        if not hasattr(self, name):
+            return None
+        is_nugget = per_point_noise(self.likelihood) is not None
+        return OwnNoise(getattr(self, name).noise, is_nugget, learned.noise if is_stock else None)
 
     def _learned_noise(self) -> HomoskedasticNoise | None:
         """The variance that all values share, if the likelihood learns one."""
@@ -100,12 +104,3 @@ class KindNoises(ConditionedGP):
             elif hasattr(self, name):
                 delattr(self, name)
         super()._load_state(state, device)
-
-
-def _in_place_of(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
-    """``own`` where a likelihood adds its ``usual`` noise. Any other diagonal is the caller's choice."""
-    return own if added.shape[-1] and bool((added == usual).all()) else added
-
-
-def _with_nugget(usual: Tensor, own: Tensor, added: Tensor) -> Tensor:
-    return added - usual + own if bool((added >= usual).all()) else added

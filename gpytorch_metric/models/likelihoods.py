@@ -18,6 +18,7 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
 from ..compute.batches import unexpand
+from ..inference.distribution import ExactCovariance
 from ..inference.gpytorch_internals import NoiseHook
 from ..inference.noise import require_variances
 from ..inputs import as_floats
@@ -56,6 +57,12 @@ class IndependentNoise(NoiseHook):
         if options.get("noise") is not None:
             options["noise"] = as_noise(aligned(options["noise"], axes, "noise"), rows)
             require_variances(options["noise"], "noise")
+        covariance, known = function_dist.lazy_covariance_matrix, options.get("noise")
+        components = covariance.in_components() if isinstance(covariance, ExactCovariance) else None
+        if components is not None and (own := components.own_noise) and (known is None or own.is_nugget):
+            each = components.shape[-1] // max(rows.shape[-2], 1)
+            variances = own.variances if known is None else own.variances + known.repeat_interleave(each, -1)
+            return type(function_dist)(function_dist.mean, covariance.with_noise(variances))
         inputs = inputs or getattr(function_dist, "inputs", None) or ()
         if not several:
             noisy = super().marginal(function_dist, *inputs, **options)
@@ -143,10 +150,6 @@ class PerPointNoise(IndependentNoise, FixedNoiseGaussianLikelihood):
                 "This model has a noise variance for each training point and none for other points. Call "
                 "likelihood(model(x), noise=variances)."
             )
-        if options.get("noise") is None and isinstance(function_dist, MultitaskMultivariateNormal):
-            # A gradient is held as a row for each of its components.
-            known = self.noise_covar.noise
-            options["noise"] = known[..., :: known.shape[-1] // function_dist.event_shape[0]]
         return super().marginal(function_dist, *inputs, **options)
 
 

@@ -16,7 +16,8 @@ from ..special.tangent_frames import Frame
 from .dataset import Dataset
 
 # A vector that should be zero is all rounding, and points anywhere.
-_ROUNDINGS = 100
+_ROUNDING = 1e-14
+_EARLIER_NUMBERS = 1024
 # The frames, the sites and their prepared form hold about this many D x D matrices for each point.
 _FRAME_COPIES = 16
 
@@ -40,15 +41,17 @@ def frame_at(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Fr
     return Frame.of_product(parts, len(every))
 
 
-def tangent_components(frame: Frame, vectors: Tensor) -> Tensor:
-    """The components ``(..., n, d)`` of observed ``vectors``, which must be tangent up to rounding."""
-    components = frame.components(vectors)
+@torch.no_grad()
+def require_tangent(frame: Frame, vectors: Tensor, earlier: Tensor | None) -> None:
+    """Refuse new ``vectors`` that point out of the space, on their own scale or that of ``earlier`` data."""
     if not vectors.numel():
-        return components
-    with torch.no_grad():
-        stray = torch.linalg.vector_norm(vectors - frame.vectors(components), dim=-1).nan_to_num()
-        lengths = torch.linalg.vector_norm(vectors, dim=-1).nan_to_num().expand_as(stray)
-        allowed = TOLERANCE * lengths.clamp_min(lengths.mean()) + _ROUNDINGS * torch.finfo(vectors.dtype).eps
+        return
+    stray = torch.linalg.vector_norm(vectors - frame.vectors(frame.components(vectors)), dim=-1).nan_to_num()
+    lengths = torch.linalg.vector_norm(vectors.double(), dim=-1).nan_to_num().expand_as(stray)
+    usual = lengths.mean()
+    if earlier is not None and earlier.numel():
+        usual = usual.maximum(earlier.flatten()[-_EARLIER_NUMBERS:].nan_to_num().abs().mean())
+    allowed = TOLERANCE * lengths.clamp_min(usual) + _ROUNDING
     require_rows(
         stray <= allowed,
         "y",
@@ -58,14 +61,17 @@ def tangent_components(frame: Frame, vectors: Tensor) -> Tensor:
             "on the globe, build it with from_east_north."
         ),
     )
-    return components
 
 
-def gradient_data(x: Tensor, frame: Frame, y: Any, noise: Any) -> Dataset:
-    """A row for each component of the gradients ``y`` at ``x``, with a ``noise`` for each point if any."""
+def gradient_data(x: Tensor, frame: Frame, y: Any, noise: Any, earlier: Tensor | None) -> Dataset:
+    """A row for each component of the gradients ``y`` at ``x``, with a ``noise`` for each point if any.
+
+    :param earlier: The slopes that the model holds.
+    """
     y, (dimension, width) = as_floats(y, "y", x.device), frame.axes.shape[-2:]
     y = data.as_targets(y.unsqueeze(-1) if width == 1 and y.dim() < x.dim() else y, x, tasks=width)
-    targets = tangent_components(frame, y).flatten(-2).to(y.dtype)
+    require_tangent(frame, y, earlier)
+    targets = frame.components(y).flatten(-2).to(y.dtype)
     noise = None if noise is None else _variances(noise, x).repeat_interleave(dimension, -1)
     rows, functionals = Functionals.slopes(x, frame.velocities)
     return Dataset((rows,), targets, noise, None, functionals)

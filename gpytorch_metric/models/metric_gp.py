@@ -144,6 +144,11 @@ class MetricGP(StoredReadyMade, ExactGP):
             return super()._flat_targets(tasks)
         return self._in_components(dataset).targets.flatten(-2)
 
+    def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
+        super()._replace_data(inputs, targets, noise, strict)
+        if (dataset := self._dataset()) is not None and dataset.targets.shape[-2:-1] == (dataset.size,):
+            self._require_tangent(dataset, None)
+
     def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
         self._check_new_points(inputs)
 

@@ -27,7 +27,7 @@ from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
 from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
 from .means import mean_for
-from .measurements import tangent_components
+from .measurements import require_tangent
 from .outputs import (
     component_prior,
     field_frame,
@@ -113,8 +113,16 @@ class ReadyMade(Model):
     def _in_components(self, dataset: Dataset) -> Dataset:
         if not self._is_field():
             return dataset
-        components = tangent_components(field_frame(self.covar_module, dataset.inputs[0])[1], dataset.targets)
+        components = field_frame(self.covar_module, dataset.inputs[0])[1].components(dataset.targets)
         return dataset._replace(targets=components, tasks=components.shape[-1])
+
+    @torch.no_grad()
+    def _require_tangent(self, new: Dataset, earlier: Tensor | None) -> None:
+        if self._is_field():
+            require_tangent(field_frame(self.covar_module, new.inputs[0])[1], new.targets, earlier)
+
+    def _holds_vectors(self) -> bool:
+        return self._is_field()
 
     def _output_batch(self) -> torch.Size:
         return self.covar_module.batch_shape
@@ -157,9 +165,7 @@ class ReadyMade(Model):
 
     def _usable(self, new: Dataset) -> Dataset:
         """What a family without batches keeps of new data: a missing target is no observation."""
-        if self._is_field():
-            with torch.no_grad():
-                self._in_components(new)
+        self._require_tangent(new, self.train_targets if self._is_field() and self._has_data() else None)
         if self.general:
             return new
         if new.batch_shape or (new.noise is not None and new.noise.dim() > 1):

@@ -61,7 +61,7 @@ class StoredModel(Model):
                 self.__dict__["_columns"] = data.column_names(
                     x.x if isinstance(x, (Average, Gradient)) else x
                 )
-            self._name_targets(y)
+            self._name_targets(y, isinstance(x, Gradient))
             self._append(new.detached(), options)
             self._observed()
 

@@ -212,5 +212,12 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
 
         return pairing.in_tiles(procrustes, x, y, 8 * self.width)
 
+    def tangent_frame(self, x: Tensor) -> Frame:
+        """Orthonormal in the Bures metric, where ``V = S X + X S`` has the squared length ``tr(S V) / 2``."""
+        matrices, basis = self._factorise(x)[0].to(x.dtype).unsqueeze(-3), matrix_basis(self.n, x, skew=False)
+        axes = (basis @ matrices + matrices @ basis).flatten(-2)
+        lower = torch.linalg.cholesky(axes @ basis.flatten(-2).mT / 2)
+        return Frame.riemannian(torch.linalg.solve_triangular(lower, axes, upper=False))
+
     def embed_prepared(self, x: Tensor) -> Tensor:
         return symmetric_coordinates(x.unflatten(-1, (self.n, self.n)))

@@ -315,6 +315,8 @@ SPACES = [
     gm.SpecialEuclidean(2, rotation_weight=0.5),
     gm.LogEuclideanSPD(2),
     gm.LogCholeskySPD(2),
+    gm.BuresWassersteinSPD(2),
+    gm.BuresWassersteinSPD(3),
     gm.Grassmann(4, 2),
     gm.Stiefel(4, 2),
     gm.Simplex(3),
@@ -384,11 +386,115 @@ def test_tables_and_missing_slopes():
     model = gm.MetricGP(table, table.a * table.b, plane, noise=1e-10)
     slopes.loc[2, "da"] = float("nan")
     with gpytorch.settings.observation_nan_policy("mask"):
-        model.observe(gm.Gradient(table[["b", "a"]]), slopes)
+        model.observe(gm.Gradient(table), slopes)
         assert_close(model(gm.Gradient(table)).mean[:, 1], torch.tensor(table.a.values), 1e-4)
         assert_close(
             model(gm.Average(table[["b", "a"]])).mean, torch.tensor((table.a * table.b).mean()), 1e-4
         )
+
+
+def test_the_columns_of_vectors_are_never_swapped():
+    table = pd.DataFrame(torch.rand(3, 2).double().numpy(), columns=["a", "b"])
+    slopes, swapped = pd.DataFrame({"da": [1.0] * 3, "db": [2.0] * 3}), gm.Gradient(table[["b", "a"]])
+    model = gm.MetricGP(table, table.a, chordal(gm.Euclidean(2)))
+    for unclear in (slopes, slopes.to_numpy()):
+        with pytest.raises(ValueError, match="order of the vectors' coordinates"):
+            model.observe(swapped, unclear)
+    model.observe(gm.Gradient(table), slopes)
+    model = gm.MetricGP(None, None, chordal(gm.Euclidean(2))).load_checkpoint(model.checkpoint())
+    model.observe(swapped, slopes[["db", "da"]])
+    model.observe(swapped, slopes.set_axis(["a", "b"], axis=1)[["b", "a"]])
+    assert model.train_targets[3:].tolist() == [1.0, 2.0] * 9
+    for several in (gm.VectorFieldKernel(gm.Euclidean(2)), kernels.MultitaskKernel(kernels.RBFKernel(), 2)):
+        for family in (gm.MetricGP, gm.LocalGP):
+            model = family(table, slopes, several).observe(table, slopes[["db", "da"]])
+            assert model.train_targets.tolist() == [[1.0, 2.0]] * 6
+
+
+def through_numpy(x):
+    return torch.from_numpy(x.detach().numpy()).sin()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (kernels.RBFKernel(), lambda x: through_numpy(x)[..., 0]),
+        lambda: (kernels.RBFKernel(), lambda x: x.numpy()[..., 0]),
+        lambda: (kernels.RBFKernel(), lambda x: x[..., 0] + x.detach()[..., 1]),
+        lambda: (kernels.RBFKernel(), gm.Trend(through_numpy)),
+        lambda: (gm.ExtrinsicKernel(through_numpy, gm.Gaussian()), None),
+        lambda: (gm.InvariantKernel(chordal(gm.Euclidean(2)), [lambda x: -x.detach()]), None),
+    ],
+)
+def test_a_function_that_autograd_cannot_follow_has_no_gradient(make, dtype):
+    x = torch.rand(6, 2, dtype=dtype)
+    model = gm.MetricGP(x, x[:, 0], *make()).eval()
+    for call in (lambda: model(gm.Gradient(x[:1])), lambda: model.observe(gm.Gradient(x), x)):
+        with pytest.raises(ValueError, match=r"autograd cannot follow.*torch operations"):
+            call()
+    assert model.train_functionals is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_jumps_kinks_and_ripples_of_a_mean_are_no_fault(dtype):
+    x = torch.cat((torch.zeros(1, 2), torch.rand(11, 2))).to(dtype)
+    for mean in (
+        lambda x: (x[..., 0] > 0) + x[..., 1].relu(),
+        lambda x: 1e4 + x[..., 0].float() ** 3,
+        lambda x: x[..., 0] + (300 * x[..., 1] + 300 * x[..., 0]).sin() / 300,
+    ):
+        found = gm.MetricGP(None, None, kernels.RBFKernel(), mean).to(dtype).eval()(gm.Gradient(x)).mean
+        assert_close(found, torch.func.grad(lambda x, mean=mean: mean(x).sum())(x), 1e-5)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_kinds_noise_does_not_depend_on_coincidences(stock):
+    x = points(4)
+    model = (SubclassGP if stock else gm.MetricGP)(x, function(x), kernel()).eval()
+    model.observe(gm.Gradient(x), gradient(x)).observe(gm.Average(x), 0.0)
+    model.gradient_likelihood.noise, model.average_likelihood.noise = 5.0, 7.0
+    slopes, means = model(gm.Gradient(x)), model(gm.Average(points(3, 2)))
+    usual = model.likelihood.noise.detach()
+
+    def added(latent, **options):
+        return model.likelihood(latent, **options).variance - latent.variance
+
+    assert_close(added(means, noise=usual.expand(3)), usual, 1e-7)
+    assert_close(added(slopes, noise=usual.expand(4)).sum(-1), 2 * usual, 1e-7)
+    for index in (slice(None), slice(1, 3), torch.tensor([2, 0])):
+        assert_close(added(means[index]), torch.tensor(7.0), 1e-6)
+        assert_close(added(slopes[index]).sum(-1), torch.tensor(10.0), 1e-6)
+        noisy, alone = model.likelihood(slopes)[index], model.likelihood(model(gm.Gradient(x[index])))
+        assert_close(noisy.log_prob(gradient(x[index])), alone.log_prob(gradient(x[index])))
+
+
+def test_a_nugget_of_gradients_is_not_lost_beside_that_of_values():
+    x = points(4).float()
+    model = gm.MetricGP(x, function(x), kernel(), noise=gm.KnownNoise(torch.ones(4)))
+    model.covar_module.outputscale, model.likelihood.second_noise = 1e-8, 10.0
+    model.observe(gm.Gradient(x), 1e-4 * gradient(x), noise=1e-8).gradient_likelihood.noise = 2e-8
+    latent = model(gm.Gradient(x))
+    assert_close(
+        1e8 * (model.likelihood(latent, noise=1e-8).variance - latent.variance).sum(-1),
+        torch.tensor(6.0),
+        1e-4,
+    )
+    assert_close(
+        1e8 * (model.gradient_likelihood(latent).variance - latent.variance).sum(-1), torch.tensor(4.0), 1e-4
+    )
+
+
+def test_vectors_are_checked_in_any_units_and_only_once():
+    x = points(4)
+    with pytest.raises(ValueError, match="not tangent"):
+        gm.MetricGP(gm.Gradient(x.float()), 1e-7 * x.float(), kernel())
+    field = GLOBE.from_east_north(x, east=torch.tensor([10, 10, 0.01, 0.01]), north=0.0) + 1e-3 * x
+    model = gm.MetricGP(x, field, gm.VectorFieldKernel(GLOBE)).eval()
+    assert model.observe(x[3], field[3]).forget([0, 1])(x).mean.isfinite().all()
+    with pytest.raises(ValueError, match="not tangent"):
+        model.set_train_data(x, x, strict=False)
+    assert len(model.train_targets) == 3
 
 
 class Cusp(kernels.Kernel):
@@ -425,6 +531,8 @@ def test_bad_input_is_named_and_changes_nothing():
         (lambda: model.observe(gm.Gradient(x), function(x)), r"Pass shape \(4, 3\)"),
         (lambda: model.observe(gm.Gradient(2 * x), gradient(x)), "unit vector"),
         (lambda: model.observe(gm.Gradient(x), gradient(x), noise=-1.0), "negative"),
+        (lambda: model.observe(gm.Gradient(x[:3]), gradient(x[:3]), torch.ones(3, 3)), "share one variance"),
+        (lambda: gm.MetricGP(gm.Gradient(x), gradient(x), kernel(), gm.Trend()).eval()(x), "a value first"),
         (lambda: gm.Average(x, [1.0, 2.0]), "one weight for each point"),
         (lambda: gm.Average(x, [1.0, -1.0, 0, 0]), "sums to zero"),
         (lambda: gm.Average(x, [1.0, float("nan"), 0, 0]), "not finite"),
