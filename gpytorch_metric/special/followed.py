@@ -13,6 +13,8 @@ _CHECKED_ROWS = 12
 _LONGEST_STEP, _RATIO = 1e-2, 7.0
 # Differences count as a slope where they agree to the first share. Autograd may miss it by the second.
 _STEADY, _TOLERANCE = 0.01, 0.05
+# The function may work in float32, whatever it is given.
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 @torch.no_grad()
@@ -39,27 +41,34 @@ def require_followed(function: Callable[[Tensor], Tensor], x: Tangents, name: st
         function(some.points)
         raise ValueError(message) from error
     try:
-        differences = _steady_differences(function, some, points.abs().amax(0))
+        is_wrong = _contradicted(function, some, slopes, points.abs().amax(0))
     except ValueError:
         # A step has left the function's domain.
         return True
-    if ((differences - slopes).abs() > _TOLERANCE * differences.abs()).any():
+    if is_wrong.any():
         raise ValueError(message)
     return True
 
 
-def _steady_differences(function: Callable[[Tensor], Tensor], x: Tangents, sizes: Tensor) -> Tensor:
-    """Slopes by the shortest two steps at which both sides agree, and NaN where there are none."""
+def _contradicted(function: Callable[[Tensor], Tensor], x: Tangents, slopes: Tensor, sizes: Tensor) -> Tensor:
+    """Where differences settle on a slope, down to the shortest step, and never on the given one."""
     points, velocities = x
     count = int(math.log(_LONGEST_STEP / torch.finfo(points.dtype).eps ** (2 / 3), _RATIO)) + 1
     shares = _LONGEST_STEP / _RATIO ** torch.arange(count, dtype=points.dtype, device=points.device)
     reach = (velocities.abs() * sizes.where(sizes > 0, 1)).sum(-1) / velocities.square().sum(-1)
-    times = (torch.stack((shares, -shares), -1).unsqueeze(-1) * reach).unsqueeze(-1)
-    values = function(torch.cat((points, (points + times * velocities).flatten(0, -2))))
-    here, there = values[..., : len(points), :], values[..., len(points) :, :].unflatten(-2, times.shape[:-1])
-    quotients = (there - here[..., None, None, :, :]) / times
-    found = torch.full_like(here, torch.nan)
-    for longer in range(count - 1):
-        low, high = quotients[..., longer : longer + 2, :, :, :].flatten(-4, -3).aminmax(dim=-3)
-        found = ((low + high) / 2).where(high - low < _STEADY * high.abs(), found)
-    return found
+    times = torch.stack((shares, -shares), -1).view(-1, 1, 1) * reach.unsqueeze(-1)
+    values = function(torch.cat((points, (points + times * velocities).flatten(0, -2)))).unflatten(
+        -2, (-1, len(points))
+    )
+    here = values[..., :1, :, :]
+    quotients = (values[..., 1:, :, :] - here) / times
+    rounding = _ROUNDING * (here.abs() + quotients.abs() * reach.unsqueeze(-1)) / times.abs()
+    settled = confirmed = torch.zeros_like(slopes, dtype=torch.bool)
+    for first in range(0, 2 * count - 2, 2):
+        low, high = quotients[..., first : first + 4, :, :].aminmax(dim=-3)
+        steady, allowed = high - low < _STEADY * high.abs(), _TOLERANCE * high.abs()
+        later = (quotients - high.unsqueeze(-3)).abs() <= allowed.unsqueeze(-3) + rounding
+        clear = (slopes == 0) | ((high - slopes).abs() > rounding[..., first + 2, :, :])
+        settled = settled | (steady & clear & later[..., first:, :, :].all(-3))
+        confirmed = confirmed | (steady & ((high - slopes).abs() <= allowed))
+    return settled & ~confirmed

@@ -442,6 +442,7 @@ def test_jumps_kinks_and_ripples_of_a_mean_are_no_fault(dtype):
     for mean in (
         lambda x: (x[..., 0] > 0) + x[..., 1].relu(),
         lambda x: 1e4 + x[..., 0].float() ** 3,
+        lambda x: x[..., 0] + x[..., 0].float().sin(),
         lambda x: x[..., 0] + (300 * x[..., 1] + 300 * x[..., 0]).sin() / 300,
     ):
         found = gm.MetricGP(None, None, kernels.RBFKernel(), mean).to(dtype).eval()(gm.Gradient(x)).mean
