@@ -22,8 +22,8 @@ from .sparse_resolvents import Resolvents
 
 # The first expansion whose estimated error is below this is used, and the finest up to the second number.
 _TOLERANCE, _LOOSEST = 3e-8, 1e-6
-# Spacings and angles of poles: for low powers, and for any function.
-_POLES = ((0.85, 0.4), (0.42, 1.4))
+# Spacings and angles of poles, and dampings: for low powers, and for any function.
+_POLES = ((0.85, 0.4, 1e-14), (0.42, math.pi / 2, 1e-11))
 # Chebyshev terms: for each root of the ratio of the interval's ends, and their bounds.
 _DEGREES_PER_ROOT, _FEWEST_DEGREES, _MOST_DEGREES = 14, 32, 2**14
 # Eigenvalues below this share of the largest are too near rounding to tell apart.

@@ -24,8 +24,6 @@ Result = TypeVar("Result")
 HOST = torch.device("cpu")
 
 _SAMPLES_PER_POLE = 12
-# Directions of the least-squares problem that are weaker than this would only amplify rounding.
-_DAMPING = 1e-14
 # All factors are kept from the start below this many bytes, and later if they take this share of memory.
 _SMALL_BYTES, _MEMORY_SHARE = 2**29, 0.3
 
@@ -47,6 +45,7 @@ class Resolvents(Expansion):
 
     :param spacing: The logarithm of the ratio of two neighbouring poles.
     :param angle: Between the ray and the real axis. Small ones suit powers, and large ones exponentials.
+    :param damping: Directions of the fit that are weaker than this would only amplify the solves' rounding.
     :param from_zero: Whether unknown eigenvalues may lie below ``low``.
     """
 
@@ -59,6 +58,7 @@ class Resolvents(Expansion):
         high: float,
         spacing: float,
         angle: float,
+        damping: float,
         from_zero: bool,
     ) -> None:
         super().__init__(matrix, null)
@@ -79,7 +79,7 @@ class Resolvents(Expansion):
         self.design = self._terms_at(self.samples) * self.below[:, None]
         sizes = abs(self.design).max(0)
         left, values, right = np.linalg.svd(self.design / sizes, full_matrices=False)
-        damped = values / (values**2 + (_DAMPING * values[0]) ** 2)
+        damped = values / (values**2 + (damping * values[0]) ** 2)
         # Multiplied together, these two would round the fit by the problem's condition number.
         self.fit = self.below[:, None] * left, damped[:, None] * right / sizes
 
