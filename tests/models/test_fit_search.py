@@ -75,6 +75,41 @@ def test_a_period_needs_no_start():
     ].value == pytest.approx(3.7 / 2, rel=0.01)
 
 
+@pytest.mark.parametrize(("cycles", "slope"), [(10, 0), (400, 0), (40, 30)])
+def test_a_period_is_not_taken_for_its_multiple_however_many_cycles_there_are(cycles, slope, device):
+    days = 7 * cycles * torch.rand(150, dtype=torch.float64)
+    phase = 2 * math.pi * days / 7
+    y = phase.sin() + (2 * phase).cos() / 2 + slope * (days / days.max()) ** 2 + 0.2 * torch.randn(150)
+    kernel = ScaleKernel(kernels.PeriodicKernel())
+    kernel = kernel + ScaleKernel(kernels.RBFKernel()) if slope else kernel
+    result = gm.fit(gm.MetricGP(days.to(device), y.to(device), kernel))
+    period, error = result.estimates["kernels[0].period_length" if slope else "period_length"]
+    # Cramer and Rao's bound for the frequency of this wave, whose slope has a mean square of one.
+    least = (12 * result.estimates["noise"].value / 150) ** 0.5 * 7 / (2 * math.pi * cycles)
+    assert result.converged and period == pytest.approx(7, abs=5 * least)
+    assert error == pytest.approx(least, rel=0.35)
+
+
+def test_a_uniform_prior_is_a_range():
+    x, y = sphere_data(60)
+    free = fitted(x, y)[1].estimates["lengthscale"].value
+    for high, expected in ((2 * free, free), (free / 2, free / 2)):
+        kernel = fresh_kernel()
+        prior = gpytorch.priors.UniformPrior(free / 10, high)
+        kernel.base_kernel.register_prior("lengthscale_prior", prior, "lengthscale")
+        result = fitted(x, y, kernel)[1]
+        assert result.converged and result.estimates["lengthscale"].value == pytest.approx(expected, rel=0.01)
+    assert "lengthscale is on its upper bound" in result.message
+
+
+def test_trials_that_a_prior_excludes_are_passed_over():
+    x, y = sphere_data(60)
+    free, kernel = fitted(x, y)[1].estimates["lengthscale"].value, fresh_kernel()
+    prior = gpytorch.priors.UniformPrior(free**2 / 25, 25 * free**2)
+    kernel.base_kernel.register_prior("square", prior, lambda own: own.lengthscale**2)
+    assert fitted(x, y, kernel)[1].estimates["lengthscale"].value == pytest.approx(free, rel=0.01)
+
+
 @pytest.mark.parametrize(("lengthscale", "noise"), [(1e-9, 1e-12), (1e9, 1e6)])
 def test_earlier_values_on_a_plateau_are_left(lengthscale, noise):
     x, y = sphere_data(60)

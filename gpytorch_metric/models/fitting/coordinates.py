@@ -9,7 +9,10 @@ import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import RQKernel
 from gpytorch.means import Mean
+from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor, nn
+from torch.distributions import Uniform
+from torch.nn.functional import softplus
 
 from .starting_values import Guess
 
@@ -22,6 +25,8 @@ _TANGENT_RANGE = 1.5
 _LARGEST_ALPHA = 1e5
 # On its bound a raw parameter would be infinite. It stays this share of the bound away, or its rounding.
 _MARGIN, _MARGIN_ROUNDINGS = 1e-7, 64
+# A period's position changes by this much for one more cycle in the data.
+_STEPS_PER_CYCLE = 4
 
 
 def _flat(tensor: Tensor) -> np.ndarray:
@@ -78,6 +83,9 @@ class LogCoordinate(Coordinate):
     def _take_bounds(self, constraint: Interval) -> None:
         margin = max(_MARGIN, _MARGIN_ROUNDINGS * torch.finfo(self.parameter.dtype).eps)
         low, high = constraint.lower_bound.double(), constraint.upper_bound.double()
+        for name, _, prior, *_ in self.module.named_priors():  # type: ignore[operator]
+            if isinstance(prior, Uniform) and f"raw_{name}" == f"{self.name}_prior" and not prior._transform:
+                low, high = low.maximum(prior.low), high.minimum(prior.high)
         width = high - low
         low = (low + margin * low.minimum(width)).clamp_min(torch.finfo(self.parameter.dtype).tiny ** 0.8)
         high = high - margin * width.nan_to_num(posinf=0)
@@ -94,15 +102,54 @@ class LogCoordinate(Coordinate):
         """The nearest position to a value that the bounds allow."""
         return np.clip(_flat((value / self.origin).log()), self.lower, self.upper)
 
+    def value_at(self, position: Tensor) -> Tensor:
+        return self.origin * position.exp()
+
+    def slope(self, value: Tensor) -> Tensor:
+        """The derivative of a value in its position."""
+        return value
+
     def raw(self, position: Tensor) -> Tensor:
         assert self.constraint is not None
-        return self.constraint.inverse_transform(self.origin * position.exp())
+        return self.constraint.inverse_transform(self.value_at(position))
 
     def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
         # Dividing by the very slope that autograd multiplied by cancels its rounding near a bound.
         raw = self.parameter.detach().requires_grad_()
         value = self.value(raw)
-        return gradient / torch.autograd.grad(value, raw, torch.ones_like(value))[0] * value.detach()
+        return (
+            gradient / torch.autograd.grad(value, raw, torch.ones_like(value))[0] * self.slope(value.detach())
+        )
+
+
+class PeriodCoordinate(LogCoordinate):
+    """A period, by its logarithm where it is longer than the data, and else by the cycles in the data.
+
+    In the logarithm alone, the peak of a period would narrow with every cycle.
+    """
+
+    def __init__(self, module: nn.Module, name: str, natural: Tensor, length: Tensor) -> None:
+        self._length = _STEPS_PER_CYCLE * length
+        super().__init__(module, name, natural)
+
+    def _take_bounds(self, constraint: Interval) -> None:
+        current = constraint.transform(self.origin)
+        super()._take_bounds(constraint)
+        ends = [self.origin * self.shaped(end).exp() for end in (self.lower, self.upper)]
+        self.lower, self.upper = map(self._unbounded, ends)
+        self.start = self.position_of(current)
+
+    def _unbounded(self, value: Tensor) -> np.ndarray:
+        return _flat(-inv_softplus(self._length / value).expand_as(self.origin))
+
+    def position_of(self, value: Tensor) -> np.ndarray:
+        return np.clip(self._unbounded(value), self.lower, self.upper)
+
+    def value_at(self, position: Tensor) -> Tensor:
+        return self._length / softplus(-position)
+
+    def slope(self, value: Tensor) -> Tensor:
+        return -torch.expm1(-self._length / value) * value * (value / self._length)
 
 
 class ManifoldCoordinate(Coordinate):
@@ -135,6 +182,8 @@ def _coordinate(module: nn.Module, name: str, guess: Guess | None, unit: Tensor 
         unit = lengths.where(lengths > 0, 1)
     constraint = module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None  # type: ignore[operator]
     if constraint is not None and (constraint.lower_bound >= 0).all() and not isinstance(module, Mean):
+        if guess and guess.span and name == "raw_period_length" and guess.span[1].isfinite().all():
+            return PeriodCoordinate(module, name, guess.value, guess.span[1])
         return LogCoordinate(module, name, None if guess is None else guess.value)
     return Coordinate(module, name, 1.0 if unit is None else unit)
 

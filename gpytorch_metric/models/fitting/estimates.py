@@ -72,7 +72,7 @@ def _estimates_of(part: Coordinate, name: str, errors: np.ndarray) -> Iterator[t
     raw = part.parameter.detach().double().requires_grad_()
     value = part.value(raw)
     if isinstance(part, LogCoordinate):
-        slopes, errors = value.detach(), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
+        slopes, errors = part.slope(value.detach()), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
     else:
         slopes = torch.autograd.grad(value.sum(), raw)[0] * (
             math.nan if isinstance(part, ManifoldCoordinate) else part.unit

@@ -16,7 +16,8 @@ from .objectives import Objective, Point
 MOST_DENSE = 32
 # In logarithms of scales: the first and the longest step, and that of differences of the gradient.
 _FIRST_STEP, _LONGEST_STEP, _DIFFERENCE = 0.8, 4.0, 2e-3
-_LEAST_CURVATURE = 1e-6
+# In nats; and as a share of the greatest curvature, below which a matrix is singular after rounding.
+_LEAST_CURVATURE, _LEAST_CURVATURE_SHARE = 1e-6, 1e-13
 # The largest gradient per point that L-BFGS-B stops at; and that passes once rounding ends a search.
 _GRADIENT_TOLERANCE, _STALLED_TOLERANCE = 1e-5, 1e-2
 # A Newton step leaves about one part in this many of what it gains, if the gain is as predicted.
@@ -62,12 +63,15 @@ def _updated(hessian: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.nd
         return hessian
     if found < 0.2 * predicted:
         change = expected + (change - expected) * 0.8 * predicted / (predicted - found)
-    return hessian - np.outer(expected, expected) / predicted + np.outer(change, change) / (step @ change)
+    return _definite(
+        hessian - np.outer(expected, expected) / predicted + np.outer(change, change) / (step @ change)
+    )
 
 
 def _definite(hessian: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(hessian)
-    return vectors * np.maximum(np.abs(values), _LEAST_CURVATURE) @ vectors.T
+    least = max(_LEAST_CURVATURE, _LEAST_CURVATURE_SHARE * np.abs(values).max())
+    return vectors * np.maximum(np.abs(values), least) @ vectors.T
 
 
 def _verdict(objective: Objective, point: Point, steps: int, out_of_steps: bool) -> Descent:

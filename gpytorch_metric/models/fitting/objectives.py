@@ -74,7 +74,13 @@ class Problem:
 
     def log_prior(self) -> Tensor | None:
         """The log-density of the model's priors, if it has any."""
-        terms = [prior.log_prob(value_of(module)).sum() for _, module, prior, value_of, _ in self._priors]
+        terms = []
+        for name, module, prior, value_of, _ in self._priors:
+            value = value_of(module)
+            try:
+                terms.append(prior.log_prob(value).sum())
+            except ValueError as error:
+                raise NanError(f"The prior {name} excludes the values that were tried. {error}") from None
         return torch.stack(terms).sum() if terms else None
 
     def learned_noise(self) -> Tensor:

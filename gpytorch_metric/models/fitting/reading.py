@@ -36,6 +36,7 @@ from .starting_values import (
     own_columns,
     slope_size,
     spread,
+    suggest_periods,
 )
 
 # Residuals within this many roundings of the targets are zero.
@@ -89,6 +90,8 @@ class Reading:
         if (slopes := None if rows is None else rows.slopes) is not None:
             self.variance = mixed_variance(self.terms, residual, slopes)
         self.guesses = guesses_for(model, self.terms, self.variance)
+        for term in self.terms:
+            suggest_periods(self.guesses, term, residual)
         for module, own in self.noise_groups():
             if slopes is not None and (slopes & own).any():
                 guess = noise_guess(module, slope_size(residual, own).square())

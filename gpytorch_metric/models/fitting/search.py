@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .coordinates import Coordinates
+from .coordinates import Coordinates, LogCoordinate
 from .newton import MOST_DENSE, Descent, descend
 from .objectives import Objective, Point
 from .starting_values import Guess
@@ -22,7 +22,10 @@ _MOST_TRIALS = 24
 # A search that is not thorough makes this many trials, and leaves out this share of the range at each end.
 _LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
 # A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
-_TRIALS_PER_CYCLE, _MOST_PERIODS = 3, 300
+# Beside the peaks of a periodogram, only the longest periods need such trials.
+_TRIALS_PER_CYCLE, _MOST_PERIODS, _LONG_PERIODS = 3, 300, 30
+# A multiple of a period fits too, with a shorter lengthscale. So these multiples of the best are tried.
+_HARMONICS = (1 / 5, 1 / 3, 1 / 2, 2, 3)
 # For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
 _COMBINATIONS, _DESCENTS = 16, 2
 # The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
@@ -59,12 +62,14 @@ def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | Non
     if part is None or guess.span is None or (periodic and not guess.unset):
         return None
     shortest, longest = guess.span
-    low, high = (part.position_of(end) for end in (shortest / overhang, longest * overhang))
-    low, high = np.nan_to_num(low), np.nan_to_num(high)
     if periodic:
-        count = int(min(_TRIALS_PER_CYCLE * np.exp(high - low).max(), _MOST_PERIODS))
-        trials = np.maximum(high - np.log1p(np.arange(count)[::-1, None] / _TRIALS_PER_CYCLE), low)
+        most = _MOST_PERIODS if guess.candidates is None else _LONG_PERIODS
+        periods = [(longest * _TRIALS_PER_CYCLE / (2 + at)).maximum(shortest) for at in range(most)]
+        periods += [] if guess.candidates is None else list(guess.candidates)
+        trials = np.unique(np.nan_to_num([part.position_of(own) for own in periods]), axis=0)
     else:
+        ends = shortest / overhang, longest * overhang
+        low, high = (np.nan_to_num(part.position_of(end)) for end in ends)
         count = min(math.ceil((high - low).max() / math.log(_TRIAL_RATIO)) + 1, _MOST_TRIALS)
         trials = np.linspace(low, high, count)
     amplitude = coordinates.places_of([] if guess.amplitude is None else [guess.amplitude])
@@ -219,6 +224,8 @@ class Search:
             before = self.found[0].point.loss
             if everywhere:
                 self._follow(self._exchanges(self.found[0].point.position))
+                for period in (axis for axis in self.axes if axis.periodic):
+                    self._follow(self._other_periods(period, self.found[0].point.position))
             for axis in axes:
                 if (
                     (len(axes) > 1 or len(self.axes) > 1)
@@ -244,6 +251,19 @@ class Search:
                 exchanged = self._with(position, (one, position[other]), (other, position[one]))
                 trials.append(self.objective.screen(exchanged))
         return sorted(trials, key=lambda point: point.loss)[:_DESCENTS]
+
+    def _other_periods(self, axis: Axis, position: np.ndarray) -> list[Point]:
+        """The best of a period's trials and harmonics, beside the others' best values."""
+        part = next(own for own in self.coordinates.parts if axis.places[0] in own.places)
+        assert isinstance(part, LogCoordinate)
+        period = part.value_at(part.shaped(position[axis.places]))
+        harmonics = [part.position_of(period * multiple) for multiple in _HARMONICS]
+        # Shorter periods are aliases, where the times are evenly spaced.
+        trials = [own for own in harmonics if (own > axis.trials[0] - 1).all()]
+        trials += list(axis.trials) if len(self.axes) > 1 else []
+        fresh = [own for own in trials if np.abs(own - position[axis.places]).max() > 1]
+        points = [self.objective.screen(self._with(position, (axis.places, own))) for own in fresh]
+        return sorted(points, key=lambda point: point.loss)[:_DESCENTS]
 
     def _alternatives(self, axis: Axis, position: np.ndarray) -> list[Point]:
         """The best trials of one lengthscale, but for the valley that it is in."""

@@ -20,6 +20,7 @@ from ...kernels.theorems import child_kernels
 from ...kernels.vector_field import VectorFieldKernel
 from ..hyperparameters import set_within_bounds
 from ..neighbours.ordering import scattered
+from .periodogram import likely_periods
 
 # Among m of n points, the closest pairs are as close as neighbours among all once m^2 is a few times n.
 _LEAST_SAMPLE, _SAMPLE_PAIRS_PER_POINT, _LARGEST_SAMPLE = 128, 24, 1500
@@ -61,6 +62,8 @@ class Guess:
     amplitude: nn.Parameter | None = None
     #: False for a parameter whose raw value does not tell whether the user has set it.
     starts_at_zero: bool = True
+    #: For a period, the values that the data suggests.
+    candidates: Tensor | None = None
     unset: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -192,6 +195,20 @@ def own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
     """What calling the kernel passes to its ``forward``."""
     columns = active_columns(kernel)
     return points if columns is None else points[..., columns]
+
+
+def suggest_periods(guesses: Sequence[Guess], term: Term, residual: Tensor) -> None:
+    """Give candidates to the unset periods of a term's kernels that read one column."""
+    kernel, points = term
+    for part in child_kernels(kernel):
+        columns = points if isinstance(kernel, kernels.ScaleKernel) else own_columns(part, points)
+        suggest_periods(guesses, Term(part, columns), residual)
+    for guess in guesses:
+        searched = guess.module is kernel and guess.name == "raw_period_length" and guess.unset
+        if searched and guess.span and points.shape == (residual.numel(), 1) and guess.span[0] > 0:
+            periods = likely_periods(points.detach()[:, 0], residual.flatten(), guess.span[0].item())
+            # GPyTorch's cosine repeats after twice its period_length.
+            guess.candidates = periods / 2 if isinstance(kernel, kernels.CosineKernel) else periods
 
 
 def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor) -> Tensor:
