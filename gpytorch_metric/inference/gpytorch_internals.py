@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from gpytorch.constraints import GreaterThan, Positive
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.mlls import ExactMarginalLogLikelihood
@@ -53,6 +54,12 @@ def packed(tensors: list[Tensor]) -> Tensor:
 def own_batch_shape(kernel: Module) -> torch.Size:
     """A kernel's batch shape, without those of its parts."""
     return kernel._batch_shape
+
+
+def is_softplus(constraint: object) -> bool:
+    """Whether a constraint is GPyTorch's usual one: a lower bound plus the softplus of the raw value."""
+    transform = constraint._transform if type(constraint) in (Positive, GreaterThan) else None  # type: ignore[attr-defined]
+    return type(transform) is torch.nn.Softplus and transform.beta == 1
 
 
 def adds_loss_terms(module: torch.nn.Module) -> bool:

@@ -90,6 +90,17 @@ def test_a_period_is_not_taken_for_its_multiple_however_many_cycles_there_are(cy
     assert error == pytest.approx(least, rel=0.35)
 
 
+def test_a_period_from_an_early_fit_does_not_bind_but_a_chosen_one_does():
+    x = 100 * torch.rand(100, dtype=torch.float64)
+    y = torch.sin(2 * x) + torch.sin(x / 3) / 2 + 0.1 * torch.randn(100)
+    model = gm.MetricGP(x[:4], y[:4], ScaleKernel(kernels.CosineKernel()))
+    gm.fit(model)
+    model.observe(x[4:], y[4:])
+    assert gm.fit(model).estimates["period_length"].value == pytest.approx(math.pi / 2, rel=0.01)
+    model.covar_module.base_kernel.period_length = 9.0
+    assert gm.fit(model).estimates["period_length"].value == pytest.approx(3 * math.pi, rel=0.05)
+
+
 def test_a_uniform_prior_is_a_range():
     x, y = sphere_data(60)
     free = fitted(x, y)[1].estimates["lengthscale"].value

@@ -9,11 +9,12 @@ import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import RQKernel
 from gpytorch.means import Mean
+from gpytorch.priors import UniformPrior
 from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor, nn
-from torch.distributions import Uniform
 from torch.nn.functional import softplus
 
+from ...inference.gpytorch_internals import is_softplus
 from .starting_values import Guess
 
 # How far, as a factor either way, a scale may move from the data's.
@@ -84,7 +85,8 @@ class LogCoordinate(Coordinate):
         margin = max(_MARGIN, _MARGIN_ROUNDINGS * torch.finfo(self.parameter.dtype).eps)
         low, high = constraint.lower_bound.double(), constraint.upper_bound.double()
         for name, _, prior, *_ in self.module.named_priors():  # type: ignore[operator]
-            if isinstance(prior, Uniform) and f"raw_{name}" == f"{self.name}_prior" and not prior._transform:
+            is_own = f"raw_{name}" == f"{self.name}_prior"
+            if is_own and isinstance(prior, UniformPrior) and prior.transform(low) is low:
                 low, high = low.maximum(prior.low), high.minimum(prior.high)
         width = high - low
         low = (low + margin * low.minimum(width)).clamp_min(torch.finfo(self.parameter.dtype).tiny ** 0.8)
@@ -115,8 +117,10 @@ class LogCoordinate(Coordinate):
 
     def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
         # Dividing by the very slope that autograd multiplied by cancels its rounding near a bound.
-        raw = self.parameter.detach().requires_grad_()
-        value = self.value(raw)
+        raw = self.parameter.detach()
+        if is_softplus(self.constraint):
+            return gradient / raw.sigmoid() * self.slope(self.value(raw))
+        value = self.value(raw.requires_grad_())
         return (
             gradient / torch.autograd.grad(value, raw, torch.ones_like(value))[0] * self.slope(value.detach())
         )

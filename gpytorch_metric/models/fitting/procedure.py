@@ -97,6 +97,8 @@ class Procedure:
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())
+        for guess in self.reading.guesses:
+            guess.remember()
         return result
 
     def _search(self, objective: Objective, thorough: bool = True) -> Search:

@@ -59,7 +59,7 @@ class Axis(NamedTuple):
 
 def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | None:
     part, periodic = coordinates.scale_of(guess.parameter), guess.name == "raw_period_length"
-    if part is None or guess.span is None or (periodic and not guess.unset):
+    if part is None or guess.span is None or (periodic and not guess.open_period):
         return None
     shortest, longest = guess.span
     if periodic:
@@ -83,7 +83,7 @@ def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
     return [axis for guess in guesses if (axis := _axis(guess, coordinates, overhang))]
 
 
-def _valleys(points: Sequence[Point]) -> list[Point]:
+def valleys(points: Sequence[Point]) -> list[Point]:
     """Those of a row of trials that are better than both their neighbours, the best first."""
     losses = [math.inf, *(point.loss for point in points), math.inf]
     lowest = [own for at, own in enumerate(points) if losses[at] > own.loss <= losses[at + 2]]
@@ -171,7 +171,7 @@ class Search:
         if not axes:
             return [self.objective.screen(base)]
         if self.thorough and len(axes) == 1:
-            return _valleys(self._along(axes[0], base))
+            return valleys(self._along(axes[0], base))
         rows = _spread_shares(_COMBINATIONS * len(axes), len(axes)) if self.thorough else _diagonal(axes)
         trials = []
         for row in rows:
@@ -278,7 +278,7 @@ class Search:
         elif (position[signal] < -_FAR).any():
             starts = [self._with(position, (signal, 0.0))]
         rows = zip(*(self._along(axis, start) for start in starts), strict=True)
-        valleys = _valleys([min(own, key=lambda point: point.loss) for own in rows])
+        lowest = valleys([min(own, key=lambda point: point.loss) for own in rows])
         lost = self._is_lost(axis, position)
-        fresh = [own for own in valleys if lost or np.abs(own.position - position)[axis.places].max() > 1]
+        fresh = [own for own in lowest if lost or np.abs(own.position - position)[axis.places].max() > 1]
         return fresh[:_DESCENTS]

@@ -10,7 +10,7 @@ import numpy as np
 
 from .newton import Descent, descend, measured_hessian
 from .objectives import FEW_OBSERVATIONS, Objective
-from .search import ROUGH_TOLERANCE, Axis, Search
+from .search import ROUGH_TOLERANCE, Axis, Search, valleys
 
 #: Gives an objective that suits a position.
 Stage = Callable[[np.ndarray], Objective]
@@ -25,6 +25,8 @@ _MOST_RIVALS, _MOST_REPLANS = 3, 2
 # If the last stage takes more steps, or moves farther, its first Hessian is too poor for standard errors.
 _NEWTON_STEPS, _HESSIAN_RANGE, _CHEAP_HESSIAN_RANGE = 5, 0.7, 0.05
 _PLATEAU_CURVATURE = 0.1
+# Up to this many, the last objective is cheap enough to try a lengthscale on.
+_RECHECKED_OBSERVATIONS = 2000
 # In logarithms, and in nats: optima that are closer than this are one.
 _SAME_POSITION, _SAME_LOSS = 0.5, 0.05
 # In logarithms: a kernel's scale that is nothing beside the data's, and a range that correlates no points.
@@ -110,6 +112,23 @@ def revived(best: Optimum, axes: Sequence[Axis]) -> Optimum:
     return best
 
 
+def _off_plateaus(best: Optimum, axes: Sequence[Axis], tolerance: float, max_steps: int) -> Optimum:
+    """Try anew the lengthscales that seem not to matter: neighbours miss a weak signal under much noise."""
+    objective, curvatures = best.objective, None if best.hessian is None else best.hessian.diagonal()
+    for axis in axes:
+        if axis.periodic or curvatures is None or curvatures[axis.places].max() > _PLATEAU_CURVATURE:
+            continue
+        positions = np.tile(best.position, (len(axis.trials), 1))
+        positions[:, axis.places] = axis.trials
+        trials = [objective.at(own, gradient=False) for own in positions]
+        for trial in valleys(trials)[:_MOST_RIVALS]:
+            if trial.loss < best.loss + _RIVALRY and np.abs(trial.position - best.position).max() > 1:
+                descent = descend(objective, trial.position, tolerance, max_steps, known=[best.descent.point])
+                if descent.point.loss < best.loss - _SAME_LOSS:
+                    best = best._replace(descent=descent._replace(steps=best.descent.steps + descent.steps))
+    return best
+
+
 def refine(
     search: Search, middle: Sequence[Stage], last: Stage, searches: Callable[[Objective], Search]
 ) -> Optimum | None:
@@ -139,6 +158,8 @@ def refine(
     best, start = min(pairs, key=lambda pair: pair[0].loss)
     if best.loss == math.inf:
         return None
+    if best.objective is not start.objective and objective.count <= _RECHECKED_OBSERVATIONS:
+        best = _off_plateaus(best, search.axes, tolerance, max_steps)
     # On a plateau, long steps change nothing.
     allowed = _CHEAP_HESSIAN_RANGE if objective.count <= FEW_OBSERVATIONS else _HESSIAN_RANGE
     determined = best.hessian is None or best.hessian.diagonal() > _PLATEAU_CURVATURE

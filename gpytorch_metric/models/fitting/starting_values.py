@@ -65,14 +65,24 @@ class Guess:
     #: For a period, the values that the data suggests.
     candidates: Tensor | None = None
     unset: bool = field(init=False)
+    #: Whether it is a period that the user has not chosen: at its default, or where a fit has left it.
+    open_period: bool = field(init=False)
 
     def __post_init__(self) -> None:
         # GPyTorch starts every raw parameter at zero.
         self.unset = self.starts_at_zero and self.parameter.requires_grad and not self.parameter.any()
+        self.open_period = self.name == "raw_period_length" and (
+            self.unset or getattr(self.module, "_found_period", None) == self.parameter.tolist()
+        )
 
     @property
     def parameter(self) -> nn.Parameter:
         return getattr(self.module, self.name)
+
+    def remember(self) -> None:
+        """Mark an open period's value as a fit's, so that it does not bind the next fit."""
+        if self.open_period:
+            self.module._found_period = self.parameter.tolist()
 
     def apply(self) -> None:
         """Set the parameter to the value, or as near to it as its constraint allows."""
@@ -198,13 +208,13 @@ def own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
 
 
 def suggest_periods(guesses: Sequence[Guess], term: Term, residual: Tensor) -> None:
-    """Give candidates to the unset periods of a term's kernels that read one column."""
+    """Give candidates to the open periods of a term's kernels that read one column."""
     kernel, points = term
     for part in child_kernels(kernel):
         columns = points if isinstance(kernel, kernels.ScaleKernel) else own_columns(part, points)
         suggest_periods(guesses, Term(part, columns), residual)
     for guess in guesses:
-        searched = guess.module is kernel and guess.name == "raw_period_length" and guess.unset
+        searched = guess.module is kernel and guess.open_period
         if searched and guess.span and points.shape == (residual.numel(), 1) and guess.span[0] > 0:
             periods = likely_periods(points.detach()[:, 0], residual.flatten(), guess.span[0].item())
             # GPyTorch's cosine repeats after twice its period_length.

@@ -87,6 +87,12 @@ class _Tile(NamedTuple):
         solution alone, the first is ``(u (u + 2 a)' - U U') / 2``, up to an antisymmetric part.
         """
         own, size = self.own, lower.shape[-1]
+        if own == size and len(lower) == 1:
+            # Without neighbours, `U U'` is the inverse, which takes a quarter of the work.
+            solved = torch.linalg.solve_triangular(lower.mT, errors[..., None], upper=True)
+            half = self.weights[:, None, None] / 2
+            in_gram = torch.cholesky_inverse(lower).mT.baddbmm_(solved, solved.mT, beta=-1).mul_(half)
+            return in_gram, solved.squeeze(-1) * -self.weights[:, None]
         sides = lower.new_zeros(len(lower), own + 1, size).mT
         sides[:, -own:, :own].diagonal(dim1=-2, dim2=-1).fill_(1)
         sides[:, :-own, -1] = errors[:, :-own]
