@@ -11,6 +11,8 @@ from gpytorch import kernels
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
+from gpytorch_metric.models.fitting.newton import Descent
+from gpytorch_metric.models.fitting.search import Search
 
 from ..oracle import SPHERE, StockGP, SubclassGP, log_likelihood, sphere_data
 from .test_fit import fitted, fresh_kernel
@@ -99,6 +101,22 @@ def test_a_period_from_an_early_fit_does_not_bind_but_a_chosen_one_does():
     assert gm.fit(model).estimates["period_length"].value == pytest.approx(math.pi / 2, rel=0.01)
     model.covar_module.base_kernel.period_length = 9.0
     assert gm.fit(model).estimates["period_length"].value == pytest.approx(3 * math.pi, rel=0.05)
+
+
+def test_a_lengthscale_that_neighbours_leave_on_a_plateau_is_tried_on_the_exact_likelihood(monkeypatch):
+    x = 40 * torch.rand(300, dtype=torch.float64)
+    y = torch.sin(x) + 0.5 * torch.randn(300)
+    best, run = fitted(x, y, ScaleKernel(kernels.RBFKernel()))[1], Search.run
+
+    def stuck(search):
+        # As if the neighbours had seen no signal: the range correlates no two points.
+        (axis,), position = search.axes, run(search)[0].point.position.copy()
+        position[axis.places] = axis.trials[0] - 9
+        return [Descent(search.objective.at(position), 0)]
+
+    monkeypatch.setattr(Search, "run", stuck)
+    result = fitted(x, y, ScaleKernel(kernels.RBFKernel()))[1]
+    assert result.log_likelihood == pytest.approx(best.log_likelihood, abs=0.01)
 
 
 def test_a_uniform_prior_is_a_range():
