@@ -14,16 +14,18 @@ _MOST_ITERATIONS = 2000
 _ROUNDING = 1e-26
 
 
-def _depths(earlier: np.ndarray) -> np.ndarray:
+def _depths(weights: sparse.csr_array) -> np.ndarray:
     """The longest chain of dependencies that ends at each unknown."""
-    # The last entry stays zero, for the filling.
-    depths, start = np.zeros(len(earlier) + 1, np.int32), 0
-    while start < len(earlier):
-        stop = min(start + start // 32 + 32, len(earlier))
-        while not np.array_equal(new := depths[earlier[start:stop]].max(1) + 1, depths[start:stop]):
-            depths[start:stop] = new
+    depths, start = np.ones(weights.shape[0], np.int32), 0
+    while start < len(depths):
+        stop = min(start + start // 32 + 32, len(depths))
+        ends = weights.indptr[start : stop + 1]
+        earlier, filled = weights.indices[ends[0] : ends[-1]], np.flatnonzero(np.diff(ends))
+        rows, firsts = start + filled, ends[filled] - ends[0]
+        while not np.array_equal(new := np.maximum.reduceat(depths[earlier], firsts) + 1, depths[rows]):
+            depths[rows] = new
         start = stop
-    return depths[:-1]
+    return depths
 
 
 def weight_matrix(columns: np.ndarray, weights: np.ndarray, width: int) -> sparse.csr_array:
@@ -36,14 +38,13 @@ def weight_matrix(columns: np.ndarray, weights: np.ndarray, width: int) -> spars
 class Autoregression:
     """The prior in which each unknown is a weighted sum of earlier ones, plus an innovation.
 
-    :param earlier: The unknowns that each depends on, ``(n, m)``, filled up with negative numbers.
-    :param weights: Their weights, ``(n, m)``.
+    :param weights: ``W``, strictly lower triangular, ``(n, n)``.
     :param variances: Those of the innovations, ``(n,)``.
     """
 
-    def __init__(self, earlier: np.ndarray, weights: np.ndarray, variances: np.ndarray) -> None:
-        self.weights, self.variances = weight_matrix(earlier, weights, len(earlier)), variances[:, None]
-        depths, transposed = _depths(earlier.clip(-1)), sparse.csr_array(self.weights.T)
+    def __init__(self, weights: sparse.csr_array, variances: np.ndarray) -> None:
+        self.weights, self.variances = weights, variances[:, None]
+        depths, transposed = _depths(weights), sparse.csr_array(self.weights.T)
         levels = np.split(np.argsort(depths, kind="stable"), np.bincount(depths).cumsum()[1:-1])
         #: Unknowns of equal depth, which do not depend on each other, with their rows and columns of ``W``.
         self.levels = [(rows, self.weights[rows], transposed[rows]) for rows in levels]

@@ -29,14 +29,26 @@ def test_it_is_near_the_exact_gp(name, device):
     assert_close(found.stddev.cpu() / case.stddev, torch.ones_like(case.mean), 0.1)
     matrix = found.covariance_matrix.cpu()
     assert_close(matrix.diagonal(), found.variance.cpu())
-    assert ((matrix - case.covariance) / case.stddev / case.stddev[:, None]).square().mean().sqrt() < 0.1
+    misses = (matrix - case.covariance) / case.stddev / case.stddev[:, None]
+    assert misses.square().mean().sqrt() < 0.025
+    correlations = matrix / (matrix.diagonal() * matrix.diagonal()[:, None]).sqrt()
+    assert_close(correlations, case.covariance / case.stddev / case.stddev[:, None], 0.05)
 
     weights = torch.stack((torch.ones(60), case.queries[:, 0] < 0.5, case.queries[:, 1] ** 3)).double()
     averages = model(gm.Average(queries, weights.to(device)))
     weights = weights / weights.sum(-1, keepdim=True)
     errors = (weights @ case.covariance @ weights.T).diagonal().sqrt()
-    assert_close(averages.stddev.cpu() / errors, torch.ones_like(errors), 0.1)
+    assert_close(averages.stddev.cpu() / errors, torch.ones_like(errors), 0.04)
     assert_close(averages.mean.cpu(), weights @ found.mean.cpu())
+
+
+def test_an_average_over_a_gap_under_a_smooth_kernel():
+    x, axis = problem("gap").x, torch.linspace(0.25, 0.75, 36, dtype=torch.float64)
+    grid, kernel = torch.cartesian_prod(axis, axis), plane_kernel(2.5, 0.3)
+    found = gm.VecchiaGP(x, x[:, 0], kernel, 0.0, 1e-3)(gm.Average(grid))
+    cross, noisy = matern(x, grid, 2.5, 0.3).mean(-1), matern(x, x, 2.5, 0.3) + 1e-3 * torch.eye(len(x))
+    exact = matern(grid, grid, 2.5, 0.3).mean() - cross @ torch.linalg.solve(noisy, cross)
+    assert found.stddev.item() == pytest.approx(exact.sqrt().item(), rel=0.06)
 
 
 def test_with_all_neighbours_it_is_the_exact_gp(never_exact, device):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from ...compute.ranks import Ranks
@@ -35,6 +36,9 @@ _MEAN_ERROR, _DRAW_ERROR, _COVARIANCE_ERROR = 1e-3, 0.1, 1e-4
 # A query's neighbours are this share of its own spacing apart, but for one in this many: the nearest.
 # All the nearest would lie on one side of a gap, or on one track.
 _NEIGHBOUR_SPACING, _NEAREST_RATIO = 0.7, 5
+# The queries that lie farthest from all else carry the covariance across a gap, and the others interpolate
+# them. This many, or one in this many, get this many more neighbours.
+_COARSE_QUERIES, _COARSE_RATIO, _COARSE_EXTRA = 1024, 32, 72
 _COLUMNS_PER_SOLVE = 24
 # The numbers that each pair of a point and a neighbour takes at the peak.
 _NUMBERS_PER_NEIGHBOUR = 10
@@ -57,20 +61,19 @@ def _variances(pool: Pool) -> Tensor:
 
 
 class _Conditionals(NamedTuple):
-    earlier: np.ndarray
-    weights: np.ndarray
+    weights: sparse.csr_array
     variances: np.ndarray
 
 
 def _conditionals(
-    pool: Pool, nuggets: Tensor, first: int, count: int, search: Callable[[Tensor], Tensor], ranks: Ranks
+    pool: Pool, nuggets: Tensor, wanted: range, count: int, search: Callable[[Tensor], Tensor], ranks: Ranks
 ) -> _Conditionals:
-    """The distribution of each point of a pool, from ``first`` on, given some earlier ones.
+    """The distribution of each ``wanted`` row of a pool, given some earlier ones.
 
     :param search: From some rows to the ``count`` that each is conditioned on, filled up with -1.
     """
-    purpose = f"A joint posterior at {len(pool) - first:,} points"
-    require_memory(_NUMBERS_PER_NEIGHBOUR * count * (len(pool) - first), nuggets, purpose, "Use a LocalGP.")
+    purpose = f"A joint posterior at {len(wanted):,} points"
+    require_memory(_NUMBERS_PER_NEIGHBOUR * count * len(wanted), nuggets, purpose, "Use a LocalGP.")
 
     def regress(rows: Tensor) -> Tensor:
         used, points = rows >= 0, pool.at(rows.clamp_min(0))
@@ -87,8 +90,8 @@ def _conditionals(
         return torch.column_stack((rows[:, :-1], weights.squeeze(-1), lower[:, -1, -1].square()))
 
     def own_share() -> Tensor:
-        found, own = nuggets.new_zeros(len(pool) - first, 2 * count + 1), ranks.share(len(pool) - first)
-        places = torch.arange(first + own.start, first + own.stop, device=nuggets.device)
+        found, own = nuggets.new_zeros(len(wanted), 2 * count + 1), ranks.share(len(wanted))
+        places = torch.arange(wanted.start + own.start, wanted.start + own.stop, device=nuggets.device)
         rows = torch.column_stack((search(places), places))
         parts = list(spans(0, len(rows), designs_per_tile(count + 1, rows.device)))
         results = share(regress, (rows[part] for part in parts), rows.device, not pool.covariance.opaque)
@@ -97,7 +100,8 @@ def _conditionals(
         return found
 
     found = ranks.total(own_share).cpu().numpy()
-    return _Conditionals(found[:, :count].astype(np.int32), found[:, count:-1], found[:, -1].copy())
+    weights = weight_matrix(found[:, :count].astype(np.int32), found[:, count:-1], len(pool))
+    return _Conditionals(weights, found[:, -1].copy())
 
 
 class LatentField:
@@ -112,8 +116,8 @@ class LatentField:
         self.scales = Scales.of(self.ordered, in_order=True)._replace(far_ratio=3)
         #: The part of each ordered reading's noise that its latent value includes.
         self.nuggets = nuggets[self.order]
-        search = partial(predecessors, pool, self.order, neighbours)
-        prior = Autoregression(*_conditionals(self.ordered, self.nuggets, 0, neighbours, search, ranks))
+        search, rows = partial(predecessors, pool, self.order, neighbours), range(len(pool))
+        prior = Autoregression(*_conditionals(self.ordered, self.nuggets, rows, neighbours, search, ranks))
         noise = (pool.noise - nuggets).maximum(nuggets * _NUGGET_SHARE)
         self.system = NoisyAutoregression(prior, noise[self.order].reciprocal().cpu().numpy())
 
@@ -132,26 +136,36 @@ class ExtendedField:
 
     def __init__(self, field: LatentField, queries: Pool, ranks: Ranks) -> None:
         count, neighbours = len(field.ordered), field.neighbours
-        nearest = field.ordered.most_correlated(queries.points, min(neighbours, count))
+        nearest = field.ordered.most_correlated(queries.points, 1)
         own = torch.arange(count, count + len(queries), device=nearest.device).unsqueeze(-1)
-        gaps = Separations(field.ordered.followed_by(queries)).between(own, nearest[:, :1]).flatten()
+        gaps = Separations(field.ordered.followed_by(queries)).between(own, nearest).flatten()
         order, spacings = _coarse_to_fine(queries, gaps)
         pool = field.ordered.followed_by(queries.subset(order))
         mixed = torch.cat((field.spacings, _NEIGHBOUR_SPACING * spacings)).argsort(
             descending=True, stable=True
         )
 
-        def search(rows: Tensor) -> Tensor:
-            spread = predecessors(pool, mixed, neighbours, mixed.argsort()[rows])
-            near, sure = nearest[order[rows - count]], neighbours // _NEAREST_RATIO
+        def search(size: int, rows: Tensor) -> Tensor:
+            spread = predecessors(pool, mixed, size, mixed.argsort()[rows])
+            near, sure = (
+                field.ordered.most_correlated(pool.at(rows), min(size, count)),
+                size // _NEAREST_RATIO,
+            )
             both = near[:, :sure], mixed[spread].where(spread >= 0, -1), near[:, sure:]
-            return first_distinct(torch.cat(both, -1), neighbours)
+            return first_distinct(torch.cat(both, -1), size)
 
         nuggets = torch.cat((field.nuggets, _LEAST_NUGGET * _variances(queries)[order]))
-        earlier, weights, variances = _conditionals(pool, nuggets, count, neighbours, search, ranks)
+        coarse = min(count + max(_COARSE_QUERIES, len(queries) // _COARSE_RATIO), len(pool))
+        stages = (range(count, coarse), neighbours + _COARSE_EXTRA), (range(coarse, len(pool)), neighbours)
+        parts = [
+            _conditionals(pool, nuggets, rows, size, partial(search, size), ranks)
+            for rows, size in stages
+            if rows
+        ]
+        weights = sparse.vstack([part.weights for part in parts], "csr")
         self._system, self._order, self._places = field.system, order, order.argsort()
-        self._among = Autoregression(earlier - count, weights, variances)
-        self._on_training = weight_matrix(np.where(earlier < count, earlier, -1), weights, count)
+        self._among = Autoregression(weights[:, count:], np.concatenate([part.variances for part in parts]))
+        self._on_training = weights[:, :count]
 
     def _at_queries(self, training: np.ndarray, innovations: np.ndarray) -> Tensor:
         values = self._among.forward(self._on_training @ training + innovations)
