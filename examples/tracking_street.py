@@ -45,7 +45,7 @@ for identity, estimate in frames[-1].items():
         print(f"{identity:4d}: {length:4.1f} x {width:.1f} m at {speed:4.1f} m/s")
 
 _, (still, moving) = zip(*(plt.subplots(figsize=(11, 3.6), layout="constrained") for _ in "ab"), strict=True)
-shown = len(scans) * 2 // 3
+shown = len(scans) * 2 // 5
 gm.plot.scene(frames[shown], scans[shown], ax=still)
 still.set(
     title=f"Scan {shown + 1}: outlines with their 95% bands, and the next half second",
@@ -56,7 +56,7 @@ if options.points is None:
     for body in bodies[shown]:
         still.fill(*body.corners.T, color="0.88", zorder=0)
     still.plot(*sensors[shown][:2], "k^")
-    still.set(xlim=sensors[shown][0] + np.array([-22, 42]), ylim=(-9, 9))
+    still.set(xlim=sensors[shown][0] + np.array([-14, 44]), ylim=(-8.7, 8.7))
     moving.set(xlim=(-10, 80), ylim=(-14, 14))
 still.figure.savefig("street.png", dpi=120)
 gm.plot.animate_scene(frames, scans, ax=moving).save("street.gif", writer="pillow", dpi=80)

@@ -120,8 +120,8 @@ def _cells(text: str, path: Path) -> tuple[pd.DataFrame, dict[str, str]]:
     table, units = table.loc[:, ~table.columns.duplicated() & (table.columns != "")], dict(headings)
     if len(table):
         first = table.iloc[0].str.lower().str.strip("()[] ")
-        if first["x"] in _METRES and first["y"] in _METRES:
-            table, units = table.iloc[1:], {name: units[name] or first[name] for name in table}
+        if all(first[axis] in (*_METRES, "-") for axis in "xy"):
+            table, units = table.iloc[1:], {name: units[name] or first[name].strip("-") for name in table}
     if not len(table):
         raise ValueError(f"{path} has a header, but no points.")
     return table, units

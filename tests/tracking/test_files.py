@@ -37,6 +37,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
         ("# " + PLAIN.replace(",", " "), {}),
         (PLAIN + "0,0,nan,NaN,nan\n1,0.1,,,\n", {}),
         (PLAIN.replace("z\n", "z\n,s,m,m,[m]\n"), {}),
+        (PLAIN.replace("z\n", "z\n-,-,-,-,-\n"), {}),
         ("time (ms),x_cm,Y [m],z/m\n0,150,2,3\n0,400,-5.25,6\n100,700,8,9\n", {}),
         (PLAIN.replace(",", "\t"), {"encoding": "utf-16"}),
         (PLAIN.replace(",", ";").replace(".", ","), {"decimal": ","}),
