@@ -18,6 +18,12 @@ EXAMPLES = {
     "K_3_2": gm.Graph.from_edges([[left, right] for left in range(3) for right in (3, 4)]),
     "tetrahedron": gm.Mesh(np.eye(4, 3), [[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]]),
 }
+EXAMPLES |= {
+    "surface": gm.MeshSurface(EXAMPLES["tetrahedron"]),
+    "edges": gm.GraphEdges(EXAMPLES["star"]),
+    "operator": gm.OperatorSpace(np.array([[1.0, -1.0], [-1.0, 1.0]])),
+    "eigenpairs": gm.EigenSpace([1.0], lambda x: x.cos()),
+}
 # Each row is shown as it is built.
 ROWS = """
     Euclidean(3); Euclidean(4); Circle(); Sphere(2); Sphere(4); Torus(2); ProjectiveSpace(2);
@@ -34,6 +40,10 @@ FINITE_ROWS = {
     "`Graph`: any other tree": "star",
     "`Graph`: K(3, 2), for example": "K_3_2",
     "`Mesh`: a tetrahedron, for example": "tetrahedron",
+    "`MeshSurface`": "surface",
+    "`GraphEdges`": "edges",
+    "`OperatorSpace`": "operator",
+    "`EigenSpace`": "eigenpairs",
 }
 
 

@@ -223,3 +223,15 @@ def test_shared_hyperparameters_fit_outputs_whose_spread_is_accounted_for():
     fitted(x, torch.stack((y[0], torch.full_like(y[1], 1e-3))))
     sizes = torch.tensor([[0], [500]])
     fitted(x, y + sizes * x[..., 0], mean=lambda points: sizes * points[..., 0])
+
+
+@pytest.mark.parametrize("kind", [gm.MetricGP, gm.LocalGP])
+def test_copied_records_do_not_make_the_noise_vanish(kind):
+    x, y = sphere_data(80)
+    rows = [*range(80), *range(30)]
+    plain, copied = (
+        gm.fit(kind(x[own], y[own], ScaleKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5)))))
+        for own in (slice(None), rows)
+    )
+    assert 0.25 <= copied.estimates["noise"][0] / plain.estimates["noise"][0] < 1.05
+    assert "30 exact copies" in copied.message

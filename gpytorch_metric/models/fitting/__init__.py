@@ -19,6 +19,7 @@ from ..optimization import FitResult
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
 from .coordinates import is_on_manifold
+from .copies import without_copies
 from .latent import fit_latent
 from .members import fit_members, has_independent_members
 from .procedure import Procedure
@@ -50,7 +51,7 @@ def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
         result = replace(result, iterations=before.iterations + result.iterations)
         if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
             break
-    return result
+    return without_copies(model, result, lambda own, nearby: Procedure(own, bar, max_steps, nearby).run())
 
 
 def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int) -> FitResult:

@@ -57,10 +57,13 @@ def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]
 
 
 class Procedure:
-    """The fit of a model that holds its data and is in training mode."""
+    """The fit of a model that holds its data and is in training mode.
 
-    def __init__(self, model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> None:
-        self.model, self.max_steps = model, max_steps
+    :param nearby: Whether to keep to the optimum next to the current values, and try no other scales.
+    """
+
+    def __init__(self, model: gpytorch.models.GP, bar: tqdm, max_steps: int, nearby: bool = False) -> None:
+        self.model, self.max_steps, self.nearby = model, max_steps, nearby
         self.approximate = hasattr(model, "fit_neighbours")
         self.ranks = model.ranks() if self.approximate else Ranks(False, model.train_targets.device)
         bar.disable |= self.ranks.rank > 0
@@ -93,7 +96,8 @@ class Procedure:
     def run(self) -> FitResult:
         """Move the hyperparameters to the best optimum."""
         best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
-        best = revived(best, axes_of(self.reading.guesses, self.coordinates))
+        if not self.nearby:
+            best = revived(best, axes_of(self.reading.guesses, self.coordinates))
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())
@@ -102,7 +106,7 @@ class Procedure:
         return result
 
     def _search(self, objective: Objective, thorough: bool = True) -> Search:
-        return Search(objective, self.reading.guesses, self.max_steps, thorough)
+        return Search(objective, () if self.nearby else self.reading.guesses, self.max_steps, thorough)
 
     def _directly(self, objective: Objective, thorough: bool) -> Optimum:
         best = refine(self._search(objective, thorough), (), lambda _: objective, self._search)

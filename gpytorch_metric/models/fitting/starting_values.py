@@ -247,7 +247,7 @@ def noise_guess(module: HomoskedasticNoise, variance: Tensor) -> Guess:
 def _sample(points: Tensor) -> Tensor:
     rows = points.detach().flatten(0, -2)
     size = min(max(math.isqrt(_SAMPLE_PAIRS_PER_POINT * len(rows)), _LEAST_SAMPLE), _LARGEST_SAMPLE)
-    return rows[scattered(len(rows), rows.device)[:size]].double()
+    return rows[scattered(len(rows), rows.device)[:size].sort().values].double()
 
 
 @torch.no_grad()
