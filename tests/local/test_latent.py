@@ -212,6 +212,29 @@ def test_classes_on_a_large_graph():
     assert (model.probabilities(x[1::2]).argmax(-1) == y[1::2]).double().mean() > 0.98
 
 
+@pytest.mark.parametrize("share", [0.03, 0.2])
+def test_outliers_do_not_smooth_a_field_with_true_extremes(share, monkeypatch):
+    torch.manual_seed(0)
+    x = torch.rand(1000, 2, dtype=torch.float64)
+    field = (0.7 * torch.linalg.cholesky(matern(x, x, 0.5, 0.3)) @ torch.randn(1000).double()).exp()
+    y = field[:300] + 0.03 * torch.randn(300) + (torch.rand(300) < share) * 8 * torch.randn(300)
+
+    def fitted():
+        kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Exponential()))
+        model = gm.LatentGP(x[:300], y, kernel, StudentTLikelihood())
+        result = gm.fit(model)
+        assert result.estimates["lengthscale"].value == pytest.approx(kernel.base_kernel.lengthscale.item())
+        return result.message, (model(x[300:]).mean - field[300:]).norm().item()
+
+    message, error = fitted()
+    monkeypatch.setattr(latent_fit, "_FEWEST_DEGREES", 0)
+    if share < 0.05:
+        assert "gross errors" in message and error < 0.99 * fitted()[1]
+    else:
+        # Lighter tails would not bear so many.
+        assert (message, error) == fitted()
+
+
 def test_contracts(device):
     x, y, _ = (part.to(device) for part in simulated("student", 16))
     gm.testing.check_model(lambda x, y: true_model("student", x, y), x, y)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
+from gpytorch.likelihoods import StudentTLikelihood
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...inference.trend import standardizer
+from ...linalg.cholesky import FactorizationError
 from ..hyperparameters import set_within_bounds
 from ..latent import LatentGP
 from ..latent.approximation import LatentData
@@ -38,6 +41,12 @@ _USUAL_INFORMATION = 0.02
 # A start's signal is at least this share of the targets' variance, and for classes at most this many times
 # what a regression finds.
 _LEAST_SIGNAL, _MOST_SHARPENING = 0.01, 20.0
+# Below the first number, a Student-t's degrees of freedom describe no noise. The second is GPyTorch's own.
+_FEWEST_DEGREES, _USUAL_DEGREES = 2.5, 7.0
+# A gross error is this many times the upper quartile of the errors. Seven degrees bear this share of them.
+_GROSS_QUARTILES, _MOST_GROSS = 7.0, 0.05
+# The first fit picks the rows on which the two are compared, which favours it by about this factor.
+_SELECTION_BIAS = 1.03
 
 
 class _LatentObjective(Objective):
@@ -165,7 +174,72 @@ def _descend(
 def fit_latent(model: LatentGP, bar: tqdm, max_steps: int) -> FitResult:
     """Move the hyperparameters to an optimum."""
     require_variety(model.likelihood, model.train_targets, fitting=True)
-    coordinates, count, nowhere = _start(model, bar, max_steps), len(model.train_targets), np.empty(0, int)
+    result = _maximise(model, _start(model, bar, max_steps), bar, max_steps)
+    if not _tails_ran_away(model):
+        return result
+    values = [(own, own.detach().clone()) for own in model.parameters()]
+    if reweighted := _reweighted(model, result, bar, max_steps):
+        return reweighted
+    with torch.no_grad():
+        for own, value in values:
+            own.copy_(value)
+    return result
+
+
+def _tails_ran_away(model: LatentGP) -> bool:
+    likelihood = model.likelihood
+    return (
+        isinstance(likelihood, StudentTLikelihood)
+        and all(own.requires_grad for own in likelihood.parameters())
+        and not list(likelihood.named_priors())
+        and likelihood.deg_free.item() < _FEWEST_DEGREES
+    )
+
+
+def _reweighted(model: LatentGP, robust: FitResult, bar: tqdm, max_steps: int) -> FitResult | None:
+    """Take the kernel and the mean from a Gaussian fit without the gross errors (Rousseeuw and Leroy, 1987).
+
+    The heaviest tails also take the function's own roughness for noise, and leave the kernel too smooth.
+
+    :return: ``None`` where that fails or predicts worse. The parameters may have moved even then.
+    """
+
+    def errors() -> Tensor:
+        return (model.leave_one_out().mean - model.train_targets).abs()
+
+    before, likelihood = errors(), model.likelihood
+    kept = before <= _GROSS_QUARTILES * before.kthvalue(math.ceil(0.75 * len(before))).values
+    if (gross := int((~kept).sum())) > _MOST_GROSS * len(kept):
+        return None
+    try:
+        stand_in = model.gaussian_stand_in(kept)
+        gaussian = Procedure(stand_in.train(), bar, max_steps).run()
+        with torch.no_grad():
+            set_within_bounds(likelihood, "raw_noise", likelihood.noise.maximum(stand_in.likelihood.noise))
+            set_within_bounds(
+                likelihood, "raw_deg_free", torch.full_like(likelihood.deg_free, _USUAL_DEGREES)
+            )
+        held = [own for own in model.parameters() if own is not likelihood.raw_noise]
+        result = _maximise(model, Coordinates(model, [], {}, held), bar, max_steps)
+        is_worse = errors()[kept].square().sum() > _SELECTION_BIAS * before[kept].square().sum()
+    except (ValueError, FactorizationError):
+        # The rows that are left may not determine a trend, and lighter tails may not settle.
+        return None
+    if is_worse or not (gaussian.converged and result.converged):
+        return None
+    return replace(
+        result,
+        iterations=robust.iterations + result.iterations,
+        evaluations=robust.evaluations + result.evaluations,
+        message=f"{result.message}; the likelihood was highest under the heaviest tails, so deg_free is held "
+        f"at {likelihood.deg_free.item():.3g} and the kernel is fitted without {gross} gross errors",
+        estimates=gaussian.estimates | result.estimates,
+        aic=robust.aic + 2 * (robust.log_likelihood - result.log_likelihood),
+    )
+
+
+def _maximise(model: LatentGP, coordinates: Coordinates, bar: tqdm, max_steps: int) -> FitResult:
+    count, nowhere = len(model.train_targets), np.empty(0, int)
     problem = Problem(model, coordinates, count, nowhere, nowhere, bar)
     start, hessian, taken = coordinates.start, None, 0
     if (rows := _patches(model.latent_data())) is not None:

@@ -197,11 +197,17 @@ class LatentGP(JointNeighbourModel):
             return Approximation(held, None, self.neighbours), _EXACT_TOLERANCE
         return Approximation(held, _CAVITY_DESIGN * self.neighbours, self.neighbours), _LOCAL_TOLERANCE
 
-    def gaussian_stand_in(self) -> VecchiaGP:
-        """A regression on rough latent values, with this model's own kernel and mean. For ``fit``."""
+    def gaussian_stand_in(self, rows: Tensor | None = None) -> VecchiaGP:
+        """A regression on rough latent values, with this model's own kernel and mean. For ``fit``.
+
+        :param rows: If given, the regression is on the targets themselves, in these rows.
+        """
         with torch.no_grad():
             held, (x,) = self.latent_data(), self.train_inputs or ()
-        targets = on_latent_scale(held.likelihood, held.targets).to(x.dtype)
+        if rows is None:
+            targets = on_latent_scale(held.likelihood, held.targets).to(x.dtype)
+        else:
+            x, targets = x[rows], self.train_targets[rows]
         stand_in = VecchiaGP(
             x, targets, self.covar_module, self.mean_module, fit_neighbours=_STAND_IN_NEIGHBOURS
         )
