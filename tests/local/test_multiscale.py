@@ -67,10 +67,10 @@ def test_observing_merges_only_recent_points(monkeypatch):
     monkeypatch.setattr(
         training, "merged_cells", lambda pool, *rest: sizes.append(len(pool)) or merged_cells(pool, *rest)
     )
-    for row in range(4096, 4101):
+    for row in range(4096, 4111):
         found = model.observe(x[row], y[row])(x[-5:])
-    assert sizes == [1, 2, 3, 4, 5]
-    assert found.mean.equal(gm.LocalGP(x[:4101], y[:4101], our_kernel(), noise=0.5)(x[-5:]).mean)
+    assert sizes == [15]
+    assert found.mean.equal(gm.LocalGP(x[:4111], y[:4111], our_kernel(), noise=0.5)(x[-5:]).mean)
 
 
 def test_no_change_leaves_stale_cells():

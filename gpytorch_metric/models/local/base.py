@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean
 from torch import Tensor
 
 from ...compute.batches import unexpand
@@ -21,13 +22,16 @@ from ...inputs import data, require_whole
 from ...inputs.data import Inputs
 from ..dataset import Dataset
 from ..likelihoods import NoiseFunction, task_count
-from ..means import Trend
+from ..means import FixedMean, Trend
 from ..neighbours.pool import Pool
 from ..priors import Prior, bound_at
 from ..ready_made import StoredReadyMade, in_chunks
 from ..transaction import lock_of
 from .storage import Storage
 from .training import TrainingPoints
+
+# These give one number for all points, so they need no chunks.
+_LEVEL_MEANS = ConstantMean, FixedMean, Trend
 
 
 class NeighbourModel(StoredReadyMade):
@@ -100,7 +104,10 @@ class NeighbourModel(StoredReadyMade):
         """The data as it is now, which no later change of the model reaches."""
         self._check_settings()
         pool, (x,) = self.pool(), self.train_inputs or ()
-        residual = self.train_targets.double() - in_chunks(self.mean_module, x)
+        mean = self.mean_module
+        residual = self.train_targets.double() - (
+            mean(x) if type(mean) in _LEVEL_MEANS else in_chunks(mean, x)
+        )
         return self._training_points(pool), Observations(self._sites(), pool.noise, residual)
 
     def _condition(self, training: TrainingPoints, observations: Observations) -> StoredPosterior:

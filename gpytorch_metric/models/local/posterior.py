@@ -15,7 +15,6 @@ from ...inference.covariances import Covariance
 from ...inference.moments import ConditionalMoments, Moments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ..neighbours.cells import Cells
-from ..neighbours.scales import Scales
 from .left_out import BlockDesigns
 from .lengthscales import LocalLengthscales
 from .predictor import Predictor
@@ -96,28 +95,17 @@ class LocalPosterior(StoredPosterior):
     def observations(self) -> Observations:
         return self._observations
 
-    @cached_property
-    def _cells(self) -> tuple[Cells, Scales]:
-        pool = self.training.pool
-        return (
-            self.training.merged(self.settings.size)
-            if self._merges
-            else (Cells.of_single_rows(pool), Scales(pool, []))
-        )
-
-    def _predictor(self, cells: Cells, search: Search, residuals: Tensor) -> tuple[Predictor, Tensor]:
-        """The predictor from these cells, and their readings of the residuals."""
-        training, (noise, values, _) = (
-            self.training,
-            cells.readings(self.observations.noise, residuals.detach()),
-        )
-        return Predictor(search, cells.centres, noise, training.ranks, training.progress, self.refit), values
+    def _predictor(self, search: Search, rows: Tensor, noise: Tensor) -> Predictor:
+        return Predictor(search, rows, noise, self.training.ranks, self.training.progress, self.refit)
 
     def _own_predictor(self, residuals: Tensor) -> tuple[Predictor, Tensor]:
-        cells, scales = self._cells
-        return self._predictor(
-            cells, Search(scales.pool, *self.settings, scales if self._merges else None), residuals
-        )
+        """The predictor, and its readings of the residuals."""
+        pool, residuals = self.training.pool, residuals.detach()
+        if not self._merges:
+            rows = torch.arange(len(pool), device=residuals.device)
+            return self._predictor(Search(pool, *self.settings), rows, self.observations.noise), residuals
+        rows, noise, values, scales = self.training.readings(self.settings.size, residuals)
+        return self._predictor(Search(scales.pool, *self.settings, scales), rows, noise), values
 
     def predict(self, residuals: Tensor, sites: Tensor, together: int = 1) -> Tensor:
         """At each site, the mean for each column of ``residuals``, and then the variance.
@@ -161,7 +149,7 @@ class LocalPosterior(StoredPosterior):
             return condition(self.covariance, self.observations).leave_out(residuals, groups)
         pool, size = self.training.pool, self.settings.size
         if groups is None and self._merges and not self.refit:
-            return BlockDesigns(pool, *self._cells, size).leave_out(pool, residuals)
+            return BlockDesigns(pool, *self.training.merged(size), size).leave_out(pool, residuals)
         groups = torch.arange(len(pool), device=residuals.device) if groups is None else groups
         found = self._without_groups(residuals, groups)
         return LeftOut(residuals - found[:, :-1], found[:, -1] + pool.noise)
@@ -177,7 +165,8 @@ class LocalPosterior(StoredPosterior):
             # A group of few readings is passed over in a longer list of neighbours.
             cells = cells_for_designs(pool, size, groups) if self._merges else Cells.of_single_rows(pool)
             search, owners = Search(pool.subset(cells.centres), "nearest", size), groups[cells.centres]
-            predictor, values = self._predictor(cells, search, residuals)
+            noise, values, _ = cells.readings(self.observations.noise, residuals)
+            predictor = self._predictor(search, cells.centres, noise)
             counts = owners.bincount()
             small = counts <= size
             longest = int(counts.where(small, 0).max())

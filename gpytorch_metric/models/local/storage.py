@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ...compute.batches import unexpand
 from ...inference.covariances import Covariance
 from ..neighbours.geometry import CovarianceGeometry, geometry_of
 from ..neighbours.index import Forest, MetricIndex
@@ -26,7 +27,14 @@ def prepared(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Te
 
 
 def _same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
-    return len(old) == len(new) and all(map(torch.equal, old, new))
+    return len(old) == len(new) and all(map(_equal, old, new))
+
+
+def _equal(old: Tensor, new: Tensor) -> bool:
+    """A noise that all points share is compared just once."""
+    if old.shape != new.shape:
+        return False
+    return torch.equal(*torch.broadcast_tensors(unexpand(old, 0), unexpand(new, 0)))
 
 
 class Memory(NamedTuple):
@@ -52,7 +60,11 @@ class Memory(NamedTuple):
         if known is None or known[0] != settings or not _same(known[1], values):
             self.kept.pop(name, None)
             with torch.inference_mode(False), torch.no_grad():
-                known = self.kept[name] = settings, [own.clone() for own in values], build()
+                known = self.kept[name] = (
+                    settings,
+                    [unexpand(own, 0).clone().expand_as(own) for own in values],
+                    build(),
+                )
         return known[2]
 
 

@@ -24,6 +24,8 @@ DESIGN_TOLERANCE, FINE_TOLERANCE = 0.25, 0.03
 _FEWEST_CELLS = 256
 # Up to the last 2^-this of the rows are merged on their own, so that adding one seldom changes the others.
 _RECENT_BITS = 8
+# The newest rows wait unmerged until they could fill one in this many places of a design.
+_UNMERGED_RATIO = 8
 
 
 def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None) -> Cells:
@@ -50,9 +52,34 @@ class TrainingPoints:
 
     def merged(self, size: int) -> tuple[Cells, Scales]:
         """The cells for designs of this size, and the scales of their centres."""
+        settled, recent, scales = self._merged_in_parts(size)
+        return settled if recent is None else settled.followed_by(recent), scales
+
+    def readings(self, size: int, values: Tensor) -> tuple[Tensor, Tensor, Tensor, Scales]:
+        """Those cells' central rows, noise and means of ``values`` ``(n, k)``, and the scales."""
+        (settled, recent, scales), noise = self._merged_in_parts(size), self.pool.noise
+        count = len(settled.labels)
+        first = noise[:count], values[:count]
+        found = (
+            settled.centres,
+            *self.memory.recall(
+                f"{values.shape[-1]} readings",
+                (size, len(settled.centres)),
+                first,
+                lambda: [own.clone() for own in settled.readings(*first)[:2]],
+            ),
+        )
+        if recent is not None:
+            later = recent.centres + count, *recent.readings(noise[count:], values[count:])[:2]
+            found = tuple(map(torch.cat, zip(found, later, strict=True)))
+        rows, variances, means = found
+        return rows, variances, means, scales
+
+    def _merged_in_parts(self, size: int) -> tuple[Cells, Cells | None, Scales]:
+        """The cells of the settled rows, those of any recent ones, and the scales of both."""
         pool, count = self.pool, len(self.pool)
         if count <= size:
-            return Cells.of_single_rows(pool), Scales(pool, [])
+            return Cells.of_single_rows(pool), None, Scales(pool, [])
         settled = count - count % 2 ** max(count.bit_length() - 1 - _RECENT_BITS, 0)
 
         def part(start: int, stop: int) -> Pool:
@@ -62,12 +89,20 @@ class TrainingPoints:
             cells = cells_for_designs(part(0, settled), size)
             return cells, Scales.of(pool.subset(cells.centres))
 
-        def of_all() -> tuple[Cells, Scales]:
+        def of_all() -> tuple[Cells, Cells | None, Scales]:
             cells, scales = self.memory.recall("settled cells", size, [pool.noise[:settled]], of_settled)
             if settled == count:
-                return cells, scales
-            recent = merged_cells(later := part(settled, count), DESIGN_TOLERANCE)
-            return cells.followed_by(recent), scales.followed_by(later.subset(recent.centres))
+                return cells, None, scales
+            later, stop = part(settled, count), count - (count - settled) % max(size // _UNMERGED_RATIO, 1)
+            recent = self.memory.recall(
+                "recent cells",
+                settled,
+                [pool.noise[settled:stop]],
+                lambda: merged_cells(part(settled, stop), DESIGN_TOLERANCE) if stop > settled else None,
+            )
+            newest = Cells.of_single_rows(part(stop, count))
+            recent = newest if recent is None else recent.followed_by(newest)
+            return cells, recent, scales.followed_by(later.subset(recent.centres))
 
         return self.memory.recall("cells", size, [pool.noise], of_all)
 
