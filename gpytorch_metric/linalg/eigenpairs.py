@@ -16,7 +16,8 @@ _SAME_EIGENVALUE = 1e-6
 _WIDEST = 5000
 # From this size on, even the first eigenvectors take seconds.
 _SLOW_SIZE = 3000
-_PROBES, _LANCZOS_STEPS = 8, 100
+# Fits often end at `max_dropped_variance`, so other probes would put saved models past that limit.
+_PROBES, _LANCZOS_STEPS = 3, 100
 # An eigenvalue below this share of the largest entry is a rounded zero.
 _ZERO = 1e-13
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inputs.data import Inputs
-from ..kernels.intrinsic import IntrinsicMaternKernel
 from .dataset import Dataset
+from .first_release import keep_variances, revert_kernels
 from .likelihoods import task_count
 from .means import Trend
 
@@ -164,13 +164,16 @@ def fingerprint(model: GP, inputs: Inputs | None) -> dict[str, dict[str, Tensor]
 def require_same_fingerprint(state: Mapping[str, Any], model: GP, inputs: Inputs | None) -> None:
     """Refuse a model whose ``fingerprint`` is not the checkpoint's."""
     found = fingerprint(model, inputs)
-    witness = state["witness"]
-    if "samples" not in state and any(
-        isinstance(module, IntrinsicMaternKernel) and module.spectrum.differs_from_first_release
-        for module in model.modules()
-    ):
-        witness = {name: values for name, values in witness.items() if name not in ("variance", "kernel")}
-    require_same_values(witness, found["witness"])
+    try:
+        require_same_values(state["witness"], found["witness"])
+    except ValueError:
+        # Only version 0.1 saved no samples, and some of its kernels had other values.
+        if "samples" in state or inputs is None:
+            raise
+        former = independent_copy(model, shared=inputs)
+        variances = revert_kernels(former)
+        require_same_values(state["witness"], fingerprint(former, inputs)["witness"])
+        keep_variances(model, variances)
     if "trend" in found["samples"] and "trend" not in state.get("samples", ()):
         raise ValueError("its mean is no trend")
     for name, saved in state.get("samples", {}).items():

@@ -212,19 +212,52 @@ def test_what_is_dropped_stays_in_the_variance():
     assert models[1].sample_paths(500)(x[300:]).var(0).div(found).mean().item() == pytest.approx(1, abs=0.1)
 
 
-def test_a_checkpoint_from_before_the_dropped_variance_was_kept_loads():
-    def model():
-        return gm.MetricGP(
-            [0, 5], [1.0, 2.0], intrinsic(gm.Graph(weights=periodic_grid(6)[0]), 2, 9.0, eigenpairs=9)
-        )
+def first_release_checkpoint(model, covariance):
+    """As version 0.1 saved a model of at most 16 observations, with this covariance at them."""
+    state = {key: value for key, value in model.checkpoint().items() if key not in ("samples", "checksums")}
+    sizes = torch.from_numpy(abs(covariance))
+    state["witness"] |= {"variance": sizes.diagonal(), "kernel": sizes.sum(1) - sizes.diagonal() * (1 - 1e-6)}
+    return state
 
-    state = {
-        name: value for name, value in model().checkpoint().items() if name not in ("samples", "checksums")
-    }
-    state["witness"]["kernel"] *= 1.01
+
+def test_a_checkpoint_from_before_the_dropped_variance_was_kept_loads_into_its_own_model_only():
+    weights, x = periodic_grid(6)[0], [0, 5, 14]
+
+    def model(nu=2, scale=1):
+        graph = gm.Graph(weights=scale * weights)
+        return gm.MetricGP(x, [1.0, 2.0, 0.0], intrinsic(graph, nu, 9.0, eigenpairs=9))
+
+    values, vectors = np.linalg.eigh(np.diag(weights.sum(1)) - weights.toarray())
+    covariance = vectors[:, :9] * (4 / 81 + values[:9]) ** -2 @ vectors[:, :9].T
+    state = first_release_checkpoint(model(), covariance[np.ix_(x, x)] / covariance.diagonal().mean())
     model().load_checkpoint(state)
+    for other, saved in ((model(nu=3), state), (model(scale=2), state), (model(), state | {"samples": {}})):
+        with pytest.raises(ValueError, match="other values"):
+            other.load_checkpoint(saved)
+
+
+def test_a_checkpoint_from_when_unused_vertices_took_variance_keeps_its_predictions():
+    (vertices, faces), x, y = globe(40), [0, 7, 20], np.array([1.0, 2.0, 0.0])
+    mesh = gm.Mesh(np.vstack((np.full((9, 3), 5.0), vertices)), faces + 9)
+
+    def model(nu=1, wrap=ScaleKernel):
+        return gm.MetricGP(np.add(x, 9), y, wrap(intrinsic(mesh, nu, 2.0)), mean=0.0, noise=0.1).eval()
+
+    stiffness, masses, *_ = gm.Mesh(vertices, faces).laplacian()
+    values, vectors = linalg.eigh(stiffness.toarray(), np.diag(masses))
+    shares = (1 + 2 * values) ** -2.0
+    former = vectors * shares @ vectors.T * 49 * masses.mean() / (shares.sum() + 9)
+    scaled = model().covar_module.outputscale.item() * former
+    state = first_release_checkpoint(model(), scaled[np.ix_(x, x)])
+    found = model().load_checkpoint(state)(torch.arange(9, 49))
+    gains = np.linalg.solve(scaled[np.ix_(x, x)] + 0.1 * np.eye(3), scaled[x])
+    np.testing.assert_allclose(found.mean.detach(), y @ gains, atol=1e-6)
+    np.testing.assert_allclose(found.variance.detach(), (scaled - scaled[:, x] @ gains).diagonal(), atol=1e-6)
     with pytest.raises(ValueError, match="other values"):
-        model().load_checkpoint(state | {"samples": {}})
+        model(nu=2).load_checkpoint(state)
+    bare = model(wrap=lambda kernel: kernel)
+    with pytest.warns(UserWarning, match="fit the model again"):
+        bare.load_checkpoint(first_release_checkpoint(bare, former[np.ix_(x, x)]))
 
 
 def test_own_operator_and_own_eigenpairs():

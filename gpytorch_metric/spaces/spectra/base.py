@@ -124,11 +124,6 @@ class Spectrum(ABC):
         """The metric of prepared points that the kernels are falling functions of, if there is one."""
         return None
 
-    @property
-    def differs_from_first_release(self) -> bool:
-        """Whether the kernel had other values in version 0.1, whose checkpoints must still load."""
-        return False
-
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
         """The share of the variance in eigenvectors that are left out."""
         return torch.zeros_like(weights.lengthscale)

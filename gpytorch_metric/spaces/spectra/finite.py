@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 # Up to these sizes all eigenvectors are found: of any graph, and of one whose sparse factor would fill.
 DENSE_NODES, _DENSE_WIDE_NODES = 2000, 6000
-_ONCE_TRUNCATED_ABOVE = 4000
 # The least that a kernel without eigenvectors holds for each node.
 _NUMBERS_PER_NODE = 250
 
@@ -169,12 +168,6 @@ class FiniteSpectrum(Spectrum):
             slowest, highest = operator.bounds[0] or operator.bounds[1] / operator.size, operator.bounds[1]
         typical = np.median(operator.matrix.diagonal())
         return lengthscales_between(x, slowest, np.clip(typical, slowest, highest).item())
-
-    @property
-    def differs_from_first_release(self) -> bool:
-        # It forgot what it truncated, and gave a vertex in no face a share of the variance.
-        shared = self.discretization
-        return self.eigenpairs is not None or shared.total > min(shared.size, _ONCE_TRUNCATED_ABOVE)
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
         if self.eigenpairs is None:
