@@ -12,7 +12,7 @@ from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inputs.data import Inputs
 from .dataset import Dataset
-from .first_release import keep_variances, revert_kernels
+from .first_release import has_doubled_faces, keep_variances, revert_kernels
 from .likelihoods import task_count
 from .means import Trend
 
@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 _FIRST_POINTS, _PARTNERS, _SPREAD_ROWS = 16, 100_000, 8192
 # Far above what another device or release rounds differently, and far below any other kernel.
 _TOLERANCE = 1e-4
+# What the order of gluing doubled faces may change in a kernel of version 0.1.
+_GLUING_TOLERANCE = 0.02
 # A mean may differ by this share of the prior's spread, plus this many roundings of its size.
 _MEAN_TOLERANCE, _MEAN_ROUNDINGS = 1e-3, 32
 # Correlations below this make no difference to a prediction.
@@ -112,13 +114,13 @@ def _require_close(name: str, expected: Tensor, values: Tensor | None, allowed: 
         raise ValueError(f"with the saved hyperparameters, its {name} has other values")
 
 
-def require_same_values(saved: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> None:
+def require_same_values(
+    saved: Mapping[str, Tensor], found: Mapping[str, Tensor], tolerance: float = _TOLERANCE
+) -> None:
     """Refuse a model that computes something else from the same hyperparameters."""
     for name, values in saved.items():
         expected = values.cpu()
-        _require_close(
-            name, expected, found.get(name), expected.numel() and _TOLERANCE * expected.abs().max()
-        )
+        _require_close(name, expected, found.get(name), expected.numel() and tolerance * expected.abs().max())
 
 
 @torch.no_grad()
@@ -172,7 +174,8 @@ def require_same_fingerprint(state: Mapping[str, Any], model: GP, inputs: Inputs
             raise
         former = independent_copy(model, shared=inputs)
         variances = revert_kernels(former)
-        require_same_values(state["witness"], fingerprint(former, inputs)["witness"])
+        tolerance = _GLUING_TOLERANCE if has_doubled_faces(model) else _TOLERANCE
+        require_same_values(state["witness"], fingerprint(former, inputs)["witness"], tolerance)
         keep_variances(model, variances)
     if "trend" in found["samples"] and "trend" not in state.get("samples", ()):
         raise ValueError("its mean is no trend")

@@ -27,12 +27,22 @@ class FormerSpace(NamedTuple):
     on_faces: Tensor | None
 
 
+def _proper_faces(mesh: Mesh) -> np.ndarray:
+    faces = mesh._welded.same[mesh.faces.numpy()]
+    return faces[np.diff(np.sort(faces)).all(1)]
+
+
+def has_doubled_faces(model: nn.Module) -> bool:
+    """Whether a mesh has faces twice. They were glued in an arbitrary order, which cannot be repeated."""
+    spaces = [module.space for module in model.modules() if isinstance(module, IntrinsicMaternKernel)]
+    return any(isinstance(own, Mesh) and len(_proper_faces(own)) > len(own._welded.faces) for own in spaces)
+
+
 def _mesh_laplacian(mesh: Mesh) -> tuple[Laplacian, int]:
     """With the vertices in no face last, as components of average mass; and the number of the others."""
     from scipy import sparse
 
-    faces = mesh._welded.same[mesh.faces.numpy()]
-    faces = faces[np.diff(np.sort(faces)).all(1)]
+    faces = _proper_faces(mesh)
     used = np.unique(faces)
     nodes = np.argsort(np.append(used, np.setdiff1d(np.arange(mesh.size), used)))
     stiffness, masses = delaunay_laplacian(mesh._in_space[used], nodes[faces])
@@ -88,7 +98,7 @@ def revert_kernels(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def keep_variances(model: nn.Module, variances: dict[str, Tensor]) -> None:
-    """Move the variances of ``revert_kernels`` into output scales, which keeps the predictions on the faces."""
+    """Move the variances of ``revert_kernels`` into output scales, to keep the predictions on the faces."""
     for name, variance in variances.items():
         parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parent, ScaleKernel):

@@ -14,6 +14,7 @@ from scipy import linalg, sparse, spatial
 
 import gpytorch_metric as gm
 from gpytorch_metric.linalg.eigenpairs import lowest_eigenpairs
+from gpytorch_metric.spaces.discrete.delaunay import delaunay_laplacian
 
 from ..processes import ROOT, run_python
 from . import series
@@ -258,6 +259,31 @@ def test_a_checkpoint_from_when_unused_vertices_took_variance_keeps_its_predicti
     bare = model(wrap=lambda kernel: kernel)
     with pytest.warns(UserWarning, match="fit the model again"):
         bare.load_checkpoint(first_release_checkpoint(bare, former[np.ix_(x, x)]))
+
+
+def test_a_checkpoint_from_when_doubled_faces_counted_loads_into_its_own_model_only():
+    (vertices, faces), x = globe(40), [0, 7, 20]
+    faces = np.vstack((faces, faces[:9]))
+
+    def model(nu):
+        return gm.MetricGP(x, [1.0, 2.0, 0.0], intrinsic(gm.Mesh(vertices, faces), nu, 0.5))
+
+    stiffness, masses = delaunay_laplacian(vertices, faces)
+    values, vectors = linalg.eigh(stiffness.toarray(), np.diag(masses))
+    shares = (8 + values) ** -2.0
+    former = vectors[x] * shares @ vectors[x].T * masses.sum() / shares.sum()
+    # Another order of gluing moves the values by up to this much.
+    state = first_release_checkpoint(model(1), 1.006 * former)
+    model(1).load_checkpoint(state)
+    with pytest.raises(ValueError, match="other values"):
+        model(1.5).load_checkpoint(state)
+
+
+def test_a_model_that_version_0_1_fitted_up_to_the_dropped_variance_limit_stays_within_it():
+    nodes = np.arange(900).reshape(30, 30)
+    edges = np.vstack([np.stack((own[:-1].ravel(), own[1:].ravel()), 1) for own in (nodes, nodes.T)])
+    kernel = intrinsic(gm.Graph.from_edges(edges), 1.5, 17.06610028512405, eigenpairs=100)
+    assert kernel.dropped_variance.item() == pytest.approx(0.04999996, abs=1e-8)
 
 
 def test_own_operator_and_own_eigenpairs():
