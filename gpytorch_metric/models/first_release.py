@@ -58,7 +58,7 @@ def _former_space(kernel: IntrinsicMaternKernel) -> FormerSpace | None:
     if isinstance(space, Mesh):
         laplacian, used = _mesh_laplacian(space)
     elif isinstance(space, Graph):
-        laplacian = space.spectrum(**kernel.spectrum_options).laplacian()
+        laplacian = space.spectrum(bool(kernel.spectrum_options.get("normalized"))).laplacian()
         used = len(laplacian.masses)
     else:
         return None
