@@ -15,7 +15,7 @@ import gpytorch_metric as gm
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("points", nargs="?", help="a CSV file of whole scans; without one, a street is simulated")
 parser.add_argument("--sensor", help="a CSV file of the same form, with the sensor's position at each time")
-parser.add_argument("--noise", type=float, default=0.05, help="the points' standard deviation, in m")
+parser.add_argument("--noise", type=float, default=0.1, help="the points' standard deviation, in m")
 parser.add_argument("--scans", type=int, help="stop after so many; by default 100 are simulated")
 parser.add_argument("--decimal", default=".", help="the decimal mark")
 parser.add_argument("--encoding", default="utf-8-sig")

@@ -21,8 +21,17 @@ _ADAPTATION, _MOST_EXCESS = 0.1, 8.0
 _RIDGE = 1e-3
 # In seconds: how soon a standing road user's velocity fades, and how long a turn lasts.
 _STOPPING_TIME, _TURNING_TIME = 1.0, 2.0
+# The odds of standing at which a velocity fades half as fast.
+_ODDS_TO_FADE = 20.0
 # The standard deviation of a moving road user's velocity, in m/s for each metre of its size.
 _SPEED_PER_SIZE = 2.5
+# The size of a van. Larger vehicles are neither faster nor more agile.
+_NIMBLEST_SIZE = 1.62
+
+
+def _pace(model: Model, state: State) -> Tensor:
+    """``(B, 1)``, the length that speeds and accelerations are in proportion to."""
+    return state.size.clamp_max(_NIMBLEST_SIZE) if model.settings.on_road else state.size
 
 
 def _decay(model: Model, dt: float) -> tuple[float, float]:
@@ -38,7 +47,7 @@ def transition(model: Model, state: State, dt: float) -> tuple[State, Tensor, Te
         [[1, 1, dt, 0], [dt * root_dt / 3**0.5, root_dt / 2, 0, root_dt * 3**0.5 / 2]]
     )
     jacobian, noise = (terms @ model.blocks).view(2, size, size).unbind()
-    scales = torch.addcmul(model.noise_otherwise, model.noise_per_size, state.size)
+    scales = torch.addcmul(model.noise_otherwise, model.noise_per_size, _pace(model, state))
     noise = noise * (scales * (state.agility.exp() @ model.kinds.mT)).unsqueeze(-1)
     kinematics, weights = state.mean.tensor_split([size], 1)
     mean, reference = (
@@ -91,8 +100,8 @@ def _along_nose(
     )
 
 
-def standing(model: Model, state: State) -> Tensor:
-    """The probability ``(B, 1)`` that a road user stands still, at even odds before its scans.
+def standing(model: Model, state: State, odds: float = 1.0) -> Tensor:
+    """The probability ``(B, 1)`` that a road user stands still, at these odds before its scans.
 
     The Bayes factor is the filter's density at zero velocity over that of the velocities of moving objects.
     """
@@ -101,8 +110,8 @@ def standing(model: Model, state: State) -> Tensor:
     xx, xy, _, yy = (rows @ rows.mT).flatten(1).unbind(-1)
     determinant = (xx * yy - xy.square()).clamp_min(TINY)
     surprise = (yy * x.square() - 2 * xy * x * y + xx * y.square()) / determinant
-    moving = (_SPEED_PER_SIZE * state.size[:, 0]).square()
-    return torch.sigmoid(moving.log() - (determinant.log() + surprise) / 2).unsqueeze(-1)
+    moving = (_SPEED_PER_SIZE * _pace(model, state)[:, 0]).square()
+    return torch.sigmoid((odds * moving).log() - (determinant.log() + surprise) / 2).unsqueeze(-1)
 
 
 def _size_shift(model: Model, state: State) -> Tensor:
@@ -115,7 +124,8 @@ def _size_shift(model: Model, state: State) -> Tensor:
 def _on_road(model: Model, state: State, free: State, jacobian: Tensor, dt: float) -> tuple[State, Tensor]:
     """Change a free move into one whose velocity turns with the body, and fades if the object stands."""
     x, y, yaw_rate = model.pose, model.pose + 1, model.kinematic - 1
-    still, lasting = standing(model, state), math.exp(-dt / _TURNING_TIME)
+    # Fading the velocity of a slow object would make it seem to stand for good, so that takes clear odds.
+    still, lasting = standing(model, state, 1 / _ODDS_TO_FADE), math.exp(-dt / _TURNING_TIME)
     turn = state.mean[:, yaw_rate, None] * (1 - still) * (_TURNING_TIME * (1 - lasting))
     cosine, sine, (forward, left) = turn.cos(), turn.sin(), state.mean[:, x : y + 1].split(1, -1)
     turned = torch.cat((cosine * forward - sine * left, sine * forward + cosine * left), -1)

@@ -206,7 +206,8 @@ def _sorted(grouping: Grouping, model: Model, state: State | None, scan: Scan) -
     of_point, total = groups.of_cell[cells.of_point], len(whole)
     new = whole & (np.bincount(of_point, minlength=total) >= grouping.min_points)
     new[groups.of_cell[owner >= 0]] = False
-    if heights is not None and np.ptp(heights) > 0:
+    # Radar and a scanner with one layer do not show how tall a thing is.
+    if heights is not None and scan.doppler is None and _has_layers(points, heights):
         new &= np.ptp(clustering.limits(heights, of_point, total), axis=0) > _FLATTEST
     owner = np.where(new[groups.of_cell], old + new.cumsum()[groups.of_cell] - 1, owner)
     result[rows] = owner[cells.of_point]
@@ -214,6 +215,13 @@ def _sorted(grouping: Grouping, model: Model, state: State | None, scan: Scan) -
     born = int(new.sum())
     main = clustering.main_clusters(owner, groups, old + born)
     return _Sorted(result, rows[used], born, hidden, empty, main, tree, owner, horizon)
+
+
+def _has_layers(points: Floats, heights: Floats) -> bool:
+    """Whether the points are not all near one plane, which may be tilted."""
+    offsets, rises = points - points.mean(0), heights - heights.mean()
+    slope = np.linalg.lstsq(offsets.T @ offsets, offsets.T @ rises, rcond=None)[0]
+    return bool(np.ptp(rises - offsets @ slope) > _FLATTEST)
 
 
 def _boxes(model: Model, state: State, slack: float) -> Boxes:

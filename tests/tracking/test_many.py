@@ -152,3 +152,23 @@ def test_results_and_checkpoints_on_a_device(dim, device, dtype):
     )
     torch.testing.assert_close(theirs, ours)
     assert (ours.dtype, ours.device, tracker.labels.device) == (dtype, device, device)
+
+
+@pytest.mark.parametrize("radar", [False, True])
+def test_heights_from_radar_or_one_tilted_layer_do_not_stop_births(radar):
+    rng, tracker = np.random.default_rng(0), MultiTracker.on_road(0.1**2)
+    for _ in range(5):
+        points = np.concatenate([scan_of(CAR + np.array([x, 8]), rng, 150) for x in (10, 30)])
+        heights = 0.5 + (0.6 * (points[:, 0] > 20) * points[:, 0] / 30 if radar else 0.02 * points[:, 0])
+        points = np.c_[points, heights + rng.normal(0, 0.01, len(points))]
+        tracker.step(points, 0.1, sensor=[0, 0], doppler=np.zeros(len(points)) if radar else None)
+    np.testing.assert_allclose(
+        sorted(e.centroid[0].item() for e in tracker.tracks.values()), [10, 30], atol=1
+    )
+
+
+def test_a_remnant_of_the_ground_starts_no_track():
+    patch = np.random.default_rng(0).uniform([6, -6, 0], [7, -5, 0.1], (100, 3))
+    scans = [(np.r_[patch, points], sensor) for points, sensor in street_scans(1)]
+    labels = fed(MultiTracker.on_road(street.NOISE), scans).labels
+    assert (labels[:100] == -1).all() and (labels[100:] >= 0).any()

@@ -242,3 +242,11 @@ def test_results_have_the_points_type_and_device(kind, device, dtype):
 def test_real_lidar(data_folder, name):
     scores = kitti.object_scores(data_folder, name, "no priors")
     assert scores["iou"] > 0.78 and scores["velocity_rmse"] < 0.2 and scores["coverage"] > 0.9
+
+
+@pytest.mark.parametrize(("kind", "speed"), [("bus", 2.0), ("car", 1.4)])
+def test_a_slow_vehicle_seen_from_the_side_is_not_taken_to_stand(kind, speed):
+    rng, tracker, sensor = np.random.default_rng(0), ContourTracker.on_road(0.05**2), np.array([0, 0, 1.75])
+    for body in roads.street.drive(kind, -3 + 12j, 0, speed, 0, roads.TIMES[:30], rng):
+        tracker.step(roads.street.scan(sensor, [body], rng)[0], 0.1, sensor=sensor)
+    np.testing.assert_allclose(tracker.velocity, [speed, 0], atol=0.4)

@@ -139,7 +139,7 @@ def test_forgetting_follows_a_growing_shape():
         for index, frame in enumerate(frames):
             tracker.step(frame.position + (frame.points - frame.position) * (1 + index / 100))
         scores.append(area_iou(tracker.outline(), frame.position + (frame.corners - frame.position) * 1.39))
-    assert scores[1] > max(0.92, scores[0])
+    assert scores[1] > 0.92 > scores[0]
 
 
 @pytest.mark.parametrize(("symmetry", "signs"), [("mirror", [1, -1, 1]), ("point", [-1, -1, -1])])
