@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,14 +28,12 @@ def prepared(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Te
 
 
 def _same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
-    return len(old) == len(new) and all(map(_equal, old, new))
-
-
-def _equal(old: Tensor, new: Tensor) -> bool:
-    """A noise that all points share is compared just once."""
-    if old.shape != new.shape:
+    """Whether all values are equal, by one read of the device."""
+    if [(own.shape, own.device) for own in old] != [(own.shape, own.device) for own in new]:
         return False
-    return torch.equal(*torch.broadcast_tensors(unexpand(old, 0), unexpand(new, 0)))
+    # A noise that all points share is compared just once.
+    verdicts = [(unexpand(a, 0) == unexpand(b, 0)).all() for a, b in zip(old, new, strict=True)]
+    return not verdicts or bool(reduce(torch.logical_and, verdicts))
 
 
 class Memory(NamedTuple):

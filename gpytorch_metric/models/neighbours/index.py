@@ -60,15 +60,15 @@ class Forest:
         twin.trees = self.covering(located)
         return twin
 
-    def closest(self, located: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def closest(self, located: Tensor, queries: Tensor | np.ndarray, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
-        on_host, found, start = queries.cpu().numpy(), [], 0
+        on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
         for tree in self.covering(located):
             own = tree.query(on_host, min(count, tree.n), workers=worker_count())
             found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
             start += tree.n
         distances, rows = (
-            torch.from_numpy(np.hstack(parts)).to(queries.device) for parts in zip(*found, strict=True)
+            torch.from_numpy(np.hstack(parts)).to(located.device) for parts in zip(*found, strict=True)
         )
         if len(found) == 1:
             return distances, rows
@@ -93,6 +93,10 @@ class MetricIndex:
         if not self.has_trees:
             return smallest(self.geometry.distance, queries, self.located, count)
         return self._forest.closest(self.located, queries, count)
+
+    def closest_rows(self, on_host: np.ndarray, count: int) -> Tensor:
+        """The rows of ``closest``, for queries that are on the host already. It needs trees."""
+        return self._forest.closest(self.located, on_host, count)[1]
 
     def closest_in_each(self, queries: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
         """The same in each factor of the metric on its own. It needs trees."""

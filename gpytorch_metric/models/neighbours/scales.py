@@ -6,12 +6,14 @@ nearest on every side.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .blocks import first_distinct
+from .index import MetricIndex
 from .pool import Pool
 
 # The first sample holds one in this many points, each next one at most that share of it, and the last a few.
@@ -63,16 +65,24 @@ class Scales(NamedTuple):
             samples.append(_Sample(thinning, rows, pool))
         return self._replace(pool=self.pool.followed_by(later), samples=samples)
 
+    def _search(self, queries: Tensor) -> Callable[[Pool, int], Tensor]:
+        """``most_correlated`` in any of the pools, with one copy of the queries to the host for all trees."""
+        index = self.pool.index
+        if not (index and index.has_trees and index.geometry.ranks):
+            return lambda pool, count: pool.most_correlated(queries, count)
+        on_host = index.geometry.locate(queries).cpu().numpy()
+        return lambda pool, count: cast(MetricIndex, pool.index).closest_rows(on_host, count)
+
+    def _far(self, search: Callable[[Pool, int], Tensor], size: int) -> list[Tensor]:
+        count = size // self.far_ratio // max(len(self.samples), 1)
+        return [rows[search(pool, min(count, len(rows)))] for _, rows, pool in self.samples if count]
+
     def far(self, queries: Tensor, size: int) -> list[Tensor]:
         """The rows that each sample gives to designs of this size."""
-        count = size // self.far_ratio // max(len(self.samples), 1)
-        return [
-            rows[pool.most_correlated(queries, min(count, len(rows)))]
-            for _, rows, pool in self.samples
-            if count
-        ]
+        return self._far(self._search(queries), size)
 
     def designs(self, queries: Tensor, size: int) -> Tensor:
         """``size`` distinct rows for each prepared query, the most correlated first."""
-        near, sure = self.pool.most_correlated(queries, size), size - size // self.far_ratio
-        return first_distinct(torch.cat((near[:, :sure], *self.far(queries, size), near[:, sure:]), -1), size)
+        search = self._search(queries)
+        near, sure = search(self.pool, size), size - size // self.far_ratio
+        return first_distinct(torch.cat((near[:, :sure], *self._far(search, size), near[:, sure:]), -1), size)
