@@ -8,6 +8,7 @@ import gpytorch
 import torch
 from tqdm.auto import tqdm
 
+from ...compute.free_cores import on_free_cores
 from ...inference.module_copies import independent_copy
 from ...inputs import data, paired, require_whole
 from ..latent import LatentGP
@@ -75,6 +76,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
     return result
 
 
+@on_free_cores
 def fit(
     model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
 ) -> FitResult:
