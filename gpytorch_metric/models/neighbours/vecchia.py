@@ -132,9 +132,14 @@ class VecchiaDensity:
             step = chunk_entries(rows.device) // (_TILES_PER_CHUNK * size**2)
             self._tiles += [_Tile(rows[cut], own, weights[cut]) for cut in spans(part.start, part.stop, step)]
 
+    def _suits_workers(self, matrix: NoisyGram) -> bool:
+        """On little work, workers mostly wait for each other's hold on the interpreter."""
+        entries = sum(tile.rows.numel() * tile.rows.shape[-1] for tile in self._tiles)
+        return not matrix.covariance.opaque and 4 * entries > chunk_entries(matrix.like.device)
+
     def _each(self, work: Callable[[int], Tensor], matrix: NoisyGram, zero: Tensor) -> Tensor:
         """The sum of ``work`` over the tiles of all ranks."""
-        tiles, safe = range(len(self._tiles)), not matrix.covariance.opaque
+        tiles, safe = range(len(self._tiles)), self._suits_workers(matrix)
         return self.ranks.total(lambda: sum(share(work, tiles, zero.device, safe), zero))
 
     @torch.no_grad()
@@ -195,7 +200,7 @@ class VecchiaDensity:
 
             totals = [torch.zeros_like(source) for source in sources]
             in_noise, in_residuals = noise.new_zeros(2, len(noise))
-            results = share(backward, range(len(self._tiles)), noise.device, not matrix.covariance.opaque)
+            results = share(backward, range(len(self._tiles)), noise.device, self._suits_workers(matrix))
             for tile, (in_sources, own_noise, own_residuals) in zip(self._tiles, results, strict=True):
                 for total, own in zip(totals, in_sources, strict=True):
                     if own is not None:
