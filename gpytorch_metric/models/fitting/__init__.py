@@ -71,7 +71,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
     result = _fit(exact, bar, max_steps)
     model.load_checkpoint(trial.observe(x, y).checkpoint())
     if coarseness := model.coarseness(x):
-        warnings.warn(f"The {coarseness}.", stacklevel=5)
+        warnings.warn(f"The {coarseness}.", stacklevel=6)
         return replace(result, message=f"{result.message}; the {coarseness}")
     return result
 
@@ -127,5 +127,5 @@ def fit(
     with bar:
         result = change_hyperparameters(model, search)
     if not result.converged:
-        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)
+        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=3)
     return result

@@ -214,9 +214,9 @@ class Reading:
         if variance - (0 if known is None else known.mean().item()) > FAR_RATIO * level:
             if ready_made:
                 raise ValueError(advice.format("taken for noise"))
-            warnings.warn(advice.format("taken for noise"), stacklevel=7)
+            warnings.warn(advice.format("taken for noise"), stacklevel=8)
         elif variance < _TINY_VARIANCE * level:
-            warnings.warn(advice.format("given too long a lengthscale"), stacklevel=7)
+            warnings.warn(advice.format("given too long a lengthscale"), stacklevel=8)
 
     def _require_like_outputs(self) -> None:
         learned = any(guess.name == "raw_noise" and guess.parameter.requires_grad for guess in self.guesses)
