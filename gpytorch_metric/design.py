@@ -16,7 +16,7 @@ from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.distribution import ExactNormal
 from .inference.moments import Blocks
 from .inference.noise import require_variances, training_noise
-from .inputs import as_floats, data
+from .inputs import as_floats, data, device_of
 from .inputs.columns import in_model_order
 from .inputs.labels import aligned, axes_of
 from .linalg.selection import GreedySelection, reductions
@@ -44,7 +44,7 @@ class _Problem:
         known = getattr(model, "train_inputs", None)
         noise = aligned(noise, axes_of(candidates)[:1], "noise")
         weights = aligned(weights, axes_of(candidates if targets is None else targets)[:1], "weights")
-        device = next((tensor.device for tensor in (known or model.state_dict().values())), None)
+        device = device_of(model)
         self.candidates = points = data.as_inputs((in_model_order(candidates, model),), known, device)[0]
         self.count = count = points.shape[-2]
         self.targets = slice(0, count)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..compute.free_cores import on_free_cores
 from ..inference.noise import training_noise
+from ..inputs import device_of
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
 from ..kernels.base import SpaceKernel
 from ..kernels.counterexamples import KernelUnderTest
@@ -27,7 +28,7 @@ from ..spaces.base import BuiltinSpace
 from ..spaces.discrete.indexed import IndexedSpace
 from ..spaces.functional.samples import SampleSpace
 from .covering import fill_distance
-from .process import Process, as_points, device_of, observed_points, point_set, space_of
+from .process import Process, as_points, observed_points, point_set, space_of
 from .rkhs import centred_values, rkhs_norm
 
 Status = Literal["holds", "fails", "cannot be checked"]

@@ -7,13 +7,13 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..inference.binding import NotPointwiseError
 from ..inference.distribution import ExactNormal
 from ..inference.functionals import VALUE
 from ..inference.moments import Moments, OperatorMoments, PriorMoments
-from ..inputs import as_floats, data, require_finite
+from ..inputs import as_floats, data, device_of, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.priors import bound_at
@@ -24,14 +24,6 @@ def require_level(level: Any) -> None:
     """Refuse anything but a probability strictly between 0 and 1."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
-
-
-def device_of(owner: Any) -> torch.device | None:
-    """Where a model's or a kernel's tensors are."""
-    if not isinstance(owner, nn.Module):
-        return None
-    tensors = getattr(owner, "train_inputs", None) or (*owner.parameters(), *owner.buffers())
-    return next((tensor.device for tensor in tensors), None)
 
 
 def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:

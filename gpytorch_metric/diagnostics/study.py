@@ -14,11 +14,11 @@ from ..compute.free_cores import on_free_cores
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, spans
 from ..inference.noise import require_variances
-from ..inputs import require_whole
+from ..inputs import device_of, require_whole
 from ..linalg.semidefinite import without_rounding
 from ..spaces import as_space
 from .bounds import normal_multiplier
-from .process import Process, as_points, device_of, values_on
+from .process import Process, as_points, values_on
 from .rates import exponent
 from .rkhs import noisy_factor, require_kernel
 

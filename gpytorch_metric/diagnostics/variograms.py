@@ -19,6 +19,7 @@ from ..inference.module_copies import snapshot
 from ..inference.noise import training_noise
 from ..inference.trend import standardizer
 from ..inputs import as_floats, data, paired, require_whole
+from ..inputs.columns import at_columns
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
@@ -99,7 +100,7 @@ def variogram(
         present = _present(x, y)
     x, y = x[present], y[present]
     residuals = _residuals(x, y, mean, names)
-    points = space.prepare((x if columns is None else x[:, columns]).double())
+    points = space.prepare(at_columns(x, columns).double())
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
     pilot = points[order[:_PILOT_POINTS]]
     edges = _edges(bins, max_distance, space.prepared_pairwise(pilot, pilot))

@@ -1,7 +1,7 @@
 """The one place where users' containers become tensors."""
 
 from .checks import require_finite, require_rows, require_whole
-from .containers import as_floats, as_matching_floats, as_tensor
+from .containers import as_floats, as_matching_floats, as_tensor, device_of
 from .functionals import Average, Gradient
 from .labels import keeps_labels
 from .pairs import paired
@@ -12,6 +12,7 @@ __all__ = [
     "as_floats",
     "as_matching_floats",
     "as_tensor",
+    "device_of",
     "keeps_labels",
     "paired",
     "require_finite",

@@ -1,9 +1,15 @@
-"""The names of a table's columns, and tables read by those names."""
+"""Columns of points: their names in a table, tables read by those names, and selections of them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+
+def at_columns(x: Tensor, columns: list[int] | None) -> Tensor:
+    """Some columns of the points; for ``None``, the very same tensor."""
+    return x if columns is None else x[..., columns]
 
 
 def _distinct_names(labels: Any) -> list[str] | None:

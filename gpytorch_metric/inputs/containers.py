@@ -4,9 +4,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .arrays import COMPLEX, as_array
+
+
+def device_of(owner: object) -> torch.device | None:
+    """Where a model's data is, or else a module's hyperparameters."""
+    if not isinstance(owner, nn.Module):
+        return None
+    tensors = getattr(owner, "train_inputs", None) or (*owner.parameters(), *owner.buffers())
+    return next((tensor.device for tensor in tensors), None)
 
 
 def as_tensor(values: Any, name: str, device: torch.device | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compute.norms import pairwise_l2
 from ..inference.module_copies import independent_copy
+from ..inputs.columns import at_columns
 from .base import SpaceKernel
 from .theorems import parts_with_columns
 
@@ -61,7 +62,7 @@ class KernelUnderTest:
         """The median distance that each lengthscale divides, keeping the ratios within one kernel."""
         found = []
         for part, columns in self.scaled:
-            own = points if columns is None else points[:, columns]
+            own = at_columns(points, columns)
             distances = part.distances(own) if isinstance(part, SpaceKernel) else pairwise_l2(own, own)
             usable = distances[(distances > 0) & distances.isfinite()]
             ratios = part.lengthscale / part.lengthscale.mean(-1, keepdim=True)

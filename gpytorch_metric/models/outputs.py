@@ -20,7 +20,7 @@ from ..spaces import Space
 from ..special.tangent_frames import Frame
 from .likelihoods import likelihood_for
 from .means import Trend
-from .priors import Prior, Tangent
+from .priors import Prior, Tangent, kernel_inputs
 
 
 class OutputMean(Mean):
@@ -113,9 +113,9 @@ def output_mean(kernel: kernels.Kernel, outputs: int, mean: Any) -> Mean:
 
 def field_frame(kernel: kernels.Kernel, x: Tensor) -> tuple[Tensor, Frame]:
     """The columns of ``x`` that a vector kernel reads, in float64, and the tangent frames there."""
-    columns, space = active_columns(kernel), field_space(kernel)
+    space = field_space(kernel)
     assert space is not None
-    points = unexpand(x if columns is None else x[..., columns], 2).double()
+    points = unexpand(kernel_inputs(kernel, x), 2).double()
     space.check_points(points.detach())
     return points, space.chordal.tangent_frame(points)
 

@@ -20,6 +20,7 @@ from ..inference.module_copies import snapshot
 from ..inference.moments import Moments, PriorMoments
 from ..inference.tasks import bind_tasks
 from ..inference.trend import TrendPriorMoments
+from ..inputs.columns import at_columns
 from ..special.tangent_frames import Frame
 
 
@@ -78,7 +79,7 @@ class Prior(NamedTuple):
 
     def points_of(self, x: Tensor) -> Tensor:
         """The points for some rows of a direct prior's input, free of the other rows' batches and graph."""
-        return (x if self.columns is None else x[..., self.columns]).to(self.points.dtype, copy=True)
+        return at_columns(x, self.columns).to(self.points.dtype, copy=True)
 
 
 class Tangent(NamedTuple):
@@ -135,10 +136,15 @@ def _selects(features: Tensor, x: Tensor, columns: list[int] | None) -> bool:
     return picked_at_once and max(columns) < x.shape[-1] and features.equal(x[..., columns])
 
 
+def kernel_inputs(kernel: Kernel, x: Tensor) -> Tensor:
+    """What calling the kernel on ``x`` passes to its ``forward``."""
+    return at_columns(x, active_columns(kernel))
+
+
 def bound_at(kernel: Kernel, x: Tensor, dtype: torch.dtype) -> tuple[Covariance, Tensor, list[int] | None]:
     """The covariance of ``kernel(x)``, its points, and the columns of ``x`` that they are."""
     columns = active_columns(kernel)
-    points = (x if columns is None else x[..., columns]).to(dtype, copy=True)
+    points = at_columns(x, columns).to(dtype, copy=True)
     return bind(kernel, points), points, columns
 
 

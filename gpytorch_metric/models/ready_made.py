@@ -19,7 +19,8 @@ from ..inference.covariances import Covariance
 from ..inference.module_copies import snapshot
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
-from ..inputs import Average, Gradient, as_matching_floats, data, require_rows
+from ..inputs import Average, Gradient, as_matching_floats, data, device_of, require_rows
+from ..inputs.columns import at_columns
 from ..inputs.data import Inputs
 from ..inputs.pairs import row_labels
 from .base import Model
@@ -84,7 +85,7 @@ class ReadyMade(Model):
                 ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
             )
         self.covar_module = kernel
-        device = next((tensor.device for tensor in (*kernel.parameters(), *kernel.buffers())), None)
+        device = device_of(kernel)
         self.mean_module.to(device)
         self.likelihood.to(device)
 
@@ -148,8 +149,8 @@ class ReadyMade(Model):
                 mean = snapshot(mean, x.dtype)[0]
         with torch.set_grad_enabled(tracked):
             columns = active_columns(self.covar_module)
-            points = x if columns is None else x[..., columns]
-            return self._with_trend(Prior(in_chunks(mean, x), covariance, points, True, columns), x)
+            prior = Prior(in_chunks(mean, x), covariance, at_columns(x, columns), True, columns)
+            return self._with_trend(prior, x)
 
     @torch.no_grad()
     def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
@@ -158,7 +159,7 @@ class ReadyMade(Model):
             prior = self._component_prior(x)
             return require_points(prior.covariance, prior.points)
         covariance, _, columns = bound_at(self.covar_module, x[..., :1, :], torch.float64)
-        return require_points(covariance, x if columns is None else x[..., columns])
+        return require_points(covariance, at_columns(x, columns))
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         return self._usable(super()._read_observations(x, y, noise, batch_of_one))

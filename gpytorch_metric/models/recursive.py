@@ -13,18 +13,17 @@ from torch import Tensor
 
 from ..compute.sizes import spans
 from ..inference.basis import BasisPosterior, WhitenedBasis
-from ..inference.binding import active_columns
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
 from ..inference.protocols import Observations
-from ..inputs import as_floats, data, require_rows
+from ..inputs import as_floats, data, device_of, require_rows
 from ..inputs.data import Inputs
 from ..linalg.filtering import RootGaussian, relaxed
 from . import checkpoints
 from .dataset import Dataset
 from .means import Trend
 from .neighbours.ordering import scattered
-from .priors import Prior, bound_at
+from .priors import Prior, bound_at, kernel_inputs
 from .ready_made import ReadyMade
 from .transaction import change_data, change_hyperparameters, claim_values, lock_of
 
@@ -95,8 +94,7 @@ class RecursiveGP(ReadyMade):
                 raise ValueError("RecursiveGP keeps no data. Pass each observation's own noise to observe.")
             self._assemble(kernel, mean)
             self._chooses_basis = basis is None
-            device = next((own.device for own in (*self.parameters(), *self.buffers())), None)
-            self.register_buffer("basis", torch.empty(0, 0, device=device))
+            self.register_buffer("basis", torch.empty(0, 0, device=device_of(self)))
             if basis is not None:
                 self._take_basis(as_floats(basis, "basis"), data.column_names(basis))
         self.eval()
@@ -168,8 +166,7 @@ class RecursiveGP(ReadyMade):
         )
 
     def _prepared(self, basis: WhitenedBasis, x: Tensor) -> Tensor:
-        columns = active_columns(self.covar_module)
-        return basis.covariance.prepare((x if columns is None else x[..., columns]).double())
+        return basis.covariance.prepare(kernel_inputs(self.covar_module, x).double())
 
     def _noise_at(self, x: Tensor, given: Tensor | None) -> Tensor:
         if given is None:
@@ -212,15 +209,12 @@ class RecursiveGP(ReadyMade):
         require_rows(
             noise > 0, "noise", lambda _: "is zero, and RecursiveGP needs some. Pass a small variance."
         )
-        stream, columns = self._current(), active_columns(self.covar_module)
+        stream = self._current()
         if self._chooses_basis:
             stream = self._grown(stream, x, noise)
         posterior = _posterior(stream)
         aged = relaxed(posterior.weights, self.forgetting * _duration(dt or 0.0, "dt"))
-        sites, residual = (
-            x if columns is None else x[..., columns],
-            new.targets.double() - self.mean_module(x),
-        )
+        sites, residual = kernel_inputs(self.covar_module, x), new.targets.double() - self.mean_module(x)
         _, weights, total = posterior._replace(weights=aged).extend(Observations(sites, noise, residual))
         if dt is None and self.forgetting and self.count:
             raise ValueError("The model forgets with time. Pass dt=, the time since the last observations.")

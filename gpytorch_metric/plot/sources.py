@@ -7,7 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 
-from ..diagnostics.process import device_of, observed_points, point_set, predict, space_of
+from ..diagnostics.process import observed_points, point_set, predict, space_of
+from ..inputs import device_of
 from ..inputs.data import points_for
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns

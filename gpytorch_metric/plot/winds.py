@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from gpytorch.models import GP
 
-from ..diagnostics.process import device_of, observed_points, space_of
-from ..inputs import as_floats, require_whole
+from ..diagnostics.process import observed_points, space_of
+from ..inputs import as_floats, device_of, require_whole
 from ..spaces import Sphere
 from .canvas import FLAT, array
 from .manifolds import sphere_map

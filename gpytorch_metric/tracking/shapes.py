@@ -15,6 +15,7 @@ from torch import Tensor
 from ..inference.basis import WhitenedBasis
 from ..inference.binding import is_pointwise
 from ..inputs import as_floats, require_finite, require_rows
+from ..inputs.columns import at_columns
 from ..kernels import ChordalKernel, InvariantKernel
 from ..models.priors import bound_at
 from ..profiles import Matern
@@ -97,7 +98,7 @@ def shape_table(
     )
     whitened = WhitenedBasis(covariance, covariance.prepare(points), projection)
     grid = _as_points(axes.grid(template), period)
-    grid = covariance.prepare(grid if columns is None else grid[:, columns])
+    grid = covariance.prepare(at_columns(grid, columns))
     features = whitened.features(grid)
     table = torch.cat((features, template[:, None], whitened.rest(grid, features)[:, None]), -1)
     return table, whitened.projection

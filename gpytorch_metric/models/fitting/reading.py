@@ -21,6 +21,7 @@ from ...kernels.theorems import child_kernels
 from ..base import Model
 from ..means import Trend
 from ..outputs import field_space
+from ..priors import kernel_inputs
 from ..ready_made import ReadyMade
 from ..stored import StoredModel
 from .mean_parameters import MeanParameters
@@ -33,7 +34,6 @@ from .starting_values import (
     has_scale,
     mixed_variance,
     noise_guess,
-    own_columns,
     slope_size,
     spread,
     suggest_periods,
@@ -64,7 +64,7 @@ class Reading:
         # Where `forward` evaluates its kernels itself, what it passes them can only be assumed.
         assumed = child_kernels(model) if found is None and len(self.inputs) == 1 else ()
         self.terms = [Term(own.kernel, own.x1) for own in found or ()]
-        self.terms += [Term(kernel, own_columns(kernel, self.inputs[0])) for kernel in assumed]
+        self.terms += [Term(kernel, kernel_inputs(kernel, self.inputs[0])) for kernel in assumed]
         #: Whether the covariance is that of ``terms`` at fixed points, for one output, with Gaussian noise.
         self.is_regression = (
             found is not None

@@ -13,13 +13,13 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor, nn
 
 from ...compute.norms import pairwise_l2
-from ...inference.binding import active_columns
 from ...inference.module_copies import snapshot
 from ...kernels.base import SpaceKernel
 from ...kernels.theorems import child_kernels
 from ...kernels.vector_field import VectorFieldKernel
 from ..hyperparameters import set_within_bounds
 from ..neighbours.ordering import scattered
+from ..priors import kernel_inputs
 from .periodogram import likely_periods
 
 # Among m of n points, the closest pairs are as close as neighbours among all once m^2 is a few times n.
@@ -177,7 +177,7 @@ def _kernel_guesses(
             share = variance / len(parts)
         else:
             share, variance = (variance, one) if has_scale(part) else (one, variance)
-        yield from _kernel_guesses(part, own_columns(part, points), count, share, is_sum)
+        yield from _kernel_guesses(part, kernel_inputs(part, points), count, share, is_sum)
 
 
 def has_scale(kernel: kernels.Kernel) -> bool:
@@ -201,17 +201,11 @@ def amplitudes(terms: Sequence[kernels.Kernel]) -> list[nn.Parameter]:
     return list({id(own): own for scales in found for own in scales}.values()) if all(found) else []
 
 
-def own_columns(kernel: kernels.Kernel, points: Tensor) -> Tensor:
-    """What calling the kernel passes to its ``forward``."""
-    columns = active_columns(kernel)
-    return points if columns is None else points[..., columns]
-
-
 def suggest_periods(guesses: Sequence[Guess], term: Term, residual: Tensor) -> None:
     """Give candidates to the open periods of a term's kernels that read one column."""
     kernel, points = term
     for part in child_kernels(kernel):
-        columns = points if isinstance(kernel, kernels.ScaleKernel) else own_columns(part, points)
+        columns = points if isinstance(kernel, kernels.ScaleKernel) else kernel_inputs(part, points)
         suggest_periods(guesses, Term(part, columns), residual)
     for guess in guesses:
         searched = guess.module is kernel and guess.open_period

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...inference.distribution import Prediction, exact_normal
 from ...inference.module_copies import snapshot
 from ...inference.protocols import Posterior, StoredPosterior
+from ...inputs import device_of
 from ...inputs.data import Inputs
 from ..base import Query
 from ..dataset import Dataset
@@ -105,12 +106,11 @@ class LatentGP(JointNeighbourModel):
         require_likelihood(likelihood)
         self.neighbours, self.progress = neighbours, progress
         if (count := function_count(likelihood)) > 1:
-            device = next((tensor.device for tensor in (*kernel.parameters(), *kernel.buffers())), None)
             if isinstance(mean, Trend):
                 raise TypeError(
                     "Several classes take no Trend. Add a LinearKernel of the covariates to the kernel."
                 )
-            self.class_offsets = torch.nn.Parameter(torch.zeros(count - 1, device=device))
+            self.class_offsets = torch.nn.Parameter(torch.zeros(count - 1, device=device_of(kernel)))
             # A mean that all classes share changes no probability.
             mean = 0.0 if mean is None else mean
         self._build(x, y, kernel, mean, likelihood, window)

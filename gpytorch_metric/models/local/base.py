@@ -14,7 +14,6 @@ from torch import Tensor
 from ...compute.batches import unexpand
 from ...compute.ranks import Ranks
 from ...compute.sizes import keep_freed_tiles
-from ...inference.binding import active_columns
 from ...inference.noise import per_point_noise, training_noise
 from ...inference.protocols import Observations, StoredPosterior
 from ...inference.trend import TrendPosterior
@@ -24,7 +23,7 @@ from ..dataset import Dataset
 from ..likelihoods import NoiseFunction, task_count
 from ..means import FixedMean, Trend
 from ..neighbours.pool import Pool
-from ..priors import Prior, bound_at
+from ..priors import Prior, bound_at, kernel_inputs
 from ..ready_made import StoredReadyMade, in_chunks
 from ..transaction import lock_of
 from .storage import Storage
@@ -96,8 +95,7 @@ class NeighbourModel(StoredReadyMade):
         )
 
     def _sites(self) -> Tensor:
-        (x,), columns = self.train_inputs or (), active_columns(self.covar_module)
-        return (x if columns is None else x[..., columns]).double()
+        return kernel_inputs(self.covar_module, *self.train_inputs or ()).double()
 
     @torch.no_grad()
     def _held(self) -> tuple[TrainingPoints, Observations]:

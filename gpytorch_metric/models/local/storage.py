@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...compute.batches import unexpand
 from ...inference.covariances import Covariance
+from ...inputs.columns import at_columns
 from ..neighbours.geometry import CovarianceGeometry, geometry_of
 from ..neighbours.index import Forest, MetricIndex
 from ..neighbours.pool import Pool
@@ -19,12 +20,7 @@ Kept = TypeVar("Kept")
 
 _GROWTH = 1.25
 # The rows that show whether a user's own space or embedding has changed.
-_WITNESS_ROWS = 32
-
-
-def prepared(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Tensor:
-    """Checked points in float64, as the covariance takes them."""
-    return covariance.prepare((x if columns is None else x[..., columns]).double())
+_SAMPLE_ROWS = 32
 
 
 def _same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
@@ -76,7 +72,7 @@ class Storage:
         self._x: Tensor | None = None
         self._version = 0
         self._definition: Any = None
-        self._witness: list[Tensor] = []
+        self._first_rows: list[Tensor] = []
         self._points: Tensor | None = None
         self._settings: list[Tensor] = []
         self._located: Tensor | None = None
@@ -124,30 +120,32 @@ class Storage:
         """
 
         def rows(points: Tensor) -> Tensor:
-            return prepared(covariance, columns, points if sites is None else sites(points))
+            return covariance.prepare(
+                at_columns(points if sites is None else sites(points), columns).double()
+            )
 
-        definition, witness = (covariance.definition, columns), rows(x[:_WITNESS_ROWS])
-        each = len(witness) // len(x[:_WITNESS_ROWS])
-        valid = self._holds(x) and definition == self._definition and _same(self._witness, [witness])
+        definition, first_rows = (covariance.definition, columns), rows(x[:_SAMPLE_ROWS])
+        each = len(first_rows) // len(x[:_SAMPLE_ROWS])
+        valid = self._holds(x) and definition == self._definition and _same(self._first_rows, [first_rows])
         if self._points is None or not valid:
             self._points, self._located, self._kept = rows(x), None, {}
             self._x, self._version = x, 0 if x.is_inference() else x._version
-            self._definition, self._witness = definition, [witness.clone()]
+            self._definition, self._first_rows = definition, [first_rows.clone()]
         elif len(self._points) < each * len(x):
             new = rows(x[len(self._points) // each :])
             self._points = self.appended("points", self._points, new)
-        geometry = geometry_of(covariance, witness)
+        geometry = geometry_of(covariance, first_rows)
         index = None if geometry is None else self._index(geometry, self._points)
         return Pool(covariance, self._points, noise, index)
 
     def memory(self, pool: Pool) -> Memory:
         """Where to keep what is computed from the latest ``pool``."""
         covariance = pool.covariance
-        sample = [covariance.sample(pool.points[:_WITNESS_ROWS])] if covariance.opaque else []
+        sample = [covariance.sample(pool.points[:_SAMPLE_ROWS])] if covariance.opaque else []
         return Memory(self._kept, [*covariance.parameters, *sample])
 
     def _index(self, geometry: CovarianceGeometry, points: Tensor) -> MetricIndex:
-        settings = [*geometry.settings, geometry.locate(points[:_WITNESS_ROWS])]
+        settings = [*geometry.settings, geometry.locate(points[:_SAMPLE_ROWS])]
         if self._located is None or not _same(self._settings, settings):
             self._located, self._forest = geometry.locate(points), Forest()
             self._settings = [tensor.clone() for tensor in settings]
