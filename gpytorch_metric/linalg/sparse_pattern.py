@@ -85,8 +85,8 @@ def _gather(parents: list[int]) -> np.ndarray:
     return np.array(last)
 
 
-def _pieces(graph: sparse.csr_array, turns: np.ndarray, most_entries: float) -> _Pieces | None:
-    """The structure of the factor in this order, unless it has more than ``most_entries``."""
+def _pieces(graph: sparse.csr_array, turns: np.ndarray) -> _Pieces:
+    """The structure of the factor in this order."""
     order = np.argsort(turns)
     tree = np.array(_elimination_tree(graph[order][:, order]))
     lasts, by_turn = np.unique(_gather(tree.tolist()), return_inverse=True)
@@ -94,16 +94,13 @@ def _pieces(graph: sparse.csr_array, turns: np.ndarray, most_entries: float) -> 
     size, widths = len(turns), np.bincount(of_node).tolist()
     reach = sparse.csr_array((np.ones(size), (of_node, np.arange(size)))) @ graph
     inherited: list[list[np.ndarray]] = [[] for _ in range(len(lasts) + 1)]
-    boundaries, entries = [], 0
-    for piece, (width, parent) in enumerate(zip(widths, parents, strict=True)):
+    boundaries = []
+    for piece, parent in enumerate(parents):
         own = reach.indices[reach.indptr[piece] : reach.indptr[piece + 1]]
         nodes = np.concatenate([own, *inherited[piece]])
         nodes = np.sort(nodes[of_node[nodes] > piece])
         boundaries.append(nodes[np.diff(nodes, prepend=-1) > 0])
         inherited[parent].append(boundaries[-1])
-        entries += width * (width + len(boundaries[-1]))
-        if entries > most_entries:
-            return None
     return _Pieces(of_node, widths, boundaries, parents)
 
 
@@ -144,27 +141,20 @@ class SparsePattern:
     """An order of elimination and the blocks of the factor, for all matrices with the same stored entries.
 
     :param matrix: Any square SciPy matrix. Stored zeros count, and the pattern is made symmetric.
-    :param most_entries: The most numbers that the factor may hold.
-    :raises MemoryError: If it would hold more.
     """
 
-    def __init__(self, matrix: sparse.sparray, most_entries: float = np.inf) -> None:
+    def __init__(self, matrix: sparse.sparray) -> None:
         self.size: int = matrix.shape[0]
         stored = sparse.coo_array(matrix)
         graph = sparse.csr_array((np.ones(stored.nnz), np.array(stored.coords, np.int32)), matrix.shape)
         graph = sparse.csr_array(graph + graph.T + sparse.eye_array(self.size))
         graph.data[:] = 1
         turns = minimum_degree(graph)
-        pieces = _pieces(graph, turns, most_entries)
-        if pieces is None or pieces.work > _WORTH_DISSECTING:
+        pieces = _pieces(graph, turns)
+        if pieces.work > _WORTH_DISSECTING:
             dissected = nested_dissection(graph, turns)
-            others = _pieces(graph, dissected, most_entries)
-            if pieces is None or (others is not None and others.work < pieces.work):
+            if (others := _pieces(graph, dissected)).work < pieces.work:
                 pieces, turns = others, dissected
-        if pieces is None:
-            raise MemoryError(
-                f"The factor of {self.size:,} unknowns would hold more than {most_entries:,.0f} numbers."
-            )
         #: About how many multiplications and additions one factorisation takes.
         self.work = pieces.work
         #: The node that is eliminated at each place, and the place of each node.

@@ -65,8 +65,6 @@ def test_what_cannot_be_done_is_refused():
     for shift in (-0.5, np.nan):
         with pytest.raises(FactorizationError, match="singular or indefinite"):
             SparseFactor(shifted_laplacian(GRAPHS["grid"], shift))
-    with pytest.raises(MemoryError, match="more than 1,000 numbers"):
-        SparsePattern(GRAPHS["grid"], most_entries=1000)
     with pytest.raises(ValueError, match="outside the pattern"):
         SparseFactor(shifted_laplacian(GRAPHS["grid"], 1)).selected_inverse(
             np.arange(399), np.zeros(399, int)
