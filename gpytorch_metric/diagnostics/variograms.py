@@ -24,6 +24,7 @@ from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
 from ..models.means import Trend, mean_for
+from ..models.neighbours.ordering import scattered
 from ..spaces import Euclidean, Space, as_space
 from .process import as_points, observed_values, point_set
 
@@ -101,7 +102,7 @@ def variogram(
     x, y = x[present], y[present]
     residuals = _residuals(x, y, mean, names)
     points = space.prepare(at_columns(x, columns).double())
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
+    order = scattered(len(x), x.device)
     pilot = points[order[:_PILOT_POINTS]]
     edges = _edges(bins, max_distance, space.prepared_pairwise(pilot, pilot))
     pairs, distances = _close_pairs(space, points, order, edges[-1].item(), max_pairs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from ..linalg.selection import GreedySelection
 from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance
 from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
-from .protocols import Observations
+from .protocols import JointPosterior, Observations
 
 # Directions with a smaller share of the largest eigenvalue are mostly rounding, and go to `rest`.
 _SMALLEST_EIGENVALUE = 1e-12
@@ -84,19 +82,15 @@ class WhitenedBasis:
         return chunk_entries(points.device) // max(len(self.points) * points.shape[:-2].numel(), 1)
 
 
-class BasisPosterior(NamedTuple):
-    """A ``JointPosterior`` that keeps a Gaussian over the basis's weights, and no observations.
+class BasisPosterior(JointPosterior):
+    """A Gaussian over the basis's weights, and no observations.
 
     What the basis cannot represent counts as independent noise in each observation.
     """
 
-    basis: WhitenedBasis
-    weights: RootGaussian
-    log_density: Tensor
-
-    @property
-    def covariance(self) -> Covariance:
-        return self.basis.covariance
+    def __init__(self, basis: WhitenedBasis, weights: RootGaussian, log_density: Tensor) -> None:
+        self.basis, self.weights, self.log_density = basis, weights, log_density
+        self.covariance = basis.covariance
 
     def moments(self, sites: Tensor) -> BasisMoments:
         return BasisMoments(
@@ -104,7 +98,7 @@ class BasisPosterior(NamedTuple):
         )
 
     def extend(self, observations: Observations) -> BasisPosterior:
-        basis, weights, total = self
+        basis, weights, total = self.basis, self.weights, self.log_density
         points = self.covariance.prepare(observations.sites.to(basis.points.dtype))
         for rows in spans(0, len(points), basis.chunk_rows(points)):
             features = basis.features(points[rows])

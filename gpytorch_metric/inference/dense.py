@@ -20,7 +20,7 @@ from .covariances import Covariance, NoisyGram
 from .following import FollowedMoments
 from .forks import Fork, split_at
 from .moments import ConditionalMoments, PosteriorMoments, PriorMoments
-from .protocols import Cache, LeftOut, Observations
+from .protocols import Cache, JointPosterior, LeftOut, Observations, StoredPosterior
 from .solution import Slack, Solution, agree, leading, solve
 
 
@@ -38,9 +38,10 @@ class DenseCache(Cache):
         return DenseCache(solution) if solution and solution.factor.size and not solution.stored else None
 
 
-class DensePosterior:
-    """A ``JointPosterior`` and ``StoredPosterior`` for any covariance. ``condition`` has the arguments."""
+class DensePosterior(JointPosterior, StoredPosterior):
+    """The posterior under any covariance. ``condition`` has the arguments."""
 
+    cache: DenseCache
     sources: list[Tensor]
 
     def __init__(

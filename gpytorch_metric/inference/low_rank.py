@@ -57,10 +57,6 @@ class WeightRegression:
 class LowRankPosterior(StoredPosterior):
     """It costs so little that it keeps nothing between calls."""
 
-    covariance: Covariance = None  # type: ignore[assignment]
-    observations: Observations = None  # type: ignore[assignment]
-    cache = None
-
     def __init__(self, covariance: Covariance, observations: Observations) -> None:
         require_finite(observations.residual, "the targets minus the prior mean")
         self.covariance, self.observations = covariance, observations

@@ -31,9 +31,8 @@ class Observations(NamedTuple):
 class Posterior(Protocol):
     """A process given some observations."""
 
-    @property
-    def covariance(self) -> Covariance:
-        """The prior's."""
+    #: The prior's.
+    covariance: Covariance
 
     def moments(self, sites: Tensor) -> ConditionalMoments:
         """The mean, the variances and, where they are known, the covariances at ``sites``."""
@@ -84,13 +83,10 @@ class Cache:
 class StoredPosterior(Posterior, Protocol):
     """A posterior that keeps its observations."""
 
-    @property
-    def observations(self) -> Observations:
-        """Those that it is conditioned on, without the missing ones."""
-
-    @property
-    def cache(self) -> Cache | None:
-        """What ``condition`` takes as ``previous``."""
+    #: Those that it is conditioned on, without the missing ones.
+    observations: Observations
+    #: What ``condition`` takes as ``previous``.
+    cache: Cache | None = None
 
     def regression(self, residuals: Tensor) -> Regression:
         """Condition on ``k`` other sets of residuals ``(..., n, k)``."""

@@ -75,10 +75,6 @@ class SparseRegression:
 class SparsePosterior(StoredPosterior):
     """One sparse factor gives the mean and the variance at every node. Any change factorises anew."""
 
-    covariance: Covariance = None  # type: ignore[assignment]
-    observations: Observations = None  # type: ignore[assignment]
-    cache: SparseCache = None  # type: ignore[assignment]
-
     def __init__(self, covariance: Covariance, observations: Observations, gram: SparseGram) -> None:
         require_finite(observations.residual, "the targets minus the prior mean")
         self.covariance, self.observations, self.gram = covariance, observations, gram

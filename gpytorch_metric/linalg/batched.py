@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compute.sizes import largest_batched_svd
+from .cholesky import factor_corner, require_sound
 
 _MATRICES_AT_ONCE = 2**14
 
@@ -32,6 +33,19 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
     both = in_batches(stacked, matrices)
     return both[..., 0, :], both[..., 1:, :]
+
+
+def noisy_factor(gram: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors of ``gram + diag(noise)``, and whether each pivot is sound."""
+    noisy = gram.clone()
+    diagonal = noisy.diagonal(dim1=-2, dim2=-1).add_(noise)
+    return factor_corner(noisy, diagonal)
+
+
+def require_sound_rows(sound: Tensor, rows: Tensor) -> None:
+    """Raise the error of a whole factor, with the first of the data's ``rows`` whose pivot is not sound."""
+    if not sound.all():
+        require_sound(sound.new_zeros(1), int(rows[~sound][0]), torch.float64)
 
 
 def _dilation(matrices: Tensor) -> Tensor:

@@ -215,16 +215,17 @@ class RecursiveGP(ReadyMade):
         posterior = _posterior(stream)
         aged = relaxed(posterior.weights, self.forgetting * _duration(dt or 0.0, "dt"))
         sites, residual = kernel_inputs(self.covar_module, x), new.targets.double() - self.mean_module(x)
-        _, weights, total = posterior._replace(weights=aged).extend(Observations(sites, noise, residual))
+        posterior = BasisPosterior(posterior.basis, aged, posterior.log_likelihood())
+        posterior = posterior.extend(Observations(sites, noise, residual))
         if dt is None and self.forgetting and self.count:
             raise ValueError("The model forgets with time. Pass dt=, the time since the last observations.")
         if stream.observed + new.size:
             if self._stream is None:
                 claim_values(self)
             self._stream = stream._replace(
-                weights_mean=weights.mean,
-                weights_root=weights.root,
-                log_likelihood=total,
+                weights_mean=posterior.weights.mean,
+                weights_root=posterior.weights.root,
+                log_likelihood=posterior.log_likelihood(),
                 observed=stream.observed + new.size,
             )
         if self.training:

@@ -18,8 +18,8 @@ from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ...inference.trend import CoefficientAloneError, TrendPosterior
 from ..local.left_out import BlockDesigns
 from ..local.posterior import NeighbourRegression
-from ..local.training import FINE_TOLERANCE, cells_for_designs, vecchia_density
-from ..neighbours.cells import Cells, merged_cells
+from ..local.training import cells_for_designs, fine_cells, vecchia_density
+from ..neighbours.cells import Cells
 from ..neighbours.pool import Pool
 from ..neighbours.scales import Scales
 from ..neighbours.vecchia import VecchiaDensity
@@ -28,7 +28,6 @@ from .propagation import Normals, matching_sites, propagate
 
 # The sites settle this far before the neighbours are chosen for good.
 _ROUGH_TOLERANCE = 0.15
-_FEWEST_CELLS = 2000
 _KEPT_VALUES = 2**25
 
 
@@ -73,26 +72,16 @@ class _Neighbours:
 
     @cached_property
     def of_cells(self) -> tuple[Cells, VecchiaDensity]:
-        cells = merged_cells(self._pool, FINE_TOLERANCE, _FEWEST_CELLS)
+        cells = fine_cells(self._pool)
         return cells, vecchia_density(self._pool.subset(cells.centres), self._neighbours, self._alone)
 
 
 class _BlockPosterior(StoredPosterior):
     """As much of a posterior as cavities take."""
 
-    cache = None
-
     def __init__(self, neighbours: _Neighbours, pool: Pool, observations: Observations) -> None:
         self._neighbours, self._pool = neighbours, pool.with_noise(observations.noise)
-        self._observations = observations
-
-    @property
-    def covariance(self) -> Covariance:
-        return self._pool.covariance
-
-    @property
-    def observations(self) -> Observations:
-        return self._observations
+        self.covariance, self.observations = pool.covariance, observations
 
     def moments(self, sites: Tensor) -> NoReturn:
         raise NotImplementedError("Blocks predict at the training points alone.")

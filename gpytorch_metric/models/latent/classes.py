@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...inference.covariances import Covariance
 from ...inference.distribution import ExactCovariance
 from ...inference.moments import ConditionalMoments, Moments
 from ...inference.protocols import Posterior
@@ -56,11 +55,7 @@ class ClassPosteriors(Posterior):
     """One posterior for each class."""
 
     def __init__(self, parts: Sequence[Posterior]) -> None:
-        self.parts = parts
-
-    @property
-    def covariance(self) -> Covariance:
-        return self.parts[0].covariance
+        self.parts, self.covariance = parts, parts[0].covariance
 
     def moments(self, sites: Tensor) -> ClassMoments:
         return ClassMoments([part.moments(sites) for part in self.parts])

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...compute.sizes import chunk_entries, require_memory, spans
 from ...inference.basis import WhitenedBasis
 from ...linalg.selection import reductions
+from ..neighbours.ordering import scattered
 from ..neighbours.pool import Pool
 
 _LANDMARKS = 128
@@ -27,11 +28,8 @@ class FeatureSearch:
         require_memory(
             len(pool) * (_LANDMARKS + 16) + _CHUNKS_AT_WORK * chunk, points, purpose, 'Use search="greedy".'
         )
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(int(seed)), device="cpu")
-        self.pool, self.basis = (
-            pool,
-            WhitenedBasis(pool.covariance, points[order[:_LANDMARKS].to(points.device)]),
-        )
+        landmarks = scattered(len(pool), points.device, int(seed))[:_LANDMARKS]
+        self.pool, self.basis = pool, WhitenedBasis(pool.covariance, points[landmarks])
         self.features = points.new_empty(len(pool), self.basis.projection.shape[-1])
         self.noise, self.lengths = pool.noise.clone(), points.new_empty(len(pool))
         for rows in spans(0, len(pool), self.basis.chunk_rows(points)):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...compute.sizes import chunk_entries
 from ...inference.covariances import Covariance
-from ...linalg.cholesky import factor_corner, require_sound
+from ...linalg.batched import noisy_factor, require_sound_rows
 from ...linalg.semidefinite import without_rounding
 
 
@@ -28,19 +28,6 @@ class Neighbourhoods(NamedTuple):
 def designs_per_tile(size: int, device: torch.device) -> int:
     """How many designs to factor at once."""
     return max(chunk_entries(device) // (8 * size**2), 1)
-
-
-def noisy_factor(gram: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The Cholesky factors of ``gram + diag(noise)``, and whether each pivot is sound."""
-    noisy = gram.clone()
-    diagonal = noisy.diagonal(dim1=-2, dim2=-1).add_(noise)
-    return factor_corner(noisy, diagonal)
-
-
-def require_sound_rows(sound: Tensor, rows: Tensor) -> None:
-    """Raise the exact model's error, with the row of the training data at which a design broke down."""
-    if not sound.all():
-        require_sound(sound.new_zeros(1), int(rows[~sound][0]), torch.float64)
 
 
 def whiten(lower: Tensor, columns: Tensor) -> Tensor:

@@ -9,12 +9,13 @@ from ...compute.sizes import spans
 from ...compute.workers import share
 from ...inference.covariances import Covariance
 from ...inference.protocols import LeftOut
+from ...linalg.batched import noisy_factor, require_sound_rows
 from ..neighbours.blocks import compact_blocks, first_distinct
 from ..neighbours.cells import Cells
 from ..neighbours.ordering import Separations
 from ..neighbours.pool import Pool
 from ..neighbours.scales import Scales
-from .kriging import designs_per_tile, noisy_factor, require_sound_rows, whiten
+from .kriging import designs_per_tile, whiten
 
 # A design has this many readings for each point of its block.
 _READINGS_PER_POINT = 3
@@ -45,7 +46,7 @@ class BlockDesigns:
 
         def search(part: slice) -> Tensor:
             members = self.members[part]
-            central = separations.between(members, members).square().sum(-1).argmin(-1, True)
+            central = separations.medoids(members).unsqueeze(-1)
             centres = pool.at(members.gather(-1, central).squeeze(-1))
             near = scales.pool.most_correlated(pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
             wanted = (

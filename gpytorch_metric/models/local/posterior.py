@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ...inference.conditioning import condition
-from ...inference.covariances import Covariance
 from ...inference.moments import ConditionalMoments, Moments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ..neighbours.cells import Cells
@@ -74,8 +73,6 @@ class NeighbourRegression(NamedTuple):
 class LocalPosterior(StoredPosterior):
     """Predictions that are differentiable in the sites at fixed designs."""
 
-    cache = None
-
     def __init__(
         self,
         training: TrainingPoints,
@@ -83,17 +80,10 @@ class LocalPosterior(StoredPosterior):
         settings: DesignSettings,
         refit: LocalLengthscales | None = None,
     ) -> None:
-        self.training, self._observations, self.settings, self.refit = training, observations, settings, refit
+        self.training, self.observations, self.settings, self.refit = training, observations, settings, refit
+        self.covariance = training.pool.covariance
         self._merges, self._exact = settings.search == "multiscale", len(training.pool) <= settings.size
         self._latest: tuple[Tensor, Tensor] | None = None
-
-    @property
-    def covariance(self) -> Covariance:
-        return self.training.pool.covariance
-
-    @property
-    def observations(self) -> Observations:
-        return self._observations
 
     def _predictor(self, search: Search, rows: Tensor, noise: Tensor) -> Predictor:
         return Predictor(search, rows, noise, self.training.ranks, self.training.progress, self.refit)

@@ -18,10 +18,10 @@ from ..neighbours.scales import Scales
 from ..neighbours.vecchia import VecchiaDensity
 from .storage import Memory
 
-#: Merging costs a few percent of the posterior's standard deviation at this tolerance, and next to nothing at
-#: the second, which is for whoever sees all the cells at once.
-DESIGN_TOLERANCE, FINE_TOLERANCE = 0.25, 0.03
-_FEWEST_CELLS = 256
+# Merging costs a few percent of the posterior's standard deviation at this tolerance, and next to nothing at
+# the second, which is for solves on all the cells at once.
+_DESIGN_TOLERANCE, _FINE_TOLERANCE = 0.25, 0.03
+_FEWEST_CELLS, _FEWEST_FINE_CELLS = 256, 2000
 # Up to the last 2^-this of the rows are merged on their own, so that adding one seldom changes the others.
 _RECENT_BITS = 8
 # The newest rows wait unmerged until they could fill one in this many places of a design.
@@ -30,7 +30,12 @@ _UNMERGED_RATIO = 8
 
 def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None) -> Cells:
     """The cells among which designs of this size are chosen."""
-    return merged_cells(pool, DESIGN_TOLERANCE, max(2 * size, _FEWEST_CELLS), groups)
+    return merged_cells(pool, _DESIGN_TOLERANCE, max(2 * size, _FEWEST_CELLS), groups)
+
+
+def fine_cells(pool: Pool) -> Cells:
+    """The cells that stand for all the readings in a joint posterior or a likelihood."""
+    return merged_cells(pool, _FINE_TOLERANCE, _FEWEST_FINE_CELLS)
 
 
 def vecchia_density(pool: Pool, neighbours: int, ranks: Ranks) -> VecchiaDensity:
@@ -98,7 +103,7 @@ class TrainingPoints:
                 "recent cells",
                 settled,
                 [pool.noise[settled:stop]],
-                lambda: merged_cells(part(settled, stop), DESIGN_TOLERANCE) if stop > settled else None,
+                lambda: merged_cells(part(settled, stop), _DESIGN_TOLERANCE) if stop > settled else None,
             )
             newest = Cells.of_single_rows(part(stop, count))
             recent = newest if recent is None else recent.followed_by(newest)

@@ -107,8 +107,7 @@ def _neighbours(pool: Pool, order: Tensor, starts: Tensor, size: int) -> Tensor:
     for part in spans(0, len(starts), 4 * chunk_entries(order.device) // (size * each)):
         start = starts[part]
         places = start.unsqueeze(-1) + torch.arange(size, device=order.device)
-        members = order[places]
-        central = start + Separations(pool).between(members, members).square().sum(-1).argmin(-1)
+        central = start + Separations(pool).medoids(order[places])
         nearest = predecessors(pool, order, each, places.flatten(), start.repeat_interleave(size))
         # Each point's nearest come first, then each one's second nearest, and so on.
         nearest = nearest.unflatten(0, places.shape).mT.flatten(1)

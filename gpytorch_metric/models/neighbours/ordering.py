@@ -35,6 +35,10 @@ class Separations:
         """The distances, ``(..., N, M)``, between rows ``(..., N)`` and rows ``(..., M)``."""
         return self._pairs(self._points[rows], self._points[others])
 
+    def medoids(self, rows: Tensor) -> Tensor:
+        """For sets of rows ``(..., N)``, the place of the one with the least sum of squared distances."""
+        return self.between(rows, rows).square().sum(-1).argmin(-1)
+
     def closest(self, rows: Tensor, among: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """For each row, the distances to the ``count`` closest of ``among``, and their places in it."""
         queries, points = self._points[rows], self._points[among]
@@ -43,9 +47,9 @@ class Separations:
         return smallest(self._pairs, queries, points, count)
 
 
-def scattered(count: int, device: torch.device) -> Tensor:
+def scattered(count: int, device: torch.device, seed: int = 0) -> Tensor:
     """A fixed permutation whose every beginning is spread over all the rows, whatever their period."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu").to(device)
 
 
 def _proposals(gaps: Tensor, cells: Tensor, chosen: int) -> Tensor:
@@ -86,8 +90,7 @@ def max_min_order(pool: Pool, limit: int | None = None) -> tuple[Tensor, Tensor]
     """
     separations, device = Separations(pool), pool.points.device
     waiting = scattered(len(pool), device)
-    sample = waiting[:256]
-    central = int(separations.between(sample, sample).square().sum(-1).argmin())
+    central = int(separations.medoids(waiting[:256]))
     chosen, waiting = waiting[central : central + 1], torch.cat((waiting[:central], waiting[central + 1 :]))
     spacings = pool.points.new_full((1,), torch.inf)
     rows, cells, gaps = waiting[:0], waiting[:0], spacings[:0]

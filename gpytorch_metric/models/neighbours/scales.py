@@ -21,7 +21,7 @@ _FIRST_THINNING, _LEAST_RATIO, _FEWEST = 16, 4, 8
 _MOST_SAMPLES = 5
 
 
-def _lots(start: int, stop: int, device: torch.device) -> Tensor:
+def _hashed_uniforms(start: int, stop: int, device: torch.device) -> Tensor:
     """A number in [0, 1) for each of these rows, which has no period and depends on no other row."""
     bits = torch.arange(start + 1, stop + 1, device=device)
     for _ in range(3):
@@ -47,20 +47,22 @@ class Scales(NamedTuple):
     def of(cls, pool: Pool, in_order: bool = False) -> Scales:
         """With random samples; or with its beginnings, which are more even, if the pool is ``in_order``."""
         count, device = len(pool), pool.points.device
-        lots = torch.arange(count, device=device) / count if in_order else _lots(0, count, device)
+        uniforms = (
+            torch.arange(count, device=device) / count if in_order else _hashed_uniforms(0, count, device)
+        )
         reach = count / (_FIRST_THINNING * _FEWEST)
         ratio, samples = max(reach ** (1 / (_MOST_SAMPLES - 0.5)), _LEAST_RATIO), []
         for step in (ratio**level for level in range(_MOST_SAMPLES) if ratio**level <= reach):
-            if len(rows := (lots * (_FIRST_THINNING * step) < 1).nonzero().squeeze(-1)):
+            if len(rows := (uniforms * (_FIRST_THINNING * step) < 1).nonzero().squeeze(-1)):
                 samples.append(_Sample(_FIRST_THINNING * step, rows, pool.subset(rows)))
         return cls(pool, samples)
 
     def followed_by(self, later: Pool) -> Scales:
         """With further points, at the cost of trees for those alone."""
         count, samples = len(self.pool), []
-        lots = _lots(count, count + len(later), later.points.device)
+        uniforms = _hashed_uniforms(count, count + len(later), later.points.device)
         for thinning, rows, pool in self.samples:
-            if len(new := (lots * thinning < 1).nonzero().squeeze(-1)):
+            if len(new := (uniforms * thinning < 1).nonzero().squeeze(-1)):
                 rows, pool = torch.cat((rows, new + count)), pool.followed_by(later.subset(new))
             samples.append(_Sample(thinning, rows, pool))
         return self._replace(pool=self.pool.followed_by(later), samples=samples)

@@ -18,7 +18,8 @@ from ...compute.recompute import needing_gradients
 from ...compute.sizes import chunk_entries, keep_freed_tiles, require_memory, spans
 from ...compute.workers import share
 from ...inference.covariances import NoisyGram
-from ...linalg.cholesky import factor_corner, require_sound
+from ...linalg.batched import require_sound_rows
+from ...linalg.cholesky import factor_corner
 from .blocks import Level, term_count
 
 _TILES_PER_CHUNK = 12
@@ -177,8 +178,7 @@ class VecchiaDensity:
             with torch.set_grad_enabled(tracked and bool(sources)):
                 gram = tile.gram(matrix)
             lower, sound, whitened = tile.factor(gram.detach().clone(), noise[tile.rows], fixed)
-            if not sound.all():
-                require_sound(sound.new_zeros(1), int(tile.rows[~sound][0]), gram.dtype)
+            require_sound_rows(sound, tile.rows)
             return gram, lower, whitened
 
         def forward(index: int) -> Tensor:

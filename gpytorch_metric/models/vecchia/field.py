@@ -19,8 +19,9 @@ from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory, spans
 from ...compute.workers import share
 from ...linalg.autoregression import Autoregression, NoisyAutoregression, weight_matrix
+from ...linalg.batched import noisy_factor
 from ...linalg.cholesky import FactorizationError
-from ..local.kriging import designs_per_tile, noisy_factor
+from ..local.kriging import designs_per_tile
 from ..neighbours.blocks import first_distinct
 from ..neighbours.ordering import Separations, max_min_order, scattered
 from ..neighbours.pool import Pool
@@ -49,8 +50,8 @@ def _coarse_to_fine(pool: Pool, limits: Tensor | None = None) -> tuple[Tensor, T
     order, spacings = max_min_order(pool)
     spacings = spacings if limits is None else spacings.minimum(limits[order])
     # On a grid, equal spacings would follow each other along its rows, in chains too long to solve quickly.
-    shaken = spacings * (1 + 0.1 * scattered(len(order), order.device) / len(order))
-    spacings, places = shaken.sort(descending=True, stable=True)
+    jittered = spacings * (1 + 0.1 * scattered(len(order), order.device) / len(order))
+    spacings, places = jittered.sort(descending=True, stable=True)
     return order[places], spacings
 
 

@@ -17,8 +17,8 @@ from ..local.posterior import DesignSettings, LocalPosterior, NeighbourRegressio
 from ..local.predictor import Predictor
 from ..local.searches import Search
 from ..local.storage import Storage
-from ..local.training import FINE_TOLERANCE, TrainingPoints
-from ..neighbours.cells import Cells, merged_cells
+from ..local.training import TrainingPoints, fine_cells
+from ..neighbours.cells import Cells
 from ..neighbours.pool import Pool
 from .field import ExtendedField, LatentField
 
@@ -28,7 +28,6 @@ _EXACT_OBSERVATIONS, _EXACT_WITHOUT_TREES = 1000, 2000
 _EXACT_QUERIES = 3000
 # The designs of means and of variances hold these multiples of the number of neighbours.
 _MEAN_DESIGN, _VARIANCE_DESIGN = 3, 4
-_FEWEST_CELLS = 2000
 
 
 def _is_sparse(pool: Pool) -> bool:
@@ -44,19 +43,9 @@ def is_solved_exactly(pool: Pool) -> bool:
 class VecchiaPosterior(StoredPosterior):
     """Means, covariances and draws from the latent field, and marginal variances from local designs."""
 
-    cache = None
-
     def __init__(self, training: TrainingPoints, observations: Observations, neighbours: int) -> None:
-        self.training, self._observations, self.neighbours = training, observations, neighbours
-        self.is_exact = is_solved_exactly(training.pool)
-
-    @property
-    def covariance(self) -> Covariance:
-        return self.training.pool.covariance
-
-    @property
-    def observations(self) -> Observations:
-        return self._observations
+        self.training, self.observations, self.neighbours = training, observations, neighbours
+        self.covariance, self.is_exact = training.pool.covariance, is_solved_exactly(training.pool)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Trees and factors are built again when they are needed.
@@ -79,7 +68,7 @@ class VecchiaPosterior(StoredPosterior):
         pool = self.training.pool
 
         def build() -> tuple[Cells, LatentField]:
-            cells = merged_cells(pool, FINE_TOLERANCE, _FEWEST_CELLS)
+            cells = fine_cells(pool)
             noise = cells.readings(pool.noise, pool.points[:, :0]).noise
             centres = pool.subset(cells.centres).with_noise(noise)
             return cells, LatentField(centres, self.neighbours, self.training.ranks())
