@@ -27,7 +27,8 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
         return
     bad = (~good).nonzero()
     index = tuple(bad[0].tolist())
-    place = f"Row {index[-1]} of {name}" if index else name
+    # A lone point is a row too; a lone number is not.
+    place = f"Row {index[-1] if index else 0} of {name}" if index or name.startswith("the ") else name
     batch = f" (batch {list(index[:-1])})" if len(index) > 1 else ""
     others = f" {len(bad):,} rows have this fault." if len(bad) > 1 else ""
     raise ValueError(f"{place}{batch} {describe(index)}{others}")

@@ -144,8 +144,12 @@ def box(*sides: float) -> Callable[[Tensor], Tensor]:
 
     :param sides: The lengths of the sides.
     :return: A function from unit vectors ``(n, dim)`` to radii ``(n,)``.
+    :raises ValueError: If there are not two or three sides, or one is not above zero.
     """
-    return partial(_box_radii, as_floats(sides, "the sides"))
+    lengths = as_floats(sides, "the sides")
+    if lengths.shape not in ((2,), (3,)) or not (lengths.isfinite() & (lengths > 0)).all():
+        raise ValueError(f"A box takes two or three sides above zero, as in box(4.2, 1.8), not {sides}.")
+    return partial(_box_radii, lengths)
 
 
 def _polygon_radii(vertices: Tensor, directions: Tensor) -> Tensor:

@@ -97,3 +97,8 @@ def test_latitude_and_longitude():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_lone_point_is_named_as_a_row():
+    with pytest.raises(ValueError, match="Row 0 of the points has length 2"):
+        gm.Sphere(2).to_latlon([2.0, 0.0, 0.0])

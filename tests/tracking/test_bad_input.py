@@ -152,3 +152,9 @@ def test_batch_needs_points_for_each_object():
         ContourTracker(NOISE, objects=2).step(np.ones((2, 2)))
     with pytest.raises(ValueError, match=r"Row 1 of the points \(batch \[1\]\)"):
         ContourTracker(NOISE, objects=2).step([[], [[0, 0], [np.nan, 0]]])
+
+
+@pytest.mark.parametrize("sides", [(1.0,), (4.0, -2.0), (4.0, np.nan), (1, 2, 3, 4)])
+def test_a_box_needs_two_or_three_positive_sides(sides):
+    with pytest.raises(ValueError, match="two or three sides above zero"):
+        box(*sides)
