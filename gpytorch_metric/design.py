@@ -27,11 +27,11 @@ __all__ = ["Selection", "by_largest_variance", "by_variance_reduction", "varianc
 class Selection(NamedTuple):
     """The picks of a greedy search, in order."""
 
-    #: Rows of the candidates.
+    #: ``(count,)``, rows of the candidates.
     indices: Tensor
-    #: Those rows.
+    #: ``(count, D)``, those rows.
     points: Tensor
-    #: The criterion of each pick when it was made, given the earlier ones.
+    #: ``(count,)``, the criterion of each pick when it was made, given the earlier ones.
     gains: Tensor
 
 
@@ -124,9 +124,13 @@ class _Problem:
 def variance_reduction(
     model: GP, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
 ) -> Tensor:
-    """For each candidate, how far one observation there would lower the variance at the targets.
+    r"""For each candidate, how far one observation there would lower the variance at the targets.
 
     It is differentiable in points that require gradients.
+
+    At a target :math:`t` and a candidate :math:`u` that is :math:`c(t, u)^2 / (c(u, u) + \sigma^2(u))`, with
+    the posterior covariance :math:`c`: Proposition 1 of `Sung, Gramacy and Haaland
+    <https://arxiv.org/abs/1604.04980>`__, with noise.
 
     :param model: A GP in evaluation mode.
     :param candidates: Points ``(N, D)``.
@@ -134,6 +138,8 @@ def variance_reduction(
     :param weights: The weight of each target's variance; by default they are averaged.
     :param noise: The noise variance at the candidates, as a number, one number each or a function of the
         points; by default the model's.
+    :return: ``(N,)``, the weighted sum over the targets.
+    :raises ValueError: If the model has several outputs or batches, or a weight or a variance is negative.
     """
     tracked = needing_gradients(x for x in (candidates, targets) if isinstance(x, Tensor))
     with torch.set_grad_enabled(bool(tracked)):
@@ -170,6 +176,8 @@ def by_variance_reduction(
     :param noise: The noise variance at the candidates, as a number, one number each or a function of the
         points; by default the model's.
     :param repeats: Whether a candidate may be picked again.
+    :return: A :class:`Selection` of ``count`` picks.
+    :raises ValueError: If there are too few candidates, or the model has several outputs or batches.
     """
     problem = _Problem(model, candidates, targets, weights, noise)
     problem.require_room(len(problem.root_weights))
@@ -192,5 +200,7 @@ def by_largest_variance(
     :param noise: The noise variance at the candidates, as a number, one number each or a function of the
         points; by default the model's.
     :param repeats: Whether a candidate may be picked again.
+    :return: A :class:`Selection` of ``count`` picks.
+    :raises ValueError: If there are too few candidates, or the model has several outputs or batches.
     """
     return _Problem(model, candidates, None, None, noise).select(count, None, repeats)

@@ -47,7 +47,10 @@ class Profile(ABC):
 
     @property
     def is_builtin(self) -> bool:
-        """False for a subclass, which may compute anything."""
+        """False for a subclass, which may compute anything.
+
+        :meta private:
+        """
         return type(self).__module__ == __name__
 
     @property
@@ -67,6 +70,7 @@ class Profile(ABC):
         """The profile as a function of ``r^2``, in which it is smooth at zero if it has a curvature.
 
         :param tensors: What else it is differentiable in.
+        :meta private:
         """
         if self.is_builtin and not tensors:
             return _descending(_Descent(1.0, 1.0, self))
@@ -83,6 +87,7 @@ class Profile(ABC):
         :param count: How many.
         :param dim: The dimension of the Euclidean space.
         :param rng: NumPy's random generator.
+        :meta private:
         """
         return directions(count, dim, rng) * self.frequency_lengths(stratified(count, rng), dim, rng)[:, None]
 
@@ -92,6 +97,7 @@ class Profile(ABC):
         :param count: How many.
         :param dim: The dimension of the Euclidean space.
         :param rng: NumPy's random generator.
+        :meta private:
         """
         if type(self).frequencies is not Profile.frequencies:
             return self.frequencies(count, dim, rng), np.ones(count)
@@ -104,6 +110,7 @@ class Profile(ABC):
         :param tails: Numbers between 0 and 1, one for each length.
         :param dim: The dimension of the Euclidean space.
         :param rng: NumPy's random generator.
+        :meta private:
         """
         raise NotImplementedError(
             f"{self!r} has no random features in {dim} dimensions. Use Matern, Gaussian or another built-in "
@@ -211,6 +218,7 @@ class Matern(Profile):
 
     :param nu: Any smoothness above 0, or ``math.inf`` for the Gaussian. 0.5, 1.5, ..., 15.5 have closed
         forms; the others come from a table.
+    :raises ValueError: If ``nu`` is not above zero.
     """
 
     nu: float = 2.5
@@ -249,6 +257,7 @@ class PoweredExponential(Profile):
     """``exp(-r^power)``, for ``0 < power <= 2``.
 
     :param power: The exponent: 1 is the exponential, and 2 a Gaussian.
+    :raises ValueError: If ``power`` is outside that range.
     """
 
     power: float
@@ -275,6 +284,7 @@ class RationalQuadratic(Profile):
     """``(1 + r^2 / (2 alpha))^-alpha``, as in GPyTorch's ``RQKernel``, with ``alpha`` fixed.
 
     :param alpha: Above zero. The larger it is, the lighter the tails.
+    :raises ValueError: If ``alpha`` is not above zero.
     """
 
     alpha: float = 1.0
@@ -301,6 +311,7 @@ class Askey(CompactProfile):
     """``(1 - r)^T`` inside the support, with ``T = max_dimension // 2 + 1``: 2 by default.
 
     :param max_dimension: The largest dimension in which it is to be positive definite.
+    :raises ValueError: If ``max_dimension`` is not a whole number above zero.
     """
 
     max_dimension: int = 3
@@ -328,6 +339,7 @@ class Wendland(CompactProfile):
 
     :param smoothness: The number of continuous derivatives: 2 for the first formula, 4 for the second.
     :param max_dimension: The largest dimension in which it is to be positive definite.
+    :raises ValueError: For another ``smoothness``, or a dimension that is not a whole number above zero.
     """
 
     smoothness: int = 2

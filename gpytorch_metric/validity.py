@@ -24,7 +24,9 @@ class Validity(IntEnum):
 class CompactSupport(NamedTuple):
     """A space's promise that profiles valid on ``R^dimension`` are valid on it, up to a support radius."""
 
+    #: The dimension of the Euclidean space whose profiles carry over.
     dimension: int
+    #: The largest radius of their support.
     largest: float
 
 

@@ -26,11 +26,18 @@ _quadrature = cache(hermegauss)
 class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
     """``botorch.models.SingleTaskGP``, with the predictions, likelihood and fantasies of ``gm.ExactGP``.
 
+    >>> x = gm.Sphere(2).random(15, dtype=torch.float64)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(2.5)))
+    >>> model = gm.botorch.SingleTaskGP(x, x[:, 2], covar_module=kernel)
+    >>> model.posterior(x[:5]).mean.shape
+    torch.Size([5, 1])
+
     :param train_X: Points ``(..., n, D)``.
     :param train_Y: Outcomes ``(..., n, outputs)``; for one output, ``(n,)`` will do.
     :param train_Yvar: Their noise variances, if they are known.
     :param covar_module: The kernel. BoTorch's default is for the unit cube, so there is none here.
     :param options: BoTorch's other arguments. As there, outcomes are standardised by default.
+    :raises ValueError: For data that is not finite, or whose shapes differ.
     """
 
     _original_train_inputs: Any
@@ -53,9 +60,15 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         self._row_labels = row_labels(train_X, train_Y, x.shape[-2])
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
-        """``condition_on_observations`` in place: outcomes and their noise are in the user's units.
+        """``condition_on_observations`` in place. Like that method, it leaves the model in evaluation mode.
 
-        Like that method, it leaves the model in evaluation mode."""
+        :param x: One point, or points ``(..., m, D)``.
+        :param y: Their outcomes ``(..., m, outputs)``, in your own units; for one output, ``(m,)`` will do.
+        :param noise: Their noise variances in those units, if the model was built with ``train_Yvar``.
+        :param options: Further arguments of ``condition_on_observations``.
+        :return: This model.
+        :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
+        """
         return change_data(self, lambda: self._observe(*paired(x, y, noise), options))
 
     def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
@@ -84,6 +97,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
 
         :param mll: The marginal likelihood of this model.
         :param options: BoTorch's; with any of them, its own search runs.
+        :meta private:
         """
         if type(mll) is not ExactMarginalLogLikelihood or any(
             value is not None for value in options.values()

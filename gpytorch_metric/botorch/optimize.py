@@ -119,9 +119,13 @@ def optimize_acqf(
 ) -> tuple[Tensor, Tensor]:
     """Maximise an acquisition function over a manifold, or over a product such as sphere x interval.
 
-    .. code-block:: python
-
-        point, value = optimize_acqf(acquisition, [Sphere(2), Euclidean(1)], bounds=[[0.0], [10.0]])
+    >>> from botorch.acquisition import PosteriorMean
+    >>> x = gm.Sphere(2).random(15, dtype=torch.float64)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(2.5)))
+    >>> model = gm.botorch.SingleTaskGP(x, x[:, 2], covar_module=kernel)
+    >>> point, value = gm.botorch.optimize_acqf(PosteriorMean(model), gm.Sphere(2))
+    >>> point.shape
+    torch.Size([1, 3])
 
     :param acq_function: Any of BoTorch's acquisition functions that has a ``model``.
     :param space: One of this library's manifolds, a geoopt one, or a list of them in the columns' order.

@@ -42,7 +42,9 @@ _EVIDENCE_POINTS = 2000
 class Assumption(NamedTuple):
     """One premise of the theorems."""
 
+    #: ``"holds"``, ``"fails"`` or ``"cannot be checked"``.
     status: Status
+    #: The theorem or the evidence, in words.
     reason: str
 
 
@@ -333,10 +335,17 @@ def check_assumptions(
 
     Only a theorem, or your own declaration, makes one hold. What finitely many points show is in the reason.
 
+    The numbers of theorems and definitions in this module are those of `Koepernik and Pfaff (2021), JMLR
+    22(244) <https://jmlr.org/papers/v22/>`__.
+
     :param model: A model with one output, in evaluation mode.
     :param points: Points that stand for the whole space; by default random ones of the kernel's space.
     :param function: The true function of the points, if it is known, as in a simulation.
     :param recurrently_dense: Whether your sampling scheme visits every open set infinitely often.
+    :return: An :class:`AssumptionReport`. Print it for the reasons.
+    :raises TypeError: If ``model`` is not a GP, or ``function`` cannot be called.
+    :raises ValueError: For points off its space, or another ``recurrently_dense`` than ``True``, ``False`` or
+        ``None``.
     """
     if not isinstance(model, GP):
         raise TypeError(f"Expected a GP model such as MetricGP(x, y, kernel), but got {model!r}.")

@@ -85,9 +85,9 @@ class Band:
 
     #: The probability with which it holds.
     level: float
-    #: Its centre at each point.
+    #: ``(N,)``, its centre at each point.
     mean: Tensor = field(repr=False)
-    #: How far it reaches on either side.
+    #: ``(N,)``, how far it reaches on either side.
     half_width: Tensor = field(repr=False)
     #: How many standard deviations of the random part of the error it allows for.
     multiplier: float
@@ -96,12 +96,12 @@ class Band:
 
     @property
     def lower(self) -> Tensor:
-        """The lower edge at each point."""
+        """``(N,)``, the lower edge at each point."""
         return self.mean - self.half_width
 
     @property
     def upper(self) -> Tensor:
-        """The upper edge at each point."""
+        """``(N,)``, the upper edge at each point."""
         return self.mean + self.half_width
 
 
@@ -109,14 +109,14 @@ class Band:
 class FixedFunctionBand(Band):
     """A band whose half-width is ``bias + multiplier * noise_stddev``."""
 
-    #: The most that the mean can be off on average over the noise.
+    #: ``(N,)``, the most that the mean can be off on average over the noise.
     bias: Tensor = field(repr=False)
-    #: The standard deviation that the noise gives the mean.
+    #: ``(N,)``, the standard deviation that the noise gives the mean.
     noise_stddev: Tensor = field(repr=False)
 
     @property
     def rmse(self) -> Tensor:
-        """A bound on the root mean squared error at each point."""
+        """``(N,)``, a bound on the root mean squared error at each point."""
         return self.bias.hypot(self.noise_stddev)
 
 
@@ -148,6 +148,8 @@ def uniform_bounds(
     :param points: The points ``(N, D)`` that stand for the set.
     :param level: The probability with which it is to hold.
     :param centres: The most centres of the cover behind the Dudley integral.
+    :return: :class:`UniformBounds`, whose ``bound`` is the best that holds with probability ``level``.
+    :raises ValueError: If ``level`` is not between 0 and 1, or for points off the space.
     """
     require_level(level)
     process, risk = Process(source, points), 1 - level
@@ -199,6 +201,8 @@ def credible_band(
     :param draws: How many joint draws set the multiple. ``None`` takes Sidak's, which is wider, but needs
         neither randomness nor the covariance matrix.
     :param generator: The source of randomness; by default torch's own.
+    :return: A :class:`Band`, with edges ``(N,)``.
+    :raises ValueError: If ``level`` is not between 0 and 1, or for draws on more than 10,000 points.
     """
     require_level(level)
     process = Process(source, points)
@@ -242,6 +246,10 @@ def pointwise_bound(
     :param norm: An *upper* bound on the RKHS norm of ``f`` less the prior mean.
     :param level: The probability with which it is to hold.
     :param simultaneous: Whether the band is to hold at all points at once, not at each alone.
+    :return: A :class:`FixedFunctionBand`, with edges ``(N,)``.
+    :raises TypeError: For a model that is not exact, or for the result of :func:`rkhs_norm`, which is a lower
+        bound.
+    :raises ValueError: If ``norm`` is negative, or ``level`` is not between 0 and 1.
     """
     require_level(level)
     if isinstance(norm, NormGrowth):

@@ -27,7 +27,9 @@ _SHORTFALL, _REFINEMENTS = 1 / 3, 12
 class Bracket(NamedTuple):
     """Two numbers that enclose a quantity which is too hard to find exactly."""
 
+    #: The quantity is at least this.
     lower: float
+    #: It is at most this.
     upper: float
 
 
@@ -35,9 +37,10 @@ class Bracket(NamedTuple):
 class Covering:
     """A farthest-point traversal. It describes the points that were given, not the continuum between them."""
 
-    #: The rows of the centres, in the order of their choice.
+    #: ``(centres,)``, the rows of the centres, in the order of their choice.
     indices: Tensor
-    #: ``radii[m - 1]`` is the largest distance from a point to the nearest of the first ``m`` centres.
+    #: ``(centres,)``. Entry ``m - 1`` is the largest distance from a point to the nearest of the first ``m``
+    #: centres.
     radii: Tensor
     #: The number of points that were covered.
     size: int
@@ -49,6 +52,8 @@ class Covering:
         no ball of less than half that radius holds two: this gives the lower end.
 
         :param radius: In the units of the covering's metric.
+        :return: Its ``lower`` and ``upper`` end.
+        :raises ValueError: If ``radius`` is negative.
         """
         if not radius >= 0:
             raise ValueError(f"radius must be zero or more, not {radius!r}.")
@@ -59,6 +64,9 @@ class Covering:
         """The integral of ``sqrt(log N(eps))`` over ``eps`` (Definition 5).
 
         Below the last radius ``r``, every point may need its own ball: that adds ``r sqrt(log size)``.
+
+        :return: Its ``lower`` and ``upper`` end.
+        :raises ValueError: If some points are infinitely far apart.
         """
         radii = self.radii.double()
         if radii[0].isinf():
@@ -78,6 +86,8 @@ class Covering:
 
         :param centres: The least and the most centres of the fit. By default it runs between the scale of
             the whole set and that of the spacing of the points.
+        :return: The estimate, which is too low for a set with a boundary.
+        :raises ValueError: If there are too few distinct points, or ``centres`` are not two rising counts.
         """
         positive = int((self.radii > 0).sum())
         distinct = self.size if positive == len(self.radii) else positive + 1
@@ -117,22 +127,25 @@ class Fill(NamedTuple):
 
     #: The largest distance from a point to the samples.
     distance: float
-    #: The rows of the emptiest places. Each is the farthest from the samples and the places before it.
+    #: ``(places,)``, the rows of the emptiest places. Each is the farthest from the samples and the places
+    #: before it.
     indices: Tensor
-    #: Those rows.
+    #: ``(places, D)``, those rows.
     points: Tensor
-    #: Those distances.
+    #: ``(places,)``, those distances.
     gaps: Tensor
 
 
 @torch.no_grad()
 @on_free_cores
 def dudley_metric(source: Any, points: Any, others: Any = None) -> Tensor:
-    """The standard deviation of ``f(s) - f(t)`` for all pairs, ``(N, M)`` (Definition 5).
+    """The standard deviation of ``f(s) - f(t)`` for all pairs (Definition 5).
 
     :param source: A kernel for the prior's metric, or a model for the posterior's.
     :param points: The points ``(N, D)`` that stand for the set.
-    :param others: The points of the columns; by default those of the rows.
+    :param others: The points ``(M, D)`` of the columns; by default those of the rows.
+    :return: A matrix ``(N, M)``.
+    :raises ValueError: For points off the space, or two sets of different widths.
     """
     rows = as_points(points, source)
     both = rows if others is None else _joined(rows, as_points(others, source, "others"))
@@ -179,6 +192,8 @@ def cover(
     :param points: The points ``(N, D)`` that stand for the set.
     :param centres: The most centres to choose; ``None`` for no limit.
     :param radius: Stop when balls of this radius cover all points.
+    :return: A :class:`Covering`.
+    :raises ValueError: For points off the space, or a negative radius.
     """
     return covering_in(metric_of(source, points), centres, radius)
 
@@ -195,6 +210,8 @@ def fill_distance(source: Any, samples: Any, points: Any, *, places: int = 5, vi
     :param points: Points that stand for the whole set.
     :param places: The most places to list. Places without a gap are left out.
     :param visits: Measure to the sample of this rank: with 2, a place that was sampled once is still empty.
+    :return: A :class:`Fill`.
+    :raises ValueError: If there are fewer samples than ``visits``.
     """
     require_whole(places, "places", 0)
     require_whole(visits, "visits")

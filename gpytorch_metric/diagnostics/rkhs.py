@@ -26,7 +26,7 @@ class NormGrowth(NamedTuple):
 
     #: The bound from all points.
     lower_bound: float
-    #: ``bounds[n - 1]`` is the bound from the first ``n`` points. They never fall.
+    #: ``(N,)``. Entry ``n - 1`` is the bound from the first ``n`` points. They never fall.
     bounds: Tensor
     #: The factor by which the second half of the points raised the bound. It tends to 1 in the RKHS.
     growth: float
@@ -70,6 +70,9 @@ def posterior_mean_norm(model: GP) -> float:
     """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``.
 
     :param model: A ``MetricGP`` or another ``ExactGP``, without batches.
+    :return: The norm.
+    :raises TypeError: For a model that is not exact.
+    :raises ValueError: For a model with batches.
     """
     posterior = exact_posterior(model)
     if posterior is None:
@@ -98,6 +101,9 @@ def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) ->
     :param points: The points ``(N, D)`` that stand for the set.
     :param function: A function of the points, or its values there, free of noise.
     :param mean: The prior mean: a number, a function, or its values.
+    :return: A :class:`NormGrowth`, whose ``lower_bound`` is that from all points.
+    :raises ValueError: If there is not one value for each point, or the kernel is zero at all of them.
+    :raises FactorizationError: If the kernel is not positive definite on the points.
     """
     require_kernel(kernel)
     process = Process(kernel, points)

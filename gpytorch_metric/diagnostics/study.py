@@ -28,26 +28,28 @@ CONVERGING = ("sup_variance", "l2_error", "sup_error")
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """Curves of shape ``(runs, n)``. Column ``i`` is the state after ``i + 1`` observations."""
+    """Curves of a convergence study. Column ``i`` is the state after ``i + 1`` observations."""
 
-    #: The largest posterior variance among the evaluation points.
+    #: ``(runs, n)``, the largest posterior variance among the evaluation points.
     sup_variance: Tensor = field(repr=False)
-    #: The root mean square of the posterior mean's error there.
+    #: ``(runs, n)``, the root mean square of the posterior mean's error there.
     l2_error: Tensor = field(repr=False)
-    #: The largest absolute error.
+    #: ``(runs, n)``, the largest absolute error.
     sup_error: Tensor = field(repr=False)
-    #: The share of the points at which the true value lies in the 95% interval.
+    #: ``(runs, n)``, the share of the points at which the true value lies in the 95% interval.
     coverage: Tensor = field(repr=False)
 
     @property
     def counts(self) -> Tensor:
-        """The number of observations in each column."""
+        """``(n,)``, the number of observations in each column."""
         return torch.arange(1, self.sup_error.shape[-1] + 1, device=self.sup_error.device)
 
     def rates(self, start: int | None = None) -> dict[str, float]:
         """For each converging curve, the ``p`` with which its mean over the runs goes as ``n ** p``.
 
         :param start: The first ``n`` of the fit; by default a tenth of the last.
+        :return: The power ``p`` by the curve's name.
+        :raises ValueError: If there are fewer than two counts from ``start`` on.
         """
         last = self.sup_error.shape[-1]
         start = max(last // 10, 1) if start is None else start
@@ -187,6 +189,9 @@ def convergence_study(
     :param mean: The prior mean: a number or a function.
     :param assumed_noise: The variance that the model works with, if it is not the true one.
     :param generator: The source of randomness; by default torch's own.
+    :return: A :class:`Study`, with curves ``(runs, n)``.
+    :raises ValueError: If the sampler or the function gives another shape, or the space has no random points
+        where some are needed.
     """
 
     def assumptions(x: Tensor, true: Tensor) -> list[Tensor]:
@@ -215,6 +220,8 @@ def wrong_noise_study(
     :param noise: The true noise variance.
     :param factors: The multiples of it that the model assumes.
     :param options: ``n``, ``runs``, ``points``, ``mean`` and ``generator``, as in :func:`convergence_study`.
+    :return: A :class:`Study` by each factor.
+    :raises ValueError: If a factor is not above zero, and as :func:`convergence_study` does.
     """
     scales = [float(factor) for factor in (factors if isinstance(factors, Iterable) else [factors])]
     if not scales or not all(0 < scale < math.inf for scale in scales):

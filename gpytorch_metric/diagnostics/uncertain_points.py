@@ -87,8 +87,11 @@ def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = No
     :param model: A model with one output, in evaluation mode.
     :param variance: That of the position, in each direction, in the squared units of the space's distance:
         a number, one for each point, or a function of the points.
-    :param points: By default the model's own.
+    :param points: Points ``(N, D)``; by default the model's own.
     :param space: The manifold; by default that of the model's kernel.
+    :return: Variances ``(N,)``.
+    :raises ValueError: If neither the kernel nor ``space`` names one manifold, or the mean has no gradient in
+        the points.
     """
     if points is None and not getattr(model, "train_inputs", None):
         raise ValueError("The model holds no points. Pass points=.")
@@ -122,6 +125,9 @@ def with_uncertain_points(
     :param variance: That of the position in each direction, as for :func:`input_noise`.
     :param space: The manifold; by default that of the model's kernel.
     :param iterations: How often the gradient is taken, each time from the latest posterior.
+    :return: A ``MetricGP`` with a noise variance for each point.
+    :raises TypeError: For another model than a ``MetricGP`` with data, or one that holds gradients or
+        averages.
     """
     if getattr(type(model), "forward", None) is not MetricGP.forward or observed_points(model) is None:
         raise TypeError(

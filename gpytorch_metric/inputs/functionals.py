@@ -19,17 +19,27 @@ _CANCELLED = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
-    """The function's gradient at some points, as an observation or a query of an exact model.
+    r"""The function's gradient at some points, as an observation or a query of an exact model.
 
     Its values ``(n, D)`` are tangent vectors in the points' own coordinates, whose length is the steepest
     slope per unit of distance. Forces are minus the gradient of an energy.
 
-    .. code-block:: python
+    The covariances are derivatives of the kernel (section 9.4 of `Rasmussen and Williams (2006)
+    <https://gaussianprocess.org/gpml/>`__), so that must be smooth:
 
-        model.observe(gm.Gradient(x), -forces)
-        slopes = model(gm.Gradient(x_new)).mean
+    .. math:: \operatorname{cov}(\nabla f(x), f(y)) = \nabla_x k(x, y), \qquad
+        \operatorname{cov}(\nabla f(x), \nabla f(y)) = \nabla_x \nabla_y^\top k(x, y).
+
+    >>> torus = gm.Torus(2)
+    >>> x = torus.random(20)
+    >>> model = gm.MetricGP(x, x.sin().sum(-1), gm.ChordalKernel(torus, gm.Matern(2.5)), noise=1e-4)
+    >>> model = model.observe(gm.Gradient(x), x.cos())
+    >>> model(gm.Gradient(torus.random(5))).mean.shape
+    torch.Size([5, 2])
 
     :param x: Points ``(..., n, D)``, in any container that the model takes.
+    :raises ValueError: When a model takes it, for a vector that is not tangent, or a kernel that is too
+        rough.
     """
 
     x: Any
@@ -39,10 +49,15 @@ class Gradient:
 class Average:
     r"""The weighted mean :math:`\sum_i w_i f(x_i) / \sum_i w_i`, as one observation or one query.
 
-    .. code-block:: python
+    It is a linear functional of the GP, so it is jointly Gaussian with the values: see section 9.8 of
+    `Rasmussen and Williams (2006) <https://gaussianprocess.org/gpml/>`__.
 
-        model.observe(gm.Average(pixel), reading)
-        global_mean = model(gm.Average(grid, weights=areas))
+    >>> sphere = gm.Sphere(2)
+    >>> x, pixel = sphere.random(30).split([20, 10])
+    >>> model = gm.MetricGP(x, x[:, 2], gm.ChordalKernel(sphere, gm.Matern(1.5)), noise=0.01)
+    >>> model = model.observe(gm.Average(pixel), 0.2)
+    >>> model(gm.Average(sphere.random(500))).mean.shape  # the mean over the sphere
+    torch.Size([1])
 
     :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them. For one
         average over a grid, flatten it.
@@ -66,6 +81,7 @@ class Average:
         """The points ``(..., k, m, D)``, and weights ``(..., k, m)`` in float64 that sum to one.
 
         :param read_points: Turns ``x`` into a model's checked points.
+        :meta private:
         """
         points = read_points(self.x)
         weights = points.new_ones(points.shape[-2]) if self.weights is None else self.weights

@@ -59,11 +59,15 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """The covariance function at the current hyperparameters.
 
         :param dtype: The float type to compute in.
+        :meta private:
         """
         raise NotImplementedError
 
     def why_definite(self) -> str | None:
-        """The theorem that makes the kernel positive definite at every reachable value, if one does."""
+        """The theorem that makes the kernel positive definite at every reachable value, if one does.
+
+        :meta private:
+        """
         return None
 
     def _any_parameter(self) -> Tensor:
@@ -73,6 +77,7 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """:meth:`covariance`, unless a subclass computes something else in its ``forward``.
 
         :param dtype: The float type to compute in.
+        :meta private:
         """
         return self.covariance(dtype) if type(self).forward is CovarianceKernel.forward else None
 
@@ -168,6 +173,7 @@ class SpaceKernel(CovarianceKernel):
         """Distances between points in the lengthscale's units, from which a fit takes its starting value.
 
         :param points: Points ``(N, D)``.
+        :meta private:
         """
         return self.space.pairwise(points, points)
 
@@ -175,6 +181,7 @@ class SpaceKernel(CovarianceKernel):
         """By raw name, values of other parameters that suit these points. :meth:`distances` assumes them.
 
         :param points: Points ``(N, D)``.
+        :meta private:
         """
         return {}
 

@@ -32,7 +32,7 @@ class DefinitenessReport:
     status: Literal["guaranteed", "refuted", "unknown"]
     #: The theorem, or what was found, in words.
     reason: str
-    #: The points of the counterexample.
+    #: The points ``(n, D)`` of the counterexample.
     points: Tensor | None = field(default=None, repr=False)
     #: That of the counterexample.
     lengthscale: Lengthscale = None
@@ -127,8 +127,14 @@ def check_positive_definite(kernel: Kernel, points: Any = None) -> DefinitenessR
     random points of the kernel's space, and on points that it moves along the manifold. The class that a
     user's own space declares is tested too. The kernel and the global random state are left as they are.
 
+    >>> kernel = gm.GeodesicKernel(gm.Sphere(2), gm.Gaussian(), allow_indefinite=True)
+    >>> gm.check_positive_definite(kernel).status
+    'refuted'
+
     :param kernel: Any GPyTorch kernel.
     :param points: Points ``(n, D)`` to test; needed where the kernel has no space with random points.
+    :return: A :class:`DefinitenessReport`, whose ``status`` is the verdict.
+    :raises TypeError: If ``kernel`` is not a GPyTorch kernel.
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"Expected a kernel such as MetricKernel(space, profile), but got {kernel!r}.")

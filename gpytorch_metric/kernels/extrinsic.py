@@ -137,7 +137,17 @@ class ExtrinsicCovariance(Covariance):
 
 
 class ExtrinsicKernel(ProfileKernel):
-    """``k(x, y) = profile(|embedding(x) - embedding(y)| / lengthscale)``, valid for any embedding.
+    r"""A profile of the distance after an embedding of your own, which may be learned.
+
+    .. math:: k(x, y) = \operatorname{profile}(\lVert e(x) - e(y) \rVert / \ell)
+
+    It is valid for any embedding :math:`e`: this is the warping of section 4.2.3 of `Rasmussen and Williams
+    (2006) <https://gaussianprocess.org/gpml/>`__.
+
+    >>> network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh())
+    >>> kernel = gm.ExtrinsicKernel(network, gm.Matern(2.5), domain=gm.Sphere(2))
+    >>> kernel(gm.Sphere(2).random(5)).shape
+    torch.Size([5, 5])
 
     :param embedding: A function or a ``torch.nn.Module`` from points ``(N, D)`` to coordinates ``(N, E)``.
         A module is trained with the kernel, and always runs in evaluation mode.
@@ -148,6 +158,9 @@ class ExtrinsicKernel(ProfileKernel):
     :param nu_prior: A GPyTorch prior on the learned smoothness.
     :param nu_constraint: Another ``Interval`` for it, within 0.05 to 30.
     :param options: As for ``MetricKernel``; ``ard_num_dims=E`` scales each coordinate on its own.
+    :raises TypeError: If ``embedding`` cannot be called.
+    :raises InvalidKernelError: If the profile is not known to be valid in ``dim`` dimensions.
+    :raises ValueError: If ``ard_num_dims`` is not ``dim``.
     """
 
     def __init__(

@@ -126,11 +126,21 @@ def _set_nu(kernel: "IntrinsicMaternKernel", value: Tensor) -> None:
 
 
 class IntrinsicMaternKernel(SpaceKernel):
-    """Gives each eigenfunction of the Laplacian the variance ``(2 nu / l^2 + eigenvalue)^-(nu + d/2)``.
+    r"""The Matern and heat kernels of a space's Laplacian, which are valid at every smoothness.
 
-    It is valid at every smoothness, and has unit variance: on average, on a graph or a mesh.
+    With eigenvalues :math:`\lambda_i` and eigenfunctions :math:`\phi_i` in :math:`d` dimensions,
 
-    :param space: A space with a ``spectrum``.
+    .. math:: k(x, y) \propto \sum_i (2 \nu / \ell^2 + \lambda_i)^{-(\nu + d / 2)} \phi_i(x) \phi_i(y),
+
+    as in `Borovitskiy et al. (2020) <https://arxiv.org/abs/2006.10160>`__. Its variance is one: on average,
+    on a graph or a mesh.
+
+    >>> ring = gm.Graph.from_edges([(node, (node + 1) % 10) for node in range(10)])
+    >>> kernel = gm.IntrinsicMaternKernel(ring, nu=2)
+    >>> kernel(ring.all_points()).shape
+    torch.Size([10, 10])
+
+    :param space: A space with a known Laplacian, such as a sphere, a torus, rotations, a graph or a mesh.
     :param nu: The smoothness; ``math.inf`` gives the heat kernel, ``exp(-l^2 eigenvalue / 2)``.
     :param learn_nu: Train ``nu``, from that value on.
     :param nu_prior: A GPyTorch prior on the learned smoothness.
@@ -141,6 +151,8 @@ class IntrinsicMaternKernel(SpaceKernel):
     :param max_dropped_variance: Refuse lengthscales at which the other eigenvectors hold a larger share.
     :param options: GPyTorch's ``batch_shape``, ``active_dims``, ``lengthscale_prior`` and
         ``lengthscale_constraint``.
+    :raises ValueError: If no Laplacian of the space is known, or an argument does not apply to it.
+    :raises UnresolvedLengthscaleError: In a call, at a lengthscale where it cannot be accurate.
     """
 
     # In float32, rounding a point onto its manifold would change the kernel by 1e-5 at short lengthscales.
@@ -215,12 +227,15 @@ class IntrinsicMaternKernel(SpaceKernel):
 
     @property
     def spectrum(self) -> Spectrum:
-        """The Laplacian of the space."""
+        """The Laplacian of the space.
+
+        :meta private:
+        """
         return self.space.spectrum(**self.spectrum_options)
 
     @property
     def dropped_variance(self) -> Tensor:
-        """The estimated share of the variance in the eigenvectors left out of a graph or a mesh."""
+        """The estimated share of the variance in the eigenvectors that are left out, in the batch shape."""
         return self.spectrum.dropped_variance(self._weights().detached())
 
     def _weights(self) -> MaternWeights:

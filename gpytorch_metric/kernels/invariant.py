@@ -112,10 +112,19 @@ class InvariantCovariance(Covariance):
 
 
 class InvariantKernel(CovarianceKernel):
-    """The mean of ``base_kernel(g x, h y)`` over a finite group, so that functions have ``f(g x) = f(x)``.
+    r"""The mean of a kernel over a finite group :math:`G`, so that functions have :math:`f(g x) = f(x)`.
 
-    It is valid wherever ``base_kernel`` is. Its variance is the base's at points that the group fixes, and
-    lower elsewhere.
+    .. math:: k(x, y) = \frac{1}{|G|^2} \sum_{g, h \in G} k_\text{base}(g x, h y)
+
+    It is a sum of warped kernels (section 4.2 of `Rasmussen and Williams (2006)
+    <https://gaussianprocess.org/gpml/>`__), and valid wherever ``base_kernel`` is. Its variance is the base's
+    at points that the group fixes, and lower elsewhere.
+
+    >>> mirror = torch.diag(torch.tensor([1.0, 1.0, -1.0]))
+    >>> kernel = gm.InvariantKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)), mirror)
+    >>> x = gm.Sphere(2).random(5)
+    >>> torch.allclose(kernel(x, x @ mirror).to_dense(), kernel(x).to_dense())
+    True
 
     :param base_kernel: Any pointwise kernel.
     :param symmetries: Matrices ``(D, D)`` or ``(G, D, D)`` that generate the group; or functions of
@@ -123,6 +132,8 @@ class InvariantKernel(CovarianceKernel):
     :param isometric: Whether ``base_kernel(g x, g y) == base_kernel(x, y)`` at all hyperparameters, so that
         the mean over ``h`` is enough.
     :param active_dims: The columns that make a point.
+    :raises TypeError: If ``base_kernel`` is not a kernel, or for an unknown argument.
+    :raises ValueError: If the matrices are not square, or generate more than 120 symmetries.
     """
 
     def __init__(

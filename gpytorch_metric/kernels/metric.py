@@ -200,7 +200,18 @@ CLOSED_FORMS.update({MaternKernel: _stock_jet, RBFKernel: _stock_jet})
 
 
 class MetricKernel(ProfileKernel):
-    """``k(x, y) = profile(space.distance(x, y) / lengthscale)``, with unit variance.
+    r"""A profile of the distance :math:`d` of any space, with unit variance.
+
+    .. math:: k(x, y) = \operatorname{profile}(d(x, y) / \ell)
+
+    The class of the metric, ``space.validity``, decides which profiles are positive definite at every
+    lengthscale :math:`\ell`: see `Feragen, Lauze and Hauberg (2015) <https://arxiv.org/abs/1411.0296>`__. As
+    with all kernels here, points ``(..., n, D)`` and ``(..., m, D)`` give a matrix ``(..., n, m)``.
+
+    >>> curves = gm.Functions(torch.linspace(0, 1, 50))
+    >>> kernel = gm.MetricKernel(curves, gm.Matern(2.5))
+    >>> kernel(curves.random(5), curves.random(3)).shape
+    torch.Size([5, 3])
 
     :param space: The set and its metric.
     :param profile: The correlation as a function of scaled distance.
@@ -287,7 +298,18 @@ def _check_anisotropy(space: Space, count: int | None) -> None:
 
 
 class GeodesicKernel(MetricKernel):
-    """A profile of the distance along ``manifold``. On a curved one, only rough profiles are valid.
+    r"""A profile of the distance :math:`d` along a manifold.
+
+    .. math:: k(x, y) = \operatorname{profile}(d(x, y) / \ell)
+
+    On a curved manifold no smooth profile of infinite support is valid at every lengthscale, and rough ones
+    only if :math:`d` is of negative type: see `Feragen, Lauze and Hauberg (2015)
+    <https://arxiv.org/abs/1411.0296>`__.
+
+    >>> kernel = gm.GeodesicKernel(gm.Circle(period=24), gm.Exponential())
+    >>> kernel.lengthscale = 2.0
+    >>> round(kernel(torch.tensor([23.0]), torch.tensor([1.0])).to_dense().item(), 3)  # exp(-1)
+    0.368
 
     :param manifold: A space, or a geoopt manifold.
     :param profile: The correlation as a function of scaled distance, such as ``Exponential()``.
@@ -300,12 +322,20 @@ class GeodesicKernel(MetricKernel):
 
 
 class ChordalKernel(MetricKernel):
-    """``k(x, y) = profile(|embed(x) - embed(y)| / lengthscale)``, where smooth profiles are valid too.
+    r"""A profile of the straight distance between embedded points. It is the kernel to start with.
 
-    The two learned weights below stretch some coordinates of the embedding. The result is again an embedding
-    in Euclidean space, so the kernel stays positive definite at every weight.
+    .. math:: k(x, y) = \operatorname{profile}(\lVert \operatorname{embed}(x) - \operatorname{embed}(y) \rVert
+        / \ell)
 
-    >>> kernel = ChordalKernel(Sphere(2, radius=6371), Matern(1.5), learn_nu=True, learn_anisotropy=True)
+    Smooth profiles are valid on every built-in manifold, which they are not with the geodesic distance: see
+    `Feragen, Lauze and Hauberg (2015) <https://arxiv.org/abs/1411.0296>`__. The two learned weights below
+    stretch some coordinates of the embedding, so the kernel stays positive definite at every weight.
+
+    >>> earth = gm.Sphere(2, radius=6371.0)
+    >>> kernel = gm.ChordalKernel(earth, gm.Matern(1.5), learn_nu=True, learn_anisotropy=True)
+    >>> kernel.lengthscale = 800.0  # km
+    >>> kernel(earth.random(5), earth.random(3)).shape
+    torch.Size([5, 3])
 
     :param manifold: A space, or a geoopt manifold.
     :param profile: The correlation as a function of scaled distance.
@@ -360,7 +390,7 @@ class ChordalKernel(MetricKernel):
 
     @property
     def anisotropy(self) -> Tensor:
-        """The east-west range over the north-south range at the equator, if it is learned."""
+        """The learned east-west range over the north-south range at the equator, in the batch shape."""
         return self._learned("anisotropy")
 
     @anisotropy.setter
@@ -369,7 +399,7 @@ class ChordalKernel(MetricKernel):
 
     @property
     def rotation_weight(self) -> Tensor:
-        """The shift that counts as much as a turn of one radian, if it is learned."""
+        """The learned shift that counts as much as a turn of one radian, in the batch shape."""
         return self._learned("rotation_weight")
 
     @rotation_weight.setter

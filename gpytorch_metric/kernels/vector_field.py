@@ -163,21 +163,22 @@ class VectorFieldKernel(CovarianceKernel):
 
     The field is :math:`\nabla \phi + n \times \nabla \psi`: the gradient of one chordal Matern process of
     smoothness ``nu + 1``, which has no curl, plus that of another turned by a right angle, which has no
-    divergence (Robert-Nicoud, Krause and Borovitskiy, Intrinsic Gaussian Vector Fields on Manifolds, 2024).
-    It does not depend on a map, so nothing happens at the poles or at the date line.
+    divergence, as in `Robert-Nicoud, Krause and Borovitskiy (2024) <https://arxiv.org/abs/2310.18824>`__. It
+    does not depend on a map, so nothing happens at the poles or at the date line.
 
     The parts ``curl_free`` and ``divergence_free`` are scale kernels. The ``outputscale`` of each is the
-    variance that it gives to every component, and its ``base_kernel`` has the lengthscale. Flat spaces add
-    a constant field, whose variance is ``uniform.constant``. Where there is no right angle to turn by, the
-    full kind's second part is ``projected``: the tangent part of a field in the space of the embedding.
-
-    .. code-block:: python
-
-        model = gm.MetricGP(x, wind, gm.VectorFieldKernel(gm.Sphere(2), nu=2.5))  # both (n, 3)
-        gm.fit(model)
-        model(x_new).mean  # (m, 3), tangent
+    variance that it gives to every component, and its ``base_kernel`` has the lengthscale. Flat spaces add a
+    constant field, whose variance is ``uniform.constant``. Where there is no right angle to turn by, the full
+    kind's second part is ``projected``: the tangent part of a field in the space of the embedding.
 
     Called on ``n`` and ``m`` points it gives a matrix ``(n D, m D)``, with each point's coordinates together.
+
+    >>> sphere = gm.Sphere(2)
+    >>> x = sphere.random(20)
+    >>> wind = sphere.from_east_north(x, east=1 - x[:, 2] ** 2, north=0.0)
+    >>> model = gm.MetricGP(x, wind, gm.VectorFieldKernel(sphere, nu=2.5), noise=0.01).eval()
+    >>> model(sphere.random(5)).mean.shape  # tangent vectors
+    torch.Size([5, 3])
 
     :param space: A manifold. The divergence-free kind needs ``Sphere(2)``, or a ``Euclidean`` space or a
         ``Torus`` of two to six dimensions.
@@ -217,7 +218,10 @@ class VectorFieldKernel(CovarianceKernel):
         self.uniform = ConstantKernel(batch_shape=batch_shape) if space.is_flat else None
 
     def parts(self) -> dict[str, ScaleKernel]:
-        """The parts that have a scale and a lengthscale, by name."""
+        """The parts that have a scale and a lengthscale.
+
+        :return: Each scale kernel by its name, such as ``"curl_free"``.
+        """
         return {name: part for name, part in self.named_children() if isinstance(part, ScaleKernel)}
 
     @property

@@ -103,6 +103,7 @@ class Model(gpytorch.models.GP):
         :param inputs: Points, as for a call.
         :param conditioned: Whether the posterior is wanted, or the prior alone.
         :param options: Further arguments of ``forward``.
+        :meta private:
         """
         with lock_of(self):
             return self._ask(*self._read_queries(inputs), options, conditioned and self._has_data(), False)
@@ -111,16 +112,23 @@ class Model(gpytorch.models.GP):
         """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name.
 
         :param inputs: The points, one entry for each input of ``forward``.
+        :meta private:
         """
         self._is_grid(inputs)
         return data.as_inputs(inputs, self._known_inputs(), self.data_device(), self._columns)
 
     def column_names(self) -> list[str] | None:
-        """The names of the points' columns, if the model has met them in a data frame."""
+        """The names of the points' columns, if the model has met them in a data frame.
+
+        :meta private:
+        """
         return self._columns
 
     def data_device(self) -> torch.device | None:
-        """Where the data is, or else the hyperparameters."""
+        """Where the data is, or else the hyperparameters.
+
+        :meta private:
+        """
         tensors = self._known_inputs() or (*self.parameters(), *self.buffers())
         return next((tensor.device for tensor in tensors), None)
 
@@ -128,6 +136,7 @@ class Model(gpytorch.models.GP):
         """Points as a call takes them, for a subclass whose users give others.
 
         :param inputs: The points, one entry for each input of ``forward``.
+        :meta private:
         """
         return inputs
 
@@ -136,6 +145,7 @@ class Model(gpytorch.models.GP):
 
         :param mean: Means or values, as a call gives them.
         :param variance: Their variances, if there are any.
+        :meta private:
         """
         return mean, variance
 
@@ -143,6 +153,7 @@ class Model(gpytorch.models.GP):
         """The hyperparameters and the data, for ``torch.save`` and ``torch.load(weights_only=True)``.
 
         :return: A dictionary of tensors on the CPU, lists and numbers.
+        :raises RuntimeError: If a hyperparameter of a ``RecursiveGP`` has changed since it began to stream.
         """
         with lock_of(self):
             state = {**checkpoints.header(self.checkpoint_kind, self), "columns": self._columns}

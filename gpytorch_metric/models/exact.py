@@ -31,7 +31,24 @@ from .watch import Watch
 
 
 class ExactGP(FunctionalGP):
-    """Subclass this in place of ``gpytorch.models.ExactGP``; ``forward`` and training stay as they are.
+    r"""Subclass this in place of ``gpytorch.models.ExactGP``; ``forward`` and training stay as they are.
+
+    Its posterior is that of :class:`MetricGP`, with the mean
+    :math:`m(x) + k(x, X) (K + \Sigma)^{-1} (y - m(X))`: equations (2) and (3) of `Koepernik and Pfaff (2021),
+    JMLR 22(244) <https://jmlr.org/papers/v22/>`__. It is exact at every size, whatever GPyTorch's solver
+    settings.
+
+    >>> class MyGP(gm.ExactGP):
+    ...     def __init__(self, x, y):
+    ...         super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+    ...         self.kernel = ScaleKernel(gpytorch.kernels.RBFKernel())
+    ...
+    ...     def forward(self, x):
+    ...         return gpytorch.distributions.MultivariateNormal(0 * x[..., 0], self.kernel(x))
+    >>> x = torch.rand(20, 2)
+    >>> model = MyGP(x, x.sum(-1)).eval().observe([0.5, 0.5], 1.0)
+    >>> model(x[:3]).mean.shape
+    torch.Size([3])
 
     :param train_inputs: Inputs ``(..., n, D)``, a tuple of such tensors, or ``None`` for a model without
         data. It may be passed as ``train_x``.
@@ -40,6 +57,9 @@ class ExactGP(FunctionalGP):
     :param window: The most observations to keep. The oldest are dropped, from the first data too.
     :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
     :param aliases: ``train_x`` and ``train_y``.
+    :raises ValueError: For data that is not finite or whose shapes differ, or another ``solve_dtype`` than
+        float32 or float64.
+    :raises FactorizationError: In a call, if the covariance is singular. No jitter is added.
     """
 
     checkpoint_kind = "exact"
@@ -119,6 +139,7 @@ class ExactGP(FunctionalGP):
 
         :param points: The points ``(..., m, D)``, as for a call.
         :param options: Further arguments of ``forward``.
+        :return: A :class:`Watch`, with results ``(..., m)``.
         """
         return Watch(self, points, options)
 
@@ -130,6 +151,9 @@ class ExactGP(FunctionalGP):
         :param n: How many functions.
         :param features: About how many random features carry the prior; its error falls as their root.
         :param generator: The source of randomness; by default torch's own.
+        :return: A :class:`SamplePaths`, which maps points ``(..., m, D)`` to values ``(n, ..., m)``.
+        :raises NotImplementedError: If the kernel has no random features, as a geodesic one on a curved
+            space.
         """
         return SamplePaths(self, n, features, generator)
 

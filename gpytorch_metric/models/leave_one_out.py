@@ -31,9 +31,9 @@ class LeaveOneOut(_Predictions):
 
     Without groups, each task is left out alone.
 
-    :param mean: The prediction of each target.
-    :param variance: That of the latent function, as ``model(x)`` would give it.
-    :param predictive_variance: That plus the observation's noise: what ``(y - mean) ** 2`` is compared with.
+    :param mean: ``(..., n)``, the prediction of each target.
+    :param variance: ``(..., n)``, that of the latent function, as ``model(x)`` would give it.
+    :param predictive_variance: ``(..., n)``, that plus the noise: what ``(y - mean) ** 2`` is compared with.
     """
 
     #: The targets that were left out.

@@ -176,13 +176,23 @@ class NoiseWithNugget(PerPointNoise):
 
 @dataclass(frozen=True, eq=False)
 class KnownNoise:
-    """A ``noise=`` for data with error bars: each point's own variance plus one learned one, the nugget.
+    r"""A ``noise=`` for data with error bars: each point's own variance plus one learned one, the nugget.
 
     Reported errors leave out what varies between neighbouring points. Without a nugget the kernel has to
     explain that, and its lengthscale collapses. ``observe(noise=)`` and ``likelihood(noise=)`` then take
     the known part, and the nugget is ``model.likelihood.second_noise``.
 
+    The noise of observation :math:`i` has the variance :math:`\sigma_i^2 + \tau^2`, where only :math:`\tau^2`
+    is learned. `Koepernik and Pfaff (2021), JMLR 22(244) <https://jmlr.org/papers/v22/>`__ cover noise that
+    varies from point to point.
+
+    >>> x, errors = gm.Sphere(2).random(20), 0.1 + 0.3 * torch.rand(20)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
+    >>> model = gm.MetricGP(x, x[:, 2], kernel, noise=gm.KnownNoise(errors**2))
+    >>> model = model.observe([0.0, 0.0, 1.0], 0.9, noise=0.2**2)
+
     :param variances: The squared error of each target, ``(..., n)``; ``[]`` for a model without data.
+    :raises ValueError: When a model takes it, if a variance is negative, or there is not one for each target.
     """
 
     variances: Any

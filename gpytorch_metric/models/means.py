@@ -46,10 +46,21 @@ class Trend(Mean):
     Pass it as ``mean=``, or make it the ``mean_module`` of a subclass of ``ExactGP``. There a call of it
     gives zeros, since the coefficients belong to the posterior; anywhere else a call raises ``TypeError``.
 
+    See section 2.7 of `Rasmussen and Williams (2006) <https://gaussianprocess.org/gpml/>`__.
+
+    >>> x = torch.cat((gm.Sphere(2).random(50), 3000 * torch.rand(50, 1)), -1)  # place and height
+    >>> y = 15 - 0.0065 * x[:, 3] + x[:, 2] + 0.1 * torch.randn(50)
+    >>> place = gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5), active_dims=[0, 1, 2])
+    >>> model = gm.MetricGP(x, y, ScaleKernel(place), mean=gm.Trend([3]))
+    >>> slope, error = gm.fit(model).estimates["column 3"]
+    >>> round(slope, 4), error < 1e-4
+    (-0.0065, True)
+
     :param features: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of
         the points' columns, by name or by number. A kernel that is not to read those columns takes
         ``active_dims``.
     :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite.
+    :raises TypeError: If ``features`` is neither a function nor a list of columns.
     """
 
     #: Whether no model has taken it on that solves for its coefficients.
@@ -81,6 +92,7 @@ class Trend(Mean):
         """This trend, now for points whose ``columns`` have these names.
 
         :param columns: The names, or ``None`` for points without any.
+        :meta private:
         """
         self.__dict__["columns"] = columns
         return self
@@ -89,6 +101,7 @@ class Trend(Mean):
         """A column of ones and then the covariates, ``(..., n, 1 + p)`` in float64, for points ``x``.
 
         :param x: Points ``(..., n, D)``.
+        :meta private:
         """
         if self.function is None:
             values = x[..., [self._place(column, x.shape[-1]) for column in self.chosen]]
@@ -107,6 +120,7 @@ class Trend(Mean):
         """What tables and errors call the ``count`` columns of ``features``.
 
         :param count: The number of features, with the intercept.
+        :meta private:
         """
         if self.function is not None:
             return ["intercept", *(f"covariate {place}" for place in range(count - 1))]

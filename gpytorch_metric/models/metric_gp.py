@@ -27,9 +27,30 @@ from .steady import Parts, SteadyCache, has_constant_mean_and_noise
 
 
 class MetricGP(StoredReadyMade, ExactGP):
-    """An exact GP with a ``mean_module``, a ``covar_module`` and a ``likelihood``.
+    r"""An exact GP with a ``mean_module``, a ``covar_module`` and a ``likelihood``.
 
     The model takes the float type and the device of its data, and moves ``kernel`` and ``mean`` there.
+
+    With the points :math:`X`, their Gram matrix :math:`K` and the diagonal :math:`\Sigma` of their noise, the
+    posterior is that of equations (2) and (3) in `Koepernik and Pfaff (2021), JMLR 22(244)
+    <https://jmlr.org/papers/v22/>`__:
+
+    .. math::
+        \mu(x) &= m(x) + k(x, X) (K + \Sigma)^{-1} (y - m(X)), \\
+        c(x, x') &= k(x, x') - k(x, X) (K + \Sigma)^{-1} k(X, x').
+
+    ``model(x)`` takes points ``(..., m, D)``, and gives a ``MultivariateNormal`` with a mean ``(..., m)``:
+    the posterior in evaluation mode, and the prior in training mode. ``model.likelihood(model(x))`` adds the
+    noise.
+
+    >>> sphere = gm.Sphere(2)
+    >>> x = sphere.random(50)
+    >>> y = x[:, 2] + 0.1 * torch.randn(50)
+    >>> model = gm.MetricGP(x, y, ScaleKernel(gm.ChordalKernel(sphere, gm.Matern(1.5))))
+    >>> result = gm.fit(model)
+    >>> model = model.observe([0.0, 0.0, 1.0], 1.05)
+    >>> model(sphere.random(5)).stddev.shape
+    torch.Size([5])
 
     :param x: Points ``(..., n, D)``, as a tensor, an array or a data frame; ``None`` to start without data.
     :param y: Targets ``(..., n)``.
@@ -40,6 +61,10 @@ class MetricGP(StoredReadyMade, ExactGP):
         ``KnownNoise`` or a function of the points.
     :param window: The most observations to keep. The oldest are dropped, from ``x`` and ``y`` too.
     :param solve_dtype: The precision of the kernel and the solves, whatever the model's own.
+    :raises ValueError: For a point off its space, NaN, lengths that differ or negative noise. It names the
+        row.
+    :raises FactorizationError: In a call, if the covariance is singular, as for duplicates without noise.
+    :raises MemoryError: In a call, before it starts, if the factor cannot fit.
     """
 
     general = takes_outputs = True

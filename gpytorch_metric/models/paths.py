@@ -31,6 +31,7 @@ class SamplePaths:
     :param count: How many functions.
     :param features: About how many random features carry the prior.
     :param generator: The source of randomness, or ``None`` for torch's own.
+    :raises ValueError: If ``count`` or ``features`` is not a whole number above zero.
     """
 
     def __init__(

@@ -108,12 +108,16 @@ class StoredModel(Model):
         """The posterior of the function less its prior mean, or ``None`` if the model holds no data.
 
         :param options: Further arguments of ``forward``.
+        :meta private:
         """
         with lock_of(self):
             return self._training_posterior(options) if self._has_data() else None
 
     def training_rows(self) -> Rows | None:
-        """The data as ``fit`` reads it, or ``None`` where that is ``train_targets`` under ``forward``."""
+        """The data as ``fit`` reads it, or ``None`` where that is ``train_targets`` under ``forward``.
+
+        :meta private:
+        """
         return None
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:

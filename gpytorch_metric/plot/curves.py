@@ -38,6 +38,9 @@ def convergence(
     :param quantities: The names of the curves to draw.
     :param ax: The axes to draw on; by default those of a new figure.
     :param title: The text above the picture.
+    :return: The axes.
+    :raises TypeError: If ``studies`` are not results of ``convergence_study``.
+    :raises ValueError: For an unknown quantity.
     """
     named = {"": studies} if isinstance(studies, Study) else studies
     if not isinstance(named, Mapping) or not all(isinstance(study, Study) for study in named.values()):
@@ -84,6 +87,8 @@ def smallest_eigenvalue(
     :param ax: The axes to draw on; by default those of a new figure.
     :param title: The text above the picture.
     :param label: The curve's name in the legend.
+    :return: The axes.
+    :raises ValueError: If the kernel has no lengthscale, or there are no points.
     """
     require_kernel(kernel)
     subject = KernelUnderTest(kernel)
@@ -155,12 +160,14 @@ def calibration(
     """The share of targets within each central predictive interval. Below the diagonal, it is too sure.
 
     :param model: A model with one output, in evaluation mode.
-    :param x: Held-out points. Without them, each observation is left out in turn.
-    :param y: Their targets.
+    :param x: Held-out points ``(m, D)``. Without them, each observation is left out in turn.
+    :param y: Their targets ``(m,)``.
     :param noise: Their noise variances, in place of the model's.
     :param ax: The axes to draw on; by default those of a new figure.
     :param title: The text above the picture.
     :param label: The curve's name in the legend.
+    :return: The axes.
+    :raises ValueError: For only one of ``x`` and ``y``, or if all targets are missing.
     """
     errors, variances = _errors_and_variances(model, x, y, noise)
     # The level of the narrowest interval that holds each target.

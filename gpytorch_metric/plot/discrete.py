@@ -69,6 +69,8 @@ def graph(
     :param label: The text beside the colour bar.
     :param colorbar: Whether to add a colour bar.
     :param style: Arguments of ``scatter``.
+    :return: The axes.
+    :raises ValueError: If the source or the positions are not of the space's size.
     """
     values, seen = _read(Graph, space, source, quantity, samples)
     places = layout(space) if positions is None else _positions(positions, space.size, (2,))
@@ -110,6 +112,8 @@ def mesh(
     :param label: The text beside the colour bar.
     :param colorbar: Whether to add a colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
+    :return: The axes.
+    :raises ValueError: If the source or the positions are not of the space's size.
     """
     values, seen = _read(Mesh, space, source, quantity, samples)
     places = _positions(space.vertices if positions is None else positions, space.size, (2, 3))

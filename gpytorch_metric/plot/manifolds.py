@@ -62,6 +62,9 @@ def circle(
     :param resolution: The number of points on the curve.
     :param title: The text above the picture.
     :param label: What the values are.
+    :return: The axes.
+    :raises ValueError: If neither the kernel nor ``space`` names the periods, or for axes of another
+        projection.
     """
     require_level(level)
     require_whole(resolution, "resolution", 2)
@@ -120,6 +123,9 @@ def sphere_map(
     :param label: The text beside the colour bar.
     :param colorbar: Whether to add a colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of ``pcolormesh``.
+    :return: The axes.
+    :raises ValueError: If ``lat`` and ``lon`` are not two axes, or the values or the mask do not fit their
+        grid.
     """
     require_like(space_of(source), _GLOBE)
     lat = _cell_centres(-90, 90, 90) if lat is None else array(lat, "lat")
@@ -181,6 +187,8 @@ def globe(
     :param label: The text beside the colour bar.
     :param colorbar: Whether to add a colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
+    :return: The axes.
+    :raises ValueError: For an unknown quantity, or a source that is not on ``Sphere(2)``.
     """
     require_like(space_of(source), _GLOBE)
     towards = array(_GLOBE.from_latlon(lat=float(lat), lon=float(lon)))[0]
@@ -238,6 +246,9 @@ def torus(
     :param label: The text beside the colour bar.
     :param colorbar: Whether to add a colour bar.
     :param style: ``cmap``, ``vmin``, ``vmax`` and other arguments of Matplotlib's drawing call.
+    :return: The axes.
+    :raises ValueError: If neither the kernel nor ``space`` names the periods, or for axes of another
+        projection.
     """
     periods = np.array(periods_of(source, space, Torus(2)))
     centres = np.stack(np.meshgrid(*(_cell_centres(0, period, resolution) for period in periods)), -1)

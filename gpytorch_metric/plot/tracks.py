@@ -103,6 +103,7 @@ def contour(
     :param color: That of the outline.
     :param ax: The axes to draw on; by default those of a new figure.
     :return: The axes.
+    :raises ValueError: For an estimate in 3-D.
     """
     ax = _axes_for(estimate, 2, ax)
     if level is not None:
@@ -127,6 +128,7 @@ def surface(
     :param color: That of the surface.
     :param ax: The 3-D axes to draw on; by default those of a new figure.
     :return: The axes.
+    :raises ValueError: For an estimate in 2-D.
     """
     ax = _axes_for(estimate, 3, ax)
     vertices, faces = estimate.mesh(800)
@@ -154,6 +156,7 @@ def track(
     :param color: That of the path and the shapes.
     :param ax: The axes to draw on; by default those of a new figure.
     :return: The axes.
+    :raises ValueError: If there is not one scan for each estimate, or ``every`` is below 1.
     """
     _require_pairs(estimates, scans)
     if every < 1:
@@ -183,6 +186,7 @@ def animate_track(
     :param interval: The milliseconds between estimates.
     :param ax: The axes to draw on; by default those of a new figure.
     :return: The animation, to ``save`` or show.
+    :raises ValueError: If there is not one scan for each estimate, or the track is in 3-D.
     """
     _require_pairs(estimates, scans)
     ax = _axes_for(estimates[0], 2, ax)
@@ -207,11 +211,12 @@ def scene(
     """Draw the 2-D tracks of a ``MultiTracker``, each with its identity, its own colour and its velocity.
 
     :param tracks: The tracker's ``tracks``.
-    :param points: A scan, as ``step`` takes it.
+    :param points: A scan ``(M, 2)`` or ``(M, 3)``, as ``step`` takes it.
     :param level: The bands' probability, or ``None`` for no bands.
     :param ahead: Each object's line leads to where it will be after this time.
     :param ax: The axes to draw on; by default those of a new figure.
     :return: The axes.
+    :raises ValueError: For tracks in 3-D.
     """
     ax = _axes(2, ax)
     _scatter(ax, points, 2, size=1.0)
@@ -238,11 +243,12 @@ def animate_scene(
     """Animate the 2-D tracks of a ``MultiTracker``.
 
     :param tracks: The tracker's ``tracks`` after each step.
-    :param scans: One for each step.
+    :param scans: Points ``(M, 2)`` for each step.
     :param interval: The milliseconds between steps.
     :param ax: The axes to draw on, whose limits are kept if you have set them; by default those of a new
         figure.
     :return: The animation, to ``save`` or show.
+    :raises ValueError: If there is not one scan for each step, or a track is in 3-D.
     """
     _require_pairs(tracks, scans)
     ax = _axes(2, ax)

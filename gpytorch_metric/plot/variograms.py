@@ -15,6 +15,7 @@ def variogram(source: Any, *data: Any, ax: Any = None, title: str | None = None,
     :param title: The title of the axes.
     :param options: Further arguments of that function, such as ``max_distance``.
     :return: The axes.
+    :raises TypeError: For data or options beside a variogram that is already computed.
     """
     if not isinstance(source, diagnostics.Variogram):
         source = diagnostics.variogram(source, *data, **options)

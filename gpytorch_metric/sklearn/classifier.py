@@ -18,8 +18,11 @@ from .arguments import own_kernel, unmasked
 class GPClassifier(ClassifierMixin, BaseEstimator):
     """A :class:`~gpytorch_metric.LatentGP`: with a probit link for two classes, and a softmax for more.
 
-    >>> kernel = ScaleKernel(ChordalKernel(Sphere(2), Matern(1.5)))
-    >>> chances = GPClassifier(kernel).fit(x, labels).predict_proba(x_new)
+    >>> x = gm.Sphere(2).random(40).numpy()
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
+    >>> classifier = gm.sklearn.GPClassifier(kernel, optimize=False).fit(x, x[:, 2] > 0)
+    >>> classifier.predict_proba(x[:5]).shape
+    (5, 2)
 
     :param kernel: Any pointwise GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the
         columns, with a lengthscale for each.
@@ -70,6 +73,7 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
 
         :param X: Points ``(m, D)``.
         :return: An array ``(m, C)``, with columns in the order of ``classes_``.
+        :raises ValueError: For points that are not finite or not on the kernel's space.
         """
         check_is_fitted(self)
         return self.model_.probabilities(
@@ -81,6 +85,7 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
 
         :param X: Points ``(m, D)``.
         :return: Labels ``(m,)``.
+        :raises ValueError: For points that are not finite or not on the kernel's space.
         """
         places = self.predict_proba(X).argmax(-1)
         return self.classes_[places]

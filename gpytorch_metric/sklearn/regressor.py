@@ -18,8 +18,9 @@ from .arguments import own_kernel, unmasked
 class GPRegressor(RegressorMixin, BaseEstimator):
     """A :class:`~gpytorch_metric.MetricGP`, or a :class:`~gpytorch_metric.LocalGP` on large data.
 
-    >>> kernel = ScaleKernel(ChordalKernel(Sphere(2), Matern(1.5)))
-    >>> mean, std = GPRegressor(kernel).fit(x, y).predict(x_new, return_std=True)
+    >>> x = gm.Sphere(2).random(40).numpy()
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
+    >>> mean, std = gm.sklearn.GPRegressor(kernel, noise=0.01).fit(x, x[:, 2]).predict(x[:5], return_std=True)
 
     :param kernel: Any GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the columns,
         with a lengthscale for each.
@@ -81,6 +82,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         :param noisy: Whether those are of a new measurement, and not of the function. Of a fit with
             ``variances``, only the learned part of the noise is added.
         :return: An array ``(m,)``, or a pair of arrays.
+        :raises ValueError: For both ``return_std`` and ``return_cov``, or ``return_cov`` of a local model.
         """
         if return_std and return_cov:
             raise ValueError("Ask for one of return_std and return_cov, not both.")
@@ -104,6 +106,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         :param n_samples: How many to draw.
         :param random_state: A seed, a ``numpy.random.RandomState`` or ``None``.
         :return: An array ``(m, n_samples)``.
+        :raises ValueError: If the model is a local one.
         """
         require_whole(n_samples, "n_samples")
         found = self._posterior(X, joint=True)

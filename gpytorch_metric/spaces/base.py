@@ -33,7 +33,10 @@ class Space(ABC):
 
     @property
     def is_proven(self) -> bool:
-        """Whether this library vouches for ``validity``. A class that the user declares gets tested."""
+        """Whether this library vouches for ``validity``. A class that the user declares gets tested.
+
+        :meta private:
+        """
         return False
 
     @property
@@ -57,17 +60,21 @@ class Space(ABC):
 
     @abstractmethod
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """Distances between matching points, with broadcasting: ``(..., D), (..., D) -> (...)``.
+        """Distances between matching points, with broadcasting.
 
         :param x: Points ``(..., D)``.
-        :param y: Points that broadcast with them.
+        :param y: Points ``(..., D)`` that broadcast with them.
+        :return: Distances ``(...)``.
+        :raises ValueError: In a built-in space, naming the first row that is not one of its points.
         """
 
     def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
-        """Distances between all pairs: ``(..., N, D), (..., M, D) -> (..., N, M)``.
+        """Distances between all pairs.
 
         :param x: Points ``(..., N, D)``.
         :param y: Points ``(..., M, D)``.
+        :return: Distances ``(..., N, M)``.
+        :raises ValueError: In a built-in space, naming the first row that is not one of its points.
         """
         return tiled_pairs(
             lambda rows, columns: self.distance(rows.unsqueeze(-2), columns.unsqueeze(-3)),
@@ -77,9 +84,10 @@ class Space(ABC):
         )
 
     def check_points(self, x: Tensor) -> None:
-        """Raise a ``ValueError`` that names the first row that is not a point of this space.
+        """Check that each row is a point of this space.
 
         :param x: Points ``(..., D)``.
+        :raises ValueError: Naming the first row that is not.
         """
         self._check_width(x)
         require_finite(x, "the points", row_dims=1)
@@ -88,6 +96,8 @@ class Space(ABC):
         """Coordinates whose Euclidean distance is the chordal distance.
 
         :param x: Points ``(..., D)``.
+        :return: Coordinates ``(..., E)``.
+        :raises NotImplementedError: If the space has no embedding in finitely many coordinates.
         """
         raise NotImplementedError(f"{self!r} has no embedding in finitely many coordinates.")
 
@@ -105,17 +115,22 @@ class Space(ABC):
         :param generator: The source of randomness; by default torch's own.
         :param dtype: The float type; by default torch's.
         :param device: Where to put them.
+        :return: Points ``(n, D)``.
+        :raises NotImplementedError: If the space has no random points.
         """
         raise NotImplementedError(f"{self!r} has no random points.")
 
     def to_geoopt(self) -> Any:
-        """A geoopt manifold of the same flat rows, for ``geoopt.ManifoldParameter``."""
+        """A geoopt manifold of the same flat rows, whose ``dist`` is this space's distance.
+
+        :return: The manifold, for a ``geoopt.ManifoldParameter``.
+        """
         return geoopt_manifold(self)
 
     def prepare(self, x: Tensor) -> Tensor:
         """Check points and do the work that each needs only once, however many pairs it is part of.
 
-        :param x: Points ``(..., D)``.
+        :meta private:
         """
         self.check_points(x)
         return x
@@ -123,21 +138,22 @@ class Space(ABC):
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`distance` between the results of :meth:`prepare`.
 
-        :param x: Prepared points.
-        :param y: Prepared points that broadcast with them.
+        :meta private:
         """
         return self.distance(x, y)
 
     def prepared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`pairwise` between the results of :meth:`prepare`.
 
-        :param x: Prepared points, in ``N`` rows.
-        :param y: Prepared points, in ``M`` rows.
+        :meta private:
         """
         return self.pairwise(x, y)
 
     def search_metric(self) -> SearchMetric | None:
-        """The metric in which neighbours of prepared points are sought, if the space has a sound one."""
+        """The metric in which neighbours of prepared points are sought, if the space has a sound one.
+
+        :meta private:
+        """
         if self.obeys_triangle_inequality or self.validity == Validity.HILBERTIAN:
             return SearchMetric(self, self.prepared_pairwise)
         if self.validity == Validity.NEGATIVE_TYPE:
@@ -147,29 +163,34 @@ class Space(ABC):
 
     @property
     def has_smooth_square(self) -> bool:
-        """Whether :meth:`squared_distance` is known."""
+        """Whether :meth:`squared_distance` is known.
+
+        :meta private:
+        """
         return False
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         """The square of :meth:`prepared_distance`, with right second derivatives at equal points too.
 
-        :param x: Prepared points.
-        :param y: Prepared points that broadcast with them.
+        :meta private:
         """
         raise NotImplementedError
 
     def squared_pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`squared_distance` between all pairs.
 
-        :param x: Prepared points, in ``N`` rows.
-        :param y: Prepared points, in ``M`` rows.
+        :meta private:
         """
         return self.squared_distance(x.unsqueeze(-2), y.unsqueeze(-3))
 
     def tangent_frame(self, x: Tensor) -> Frame:
-        """An orthonormal basis of the tangent space at each of the points ``x``, ``(..., D)``.
+        """An orthonormal basis of the tangent space at each point.
 
         :param x: Points ``(..., D)``.
+        :return: A frame, whose ``velocities`` ``(..., d, D)`` are the ``d`` directions, and whose ``vectors``
+            turns slopes along them into a gradient.
+        :raises ValueError: Naming the first row that is not a point.
+        :raises TypeError: If the space is not a manifold.
         """
         if not self.is_flat:
             raise TypeError(
@@ -209,8 +230,7 @@ class BuiltinSpace(Space):
     def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
         """:meth:`squared_distance` for the chordal distance, between this space's prepared points.
 
-        :param x: Prepared points.
-        :param y: Prepared points that broadcast with them.
+        :meta private:
         """
         raise NotImplementedError
 
@@ -240,7 +260,7 @@ class BuiltinSpace(Space):
     def as_rows(self, x: Tensor) -> Tensor:
         """Read a flat tensor as one number per point where points have one, and as one point elsewhere.
 
-        :param x: One point or several.
+        :meta private:
         """
         return x if x.dim() > 1 else x.reshape(-1, 1) if self.width == 1 else x.reshape(1, -1)
 

@@ -16,9 +16,17 @@ from .spectra.round import CircleSpectrum, Round
 
 @dataclass(frozen=True)
 class Circle(IsometricManifold):
-    """One number per point, in any winding. The distance is the shorter arc, in the period's units.
+    r"""One number per point, in any winding. The distance is the shorter arc, in the period's units.
+
+    The distance of :math:`x` and :math:`y` at the period :math:`p` is :math:`d = \min_k |x - y + k p|`, and
+    the chordal distance is :math:`(p / \pi) \sin(\pi d / p)`. For the intrinsic kernel, see `Borovitskiy et
+    al. (2020) <https://arxiv.org/abs/2006.10160>`__.
+
+    >>> gm.Circle(period=24).distance([23.0], [1.0]).item()
+    2.0
 
     :param period: The length of one turn, such as 360 for degrees or 24 for hours.
+    :raises ValueError: If ``period`` is not above zero.
     """
 
     period: float = 2 * math.pi
@@ -59,7 +67,10 @@ class Circle(IsometricManifold):
         return torch.cat((angle.cos(), angle.sin()), -1) * radius
 
     def spectrum(self) -> CircleSpectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         return CircleSpectrum(self, Round(1, antipodal=False), self.period / (2 * math.pi))
 
     def random(self, n: int, **options: Any) -> Tensor:

@@ -57,9 +57,16 @@ class EmbeddedSpace(BuiltinSpace):
 
 @dataclass(frozen=True)
 class Euclidean(EmbeddedSpace):
-    """``R^dim`` with the l2 distance. Random points are standard normal.
+    r"""``R^dim`` with the l2 distance. Random points are standard normal.
+
+    With :math:`d(x, y) = \lVert x - y \rVert`, the kernels are those of section 4.2 of `Rasmussen and
+    Williams (2006) <https://gaussianprocess.org/gpml/>`__.
+
+    >>> gm.Euclidean(2).distance([0.0, 0.0], [3.0, 4.0]).item()
+    5.0
 
     :param dim: The dimension.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int
@@ -103,7 +110,7 @@ class Manifold(BuiltinSpace):
     def embed_prepared(self, x: Tensor) -> Tensor:
         """:meth:`embed` for the results of :meth:`prepare`.
 
-        :param x: Prepared points.
+        :meta private:
         """
 
     def embed(self, x: Any) -> Tensor:

@@ -48,9 +48,11 @@ class Frames(BuiltinSpace):
         return self.n * self.k
 
     def to_matrix(self, x: Any) -> Tensor:
-        """The nearest matrices with orthonormal columns, ``(..., n, k)``.
+        """The nearest matrices with orthonormal columns.
 
         :param x: Points ``(..., D)``.
+        :return: Matrices ``(..., n, k)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         x = as_floats(x, "the points")
         self._check_width(x, FROM_MATRIX)
@@ -76,6 +78,7 @@ class Stiefel(Frames, EmbeddedSpace):
 
     :param n: The length of each vector.
     :param k: The number of vectors.
+    :raises ValueError: If a size is not a whole number, or ``k`` does not fit into ``n``.
     """
 
     @property
@@ -88,9 +91,11 @@ class Stiefel(Frames, EmbeddedSpace):
         return Frame.orthonormal(torch.cat((turns.flatten(-2), self._tilts(matrices)), -2))
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from matrices with orthonormal columns, ``(..., n, k)``.
+        """Points from matrices with orthonormal columns.
 
-        :param matrices: A tensor or an array of them.
+        :param matrices: ``(..., n, k)``
+        :return: Points ``(..., n * k)``.
+        :raises ValueError: For another shape, or columns that are not orthonormal.
         """
         return self.prepare(flat_rows(matrices, self.n, self.k, self))
 
@@ -123,6 +128,7 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
 
     :param n: The dimension of the surrounding space.
     :param k: The dimension of each subspace.
+    :raises ValueError: If a size is not a whole number, or ``k`` does not fit into ``n``.
     """
 
     chord_bounds_distance = True
@@ -152,7 +158,10 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
         return Chordal(self) if self.n <= LARGEST_PROJECTOR else ImplicitChordal(self)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The vectors of the basis, one after another."""
+        """The vectors of the basis, one after another.
+
+        :meta private:
+        """
         return self.to_matrix(x).mT.flatten(-2)
 
     def _decompose(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
@@ -188,7 +197,10 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
 
     @property
     def has_smooth_square(self) -> bool:
-        """Several principal angles come from singular values, which have no derivatives where they meet."""
+        """Several principal angles come from singular values, which have no derivatives where they meet.
+
+        :meta private:
+        """
         return self.k == 1
 
     def _chords_from_products(self, x: Tensor, y: Tensor) -> Tensor:
@@ -214,9 +226,11 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
         return symmetric_coordinates(vectors.mT @ vectors) * math.sqrt(0.5)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from any matrices, ``(..., n, k)``, whose independent columns span the subspaces.
+        """Points from any matrices whose columns span the subspaces.
 
-        :param matrices: A tensor or an array of them.
+        :param matrices: ``(..., n, k)``
+        :return: Points ``(..., n * k)``.
+        :raises ValueError: For another shape, or columns that are not independent.
         """
         rows = flat_rows(matrices, self.n, self.k, self)
         require_finite(rows, "the matrices", row_dims=1)

@@ -47,14 +47,23 @@ def _smooth_squared_half_sinh(x: Tensor, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Hyperbolic(PairedSpace):
-    """Points ``(t, x)`` of the hyperboloid ``t = sqrt(1 + |x|^2)``, time first.
+    r"""Points ``(t, x)`` of the hyperboloid ``t = sqrt(1 + |x|^2)``, time first.
 
     With ``d`` the distance at curvature -1, the distance is ``radius * d`` and the chordal distance is
     ``radius * sqrt(2 log cosh d)``. Random points have a standard normal tangent vector at the origin,
     divided by ``sqrt(dim)``.
 
+    Here :math:`\cosh d = t t' - x \cdot x'`. The distance is of negative type, and not Hilbertian: see
+    `Feragen, Lauze and Hauberg (2015) <https://arxiv.org/abs/1411.0296>`__.
+
+    >>> plane = gm.Hyperbolic(2)
+    >>> x, y = plane.from_poincare([[0.0, 0.0], [0.5, 0.0]])
+    >>> round(plane.distance(x, y).item(), 3)  # log 3
+    1.099
+
     :param dim: The dimension.
     :param radius: The curvature is ``-1 / radius^2``. The coordinates do not depend on it.
+    :raises ValueError: If ``dim`` is not a whole number above zero, or ``radius`` is not above zero.
     """
 
     dim: int = 2
@@ -77,7 +86,10 @@ class Hyperbolic(PairedSpace):
         return ImplicitChordal(self)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """Three functions of the distance ``r`` from the origin, the direction ``u``, and ``x`` itself."""
+        """Three functions of the distance ``r`` from the origin, the direction ``u``, and ``x`` itself.
+
+        :meta private:
+        """
         self._check_width(x, "Convert points of the Poincare ball with from_poincare. ")
         limits = torch.finfo(x.dtype)
         spatial = x[..., 1:].contiguous()
@@ -137,14 +149,23 @@ class Hyperbolic(PairedSpace):
         return torch.log1p(2 * _smooth_squared_half_sinh(x, y)) * (2 * self.radius**2)
 
     def tangent_frame(self, x: Tensor) -> Frame:
-        """The images of the origin's axes under the boost that takes it to each point."""
+        """The images of the origin's axes under the boost that takes it to each point.
+
+        :param x: Points ``(..., D)``.
+        :return: A frame, whose ``velocities`` ``(..., d, D)`` are the ``d`` directions, and whose ``vectors``
+            turns slopes along them into a gradient.
+        :raises ValueError: Naming the first row that is not a point.
+        """
         times, spatial = lift(self.prepare(x)[..., -self.dim :]).unsqueeze(-1).split((1, self.dim), -2)
         identity = torch.eye(self.dim, dtype=x.dtype, device=x.device)
         boost = identity + spatial * spatial.mT / (1 + times)
         return Frame.riemannian(torch.cat((spatial, boost), -1), self.radius)
 
     def spectrum(self) -> HyperbolicSpectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         return HyperbolicSpectrum(self, Saddle(self.dim), self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
@@ -154,9 +175,11 @@ class Hyperbolic(PairedSpace):
 
     @keeps_labels
     def from_poincare(self, points: Any) -> Tensor:
-        """Points from coordinates in the open unit ball, ``(..., dim)``.
+        """Points from coordinates in the open unit ball.
 
-        :param points: Rows of length below one.
+        :param points: ``(..., dim)``
+        :return: Points ``(..., dim + 1)``.
+        :raises ValueError: For another shape, or a row whose length is not below one.
         """
         points = finite_rows(points, "the points", self.dim)
         wide = points.double().contiguous()
@@ -175,6 +198,8 @@ class Hyperbolic(PairedSpace):
         """Coordinates in the open unit ball.
 
         :param x: Points ``(..., D)``.
+        :return: Coordinates ``(..., dim)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         x = as_floats(x, "the points")
         self.check_points(x)

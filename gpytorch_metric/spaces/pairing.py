@@ -85,6 +85,7 @@ class PairedSpace(BuiltinSpace):
         :param x: Prepared points.
         :param y: More prepared points.
         :param pairing: Whether all pairs are meant, or matching rows.
+        :meta private:
         """
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
@@ -93,6 +94,7 @@ class PairedSpace(BuiltinSpace):
         :param x: Prepared points.
         :param y: More prepared points.
         :param pairing: Whether all pairs are meant, or matching rows.
+        :meta private:
         """
         raise NotImplementedError
 

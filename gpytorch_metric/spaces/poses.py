@@ -29,6 +29,7 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
 
     :param n: The dimension of the space that is moved.
     :param rotation_weight: The shift that counts as much as a turn of one radian.
+    :raises ValueError: If ``n`` is too small or not a whole number, or the weight is not above zero.
     """
 
     n: int = 3
@@ -96,10 +97,12 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_pose(self, position: Any, rotation: Any) -> Tensor:
-        """Points from positions, ``(..., n)``, and from matrices or points of :attr:`rotations`.
+        """Points from positions and rotations.
 
-        :param position: Where the body's origin is.
-        :param rotation: How the body is turned.
+        :param position: ``(..., n)``, where the body's origin is.
+        :param rotation: Matrices ``(..., n, n)``, or points of :attr:`rotations`.
+        :return: Points ``(..., n + n * n)``.
+        :raises ValueError: If the two do not broadcast, or a matrix is not a rotation.
         """
         position, rotation = as_matching_floats(position=position, rotation=rotation)
         position = finite_rows(position, "the positions", self.n)
@@ -116,17 +119,21 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         return torch.cat((position.expand(*rows, -1), rotation.expand(*rows, -1)), -1)
 
     def to_pose(self, x: Any) -> tuple[Tensor, Tensor]:
-        """Positions, ``(..., n)``, and rotation matrices, ``(..., n, n)``.
+        """The two parts of poses.
 
         :param x: Points ``(..., D)``.
+        :return: Positions ``(..., n)`` and rotation matrices ``(..., n, n)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         position, rotation = self._split(as_floats(x, "the points"))
         return position, self.rotations.to_matrix(rotation)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from homogeneous matrices, ``(..., n + 1, n + 1)``, with the position in the last column.
+        """Points from homogeneous matrices, with the position in the last column.
 
-        :param matrices: A tensor or an array of them.
+        :param matrices: ``(..., n + 1, n + 1)``
+        :return: Points ``(..., n + n * n)``.
+        :raises ValueError: For another shape, or a matrix that is not a rigid motion.
         """
         size = self.n + 1
         matrices = flat_rows(matrices, size, size, self).unflatten(-1, (size, size))
@@ -142,9 +149,11 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         return self.from_pose(matrices[..., :-1, -1], matrices[..., :-1, :-1])
 
     def to_matrix(self, x: Any) -> Tensor:
-        """Homogeneous matrices, ``(..., n + 1, n + 1)``.
+        """The homogeneous matrices of poses.
 
         :param x: Points ``(..., D)``.
+        :return: Matrices ``(..., n + 1, n + 1)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         position, rotation = self.to_pose(x)
         matrices = torch.nn.functional.pad(torch.cat((rotation, position.unsqueeze(-1)), -1), (0, 0, 0, 1))
@@ -153,10 +162,12 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_dual_quaternion(self, q: Any, *, scalar_first: bool) -> Tensor:
-        """Points from unit dual quaternions of either sign, ``(..., 8)``: ``r``, then ``position r / 2``.
+        """Points in three dimensions from unit dual quaternions of either sign.
 
-        :param q: The two quaternions side by side.
+        :param q: ``(..., 8)``: the rotation's quaternion ``r``, and then ``position r / 2``.
         :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        :return: Points ``(..., 12)``.
+        :raises ValueError: If ``n`` is not 3, or a row is not a unit dual quaternion.
         """
         q = finite_rows(q, "the dual quaternions", 8)
         rotation = self.rotations.from_quaternion(q[..., :4], scalar_first=scalar_first)

@@ -33,6 +33,7 @@ class ProjectiveSpace(PairedSpace, IsometricManifold):
     The distance is the angle between the lines, and the chordal distance is its sine.
 
     :param dim: The dimension.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int = 2
@@ -82,7 +83,10 @@ class ProjectiveSpace(PairedSpace, IsometricManifold):
         return Sphere(self.dim).tangent_frame(self.prepare(x))
 
     def spectrum(self) -> RoundSpectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         return RoundSpectrum(self, Round(self.dim, antipodal=True))
 
     def random(self, n: int, **options: Any) -> Tensor:

@@ -26,12 +26,22 @@ from .sphere import half_angle, unit_vectors
 
 @dataclass(frozen=True)
 class SpecialOrthogonal(PairedSpace, IsometricManifold):
-    """Rotation matrices, row-major, in rows of ``n * n`` numbers.
+    r"""Rotation matrices, row-major, in rows of ``n * n`` numbers.
 
     The distance is the angle of the rotation from one to the other; for ``n > 3``, the l2 norm of its
     angles. The chordal distance is the Frobenius distance over ``sqrt 2``.
 
+    That is :math:`d(X, Y) = \lVert \log(X^\top Y) \rVert_F / \sqrt 2`. The group is curved for ``n > 2``, so
+    a smooth kernel must be chordal or intrinsic: see `Feragen, Lauze and Hauberg (2015)
+    <https://arxiv.org/abs/1411.0296>`__.
+
+    >>> rotations = gm.SpecialOrthogonal(3)
+    >>> x, y = rotations.from_rotvec([[0.0, 0.0, 0.2], [0.0, 0.0, 0.7]])
+    >>> round(rotations.distance(x, y).item(), 3)
+    0.5
+
     :param n: The size of the matrices.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     n: int = 3
@@ -58,9 +68,11 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return CompactSupport(math.comb(self.n, 2), math.pi) if self.n <= 3 else None
 
     def to_matrix(self, x: Any) -> Tensor:
-        """The nearest rotation matrices, ``(..., n, n)``.
+        """The nearest rotation matrices.
 
         :param x: Points ``(..., D)``.
+        :return: Matrices ``(..., n, n)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         x = as_floats(x, "the points")
         self._check_width(x, "Convert rotations with from_matrix, from_quaternion or from_rotvec. ")
@@ -75,7 +87,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return matrices
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The cosine and sine for ``n = 2``, a unit quaternion for ``n = 3``, and else the matrix."""
+        """The cosine and sine for ``n = 2``, a unit quaternion for ``n = 3``, and else the matrix.
+
+        :meta private:
+        """
         matrices = self.to_matrix(x)
         if self.n == 2:
             return matrices[..., 0].contiguous()
@@ -97,7 +112,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
     @property
     def has_smooth_square(self) -> bool:
-        """Several angles come from singular values, which have no derivatives where they meet."""
+        """Several angles come from singular values, which have no derivatives where they meet.
+
+        :meta private:
+        """
         return self.n <= 3
 
     def embed_prepared(self, x: Tensor) -> Tensor:
@@ -110,7 +128,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return Frame.orthonormal(axes.flatten(-2), math.sqrt(0.5))
 
     def spectrum(self) -> Spectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         if self.n > 3:
             return GroupSpectrum(self, Orthogonal(self.n))
         if self.n == 2:
@@ -124,9 +145,11 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         return matrices.flatten(-2)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from rotation matrices, ``(..., n, n)``.
+        """Points from rotation matrices.
 
-        :param matrices: A tensor or an array of them.
+        :param matrices: ``(..., n, n)``
+        :return: Points ``(..., n * n)``.
+        :raises ValueError: For another shape, or a matrix that is not a rotation, such as a reflection.
         """
         return self.to_matrix(flat_rows(matrices, self.n, self.n, self)).flatten(-2)
 
@@ -136,6 +159,8 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
         :param q: Quaternions ``(..., 4)``.
         :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        :return: Points ``(..., 9)``.
+        :raises ValueError: If ``n`` is not 3, or a quaternion's length is not one.
         """
         self._require_size(3, "Quaternions")
         q = finite_rows(q, "the quaternions", 4)
@@ -147,6 +172,8 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
         :param x: Points ``(..., D)``.
         :param scalar_first: Whether a quaternion's scalar part comes first, or last.
+        :return: Quaternions ``(..., 4)``.
+        :raises ValueError: If ``n`` is not 3, or a row is not a rotation.
         """
         self._require_size(3, "Quaternions")
         q = self.prepare(x)
@@ -155,9 +182,11 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_rotvec(self, vectors: Any) -> Tensor:
-        """Points from rotation vectors, ``(..., 3)``: the axis times the angle in radians.
+        """Points from rotation vectors: the axis times the angle in radians.
 
-        :param vectors: A tensor or an array of them.
+        :param vectors: ``(..., 3)``
+        :return: Points ``(..., 9)``.
+        :raises ValueError: If ``n`` is not 3, or for another shape.
         """
         self._require_size(3, "Rotation vectors")
         vectors = finite_rows(vectors, "the rotation vectors", 3)
@@ -165,9 +194,11 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
     @keeps_labels
     def from_angle(self, angles: Any) -> Tensor:
-        """Rotations of the plane from anticlockwise angles in radians, ``(...)``.
+        """Rotations of the plane from anticlockwise angles.
 
-        :param angles: In any winding.
+        :param angles: ``(...)``, in radians and in any winding.
+        :return: Points ``(..., 4)``.
+        :raises ValueError: If ``n`` is not 2, or an angle is not finite.
         """
         self._require_size(2, "Single angles")
         angles = torch.atleast_1d(as_floats(angles, "the angles")).unsqueeze(-1)

@@ -39,6 +39,7 @@ class Simplex(PairedSpace, IsometricManifold):
     gradient in an empty bin, which is infinite, is taken as zero.
 
     :param bins: The number of probabilities in a point.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     bins: int
@@ -94,14 +95,21 @@ class Simplex(PairedSpace, IsometricManifold):
         return Frame.riemannian(complement(roots.unsqueeze(-1)) * roots.unsqueeze(-2))
 
     def random(self, n: int, **options: Any) -> Tensor:
-        """Uniform in the Fisher-Rao volume, which is the Dirichlet distribution with parameter 1/2."""
+        """Uniform in the Fisher-Rao volume, which is the Dirichlet distribution with parameter 1/2.
+
+        :param n: How many.
+        :param options: As for :meth:`Space.random`.
+        :return: Points ``(n, D)``.
+        """
         return Sphere(self.bins - 1).random(n, **options).square()
 
     @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
-        """Points from counts, percentages or any other weights, ``(..., bins)``.
+        """Points from counts, percentages or any other weights.
 
-        :param counts: Numbers of at least zero; each row is divided by its sum.
+        :param counts: ``(..., bins)``. Each row is divided by its sum.
+        :return: Points ``(..., bins)``.
+        :raises ValueError: For a negative count, or a row of zeros.
         """
         counts = finite_rows(counts, "the counts", self.bins)
         totals = _totals(counts, "the counts")

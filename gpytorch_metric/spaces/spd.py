@@ -85,31 +85,46 @@ class PositiveMatrices(BuiltinSpace):
         return (factors @ matrix_basis(self.n, x, skew=False) @ factors.mT).flatten(-2)
 
     def tangent_frame(self, x: Tensor) -> Frame:
-        """Orthonormal in the metric of the embedding."""
+        """Orthonormal in the metric of the embedding.
+
+        :param x: Points ``(..., D)``.
+        :return: A frame, whose ``velocities`` ``(..., d, D)`` are the ``d`` directions, and whose ``vectors``
+            turns slopes along them into a gradient.
+        :raises ValueError: Naming the first row that is not a point.
+        """
         axes = self._invariant_axes(x)
         images = Tangents(x.unsqueeze(-2).expand_as(axes), axes).pushed(self.chordal.prepare).velocities
         lower = torch.linalg.qr(images.mT).R.mT
         return Frame.riemannian(torch.linalg.solve_triangular(lower, axes, upper=False))
 
     def random(self, n: int, **options: Any) -> Tensor:
-        """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one."""
+        """Exponentials of symmetric normal matrices, whose log-eigenvalues have a variance near one.
+
+        :param n: How many.
+        :param options: As for :meth:`Space.random`.
+        :return: Points ``(n, D)``.
+        """
         noise = torch.randn(n, self.n, self.n, **options)
         logs, axes = eigh((noise + noise.mT) / math.sqrt(2 * self.n + 2))
         matrices = (axes * logs.exp().unsqueeze(-2)) @ axes.mT
         return ((matrices + matrices.mT) / 2).flatten(-2)
 
     def from_matrix(self, matrices: Any) -> Tensor:
-        """Points from matrices, ``(..., n, n)``.
+        """Points from symmetric positive definite matrices.
 
-        :param matrices: A tensor or an array of them.
+        :param matrices: ``(..., n, n)``
+        :return: Points ``(..., n * n)``.
+        :raises ValueError: For another shape, or a matrix that is not symmetric and positive definite.
         """
         rows = flat_rows(matrices, self.n, self.n, self)
         return self.to_matrix(rows).flatten(-2)
 
     def to_matrix(self, x: Any) -> Tensor:
-        """Symmetric matrices, ``(..., n, n)``.
+        """The matrices that points stand for.
 
         :param x: Points ``(..., D)``.
+        :return: Symmetric matrices ``(..., n, n)``.
+        :raises ValueError: Naming the first row that is not a point.
         """
         x = as_floats(x, "the points")
         return self._factorise(x)[0].to(x.dtype)
@@ -120,6 +135,7 @@ class LogEuclideanSPD(PositiveMatrices, EmbeddedSpace):
     """Positive definite matrices with the distance ``|log A - log B|``, in the Frobenius norm.
 
     :param n: The size of the matrices.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -131,6 +147,7 @@ class LogCholeskySPD(PositiveMatrices, EmbeddedSpace):
     """Positive definite matrices with the l2 distance between Cholesky factors, whose diagonal is logged.
 
     :param n: The size of the matrices.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -140,11 +157,20 @@ class LogCholeskySPD(PositiveMatrices, EmbeddedSpace):
 
 @dataclass(frozen=True)
 class SPD(PositiveMatrices, PairedSpace):
-    """Positive definite matrices with the affine-invariant distance ``|log(A^-1/2 B A^-1/2)|``.
+    r"""Positive definite matrices with the affine-invariant distance, row by row.
 
-    The chordal form is :class:`LogEuclideanSPD`.
+    .. math:: d(A, B) = \lVert \log(A^{-1/2} B A^{-1/2}) \rVert_F
+
+    Neither its exponential nor its Gaussian is a valid kernel (see `Feragen, Lauze and Hauberg (2015)
+    <https://arxiv.org/abs/1411.0296>`__). The chordal form is :class:`LogEuclideanSPD`.
+
+    >>> space = gm.SPD(2)
+    >>> x, y = space.from_matrix([[[1.0, 0.0], [0.0, 1.0]], [[2.0, 0.0], [0.0, 1.0]]])
+    >>> round(space.distance(x, y).item(), 3)  # log 2
+    0.693
 
     :param n: The size of the matrices.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     @property
@@ -168,7 +194,10 @@ class SPD(PositiveMatrices, PairedSpace):
         return affine_invariant.measure(x, y, pairing)
 
     def spectrum(self) -> Spectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         if self.n == 1:
             raise NotImplementedError("it is the line of the logarithms, where that kernel is Matern's own")
         return PositiveSpectrum(self) if self.n <= 3 else WaveSpectrum(self)
@@ -191,6 +220,7 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
     The chordal distance is ``|A^1/2 - B^1/2|``, which is the same where the matrices commute.
 
     :param n: The size of the matrices.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     @property
@@ -213,7 +243,13 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
         return pairing.in_tiles(procrustes, x, y, 8 * self.width)
 
     def tangent_frame(self, x: Tensor) -> Frame:
-        """Orthonormal in the Bures metric, where ``V = S X + X S`` has the squared length ``tr(S V) / 2``."""
+        """Orthonormal in the Bures metric, where ``V = S X + X S`` has the squared length ``tr(S V) / 2``.
+
+        :param x: Points ``(..., D)``.
+        :return: A frame, whose ``velocities`` ``(..., d, D)`` are the ``d`` directions, and whose ``vectors``
+            turns slopes along them into a gradient.
+        :raises ValueError: Naming the first row that is not a point.
+        """
         matrices, basis = self._factorise(x)[0].to(x.dtype).unsqueeze(-3), matrix_basis(self.n, x, skew=False)
         axes = (basis @ matrices + matrices @ basis).flatten(-2)
         lower = torch.linalg.cholesky(axes @ basis.flatten(-2).mT / 2)

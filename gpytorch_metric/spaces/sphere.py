@@ -101,10 +101,20 @@ def _warn_of_meridians(x: Tensor, vectors: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Sphere(IsometricManifold):
-    """Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them.
+    r"""Unit vectors in ``R^(dim + 1)``. The distance is ``radius`` times the angle between them.
+
+    At the radius :math:`r`, that is :math:`d(x, y) = r \arccos(x \cdot y)`, and the chordal distance is
+    :math:`r \lVert x - y \rVert`. The first is of negative type, and not Hilbertian: see `Feragen, Lauze and
+    Hauberg (2015) <https://arxiv.org/abs/1411.0296>`__.
+
+    >>> earth = gm.Sphere(2, radius=6371.0)
+    >>> paris, london = earth.from_latlon(lat=[48.86, 51.51], lon=[2.35, -0.13])
+    >>> round(earth.distance(paris, london).item())  # km
+    343
 
     :param dim: The dimension of the surface: 2 for the Earth.
     :param radius: It gives distances and lengthscales their unit, as 6371 gives kilometres on the Earth.
+    :raises ValueError: If ``dim`` is not a whole number above zero, or ``radius`` is not above zero.
     """
 
     dim: int = 2
@@ -152,7 +162,10 @@ class Sphere(IsometricManifold):
         return Frame.orthonormal(complement(self.prepare(x).unsqueeze(-1)), self.radius)
 
     def spectrum(self) -> RoundSpectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         return RoundSpectrum(self, Round(self.dim, antipodal=False), self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
@@ -193,6 +206,8 @@ class Sphere(IsometricManifold):
         """Latitudes, and longitudes from -180 to 180, in degrees.
 
         :param x: Points ``(..., D)``.
+        :return: ``(lat, lon)``, each ``(...)``.
+        :raises ValueError: On another sphere than ``Sphere(2)``, or for a row that is not a point.
         """
         self._require_globe()
         first, second, up = self.prepare(as_floats(x, "the points")).unbind(-1)

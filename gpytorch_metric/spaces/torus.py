@@ -22,10 +22,18 @@ from .spectra.torus import TorusSpectrum
 
 @dataclass(frozen=True)
 class Torus(PairedSpace, IsometricManifold):
-    """``dim`` numbers per point, each in any winding. The distance is the l2 norm of the shorter arcs.
+    r"""``dim`` numbers per point, each in any winding. The distance is the l2 norm of the shorter arcs.
+
+    With the periods :math:`p_i`, that is :math:`d(x, y)^2 = \sum_i \min_k (x_i - y_i + k p_i)^2`. For the
+    intrinsic kernel, see `Borovitskiy et al. (2020) <https://arxiv.org/abs/2006.10160>`__.
+
+    >>> wind_and_hour = gm.Torus(2, period=(360, 24))
+    >>> wind_and_hour.distance([359.0, 23.0], [2.0, 3.0]).item()
+    5.0
 
     :param dim: The number of periodic coordinates.
     :param period: One period for all coordinates, or one for each.
+    :raises ValueError: If there is neither one period nor one for each coordinate, or one is not above zero.
     """
 
     dim: int = 2
@@ -88,7 +96,10 @@ class Torus(PairedSpace, IsometricManifold):
         return torch.stack((angles.cos() * radii, angles.sin() * radii), -1).flatten(-2)
 
     def spectrum(self) -> TorusSpectrum | CircleSpectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         if self.dim == 1:
             return replace(Circle(*self.periods).spectrum(), space=self)
         squat = self.dim == 2 and max(self.periods) <= LONGEST_ASPECT * min(self.periods)

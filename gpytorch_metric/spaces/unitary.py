@@ -45,6 +45,7 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
     chordal distance is the Frobenius distance. ``SpecialUnitary(2)`` is a 3-sphere of radius ``sqrt 2``.
 
     :param n: The number of rows of a matrix, at least 2.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     n: int = 2
@@ -110,7 +111,10 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
         return without_phase(matrices)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The first row, a unit quaternion, for ``n = 2``; and else the matrix."""
+        """The first row, a unit quaternion, for ``n = 2``; and else the matrix.
+
+        :meta private:
+        """
         rows = as_rows(self.to_matrix(x))
         return rows[..., :4].contiguous() if self.n == 2 else rows
 
@@ -132,7 +136,10 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
 
     @property
     def has_smooth_square(self) -> bool:
-        """Several angles come from eigenvalues, which have no second derivatives where they meet."""
+        """Several angles come from eigenvalues, which have no second derivatives where they meet.
+
+        :meta private:
+        """
         return self.n == 2
 
     def embed_prepared(self, x: Tensor) -> Tensor:
@@ -146,7 +153,10 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
         return Frame.orthonormal(as_rows(self.to_matrix(x).unsqueeze(-3) @ generators))
 
     def spectrum(self) -> Spectrum:
-        """The heat kernels, for ``IntrinsicMaternKernel``."""
+        """The heat kernels, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         if self.n == 2:
             return RoundSpectrum(self, Round(3, antipodal=False), radius=math.sqrt(2))
         return GroupSpectrum(self, Unitary(self.n))

@@ -176,6 +176,7 @@ def check_model(build: Build, x: Tensor, y: Tensor, *, tolerance: float = 1e-7) 
     :param y: Their targets, ``(n,)``.
     :param tolerance: The relative difference in means and variances that counts as rounding.
     :raises AssertionError: Naming the first contract that is broken.
+    :raises ValueError: For fewer than 12 points, or other shapes.
     """
     if x.dim() != 2 or y.shape != x.shape[:1] or len(x) < _LEAST_POINTS:
         raise ValueError(f"Pass x of shape (n, D) and y of shape (n,), with n of at least {_LEAST_POINTS}.")

@@ -256,7 +256,7 @@ def check_space(
     skip: Collection[str] = (),
     seed: int = 0,
 ) -> None:
-    """Raise an ``AssertionError`` that lists each way in which ``space`` breaks its contract on a sample.
+    """Test the contract of a space on a sample of points.
 
     Passing proves nothing about other points: a declared class still needs its theorem.
 
@@ -265,8 +265,10 @@ def check_space(
         Include the awkward ones.
     :param invariances: Maps of rows ``(n, D) -> (n, D)`` that should keep all distances.
     :param tolerance: The error allowed in float64, as a share of the largest distance.
-    :param skip: Names from ``CHECKS`` to leave out.
+    :param skip: The names of checks to leave out, such as ``"pickling"``.
     :param seed: Decides the random points.
+    :raises AssertionError: Listing each check that fails.
+    :raises ValueError: For an unknown check, or fewer than three points.
     """
     space, skip = as_space(space), {skip} if isinstance(skip, str) else set(skip)
     if unknown := skip - set(CHECKS):

@@ -44,7 +44,10 @@ class Filter(ABC):
         return self._setup.hyperparameters
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters of ``hyperparameters``."""
+        """What ``fit`` learns.
+
+        :return: The parameters of ``hyperparameters``.
+        """
         return self.hyperparameters.parameters()
 
     @property
@@ -66,6 +69,7 @@ class Filter(ABC):
         """The options, the hyperparameters and all that scans have changed.
 
         :return: Plain tensors and numbers, for ``torch.save`` and ``torch.load(weights_only=True)``.
+        :raises RuntimeError: If a hyperparameter has changed since the first scan.
         """
         self._require_unchanged()
         return checkpoints.sealed(
@@ -93,6 +97,7 @@ class Filter(ABC):
 
         :param device: The new device.
         :return: The tracker.
+        :raises RuntimeError: If a hyperparameter has changed since the first scan.
         """
         self._restore(self.hyperparameters, self.checkpoint(), torch.device(device))
         return self

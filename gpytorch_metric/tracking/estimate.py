@@ -36,7 +36,7 @@ class OrientedBox(NamedTuple):
 
     @property
     def heading(self) -> Tensor:
-        """The angle of the box's length, anticlockwise about z from the x axis, from -pi to pi."""
+        """The angle of the box's length, anticlockwise about z from the x axis: a scalar from -pi to pi."""
         return torch.atan2(self.rotation[..., 1, 0], self.rotation[..., 0, 0])
 
     @property
@@ -69,7 +69,7 @@ class Estimate:
 
     :param snapshot: The state of a batch.
     :param row: The object of the batch that the estimate is of, or ``None`` for all.
-    :param shared: Results for the whole batch, which the estimates of its objects compute only once.
+    :param shared: The results so far for the whole batch, which serve for each of its objects.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Estimate:
 
     @property
     def existence(self) -> Tensor:
-        """The probability that the object exists. Only a ``MultiTracker`` doubts that once it has started."""
+        """The probability that the object exists, as a scalar. Only a ``MultiTracker`` doubts that."""
         _, state, dtype, _, existence, _ = self._now()
         existence = ((state.starts > 0) if existence is None else existence).to(dtype, copy=True)
         return existence if self._row is None else existence[self._row]
@@ -135,28 +135,32 @@ class Estimate:
 
     @property
     def orientation(self) -> Tensor:
-        """In 2-D the anticlockwise heading in radians, not wrapped; in 3-D the same as ``rotation``."""
+        """In 2-D the anticlockwise heading, a scalar in radians that is not wrapped; in 3-D ``rotation``."""
         return self._result(_heading) if self._now().model.axes.dim == 2 else self.rotation
 
     @property
     def angular_velocity(self) -> Tensor:
-        """In 2-D a number; in 3-D a vector in body axes."""
+        """In 2-D a scalar; in 3-D a vector ``(3,)`` in body axes."""
         return self._result(_rates)[..., self._now().model.axes.dim :].squeeze(-1)
 
     @property
     def covariance(self) -> Tensor:
-        """Of position, orientation (in 3-D a turn in body axes), velocity and angular velocity, in order."""
+        """Of position, orientation, velocity and angular velocity: ``(6, 6)`` in 2-D, and ``(12, 12)`` in
+        3-D.
+
+        In 3-D, the orientation's error is a turn in body axes.
+        """
         return self._result(_covariance)
 
     @property
     def pose_covariance(self) -> Tensor:
-        """The block of ``covariance`` for position and orientation."""
+        """The block of ``covariance`` for position and orientation: ``(3, 3)`` in 2-D, ``(6, 6)`` in 3-D."""
         pose = self._now().model.pose
         return self.covariance[..., :pose, :pose]
 
     @property
     def velocity_covariance(self) -> Tensor:
-        """The block of ``covariance`` for the velocity."""
+        """``(dim, dim)``, the block of ``covariance`` for the velocity."""
         velocity = self._now().model.velocity
         return self.covariance[..., velocity, velocity]
 
@@ -174,6 +178,7 @@ class Estimate:
         """The smallest box round the body, along the body's axes.
 
         :return: Its ``centre``, ``size`` and ``rotation``, from which follow ``heading`` and ``corners``.
+        :raises RuntimeError: If the tracker has not started.
         """
         centre, size = self._result(_box).unbind(-2)
         return OrientedBox(centre, size, self.rotation)
@@ -183,6 +188,7 @@ class Estimate:
 
         :param n: Their number.
         :return: ``(n, dim)`` in world coordinates; in 2-D anticlockwise from the nose.
+        :raises RuntimeError: If the tracker has not started.
         """
         return self._result(_outline, operator.index(n))
 
@@ -193,6 +199,7 @@ class Estimate:
         :param level: The probability that the interval on one ray holds the boundary.
         :return: The inner and the outer ends, each ``(n, dim)``.
         :raises ValueError: If ``level`` is not between 0 and 1.
+        :raises RuntimeError: If the tracker has not started.
         """
         if not 0 < level < 1:
             raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level!r}.")
@@ -204,6 +211,8 @@ class Estimate:
 
         :param n: The number of vertices.
         :return: ``outline(n)``, and the indices ``(faces, dim)`` of each face's vertices.
+        :raises ValueError: If ``n`` is not above ``dim``.
+        :raises RuntimeError: If the tracker has not started.
         """
         from scipy.spatial import ConvexHull
 
@@ -222,6 +231,8 @@ class Estimate:
 
         :param points: ``(..., dim)``
         :return: Booleans ``(...)``.
+        :raises ValueError: If a point is not finite, or has another width.
+        :raises RuntimeError: If the tracker has not started.
         """
         model, state = self._own()
         points = as_floats(self._layout().by_name(points), "points", model.table.device)
@@ -238,6 +249,8 @@ class Estimate:
 
         :param points: ``(M, dim)``
         :return: ``(M,)``, the object that most probably gave each point, or -1 for clutter.
+        :raises ValueError: If a point is not finite, or has another width.
+        :raises RuntimeError: If the tracker has not started.
         """
         return association.assign(*self._own(), self._checked(points))
 

@@ -39,11 +39,11 @@ class MultiTracker(Filter):
 
     Each scan is split into clusters. Tracks take the points near their predicted outlines, and the clusters
     that are left start new ones. All tracks are then updated as one batch of a ``Tracker``. Each has a
-    probability of existence, which rises when it gets points and falls when it could be seen but gets none.
-    This is the best hypothesis of a multi-Bernoulli filter (Granström, Fatemi and Svensson,
-    arXiv:1605.06311).
+    probability of existence :math:`r`, and a scan multiplies its odds :math:`r / (1 - r)` by more than one if
+    the track gets points, and else by the probability of a miss. This is the best hypothesis of a
+    multi-Bernoulli filter, as in `Granström, Fatemi and Svensson <https://arxiv.org/abs/1605.06311>`__.
 
-    >>> tracker = MultiTracker(0.05**2)
+    >>> tracker = gm.tracking.MultiTracker(0.05**2)
     >>> ring = torch.view_as_real(torch.polar(torch.ones(30), torch.arange(30) * 0.21))
     >>> for time in range(5):
     ...     tracker = tracker.step(torch.cat((ring + 0.2 * time, ring - 9)))
@@ -137,12 +137,14 @@ class MultiTracker(Filter):
 
         :param points: ``(M, dim)`` with ``M >= 0``, or a data frame with the columns x, y and z.
         :param dt: The time since the last scan.
-        :param sensor: The sensor's position. It tells which sides are seen, and which objects are hidden.
+        :param sensor: ``(dim,)``, the sensor's position. It tells which sides are seen, and which objects are
+            hidden.
         :param noise: For this scan: a variance, or a covariance matrix ``(dim, dim)``, or either for each
             point.
         :param doppler: ``(M,)``, each point's range rate, positive away from ``sensor``; NaN where unknown.
-        :param sensor_velocity: The sensor's velocity, if it moves and ``doppler`` is relative to it.
-        :param doppler_noise: The variance of a range rate, or of each; by default 0.01.
+        :param sensor_velocity: ``(dim,)``, the sensor's velocity, if it moves and ``doppler`` is relative to
+            it.
+        :param doppler_noise: The variance of a range rate, or one for each; by default 0.01.
         :return: The tracker.
         :raises ValueError: If a value is not finite or has the wrong shape. No track is changed then.
         """

@@ -59,7 +59,7 @@ class Recording(_Scans):
 
     @property
     def dt(self) -> Tensor:
-        """The time before each scan, zero for the first."""
+        """``(T,)``, the time before each scan, zero for the first."""
         return self.times.diff(prepend=self.times[:1])
 
 

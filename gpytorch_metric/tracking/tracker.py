@@ -24,20 +24,25 @@ from .stepping import Setup
 
 
 class Tracker(Filter, Estimate):
-    """An extended Kalman filter for the pose, motion and star-convex shape of one object or of a batch.
+    r"""An extended Kalman filter for the pose, motion and star-convex shape of one object or of a batch.
 
-    The radius in the body's direction ``u`` is ``template(u) + size * f(u)``, where ``f`` is a GP.
+    A point on the boundary, in the body's direction :math:`u`, is
+
+    .. math:: z = c + R u \, (\operatorname{template}(u) + \operatorname{size} \cdot f(u)) + \text{noise},
+
+    with the position :math:`c`, the rotation :math:`R` and a GP :math:`f`, as in `Wahlström and Özkan (2015)
+    <https://doi.org/10.1109/TSP.2015.2424194>`__.
 
     :param noise: The variance of each coordinate of a point.
     :param kernel: The covariance of ``f``, on ``Circle`` or ``Sphere``. It is copied.
     :param objects: The number of objects in a batch; by default there is one, and no batch dimension.
     :param position: ``(dim,)``, the present position, if it is known. This and the next five may also be
         given for each object.
-    :param orientation: In 2-D an angle in radians, in 3-D a rotation matrix.
+    :param orientation: In 2-D a scalar angle in radians, in 3-D a rotation matrix ``(3, 3)``.
     :param velocity: ``(dim,)``, in world axes.
-    :param angular_velocity: In 2-D a number, in 3-D a vector in body axes.
-    :param covariance: That of the four above, in their order.
-    :param size: A typical radius; by default the template's, or that of the first scan.
+    :param angular_velocity: In 2-D a scalar, in 3-D a vector ``(3,)`` in body axes.
+    :param covariance: That of the four above, in their order: ``(6, 6)`` in 2-D, and ``(12, 12)`` in 3-D.
+    :param size: A typical radius, as a scalar; by default the template's, or that of the first scan.
     :param template: The prior mean: a radius, ``box``, ``polygon`` or a function of unit vectors.
     :param symmetry: ``"mirror"`` (left and right of the x axis), ``"point"`` or ``"both"``.
     :param interior: The share of points from inside the body: 0 for its boundary, 1 if they fill it evenly.
@@ -53,8 +58,6 @@ class Tracker(Filter, Estimate):
     :param iterations: The linearisations in each update. Of two, the first holds a well-known shape fixed.
     :param history: Keep every state, for ``smooth``.
     :raises ValueError: If an option is out of range or has the wrong shape.
-
-    The model is that of Wahlström and Özkan, "Extended Target Tracking Using Gaussian Processes" (2015).
     """
 
     _axes: ClassVar[BodyAxes]
@@ -140,7 +143,7 @@ class Tracker(Filter, Estimate):
         Give each step the ``sensor``. From above, the tracker takes points ``(M, 2)`` or ``(M, 3)``; their
         heights help to tell the class.
 
-        >>> car = ContourTracker.on_road(0.05**2, size=(4.2, 1.8), heading=0.0)
+        >>> car = gm.tracking.ContourTracker.on_road(0.05**2, size=(4.2, 1.8), heading=0.0)
         >>> rear = [[10.0, y / 10] for y in range(-9, 10)]
         >>> round(car.update(rear, sensor=[0, 0]).centroid[0].item())
         12
@@ -191,14 +194,14 @@ class Tracker(Filter, Estimate):
 
     @property
     def log_likelihood(self) -> Tensor:
-        """The log-density of each object's ranges and range rates so far, each scan given those before it."""
+        """A scalar for each object: the log-density of its ranges and range rates so far."""
         total = self._progress.log_likelihood
         total = self._setup.template.new_zeros(self._setup.objects or 1) if total is None else total.clone()
         return total if self._row is None else total[0]
 
     @property
     def weights(self) -> Tensor:
-        """How much each point of the last scan counted, from 0 (clutter or padding) to 1."""
+        """``(M,)``, how much each point of the last scan counted, from 0 (clutter or padding) to 1."""
         weights = self._progress.weights
         return self._result(lambda _, state: state.size[:, :0] if weights is None else weights)
 
@@ -220,12 +223,13 @@ class Tracker(Filter, Estimate):
         :param points: ``(M, dim)`` with ``M >= 0``, or a data frame with the columns x, y and z; for a batch,
             a sequence with such points for each object.
         :param dt: The time that passes first.
-        :param sensor: The sensor's position. It sees only the side of the body that faces it.
+        :param sensor: ``(dim,)``, the sensor's position. It sees only the side of the body that faces it.
         :param noise: For this scan: a variance, or a covariance matrix ``(dim, dim)``, or either for each
             point.
         :param doppler: ``(M,)``, each point's range rate, positive away from ``sensor``; NaN where unknown.
-        :param sensor_velocity: The sensor's velocity, if it moves and ``doppler`` is relative to it.
-        :param doppler_noise: The variance of a range rate, or of each; by default 0.01.
+        :param sensor_velocity: ``(dim,)``, the sensor's velocity, if it moves and ``doppler`` is relative to
+            it.
+        :param doppler_noise: The variance of a range rate, or one for each; by default 0.01.
         :return: The tracker.
         :raises ValueError: If a value is not finite or has the wrong shape. The track is unchanged then.
         """
@@ -237,6 +241,8 @@ class Tracker(Filter, Estimate):
 
         :param dt: How much.
         :return: The tracker.
+        :raises RuntimeError: If a hyperparameter has changed since the first scan.
+        :raises ValueError: If ``dt`` is negative or not finite.
         """
         return self._advance(as_number(dt, "dt", zero=True), [], None)
 
@@ -261,6 +267,8 @@ class Tracker(Filter, Estimate):
         :param sensor_velocity: As in ``step``.
         :param doppler_noise: As in ``step``.
         :return: The tracker.
+        :raises RuntimeError: If a hyperparameter has changed since the first scan.
+        :raises ValueError: As ``step`` does, or for a label that is not an object's.
         """
         return self._advance(
             0.0, points, Sensing(sensor, noise, doppler, sensor_velocity, doppler_noise), labels
@@ -287,10 +295,10 @@ class Tracker(Filter, Estimate):
     ) -> Tensor:
         """Run the filter on recorded scans from a fresh start. The track is unchanged.
 
-        :param scans: The points of each scan.
-        :param dt: The time before each scan, or one for all.
-        :param sensors: The sensor's position at each scan.
-        :return: The log-likelihood, which is differentiable in ``parameters()``.
+        :param scans: The points ``(M, dim)`` of each scan.
+        :param dt: The time before each scan, ``(T,)``, or one for all.
+        :param sensors: The sensor's position at each scan, ``(T, dim)``.
+        :return: The log-likelihood, a scalar that is differentiable in ``parameters()``.
         """
         return learning.score(self._setup, scans, dt, sensors)
 
@@ -363,12 +371,26 @@ class Tracker(Filter, Estimate):
 
 
 class ContourTracker(Tracker):
-    __doc__ = f"Tracks star-convex outlines, with a GP on the circle.\n\n    {Tracker.__doc__}"
+    __doc__ = f"""Tracks star-convex outlines, with a GP on the circle.
+
+    >>> tracker = gm.tracking.ContourTracker(noise=0.05**2)
+    >>> for time in range(10):
+    ...     tracker = tracker.step(gm.Sphere(1).random(30) + torch.tensor([0.5 * time, 0]), dt=1.0)
+    >>> round(tracker.velocity[0].item(), 1), tracker.outline(90).shape
+    (0.5, torch.Size([90, 2]))
+
+    {Tracker.__doc__}"""
 
     _axes, _default_basis = Planar(), 48
 
 
 class SurfaceTracker(Tracker):
-    __doc__ = f"Tracks star-convex bodies in space, with a GP on the sphere.\n\n    {Tracker.__doc__}"
+    __doc__ = f"""Tracks star-convex bodies in space, with a GP on the sphere.
+
+    >>> tracker = gm.tracking.SurfaceTracker(noise=0.05**2).update(gm.Sphere(2).random(200))
+    >>> tracker.contains([[0.5, 0.0, 0.0], [1.5, 0.0, 0.0]])
+    tensor([ True, False])
+
+    {Tracker.__doc__}"""
 
     _axes, _default_basis = Spatial(), 200

@@ -80,19 +80,28 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
 def fit(
     model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
 ) -> FitResult:
-    """Fit the trainable hyperparameters of a GP, and leave it in evaluation mode.
+    r"""Fit the trainable hyperparameters of a GP, and leave it in evaluation mode.
 
     It maximises the marginal likelihood, plus any priors. Every lengthscale is tried over all the scales in
     the data, so neither starting values nor units matter. If it raises, the model is as it was.
 
-    .. code-block:: python
+    With the residuals :math:`r = y - m(X)` and their covariance :math:`B = K + \Sigma`, the likelihood is
 
-        result = gm.fit(model)
-        print(result)  # a table of estimates and standard errors
-        value, error = result.estimates["lengthscale"]
+    .. math:: \log p(y) = -\tfrac12 r^\top B^{-1} r - \tfrac12 \log \det B - \tfrac{n}{2} \log 2 \pi.
 
-    :param model: Any ``ExactGP``, ours or GPyTorch's; a ``RecursiveGP`` that has not streamed yet; or a
-        model for large data, whose likelihood is Vecchia's (Guinness, 2018).
+    Models for large data take Vecchia's approximation of it, as in `Guinness (2018)
+    <https://arxiv.org/abs/1609.05372>`__.
+
+    >>> x = gm.Sphere(2).random(100)
+    >>> y = (3 * x[:, 0]).sin() + 0.1 * torch.randn(100)
+    >>> model = gm.MetricGP(x, y, ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(2.5))))
+    >>> result = gm.fit(model)  # print it for a table
+    >>> value, error = result.estimates["lengthscale"]
+    >>> result.converged
+    True
+
+    :param model: Any model of this library, or any ``ExactGP`` of GPyTorch's. A ``RecursiveGP`` must not have
+        streamed yet.
     :param x: With ``y``, the first data of a ``RecursiveGP``, ``(n, D)``. The exact likelihood of up to 3,000
         of these points is maximised, and then the model observes them all.
     :param y: Their targets, ``(n,)``.
@@ -103,6 +112,8 @@ def fit(
     :raises ValueError: For a model without data, collinear covariates, or a kernel that needs a
         ``ScaleKernel``.
     :raises FactorizationError: If the covariance is singular at every trial, as for duplicates without noise.
+    :raises TypeError: For another kind of model, or for ``x`` and ``y`` beside a model that holds its own
+        data.
     """
     require_whole(max_iterations, "max_iterations", smallest=0)
     if not isinstance(model, RecursiveGP) and (x is not None or y is not None):

@@ -48,7 +48,7 @@ class LatentLeaveOneOut(NamedTuple):
     """Each target's latent values given all the other targets.
 
     :param mean: Their means, ``(n,)``, or ``(n, C)`` for several classes.
-    :param variance: Their variances.
+    :param variance: Their variances, of the same shape.
     :param log_probability: The log-probability, or log-density, that they give the target, ``(n,)``.
     """
 
@@ -60,16 +60,16 @@ class LatentLeaveOneOut(NamedTuple):
 class LatentGP(JointNeighbourModel):
     r"""A GP whose targets follow a GPyTorch likelihood, :math:`y_i \sim p(y \mid f(x_i))`, at any size.
 
-    Expectation propagation replaces each target by a Gaussian pseudo-observation (Rasmussen and Williams,
-    2006, section 3.6). On those the model is the exact GP up to 1,000 points, and a ``VecchiaGP`` beyond.
-    ``model(x)`` is the joint posterior of the latent function, and ``model.likelihood(model(x))`` is as in
-    GPyTorch.
+    Expectation propagation replaces each target by a Gaussian pseudo-observation: see section 3.6 of
+    `Rasmussen and Williams (2006) <https://gaussianprocess.org/gpml/>`__. On those the model is the exact GP
+    up to 1,000 points, and a :class:`VecchiaGP` beyond. ``model(x)`` is the joint posterior of the latent
+    function, and ``model.likelihood(model(x))`` is as in GPyTorch.
 
-    .. code-block:: python
-
-        model = gm.LatentGP(x, labels, ScaleKernel(kernel), gpytorch.likelihoods.BernoulliLikelihood())
-        gm.fit(model)
-        chances = model.likelihood(model(x_new)).probs
+    >>> x = gm.Sphere(2).random(40)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
+    >>> model = gm.LatentGP(x, x[:, 2] > 0, kernel, gpytorch.likelihoods.BernoulliLikelihood()).eval()
+    >>> model.probabilities([[0.0, 0.0, -1.0], [0.0, 0.0, 1.0]]).argmax(-1)  # at the poles
+    tensor([0, 1])
 
     :param x: Points ``(n, D)``, or ``None`` to start without data.
     :param y: Their targets ``(n,)``: labels from 0 on, counts, or readings.
@@ -84,6 +84,7 @@ class LatentGP(JointNeighbourModel):
     :param progress: Whether to show a progress bar once a prediction has taken two seconds.
     :raises ValueError: For a target that the likelihood cannot give, and for labels of one class only.
     :raises FactorizationError: At a prediction, if the propagation does not converge.
+    :raises TypeError: For a kernel with batches or several outputs, or a ``Trend`` with several classes.
     """
 
     checkpoint_kind = "latent"
@@ -119,7 +120,10 @@ class LatentGP(JointNeighbourModel):
 
     @property
     def fit_neighbours(self) -> int:  # type: ignore[override]
-        """Those of each term of the likelihood in ``fit``: the same as ``neighbours``."""
+        """Those of each term of the likelihood in ``fit``: the same as ``neighbours``.
+
+        :meta private:
+        """
         return self.neighbours
 
     def log_predictive(self, x: Any, y: Any) -> Tensor:
@@ -177,7 +181,10 @@ class LatentGP(JointNeighbourModel):
         )
 
     def latent_data(self) -> LatentData:
-        """The data and the hyperparameters as the propagation takes them. For ``fit``."""
+        """The data and the hyperparameters as the propagation takes them. For ``fit``.
+
+        :meta private:
+        """
         self._check_settings()
         pool, (x,) = self.pool(), self.train_inputs or ()
         likelihood, offsets = (
@@ -192,6 +199,7 @@ class LatentGP(JointNeighbourModel):
         """Sites that have yet to settle, and the tolerance to which they should. For ``fit``.
 
         :param held: What ``latent_data`` gave, or some of its rows.
+        :meta private:
         """
         if is_solved_exactly(held.pool):
             return Approximation(held, None, self.neighbours), _EXACT_TOLERANCE
@@ -201,6 +209,7 @@ class LatentGP(JointNeighbourModel):
         """A regression on rough latent values, with this model's own kernel and mean. For ``fit``.
 
         :param rows: If given, the regression is on the targets themselves, in these rows.
+        :meta private:
         """
         with torch.no_grad():
             held, (x,) = self.latent_data(), self.train_inputs or ()

@@ -57,7 +57,10 @@ class NeighbourModel(StoredReadyMade):
 
     @torch.no_grad()
     def pool(self) -> Pool:
-        """The training points under the current hyperparameters, as the searches see them."""
+        """The training points under the current hyperparameters, as the searches see them.
+
+        :meta private:
+        """
         keep_freed_tiles()
         if not self._has_data():
             raise ValueError("The model holds no observations. Add some with observe.")
@@ -69,6 +72,7 @@ class NeighbourModel(StoredReadyMade):
         """The processes that share a job, once they are known to have the same one.
 
         :param queries: The points that the job is on, if any.
+        :meta private:
         """
         self._check_settings()
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)

@@ -55,7 +55,7 @@ class MarginalNormal(Prediction):
     """What a ``LocalGP`` returns. Whatever needs the covariance between points raises.
 
     :param mean: The means, ``(..., m)``.
-    :param covariance_matrix: An operator that knows only its diagonal. ``from_moments`` makes one.
+    :param covariance_matrix: An operator that knows only its diagonal.
     :param validate_args: Ignored.
     """
 
@@ -68,6 +68,7 @@ class MarginalNormal(Prediction):
 
         :param mean: The means, ``(..., m)``.
         :param variance: The variances, of the same shape.
+        :meta private:
         """
         return cls(mean, UnknownCovariance(variance))
 
@@ -77,7 +78,10 @@ class MarginalNormal(Prediction):
         return self.lazy_covariance_matrix.diagonal()
 
     def marginals(self) -> torch.distributions.Normal:
-        """One normal distribution for each point."""
+        """The distribution at each point on its own, to score or to sample it.
+
+        :return: A ``torch.distributions.Normal`` of the mean's shape.
+        """
         return torch.distributions.Normal(self.mean, self.stddev, validate_args=False)
 
     def __getitem__(self, index: Any) -> MarginalNormal:

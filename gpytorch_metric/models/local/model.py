@@ -28,23 +28,27 @@ class LocalDesigns(NamedTuple):
     #: Rows of the training data, ``(..., size)``, in the order of their choice. Merged readings are
     #: named by their central row.
     indices: Tensor
-    #: How many candidates each design was chosen from with the exact kernel.
+    #: ``(...)``, how many candidates each design was chosen from with the exact kernel.
     examined: Tensor
-    #: What the kernel's lengthscales are multiplied by; one without ``local_lengthscale``.
+    #: ``(...)``, what the kernel's lengthscales are multiplied by; one without ``local_lengthscale``.
     lengthscale_factors: Tensor
 
 
 class LocalGP(SeveralOutputs):
-    """A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
+    r"""A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
 
     Its predictions are marginal: for covariances and samples, use ``VecchiaGP``. The arguments from ``size``
     on are attributes too, and may be changed between calls.
 
-    .. code-block:: python
+    With the design :math:`N(x)` of a query, :math:`p(f(x) \mid y) \approx p(f(x) \mid y_{N(x)})`. The greedy
+    searches are those of `Sung, Gramacy and Haaland <https://arxiv.org/abs/1604.04980>`__.
 
-        model = gm.LocalGP(x, y, ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5))))
-        gm.fit(model)
-        latent = model(x_new)
+    >>> x = gm.Sphere(2).random(2000)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
+    >>> model = gm.LocalGP(x, x[:, 2] + 0.1 * torch.randn(2000), kernel)
+    >>> result = gm.fit(model)
+    >>> model(x[:5]).variance.shape
+    torch.Size([5])
 
     :param x: Points ``(n, D)``, or ``None`` to start without data.
     :param y: Their targets ``(n,)``.
@@ -68,6 +72,8 @@ class LocalGP(SeveralOutputs):
         the same model and make the same calls. A lone process works alone.
     :param window: The most observations to keep. The oldest are dropped, from ``x`` and ``y`` too.
     :param progress: Whether to show a progress bar once a prediction has taken two seconds.
+    :raises ValueError: For data that ``MetricGP`` would refuse, batches, or a setting out of its range.
+    :raises TypeError: For a kernel with batches.
     """
 
     checkpoint_kind = "local"
@@ -105,6 +111,7 @@ class LocalGP(SeveralOutputs):
 
         :param x: Points ``(..., m, D)``.
         :return: For each of them its design, ``(..., m, size)``; a shorter one if there are fewer readings.
+        :raises TypeError: With several outputs, where each design is simply of the nearest points.
         """
         if task_count(self.likelihood):
             raise TypeError("With several outputs, each design is simply of the `size` nearest points.")

@@ -43,7 +43,10 @@ class SeveralOutputs(NeighbourModel):
 
     @torch.no_grad()
     def pool(self) -> Pool:
-        """The training points under the current hyperparameters, as the searches see them."""
+        """The training points under the current hyperparameters, as the searches see them.
+
+        :meta private:
+        """
         if not (task_count(self.likelihood) and self._has_data()):
             return super().pool()
         (x,) = self.train_inputs or ()

@@ -14,16 +14,17 @@ class VecchiaGP(JointNeighbourModel):
     r"""A GP for 10^4 to 10^6 points with a joint posterior: it simulates maps, and takes ``gm.Average``.
 
     The latent values are put in max-min order, and each is conditioned on its most correlated predecessors,
-    :math:`p(f) \approx \prod_i p(f_i \mid f_{N(i)})`. The posterior precision is then sparse (Katzfuss and
-    Guinness, 2021, "A general framework for Vecchia approximations of Gaussian processes"). Up to 1,000
-    observations, and under a graph's or a mesh's own sparse precision, the model is the exact GP.
+    :math:`p(f) \approx \prod_i p(f_i \mid f_{N(i)})`. The posterior precision is then sparse: see `Katzfuss
+    and Guinness (2021) <https://arxiv.org/abs/1708.06302>`__. Up to 1,000 observations, and under a graph's
+    or a mesh's own sparse precision, the model is the exact GP.
 
-    .. code-block:: python
-
-        model = gm.VecchiaGP(x, y, ScaleKernel(gm.ChordalKernel(earth, gm.Exponential())))
-        gm.fit(model)
-        maps = model(grid).sample(torch.Size([20]))
-        global_mean = model(gm.Average(grid, weights=areas))
+    >>> x, grid = gm.Sphere(2).random(2100).split([2000, 100])
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Exponential()))
+    >>> model = gm.VecchiaGP(x, x[:, 2] + 0.1 * torch.randn(2000), kernel, noise=0.01).eval()
+    >>> model(grid).sample(torch.Size([20])).shape  # 20 maps
+    torch.Size([20, 100])
+    >>> model(gm.Average(grid)).stddev.shape
+    torch.Size([1])
 
     :param x: Points ``(n, D)``, or ``None`` to start without data.
     :param y: Their targets ``(n,)``.
@@ -66,5 +67,8 @@ class VecchiaGP(JointNeighbourModel):
 
     @property
     def size(self) -> int:
-        """Up to how many observations ``fit`` takes the exact likelihood."""
+        """Up to how many observations ``fit`` takes the exact likelihood.
+
+        :meta private:
+        """
         return len(self.train_targets) if self._has_data() and is_solved_exactly(self.pool()) else 0

@@ -31,11 +31,17 @@ def _check_arguments(distance: Any, validity: Any) -> None:
 class MetricSpace(Space, nn.Module):
     """Rows of numbers, with the distance that a function gives.
 
+    >>> city = gm.MetricSpace(lambda x, y: (x - y).abs().sum(-1), gm.Validity.NEGATIVE_TYPE)
+    >>> gm.MetricKernel(city, gm.Exponential())(torch.rand(5, 2)).shape
+    torch.Size([5, 5])
+
     :param distance: A torch function that broadcasts, ``(..., D), (..., D) -> (...)``. The parameters of a
         ``torch.nn.Module`` become the kernel's, and are trained with it.
     :param validity: The class of the metric, if a theorem gives it. ``chordal`` is the square root of a
         metric of negative type.
     :param width: The number ``D`` of coordinates, to have it checked.
+    :raises TypeError: If ``distance`` cannot be called, or ``validity`` is not a
+        :class:`~gpytorch_metric.Validity`.
     """
 
     def __init__(
@@ -58,6 +64,8 @@ class MetricSpace(Space, nn.Module):
         Groups of points may be infinitely far from each other; kernels are zero between them.
 
         :param distances: The matrix ``(N, N)``, with zeros on its diagonal.
+        :return: The space.
+        :raises ValueError: For a matrix that is not symmetric, or has a negative entry.
         """
         return DistanceMatrix(distances)
 
@@ -71,6 +79,8 @@ class MetricSpace(Space, nn.Module):
         :param distance: A symmetric function of two objects that returns a number.
         :param validity: By default all pairs are computed and classified exactly. With a declared class only
             the pairs in use are, and ``indices`` takes new objects too.
+        :return: The space, whose ``indices(objects)`` gives the points of a list of objects.
+        :raises TypeError: If ``distance`` cannot be called.
         """
         _check_arguments(distance, Validity.UNKNOWN if validity is None else validity)
         return ObjectSpace(objects, distance, validity)

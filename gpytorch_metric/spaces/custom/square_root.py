@@ -16,6 +16,7 @@ class SquareRoot(Space, nn.Module):
     The kernels are rough: the Gaussian of the root is the exponential of the distance.
 
     :param space: A space whose distance is of negative type.
+    :raises InvalidKernelError: If it is not known to be.
     """
 
     validity = Validity.HILBERTIAN

@@ -67,7 +67,10 @@ class GraphEdges(CachingSpace):
         return 2
 
     def all_points(self) -> Tensor:
-        """Every edge once, in the order and the direction of the graph's ``edges``, in float64 on the CPU."""
+        """Every edge once, in the order and the direction of the graph's ``edges``.
+
+        :return: ``(size, 2)``, in float64 on the CPU.
+        """
         return self.graph.all_points()[self.graph.edges, 0]
 
     @cached_property
@@ -108,7 +111,10 @@ class GraphEdges(CachingSpace):
         )
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The edge's number, and -1 if it is turned round or else 1."""
+        """The edge's number, and -1 if it is turned round or else 1.
+
+        :meta private:
+        """
         self._check_width(x, "A point is the two nodes of an edge. ")
         tails, heads = map(self.graph.prepare, x.detach().chunk(2, -1))
         numbers = x.new_tensor(self._numbers(host_indices(tails), host_indices(heads)))
@@ -135,6 +141,7 @@ class GraphEdges(CachingSpace):
         """The Hodge Laplacian, for ``IntrinsicMaternKernel``.
 
         :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        :meta private:
         """
         if eigenpairs is not None and self.part is not None:
             raise ValueError("A part of the flows has all its eigenvectors. Leave out eigenpairs=.")

@@ -69,18 +69,27 @@ class EigenSpace(CachingSpace, PairedSpace):
 
     @property
     def slowest(self) -> float:
-        """The least positive eigenvalue."""
+        """The least positive eigenvalue.
+
+        :meta private:
+        """
         return self.eigenvalues[self.eigenvalues > 0].min().item()
 
     @cached_property
     def mean_squares(self) -> Tensor:
-        """Of each eigenfunction."""
+        """Of each eigenfunction.
+
+        :meta private:
+        """
         if isinstance(self.eigenfunctions, Tensor):
             return self.eigenfunctions.square().mean(0)
         return torch.ones_like(self.eigenvalues)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The eigenfunctions' values."""
+        """The eigenfunctions' values.
+
+        :meta private:
+        """
         self._check_finite_rows(x)
         if isinstance(self.eigenfunctions, Tensor):
             require_indices(x, len(self.eigenfunctions), "the points", "an index")
@@ -101,7 +110,10 @@ class EigenSpace(CachingSpace, PairedSpace):
         )
 
     def spectrum(self) -> GivenSpectrum:
-        """The eigenpairs, for ``IntrinsicMaternKernel``."""
+        """The eigenpairs, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         return GivenSpectrum(self)
 
     def __repr__(self) -> str:

@@ -34,6 +34,13 @@ class Graph(TabulatedSpace):
     Between components it is infinite, and kernels are zero. ``chordal`` is the square root of the effective
     resistance. Where the nodes are whole numbers, those are the points; for other labels see :meth:`points`.
 
+    The intrinsic kernel takes the Laplacian :math:`D - W` of the weights :math:`W`, whose row sums are on the
+    diagonal of :math:`D`, as in `Borovitskiy et al. (2021) <https://arxiv.org/abs/2010.15538>`__.
+
+    >>> roads = gm.Graph.from_edges([("mill", "bridge"), ("bridge", "inn")], lengths=[120.0, 340.0])
+    >>> roads.distance(roads.points(["mill"]), roads.points(["inn"])).item()
+    460.0
+
     :param network: A networkx graph. Directions are ignored.
     :param weights: How strongly each edge connects: its conductance. By default, one over its length. It is
         a symmetric matrix, dense or sparse, with 0 for no edge; with a ``network``, the name of an attribute
@@ -41,6 +48,7 @@ class Graph(TabulatedSpace):
     :param lengths: The length of each edge, likewise, by default ``"length"`` or one over its weight. A zero
         that a sparse matrix stores both ways is an edge of length zero, unless its diagonal stores zeros too.
     :raises ValueError: For a matrix that is not symmetric, or a value that is negative or not finite.
+    :raises TypeError: If a matrix is passed without its name, or beside a networkx graph.
     """
 
     size: int
@@ -120,6 +128,7 @@ class Graph(TabulatedSpace):
         :param nodes: Their labels, in a list or a column.
         :return: ``(n, 1)``, in float64 on the CPU.
         :raises ValueError: Naming the row of a label that is not a node.
+        :raises TypeError: For one label that is not in a list.
         """
         if isinstance(nodes, str):
             raise TypeError(f"Pass a list of nodes, such as [{nodes!r}].")
@@ -144,7 +153,10 @@ class Graph(TabulatedSpace):
             raise
 
     def circuit(self) -> tuple[np.ndarray, Any]:
-        """Each node's number once edges of infinite weight are contracted, and the weights then."""
+        """Each node's number once edges of infinite weight are contracted, and the weights then.
+
+        :meta private:
+        """
         from scipy.sparse.csgraph import connected_components
 
         edges, weights = self.edges.numpy(), self.edge_weights.numpy()
@@ -165,7 +177,7 @@ class Graph(TabulatedSpace):
 
     @cached_property
     def components(self) -> np.ndarray:
-        """The number of each node's connected component."""
+        """The number of each node's connected component, ``(size,)``."""
         from scipy.sparse.csgraph import connected_components
 
         return connected_components(self._lengths, directed=False)[1]
@@ -187,6 +199,7 @@ class Graph(TabulatedSpace):
 
         :param normalized: Whether to divide by the degrees.
         :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        :meta private:
         """
         return GraphSpectrum(self, eigenpairs, normalized)
 

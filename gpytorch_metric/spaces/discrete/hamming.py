@@ -23,6 +23,7 @@ class HammingGraph(Manifold):
 
     :param dim: The length of a word.
     :param symbols: The size of the alphabet.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int
@@ -59,6 +60,7 @@ class HammingGraph(Manifold):
         """The graph's Laplacian, for ``IntrinsicMaternKernel``.
 
         :param normalized: Whether to divide by the degrees.
+        :meta private:
         """
         return HammingSpectrum(self, normalized)
 
@@ -76,6 +78,9 @@ class HammingGraph(Manifold):
 
         :param words: Sequences of ``dim`` symbols each.
         :param alphabet: The symbols, in the order of their numbers.
+        :return: Points ``(len(words), dim)``.
+        :raises ValueError: For an alphabet of another size, or a word of another length or with other
+            symbols.
         """
         codes = {symbol: code for code, symbol in enumerate(alphabet)}
         if not len(codes) == len(alphabet) == self.symbols:
@@ -98,6 +103,7 @@ class Hypercube(HammingGraph):
     """Rows of ``dim`` zeros and ones: the Hamming graph on two symbols.
 
     :param dim: The number of bits.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     symbols: int = field(default=2, init=False, repr=False)

@@ -75,7 +75,10 @@ class IndexedSpace(CachingSpace):
 
     @property
     def ids(self) -> Tensor | None:
-        """The sorted numbers that are the points in place of the indices, if any are."""
+        """The sorted numbers that are the points in place of the indices, if any are.
+
+        :meta private:
+        """
         return None
 
     @property
@@ -100,7 +103,10 @@ class IndexedSpace(CachingSpace):
         return indices.to(x.dtype)
 
     def all_points(self) -> Tensor:
-        """Every point in order, ``(size, 1)``, in float64 on the CPU."""
+        """Every point in order.
+
+        :return: ``(size, 1)``, in float64 on the CPU.
+        """
         indices = torch.arange(self.size, dtype=torch.float64, device="cpu")
         return (indices if self.ids is None else self.ids.clone()).unsqueeze(-1)
 

@@ -29,11 +29,19 @@ _NUMBERS_PER_FACE = 400
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Mesh(TabulatedSpace, Manifold):
-    """The vertices of a triangle mesh, by index. The distance is that along the surface.
+    r"""The vertices of a triangle mesh, by index. The distance is that along the surface.
 
     Between separate pieces it is infinite. ``chordal`` is the straight-line distance in space. Faces that
     repeat another or have no three distinct vertices are ignored, and a vertex in no face stands alone. For
     points inside the faces, see ``surface``.
+
+    The intrinsic kernel, as in `Borovitskiy et al. (2020) <https://arxiv.org/abs/2006.10160>`__, takes the
+    eigenpairs of :math:`L v = \lambda M v`. Here :math:`L` is the intrinsic Delaunay Laplacian of Sharp and
+    Crane (2020), and :math:`M` holds the vertices' areas.
+
+    >>> folded = gm.Mesh([(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)], faces=[(0, 1, 2), (0, 1, 3)])
+    >>> round(folded.distance(2, 3).item(), 3), round(folded.chordal.distance(2, 3).item(), 3)
+    (2.0, 1.414)
 
     :param vertices: Coordinates, ``(V, 3)`` or ``(V, 2)``.
     :param faces: Three vertex indices for each triangle, ``(F, 3)``.
@@ -90,6 +98,7 @@ class Mesh(TabulatedSpace, Manifold):
         """The Laplacian of the surface, for ``IntrinsicMaternKernel``.
 
         :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        :meta private:
         """
         return MeshSpectrum(self, eigenpairs)
 
@@ -99,7 +108,10 @@ class Mesh(TabulatedSpace, Manifold):
         return MeshSurface(self)
 
     def laplacian(self) -> Laplacian:
-        """The intrinsic Delaunay Laplacian of the vertices that are in a face."""
+        """The intrinsic Delaunay Laplacian of the vertices that are in a face.
+
+        :meta private:
+        """
         same, faces, _ = self._welded
         used = np.unique(faces)
         ranks = np.full(self.size, -1)

@@ -75,13 +75,17 @@ class OperatorSpace(TabulatedSpace):
         return self._classified()
 
     def laplacian(self) -> Laplacian:
-        """The operator, as a sparse matrix."""
+        """The operator, as a sparse matrix.
+
+        :meta private:
+        """
         return Laplacian(self.operator, self.masses.numpy(), np.arange(self.size))
 
     def spectrum(self, eigenpairs: int | None = None) -> OperatorSpectrum:
         """The operator, for ``IntrinsicMaternKernel``.
 
         :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        :meta private:
         """
         return OperatorSpectrum(self, eigenpairs)
 

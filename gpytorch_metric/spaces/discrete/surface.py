@@ -86,7 +86,10 @@ class MeshSurface(CachingSpace, Manifold):
         return torch.from_numpy(corners)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The three vertices, and then their weights."""
+        """The three vertices, and then their weights.
+
+        :meta private:
+        """
         self._check_width(x, "A point is a face and three weights; see points() and at_vertices(). ")
         faces, weights = x[..., :1], x[..., 1:]
         require_indices(faces, len(self.mesh.faces), "the points", "a face index")
@@ -121,7 +124,7 @@ class MeshSurface(CachingSpace, Manifold):
         return with_infinities(super().pairwise(x, y))
 
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-        """``n`` points, uniform by area."""
+        # Uniform by area.
         draws = torch.rand(n, 3, dtype=torch.float64, **options)
         corners = torch.nn.functional.pad(self.mesh.vertices, (0, 3 - self.embedding_width))[self.mesh.faces]
         areas = (
@@ -136,6 +139,7 @@ class MeshSurface(CachingSpace, Manifold):
         """The mesh's Laplacian, for ``IntrinsicMaternKernel``.
 
         :param eigenpairs: How many of the lowest eigenpairs to keep; by default nothing is truncated.
+        :meta private:
         """
         return SurfaceSpectrum(self, eigenpairs)
 

@@ -77,6 +77,7 @@ class EnergyDistance(Discrepancy):
 
     :param dim: The dimension of the space that the distributions are on.
     :param size: The most samples that one distribution has.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     def _variogram(self, r: Tensor) -> Tensor:
@@ -91,6 +92,7 @@ class MMD(Discrepancy):
     :param size: The most samples that one distribution has.
     :param bandwidth: The lengthscale of the kernel between samples, in their units.
     :param profile: That kernel's profile, such as ``Matern(1.5)``; the Gaussian by default.
+    :raises ValueError: If a number is not above zero, or the profile is not valid in ``dim`` dimensions.
     """
 
     bandwidth: float
@@ -127,6 +129,7 @@ class CramerVonMises(Discrepancy):
     :param dim: The dimension of the space that the distributions are on.
     :param size: The most samples that one distribution has.
     :param max_width: ``B``, in the units of the samples. Make it at least their range.
+    :raises ValueError: If a number is not above zero.
     """
 
     max_width: float

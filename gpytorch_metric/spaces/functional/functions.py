@@ -37,6 +37,7 @@ class Functions(EmbeddedSpace):
     :param grid: Increasing numbers, at any spacing.
     :param derivative: Compare this derivative instead, through divided differences. A mapping such as
         ``{0: 1.0, 1: 0.5}`` gives the weight of each derivative's squared distance in a Sobolev norm.
+    :raises ValueError: If the grid does not rise, or is too short for a derivative.
     """
 
     grid: Tensor
@@ -89,6 +90,8 @@ class Functions(EmbeddedSpace):
 
         :param times: A list with each curve's times.
         :param values: A list with each curve's values at them.
+        :return: Points ``(len(times), len(grid))``.
+        :raises ValueError: Naming the curve whose times do not rise, or are not as many as its values.
         """
         times, values = as_ragged(times, "times"), as_ragged(values, "values")
         if len(times) != len(values):

@@ -47,6 +47,7 @@ class GaussianWasserstein(PairedSpace, Manifold):
     ``chordal`` compares means and the square roots of covariances, and is the same where those commute.
 
     :param dim: The dimension of the space that the distributions are on.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int
@@ -88,10 +89,12 @@ class GaussianWasserstein(PairedSpace, Manifold):
 
     @keeps_labels
     def from_moments(self, *, mean: Any, covariance: Any) -> Tensor:
-        """Points from means ``(..., dim)`` and covariances ``(..., dim, dim)``, which broadcast.
+        """Points from means and covariances, which broadcast.
 
-        :param mean: The mean vectors.
-        :param covariance: Positive definite matrices.
+        :param mean: ``(..., dim)``
+        :param covariance: ``(..., dim, dim)``
+        :return: Points ``(..., dim + dim * dim)``.
+        :raises ValueError: If the shapes do not fit, or a covariance is not positive definite.
         """
         mean, covariance = as_matching_floats(mean=mean, covariance=covariance)
         if self.dim == 1 and covariance.dim() < 2:
@@ -102,10 +105,12 @@ class GaussianWasserstein(PairedSpace, Manifold):
         return points
 
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
-        """The Gaussians with the moments of a list of arrays ``(n_i, dim)``, with ``n_i > dim``.
+        """The Gaussians with the moments of samples.
 
-        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution, with ``n_i > dim``.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
+        :return: Points ``(len(samples), D)``.
+        :raises ValueError: Naming the distribution with a wrong shape or bad weights.
         """
         moments = (_deviations(*each) for each in weighted_samples(samples, weights, self.dim))
         points = stacked([torch.cat((mean, (rows.T @ rows).flatten())) for mean, rows in moments], self.width)
@@ -118,6 +123,7 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
     """Normal distributions with ``dim`` independent coordinates: the means, then the standard deviations.
 
     :param dim: The dimension of the space that the distributions are on.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int
@@ -150,10 +156,12 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
 
     @keeps_labels
     def from_moments(self, *, mean: Any, std: Any) -> Tensor:
-        """Points from means and standard deviations, ``(..., dim)``, which broadcast.
+        """Points from means and standard deviations, which broadcast.
 
-        :param mean: The mean of each coordinate.
-        :param std: The standard deviation of each.
+        :param mean: ``(..., dim)``
+        :param std: ``(..., dim)``
+        :return: Points ``(..., 2 dim)``.
+        :raises ValueError: If the shapes do not fit, or a standard deviation is negative.
         """
         mean, std = (_numbers_as_rows(values, self.dim) for values in as_matching_floats(mean=mean, std=std))
         return self.prepare(_joined(finite_rows(mean, "mean", self.dim), finite_rows(std, "std", self.dim)))
@@ -163,6 +171,8 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
 
         :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of each sample's weights; by default equal.
+        :return: Points ``(len(samples), D)``.
+        :raises ValueError: Naming the distribution with a wrong shape or bad weights.
         """
         moments = (_deviations(*each) for each in weighted_samples(samples, weights, self.dim))
         return stacked([torch.cat((mean, rows.norm(dim=0))) for mean, rows in moments], self.width)

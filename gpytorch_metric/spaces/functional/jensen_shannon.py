@@ -26,6 +26,7 @@ class JensenShannon(RememberingSpace):
     """Rows of ``bins`` probabilities, with the root of their Jensen-Shannon divergence in nats.
 
     :param bins: The number of probabilities in a point.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     bins: int
@@ -61,18 +62,22 @@ class JensenShannon(RememberingSpace):
 
     @keeps_labels
     def from_counts(self, counts: Any) -> Tensor:
-        """Points from counts, percentages or any other weights, ``(..., bins)``.
+        """Points from counts, percentages or any other weights.
 
-        :param counts: Numbers of at least zero; each row is divided by its sum.
+        :param counts: ``(..., bins)``. Each row is divided by its sum.
+        :return: Points ``(..., bins)``.
+        :raises ValueError: For a negative count, or a row of zeros.
         """
         return Simplex(self.bins).from_counts(counts)
 
     def from_samples(self, samples: Any, weights: Any = None, *, edges: Any) -> Tensor:
-        """The histograms of a list of arrays ``(n_i,)``, one for each distribution.
+        """The histograms of samples.
 
         :param samples: A list of arrays ``(n_i,)``, one for each distribution.
         :param weights: A matching list of arrays, in any units; equal by default.
         :param edges: The ``bins + 1`` edges. As in NumPy, only the last bin includes its upper edge.
+        :return: Points ``(len(samples), bins)``.
+        :raises ValueError: If there are not ``bins + 1`` rising edges, or a sample lies outside them.
         """
         edges = host_floats(edges, "edges")
         require_increasing(edges, "edges")

@@ -72,10 +72,12 @@ class SampleSpace(RememberingSpace):
         return torch.cat((normalised(x[..., : self.size], "the points"), x[..., self.size :]), -1)
 
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
-        """Points from a list of arrays ``(n_i, dim)``, one for each distribution, with ``n_i <= size``.
+        """Points from samples.
 
-        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
+        :param samples: A list of arrays ``(n_i, dim)``, one for each distribution, with ``n_i <= size``.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
+        :return: Points ``(len(samples), D)``.
+        :raises ValueError: Naming the distribution with a wrong shape, bad weights or too many samples.
         """
         rows = []
         for index, (masses, locations) in enumerate(weighted_samples(samples, weights, self.dim)):

@@ -33,6 +33,7 @@ class Wasserstein1D(SampleSpace):
 
     :param size: The most samples that one distribution has.
     :param p: The order.
+    :raises ValueError: For another order, or a size that is not a whole number above zero.
     """
 
     dim: int = field(default=1, init=False, repr=False)
@@ -97,6 +98,7 @@ class SlicedWasserstein(EmbeddedSpace):
     :param dim: The dimension of the space that the distributions are on.
     :param directions: How many slices, rounded up to a multiple of ``dim``. The line has one.
     :param quantiles: The resolution of each slice.
+    :raises ValueError: If a size is too small, or not a whole number.
     """
 
     dim: int
@@ -144,10 +146,12 @@ class SlicedWasserstein(EmbeddedSpace):
         return (lowest + means).flatten().to(locations.dtype)
 
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
-        """Points from a list of arrays ``(n_i, dim)``, one for each distribution.
+        """Points from samples of any sizes.
 
         :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of arrays ``(n_i,)``, in any units; equal by default.
+        :return: Points ``(len(samples), D)``.
+        :raises ValueError: Naming the distribution with a wrong shape or bad weights.
         """
         return stacked(
             [self._shares(*each) for each in weighted_samples(samples, weights, self.dim)], self.width

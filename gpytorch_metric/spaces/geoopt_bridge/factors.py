@@ -81,7 +81,13 @@ class Factor(ABC):
         return pairing.distance(self._metric(chordal), x, y) * self.unit
 
     def tangent_frame(self, x: Tensor, chordal: bool) -> Frame:
-        """Its axes are geoopt's own tangent vectors of length one."""
+        """Its axes are geoopt's own tangent vectors of length one.
+
+        :param x: Points ``(..., D)``.
+        :return: A frame, whose ``velocities`` ``(..., d, D)`` are the ``d`` directions, and whose ``vectors``
+            turns slopes along them into a gradient.
+        :raises ValueError: Naming the first row that is not a point.
+        """
         ours = self.to_ours(x)
         velocities = self._metric(chordal, x.shape[-1]).tangent_frame(ours).velocities / self.unit
         moved = Tangents(ours.unsqueeze(-2).expand_as(velocities), velocities).pushed(self.from_ours)

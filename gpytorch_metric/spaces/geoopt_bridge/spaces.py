@@ -189,7 +189,10 @@ class GeooptSpace(PairedSpace):
         return Frame.of_product(parts, x.shape[-1])
 
     def spectrum(self) -> Spectrum:
-        """The heat kernels of a sphere or a hyperbolic space, for ``IntrinsicMaternKernel``."""
+        """The heat kernels of a sphere or a hyperbolic space, for ``IntrinsicMaternKernel``.
+
+        :meta private:
+        """
         factor, *others = self.factors
         if others or self.is_chordal or not isinstance(factor.space(kinds.ANY_WIDTH), (Sphere, Hyperbolic)):
             raise NotImplementedError("of geoopt's manifolds, only spheres and hyperbolic spaces have one")

@@ -105,7 +105,10 @@ class Spectrum(ABC):
     smallest_nu: ClassVar[float] = 0.0
 
     def prepare(self, x: Tensor) -> Tensor:
-        """Check points, and put them in the form that the kernel's values and features take."""
+        """Check points, and put them in the form that the kernel's values and features take.
+
+        :meta private:
+        """
         return self.space.prepare(x)
 
     @abstractmethod
@@ -121,7 +124,10 @@ class Spectrum(ABC):
         return self.space.pairwise(x, x)
 
     def search_metric(self) -> SearchMetric | None:
-        """The metric of prepared points that the kernels are falling functions of, if there is one."""
+        """The metric of prepared points that the kernels are falling functions of, if there is one.
+
+        :meta private:
+        """
         return None
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
