@@ -83,11 +83,16 @@ def updated_mean(state: RootGaussian, spread: Tensor, residual: Tensor, noise: T
     return state.mean + (state.root @ whitened).squeeze(-1)
 
 
+def relaxation(decay: float) -> tuple[float, float]:
+    """The share of a whitened state that an Ornstein-Uhlenbeck step keeps, and the deviation that it adds."""
+    return math.exp(-decay), math.sqrt(-math.expm1(-2 * decay))
+
+
 def relaxed(state: RootGaussian, decay: float) -> RootGaussian:
     """Let a whitened state drift back to ``N(0, I)``: its mean shrinks by ``exp(-decay)``."""
     if decay == 0:
         return state
-    kept, renewed = math.exp(-decay), math.sqrt(-math.expm1(-2 * decay))
+    kept, renewed = relaxation(decay)
     return RootGaussian(state.mean * kept, _gram_factor(state.root.mT * (kept / renewed)) * renewed)
 
 

@@ -37,8 +37,8 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
     spare = (labels < 0).nonzero()[:, 0]
     offsets = points[spare] - state.mean[:, None, model.position]
     near = torch.linalg.vector_norm(offsets, dim=-1) < recovery.reach(model, state)
-    starved = (near.sum(1) > claimed) & (state.starts > 0)
-    for index in starved.nonzero()[:, 0].tolist():
+    short_of_points = (near.sum(1) > claimed) & (state.starts > 0)
+    for index in short_of_points.nonzero()[:, 0].tolist():
         rows = spare[near[index] & (labels[spare] < 0)]
         own = (labels == index).nonzero()[:, 0]
         labels[_after_manoeuvre(model, state.of(slice(index, index + 1)), points, own, rows)] = index

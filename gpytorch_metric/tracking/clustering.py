@@ -15,7 +15,7 @@ Flags = NDArray[np.bool_]
 # Points are merged into cells of this share of the gap between objects.
 _CELL = 0.25
 # A track takes the rest of a cluster if it holds at least this share of it: of its main one, and of others.
-_FOOTHOLD, _FRAGMENT = 0.1, 0.7
+_MAIN_SHARE, _FRAGMENT_SHARE = 0.1, 0.7
 # The cost of a pair outside the gate, above that of any within it.
 _UNMATCHED = 1e3
 # The number of bearings at which a scan's nearest return is kept.
@@ -149,8 +149,8 @@ def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes) -> Indic
     within = np.bincount(pair, boxes.beyond(tracks, points[rows])[:, 0] < 0, len(pairs))
     valid = np.where(
         main,
-        held >= _FOOTHOLD * groups.sizes[cluster] * whole[cluster],
-        within >= _FRAGMENT * groups.sizes[cluster],
+        held >= _MAIN_SHARE * groups.sizes[cluster] * whole[cluster],
+        within >= _FRAGMENT_SHARE * groups.sizes[cluster],
     )
     owner[rows[valid[pair]]] = tracks[valid[pair]]
 
@@ -171,8 +171,8 @@ def owners(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, slack: fl
     owner, labels = _claims(tree, groups, whole, boxes), groups.of_cell
     taken = np.isin(np.arange(len(whole)), labels[owner >= 0])
     # New, hidden and swerving objects are matched one to one with the clusters that are left.
-    hungry, free = np.setdiff1d(np.arange(len(boxes.sharp)), owner), np.flatnonzero(whole & ~taken)
-    tracks, candidates = np.repeat(hungry, len(free)), np.tile(free, len(hungry))
+    unmatched, free = np.setdiff1d(np.arange(len(boxes.sharp)), owner), np.flatnonzero(whole & ~taken)
+    tracks, candidates = np.repeat(unmatched, len(free)), np.tile(free, len(unmatched))
     outside = boxes.outside(tracks, groups.centre[candidates]).clip(min=0) / boxes.margin[tracks]
     apart = np.linalg.norm(groups.centre[candidates] - boxes.middle[tracks], axis=1)
     # Minus the log-density of a Gaussian, so that a vague track does not outbid a sure one.
@@ -180,10 +180,10 @@ def owners(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, slack: fl
     costs = np.square(apart / deviation) / 2 + tree.m * np.log(deviation / deviation.min(initial=np.inf))
     # A fragment is less likely to be the object than its main part.
     costs = np.where(outside < 1, costs - np.log(groups.sizes[candidates]), _UNMATCHED)
-    costs = costs.reshape(len(hungry), len(free))
+    costs = costs.reshape(len(unmatched), len(free))
     rows, columns = linear_sum_assignment(costs)
     matched, of_cluster = costs[rows, columns] < _UNMATCHED, np.full(len(whole), -1)
-    found, main = hungry[rows[matched]], free[columns[matched]]
+    found, main = unmatched[rows[matched]], free[columns[matched]]
     if len(found):
         # With its box moved on to that cluster, a track also takes the fragments in it, such as a roof.
         tracks, candidates = np.repeat(found, len(free)), np.tile(free, len(found))

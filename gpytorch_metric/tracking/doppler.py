@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import information_update
+from ..special.normal import log_normal
 from .geometry import TINY
-from .measurement import explained, log_normal, noise_along
+from .measurement import explained, noise_along
 from .scans import Scan
 from .state import Model, Outcome
 
@@ -52,15 +52,15 @@ def update(model: Model, outcome: Outcome, scan: Scan) -> Outcome:
     )
 
     own = outcome.weights * ~scan.doppler.isnan()
-    mean, root = state.gaussian
+    updated = state
     stray = _STRAY / _STRAY_RANGE * variance.rsqrt()
     for _ in range(_REWEIGHTINGS):
-        total = variance + torch.linalg.vector_norm(design @ root, dim=-1).square()
-        squares = (error - explained(design, mean - state.mean)).square()
+        total = variance + torch.linalg.vector_norm(design @ updated.root, dim=-1).square()
+        squares = (error - explained(design, updated.mean - state.mean)).square()
         # Heavy tails, so that after a sudden change the rates still pull the velocity their way.
         noise = variance * (1 + squares / (4 * total)) / (own + TINY)
-        (mean, root), log_density = information_update(state.gaussian, design, error, noise, triangular=True)
-    squares = (error - explained(design, mean - state.mean)).square()
+        updated, log_density = state.conditioned(design, error, noise)
+    squares = (error - explained(design, updated.mean - state.mean)).square()
     mixture = torch.logaddexp(log_normal(squares, variance), stray.log()) * ~scan.doppler.isnan()
     log_likelihood = outcome.log_likelihood + log_density + (mixture - log_normal(squares, noise)).sum(-1)
-    return Outcome(model.absorbed(state._replace(mean=mean, root=root)), outcome.weights, log_likelihood)
+    return Outcome(model.absorbed(updated), outcome.weights, log_likelihood)

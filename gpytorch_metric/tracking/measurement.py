@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..compute.sizes import spans, tile_entries
-from ..linalg.filtering import RootGaussian, information_update, updated_mean
+from ..linalg.filtering import RootGaussian, updated_mean
+from ..special.normal import log_normal
 from .geometry import TINY
 from .scans import Scan, middle
 from .state import Model, Outcome, State, joined
@@ -223,10 +224,8 @@ def _roughly_placed(model: Model, state: State, scan: Scan) -> tuple[State, Tens
     # The first scan has placed the object already.
     used = vague & plausible & (shares.sum(1) > 0) & (lost | (state.seen > 0))
     noise = variance / (used + TINY)
-    (mean, root), log_density = information_update(
-        state.gaussian, model.identity[model.position], jump, noise, triangular=True
-    )
-    state = state._replace(mean=mean, root=root)
+    state, log_density = state.conditioned(model.identity[model.position], jump, noise)
+    mean = state.mean
     lost = lost & (shares.sum(1) > 0)
     if lost.any():
         mean = torch.where(lost, _refined(model, state, scan, mean, _SETTLING_ITERATIONS), mean)
@@ -237,11 +236,6 @@ def _roughly_placed(model: Model, state: State, scan: Scan) -> tuple[State, Tens
 def clutter_density(model: Model, state: State) -> Tensor:
     """The density in range ``(B, 1)`` of the points that are not on the outline."""
     return max(_CLUTTER, model.settings.interior % 1) / state.size
-
-
-def log_normal(squares: Tensor, variance: Tensor) -> Tensor:
-    """The log-density of centred Gaussian errors, from their squares."""
-    return torch.addcdiv((variance * (2 * math.pi)).log(), squares, variance) * -0.5
 
 
 def _linearised_at(model: Model, state: State, scan: Scan, mean: Tensor) -> Tensor:
@@ -268,16 +262,13 @@ def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Out
     found, weights, _ = _weighed(model, state, scan, mean, first=settings.iterations == 1)
     # A point without weight gets a variance so large that it changes nothing.
     noise = found.variance / (weights + TINY)
-    (mean, root), log_density = information_update(
-        state.gaussian, found.design, found.error, noise, triangular=True
-    )
-
-    squares = (found.error - explained(found.design, mean - state.mean)).square()
+    updated, log_density = state.conditioned(found.design, found.error, noise)
+    squares = (found.error - explained(found.design, updated.mean - state.mean)).square()
     # The update took each error to be Gaussian with variance `noise`. At the posterior mean, exchange that
     # density for the mixture of the object's points and the others.
     exchanged = scan.present * log_mixture(model, state, squares, found.variance) - log_normal(squares, noise)
     # A young object keeps its first anchor, or else the centre could drift to the boundary.
-    state = tallied(model, state._replace(mean=mean, root=root), scan, weights, is_young(model, state))
+    state = with_scan_counted(model, updated, scan, weights, is_young(model, state))
     return Outcome(state, weights, log_density + cost + exchanged.sum(-1))
 
 
@@ -290,7 +281,9 @@ def log_mixture(model: Model, state: State, squares: Tensor, variance: Tensor) -
     return torch.logaddexp(own, clutter_density(model, state).log())
 
 
-def tallied(model: Model, state: State, scan: Scan, weights: Tensor, keep_anchor: Tensor | None) -> State:
+def with_scan_counted(
+    model: Model, state: State, scan: Scan, weights: Tensor, keep_anchor: Tensor | None
+) -> State:
     """An updated state, with the scan in its running counts and its angle absorbed."""
     count = weights.sum(-1, keepdim=True)
     offsets = torch.bmm(weights.unsqueeze(1), scan.points - state.mean[:, None, model.position]).squeeze(1)

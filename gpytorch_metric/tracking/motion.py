@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import root_of_sum
+from ..linalg.filtering import relaxation, root_of_sum
 from .geometry import TINY
 from .measurement import is_young
 from .state import Model, Moment, State, chosen
@@ -26,18 +26,12 @@ _ODDS_TO_FADE = 20.0
 # The standard deviation of a moving road user's velocity, in m/s for each metre of its size.
 _SPEED_PER_SIZE = 2.5
 # The size of a van. Larger vehicles are neither faster nor more agile.
-_NIMBLEST_SIZE = 1.62
+_VAN_SIZE = 1.62
 
 
-def _pace(model: Model, state: State) -> Tensor:
+def _speed_scale(model: Model, state: State) -> Tensor:
     """``(B, 1)``, the length that speeds and accelerations are in proportion to."""
-    return state.size.clamp_max(_NIMBLEST_SIZE) if model.settings.on_road else state.size
-
-
-def _decay(model: Model, dt: float) -> tuple[float, float]:
-    """How much of the shape's weights is kept, and the standard deviation of what is new."""
-    decay = model.settings.forgetting * dt
-    return math.exp(-decay), math.sqrt(-math.expm1(-2 * decay))
+    return state.size.clamp_max(_VAN_SIZE) if model.settings.on_road else state.size
 
 
 def transition(model: Model, state: State, dt: float) -> tuple[State, Tensor, Tensor]:
@@ -47,11 +41,11 @@ def transition(model: Model, state: State, dt: float) -> tuple[State, Tensor, Te
         [[1, 1, dt, 0], [dt * root_dt / 3**0.5, root_dt / 2, 0, root_dt * 3**0.5 / 2]]
     )
     jacobian, noise = (terms @ model.blocks).view(2, size, size).unbind()
-    scales = torch.addcmul(model.noise_otherwise, model.noise_per_size, _pace(model, state))
+    scales = torch.addcmul(model.noise_otherwise, model.noise_per_size, _speed_scale(model, state))
     noise = noise * (scales * (state.agility.exp() @ model.kinds.mT)).unsqueeze(-1)
     kinematics, weights = state.mean.tensor_split([size], 1)
     mean, reference = (
-        torch.cat((kinematics @ jacobian.mT, weights * _decay(model, dt)[0]), 1),
+        torch.cat((kinematics @ jacobian.mT, weights * relaxation(model.settings.forgetting * dt)[0]), 1),
         state.reference,
     )
     jacobian = jacobian.expand_as(noise)
@@ -110,7 +104,7 @@ def standing(model: Model, state: State, odds: float = 1.0) -> Tensor:
     xx, xy, _, yy = (rows @ rows.mT).flatten(1).unbind(-1)
     determinant = (xx * yy - xy.square()).clamp_min(TINY)
     surprise = (yy * x.square() - 2 * xy * x * y + xx * y.square()) / determinant
-    moving = (_SPEED_PER_SIZE * _pace(model, state)[:, 0]).square()
+    moving = (_SPEED_PER_SIZE * _speed_scale(model, state)[:, 0]).square()
     return torch.sigmoid((odds * moving).log() - (determinant.log() + surprise) / 2).unsqueeze(-1)
 
 
@@ -182,7 +176,7 @@ def adapted(model: Model, prior: State, state: State) -> State:
 
 def _carried(model: Model, state: State, jacobian: Tensor, noise: Tensor, dt: float) -> tuple[Tensor, Tensor]:
     """The whole state's root after a move, and the whole root of the process noise."""
-    size, (kept, renewed) = model.kinematic, _decay(model, dt)
+    size, (kept, renewed) = model.kinematic, relaxation(model.settings.forgetting * dt)
     whole_noise = (model.identity * renewed).repeat(len(noise), 1, 1)
     whole_noise[:, :size, :size] = noise
     carried = torch.cat((jacobian @ state.root[:, :size], kept * state.root[:, size:]), 1)

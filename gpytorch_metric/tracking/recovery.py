@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import root_of_sum
 from . import measurement, starting
 from .scans import Scan, densest
 from .state import Given, Model, Outcome, State, chosen, joined, stacked
@@ -27,7 +26,7 @@ _FADING, _FADING_IF_ALL_FIT = 0.97, 0.5
 # A manoeuvre may reverse the velocity, and go this many sizes and standard deviations further.
 _REACH = 4.0
 # A prediction that is off by this many sizes says nothing, and would drown the scan in rounding.
-_ADRIFT = 1e3
+_LOST_SIZES = 1e3
 # The least manoeuvre, in sizes; and the standard deviation of a sudden turn, in radians.
 _SHIFT, _TURN = 0.3, 0.5
 # Minus the logarithms of the prior odds against the ordinary update.
@@ -52,12 +51,12 @@ def update(model: Model, given: Given | None, prior: State, scan: Scan) -> Outco
     suspect = misfit | (deviation > measurement.UNSETTLED * prior.size)
     if not suspect.any():
         return outcome
-    adrift = (deviation > _ADRIFT * prior.size) & (count > 0)
-    if given is not None and adrift.any():
-        prior = chosen(adrift, starting.relocated(model, given, prior, scan), prior)
+    lost = (deviation > _LOST_SIZES * prior.size) & (count > 0)
+    if given is not None and lost.any():
+        prior = chosen(lost, starting.relocated(model, given, prior, scan), prior)
         outcome = measurement.update(model, prior, scan)
     # The second scan is uncertain only because the velocity is unknown, which the ordinary update handles.
-    rows = (suspect & (misfit | adrift | (prior.seen > 2 * count)) & (count > 0) & (prior.seen > 0))[
+    rows = (suspect & (misfit | lost | (prior.seen > 2 * count)) & (count > 0) & (prior.seen > 0))[
         :, 0
     ].nonzero()[:, 0]
     if not len(rows):
@@ -106,9 +105,7 @@ def _widened(model: Model, state: State, shift: Tensor, turn: float) -> State:
     lengths = (torch.arange(size, device=own.device) % model.pose < model.axes.dim)[:, None]
     linear = own * lengths * (shift / _deviation(model, state, model.position)).unsqueeze(-1)
     angular = own * ~lengths * (turn / _deviation(model, state, model.angle)).unsqueeze(-1)
-    root = state.root.clone()
-    root[:, :size, :size] = root_of_sum(own, linear, angular)
-    return state._replace(root=root, manoeuvre=state.manoeuvre + linear @ linear.mT + angular @ angular.mT)
+    return state.widened(linear, angular)
 
 
 def _distance(model: Model, prior: State, position: Tensor) -> Tensor:
@@ -146,7 +143,7 @@ def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, fl
 
 def _new_shape(model: Model, given: Given, prior: State, scan: Scan) -> tuple[Outcome, Tensor]:
     """A new start from this scan, and whether the scan looks like one object."""
-    fresh = starting.afresh(model, given, prior, scan)
+    fresh = starting.restarted(model, given, prior, scan)
     # At full precision, a new outline passes through the points of an object but not through clutter.
     trial = measurement.update(model, fresh._replace(seen=fresh.seen + math.inf), scan, fresh.mean)
     clean = trial.weights.sum(-1) > _CLEAN * (1 - model.settings.interior) * scan.present.sum(-1)

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inputs import as_floats, require_rows
-from ..linalg.filtering import information_update, root_of_sum
+from ..linalg.filtering import RootGaussian, root_of_sum
+from ..special.normal import log_normal
 from .geometry import TINY, Planar
-from .measurement import log_normal
 from .scans import Scan, median, per_object
 from .silhouette import GROUND_CLEARANCE
 from .state import SIZE_DEVIATIONS, UPRIGHT, Given, Model, State, is_person, replaced
@@ -216,6 +216,7 @@ def _placed(
 ) -> State:
     """A body of this class at rest, that holds the points and lies behind them."""
     dim, objects = model.axes.dim, len(heading)
+    turn = _GIVEN_HEADING if known else _GUESSED_HEADING
     rotation = model.axes.facing(torch.nn.functional.pad(_unit(heading[:, 0]), (0, dim - 2)))
     angle, reference = model.axes.from_rotation(rotation)
     origin = scan.points[:, :1]
@@ -225,15 +226,13 @@ def _placed(
         sensor = ((scan.sensor - origin) @ rotation)[:, 0]
         # At a grazing angle, a small error in the heading would put the body on the wrong side of its points.
         distance = torch.linalg.vector_norm(sensor, dim=-1, keepdim=True) + TINY
-        grazing = _GIVEN_HEADING if known else _GUESSED_HEADING
-        behind = ((sensor.clamp(low, high) - sensor) / (distance * grazing)).clamp(-1, 1)
+        behind = ((sensor.clamp(low, high) - sensor) / (distance * turn)).clamp(-1, 1)
     if dim == 3:
         behind = behind * behind.new_tensor([1, 1, 0])
     position = origin[:, 0] + (rotation @ ((low + high) / 2 + spare * behind).unsqueeze(-1)).squeeze(-1)
 
     size = class_size[:, :2].prod(-1, keepdim=True).sqrt() / 2
     tilt = [UPRIGHT] * (2 * (dim - 2))
-    turn = _GIVEN_HEADING if known else _GUESSED_HEADING
     deviations = [*[1.0] * dim, *tilt, turn, *(_SPEED, _SPEED, _VERTICAL_SPEED)[:dim], *tilt, _YAW_RATE]
     root = model.identity.repeat(objects, 1, 1)
     root[:, : model.kinematic] *= size.new_tensor(deviations)[:, None]
@@ -243,20 +242,11 @@ def _placed(
     )
     count = near.sum(-1, keepdim=True)
     anchor = ((scan.points - position[:, None]) * near[..., None]).sum(1) / count.clamp_min(1)
-    return State(
-        mean,
-        root,
-        reference,
-        size,
-        anchor,
-        seen=0 * size,
-        aligned=torch.full_like(near[:, 0], known),
-        starts=(count[:, 0] > 0).long(),
-        mean_weight=torch.ones_like(size),
-        hits=0 * size,
-        manoeuvre=size.new_zeros(objects, model.kinematic, model.kinematic),
-        class_size=class_size,
+    aligned, started = torch.full_like(near[:, 0], known), count[:, 0] > 0
+    state = State.at_start(
+        RootGaussian(mean, root), model.kinematic, reference, size, anchor, aligned, started
     )
+    return state._replace(class_size=class_size)
 
 
 def first_state(model: Model, given: Given, scan: Scan) -> State:
@@ -275,8 +265,8 @@ def first_state(model: Model, given: Given, scan: Scan) -> State:
     state = _placed(
         model, scan, view.near, class_size[:, 0], view.headings.gather(1, steps), given.rotation is not None
     )
-    # `reconsidered` adds this scan's alignment.
-    return state._replace(spans=_turned(view.spans, steps), alignment=0 * view.alignment).completed()
+    # `reclassified` adds this scan's alignment.
+    return state._replace(spans=_turned(view.spans, steps), alignment=0 * view.alignment)
 
 
 def _sideways(model: Model, state: State, headings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -303,13 +293,10 @@ def without_slip(model: Model, state: State, seen: Tensor) -> State:
     design[:, :, model.pose], design[:, :, model.pose + 1] = -heading.sin(), heading.cos()
     # Heavy tails, since a wrong heading must not stop the object.
     noise = (_SLIP**2 + (_SLIP_PER_SPEED * forward).square()) * (1 + (sideways.square() / total).square())
-    (mean, root), _ = information_update(
-        state.gaussian, design, -sideways, 4 * noise / (seen + TINY), triangular=True
-    )
-    return model.absorbed(state._replace(mean=mean, root=root))
+    return model.absorbed(state.conditioned(design, -sideways, 4 * noise / (seen + TINY))[0])
 
 
-def doubted(state: State, objects: Tensor) -> State:
+def without_size_evidence(state: State, objects: Tensor) -> State:
     """Drop what the vehicles among ``objects`` ``(B,)`` have shown of their size: they start again."""
     return state._replace(spans=torch.where(objects[:, None] & ~is_person(state.class_size), -1, state.spans))
 
@@ -339,7 +326,7 @@ def _misplaced(model: Model, state: State, scan: Scan, view: _View) -> Tensor:
     return refuted.any(-1)
 
 
-def reconsidered(model: Model, given: Given, state: State, scan: Scan) -> State:
+def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     """The prior for a scan, with a new shape where the scan refutes the class, heading or place."""
     view = _view(model, scan, _heading(model, state))
     misplaced = _misplaced(model, state, scan, view)

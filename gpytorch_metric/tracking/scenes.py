@@ -159,7 +159,7 @@ def _updated(
     device, seen = model.table.device, np.flatnonzero(counts)
     if state is not None and model.settings.on_road and scan.doppler is None:
         wrong = (shares.empty > _SEEN_THROUGH) & (counts[: len(state.mean)] > 0)
-        state = road.doubted(state, torch.as_tensor(wrong, device=device))
+        state = road.without_size_evidence(state, torch.as_tensor(wrong, device=device))
     points = _rows_of_each(shares.owner, shares.used, len(counts))[seen]
     scan, rows = scan.shared_out(torch.as_tensor(points, device=device)), torch.as_tensor(seen, device=device)
     if shares.born:

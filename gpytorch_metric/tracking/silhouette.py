@@ -17,9 +17,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import information_update, root_of_sum, updated_mean
+from ..linalg.filtering import updated_mean
+from ..special.normal import log_normal
 from .geometry import TINY
-from .measurement import explained, log_mixture, log_normal, noise_along, residuals, tallied
+from .measurement import explained, log_mixture, noise_along, residuals, with_scan_counted
 from .scans import Scan, median
 from .state import Model, Outcome, State, is_person
 
@@ -234,7 +235,7 @@ def _members(model: Model, scan: Scan, found: _Offsets, root: Tensor) -> Tensor:
     return (scan.present > 0) & (error < 0.75 * model.settings.gate * variance.sqrt())
 
 
-def _jump(model: Model, state: State, scan: Scan, found: _Offsets, members: Tensor) -> Tensor:
+def _jump(state: State, scan: Scan, found: _Offsets, members: Tensor) -> Tensor:
     """``(B, 1)``, about how far each object has left its gate, or zero."""
     outside = (scan.present > 0) & ~members
     inliers, outliers = members.sum(-1, keepdim=True), outside.sum(-1, keepdim=True)
@@ -254,17 +255,14 @@ def _widened(model: Model, state: State, jump: Tensor) -> State:
     size = model.kinematic
     own = state.root[:, :size, :size]
     added = own * model.kinds[:, :1] * jump[..., None]
-    added = added / torch.linalg.matrix_norm(own[:, model.position], keepdim=True)
-    root = state.root.clone()
-    root[:, :size, :size] = root_of_sum(own, added)
-    return state._replace(root=root, manoeuvre=state.manoeuvre + added @ added.mT)
+    return state.widened(added / torch.linalg.matrix_norm(own[:, model.position], keepdim=True))
 
 
 def update(model: Model, state: State, scan: Scan) -> Outcome:
     """Condition on a scan."""
     found = _across_boundary(model, state, scan, state.mean)
     members = _members(model, scan, found, state.root)
-    jump = _jump(model, state, scan, found, members)
+    jump = _jump(state, scan, found, members)
     if jump.any():
         state = _widened(model, state, jump)
         members = _members(model, scan, found, state.root)
@@ -284,17 +282,19 @@ def update(model: Model, state: State, scan: Scan) -> Outcome:
         measured, bounded, excess = _precisions(model, rows, root)
         linear_part = explained(rows.design, mean - state.mean)
         error, noise = rows.error + rows.gap + linear_part, 1 / (measured + TINY)
-        posterior, log_density = information_update(
-            state.gaussian, rows.design, error, noise, triangular=True
-        )
+        posterior, log_density = state.conditioned(rows.design, error, noise)
         excess = excess - explained(rows.design, posterior.mean - mean)
         spread = rows.design @ posterior.root
-        last, mean, root = mean, updated_mean(posterior, spread, excess, 1 / (bounded + TINY)), posterior.root
+        last, mean, root = (
+            mean,
+            updated_mean(posterior.gaussian, spread, excess, 1 / (bounded + TINY)),
+            posterior.root,
+        )
 
     # As without a sensor: the update's own density of its rows gives way to the mixture's of the points.
     fitted = log_normal((error - explained(rows.design, posterior.mean - state.mean)).square(), noise)
     squares = (found.error - explained(found.design, mean - last)).square()
     mixture = scan.present * log_mixture(model, state, squares, found.variance)
     weights = members.to(mean)
-    state = tallied(model, state._replace(mean=mean, root=root), scan, weights, None)
+    state = with_scan_counted(model, state._replace(mean=mean, root=root), scan, weights, None)
     return Outcome(state, weights, log_density - fitted.sum(-1) + mixture.sum(-1))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import information_update
+from ..linalg.filtering import RootGaussian
 from . import road
 from .scans import Scan, middle, padded
 from .state import Given, Model, Progress, State, chosen
@@ -90,19 +90,10 @@ def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool =
     )
     seen = scan.present.sum(-1) > 0
     anchor = torch.where(seen[:, None], centre - position, 0)
-    return State(
-        mean,
-        root,
-        reference,
-        size,
-        anchor,
-        torch.zeros_like(size),
-        torch.full_like(seen, known[1]),
-        (seen | (known[0] and given.size is not None)).long(),
-        torch.ones_like(size),
-        torch.zeros_like(size),
-        size.new_zeros(objects, model.kinematic, model.kinematic),
-    ).completed()
+    aligned, started = torch.full_like(seen, known[1]), seen | (known[0] and given.size is not None)
+    return State.at_start(
+        RootGaussian(mean, root), model.kinematic, reference, size, anchor, aligned, started
+    )
 
 
 def _too_few(model: Model, given: Given, points: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -144,10 +135,7 @@ def with_interval(progress: Progress, given: Given, dt: float) -> Progress:
         for part, value in ((model.velocity, given.velocity), (model.spin, given.angular_velocity)):
             expected[:, part] = 0.0 if value is None else value.to(expected)
         errors = (expected - state.mean)[:, rates]
-        (mean, root), _ = information_update(
-            state.gaussian, model.identity[rates], errors, deviations.square(), triangular=True
-        )
-        state = model.absorbed(state._replace(mean=mean, root=root))
+        state = model.absorbed(state.conditioned(model.identity[rates], errors, deviations.square())[0])
     else:
         return progress
     return progress._replace(model=model.with_interval(dt), state=state)
@@ -167,7 +155,7 @@ def with_more_points(
     return state, _too_few(model, given._replace(position=None), {index: pooled[index] for index in waiting})
 
 
-def afresh(model: Model, given: Given, state: State, scan: Scan) -> State:
+def restarted(model: Model, given: Given, state: State, scan: Scan) -> State:
     """The prior for a scan that the shape no longer suits. It keeps only the heading and the rates."""
     rotation = model.rotation(state)
     if model.settings.has_axes and given.rotation is None:
@@ -183,7 +171,7 @@ def afresh(model: Model, given: Given, state: State, scan: Scan) -> State:
 
 def relocated(model: Model, given: Given, state: State, scan: Scan) -> State:
     """The prior for a scan after so long a gap that only the shape is still known."""
-    size, fresh = model.kinematic, afresh(model, given._replace(size=state.size), state, scan)
+    size, fresh = model.kinematic, restarted(model, given._replace(size=state.size), state, scan)
     mean, root = state.mean.clone(), state.root.clone()
     mean[:, : model.pose], mean[:, model.pose : size] = fresh.mean[:, : model.pose], 0
     root[:, :size] = fresh.root[:, :size]

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import RootGaussian
+from ..linalg.filtering import RootGaussian, information_update, root_of_sum
 from .geometry import BodyAxes
 
 #: The standard deviation of a road user's length, width and height, as shares of those of its class.
 SIZE_DEVIATIONS = (0.1, 0.07, 0.1)
 # The bounds on the factors by which the linear and the angular acceleration adapt.
-_CALMEST, _CALMEST_ON_ROAD, _LIVELIEST = (0.25, 1.0), (0.25, 0.25), 4.0
+_LEAST_FACTORS, _LEAST_FACTORS_ON_ROAD, _MOST_FACTOR = (0.25, 1.0), (0.25, 0.25), 4.0
 # On a road, the vertical acceleration as a share of the horizontal; and that of roll and pitch.
 _CLIMBING, UPRIGHT = 0.2, 1e-6
 _ABSENT = torch.empty(0, dtype=torch.float64, device="cpu")
@@ -86,6 +86,41 @@ class State(NamedTuple):
     @property
     def gaussian(self) -> RootGaussian:
         return RootGaussian(self.mean, self.root)
+
+    @staticmethod
+    def at_start(
+        prior: RootGaussian,
+        kinematic: int,
+        reference: Tensor,
+        size: Tensor,
+        anchor: Tensor,
+        aligned: Tensor,
+        started: Tensor,
+    ) -> "State":
+        """That of objects which have had no update, and of which only the mask ``started`` have begun."""
+        return State(
+            *prior,
+            reference,
+            size,
+            anchor,
+            seen=torch.zeros_like(size),
+            aligned=aligned,
+            starts=started.long(),
+            mean_weight=torch.ones_like(size),
+            hits=torch.zeros_like(size),
+            manoeuvre=size.new_zeros(len(size), kinematic, kinematic),
+        ).completed()
+
+    def conditioned(self, design: Tensor, error: Tensor, noise: Tensor) -> tuple["State", Tensor]:
+        """After a Kalman update on linear measurements; and their log-density."""
+        (mean, root), log_density = information_update(self.gaussian, design, error, noise, triangular=True)
+        return self._replace(mean=mean, root=root), log_density
+
+    def widened(self, *added: Tensor) -> "State":
+        """After a manoeuvre, which adds each ``added @ added.mT`` to the covariance of the kinematics."""
+        size, root = self.manoeuvre.shape[-1], self.root.clone()
+        root[:, :size, :size] = root_of_sum(self.root[:, :size, :size], *added)
+        return self._replace(root=root, manoeuvre=sum((own @ own.mT for own in added), self.manoeuvre))
 
     def completed(self) -> "State":
         """With neutral values for the fields that a new state, or one of release 0.1, leaves out."""
@@ -206,11 +241,11 @@ class Model:
         per_size = self.kinds[:, 0] * relative[0]
         self.noise_per_size, self.noise_otherwise = noise * per_size, noise * (1 - per_size)
         adapts = torch.ones_like(relative) if settings.on_road else relative * settings.adaptive
-        calmest = _CALMEST_ON_ROAD if settings.on_road else _CALMEST
+        least = _LEAST_FACTORS_ON_ROAD if settings.on_road else _LEAST_FACTORS
         # Points that fill a body place it so loosely that the start of a turn would go unnoticed for long.
-        calmest = (1.0, 1.0) if settings.interior == 1 else calmest
-        self.least_agility = adapts * (adapts.new_tensor(calmest) * slack**-0.75).log()
-        self.most_agility = adapts * math.log(max(_LIVELIEST, slack**0.75))
+        least = (1.0, 1.0) if settings.interior == 1 else least
+        self.least_agility = adapts * (adapts.new_tensor(least) * slack**-0.75).log()
+        self.most_agility = adapts * math.log(max(_MOST_FACTOR, slack**0.75))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Model, (self.axes, self.settings, self.table, self.projection, self.scales, self.interval)

@@ -119,7 +119,7 @@ def updated(model: Model, given: Given, prior: State, scan: Scan) -> Outcome:
     settings = model.settings
     one_sided = settings.on_road or (scan.sensor is not None and settings.interior < 1)
     if settings.on_road:
-        prior = road.reconsidered(model, given, prior, scan)
+        prior = road.reclassified(model, given, prior, scan)
     outcome = (
         silhouette.update(model, prior, scan) if one_sided else recovery.update(model, given, prior, scan)
     )

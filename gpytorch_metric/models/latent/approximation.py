@@ -16,6 +16,7 @@ from ...inference.covariances import Covariance, NoisyGram
 from ...inference.moments import PriorMoments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ...inference.trend import CoefficientAloneError, TrendPosterior
+from ...special.normal import log_normal
 from ..local.left_out import BlockDesigns
 from ..local.posterior import NeighbourRegression
 from ..local.training import cells_for_designs, fine_cells, vecchia_density
@@ -23,7 +24,7 @@ from ..neighbours.cells import Cells
 from ..neighbours.pool import Pool
 from ..neighbours.scales import Scales
 from ..neighbours.vecchia import VecchiaDensity
-from .evidence import log_evidence, log_normal
+from .evidence import log_evidence
 from .propagation import Normals, matching_sites, propagate
 
 # The sites settle this far before the neighbours are chosen for good.
@@ -156,7 +157,10 @@ class Approximation:
         """
         sites, cavities = self.sites, self.cavities
         total = log_evidence(data.likelihood, data.targets, *cavities).sum()
-        total = total - log_normal(sites.mean, cavities.mean, cavities.variance + sites.variance).sum()
+        total = (
+            total
+            - log_normal((sites.mean - cavities.mean).square(), cavities.variance + sites.variance).sum()
+        )
         errors = sites.mean - cavities.times(sites).mean - (data.offsets - data.offsets.detach())
         for function in range(sites.mean.shape[-1]):
             observations = data.observations(sites, function)
@@ -182,7 +186,5 @@ class Approximation:
         between = -(found.products[0, 0] + found.log_determinant + len(means) * math.log(2 * math.pi)) / 2
         if torch.is_grad_enabled():
             between = between + (link := found.link(noise.new_ones(1), 1.0)) - link.detach()
-        zero = noise.new_zeros(())
-        return (
-            between + log_normal(errors, zero, noise).sum() - log_normal(means[:, 1], zero, cell_noise).sum()
-        )
+        within = log_normal(errors.square(), noise).sum() - log_normal(means[:, 1].square(), cell_noise).sum()
+        return between + within

@@ -4,7 +4,6 @@ The derivatives of its logarithm in the mean and the variance give the moments t
 matches, so a likelihood needs nothing else.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -14,6 +13,7 @@ from torch.special import log_ndtr
 
 from ...compute.sizes import tile_entries
 from ...linalg.cholesky import FactorizationError
+from ...special.normal import log_normal
 
 _NODES = 40
 # An integrand is cut off this many nats below its peak, which for a normal one is at six deviations.
@@ -25,11 +25,6 @@ _GUMBEL = (0.453876, 0.447630, 0.098494), (-0.246363, 0.959658, 2.634265), (0.40
 
 #: From some rows, and nodes ``(rows, K)`` for them, to the logarithm of each row's integrand.
 LogIntegrand = Callable[[Tensor, Tensor], Tensor]
-
-
-def log_normal(values: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """The log-density of independent normals."""
-    return ((values - mean).square() / variance + (2 * math.pi * variance).log()) / -2
 
 
 def _log_integrals(integrand: LogIntegrand, low: Tensor, high: Tensor) -> Tensor:
@@ -58,7 +53,7 @@ def _any_likelihood(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: T
     def integrand(rows: Tensor, latent: Tensor) -> Tensor:
         # Far out on a grid, a link function may overflow.
         given = likelihood.forward(latent.T).log_prob(y[rows]).T.nan_to_num(-torch.inf, -torch.inf)
-        return given + log_normal(latent, mean[rows, None], variance[rows, None])
+        return given + log_normal((latent - mean[rows, None]).square(), variance[rows, None])
 
     reach = _FIRST_DEVIATIONS * variance.sqrt()
     return _log_integrals(integrand, mean - reach, mean + reach)
@@ -71,7 +66,7 @@ def _student_t(likelihood: StudentTLikelihood, y: Tensor, mean: Tensor, variance
     def integrand(rows: Tensor, log_precision: Tensor) -> Tensor:
         gamma = half * (log_precision - log_precision.exp() + half.log()) - half.lgamma()
         total = variance[rows, None] + noise * log_precision.neg().exp()
-        return gamma + log_normal(y[rows, None], mean[rows, None], total)
+        return gamma + log_normal((y[rows, None] - mean[rows, None]).square(), total)
 
     reach = _FIRST_DEVIATIONS / half.sqrt()
     low = -((y - mean).square() / (2 * half * noise)).log1p() - reach - _DEPTH / half
@@ -87,7 +82,8 @@ def _softmax(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     variances = variance.unsqueeze(-1).gather(1, own_first) + spreads
 
     def integrand(rows: Tensor, largest: Tensor) -> Tensor:
-        own = log_normal(largest.unsqueeze(-1), means[rows, :1], variances[rows, :1]) + weights.log()
+        squares = (largest.unsqueeze(-1) - means[rows, :1]).square()
+        own = log_normal(squares, variances[rows, :1]) + weights.log()
         scores = (means[rows, None, 1:] - largest[..., None, None]) * (2 * variances[rows, None, 1:]).rsqrt()
         below = (scores.erfc() @ (weights / 2)).clamp_min(torch.finfo(mean.dtype).tiny)
         return own.logsumexp(-1) + below.log().sum(-1)
