@@ -2,27 +2,44 @@
 
 from importlib.metadata import version as installed_version
 
+import gpytorch
+
+import gpytorch_metric as gm
+
 project = "gpytorch_metric"
 release = installed_version(project)
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
 myst_heading_anchors = 3
+python_use_unqualified_type_names = True
+add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
 autodoc_default_options = {
     "members": True,
-    "inherited-members": "Module,Kernel,Distribution,MultivariateNormal,BaseException,int,tuple",
+    "inherited-members": "Module,Kernel,Distribution,BaseException,int,tuple,Space,Estimate",
 }
 
 
-def skip_foreign(app, what, name, member, skip, options):
-    """Leave what torch, GPyTorch, BoTorch and scikit-learn define to their own manuals."""
-    origin = getattr(getattr(member, "fget", member), "__module__", None) or ""
-    is_code = callable(member) or isinstance(member, property)
-    return True if what != "module" and is_code and not origin.startswith(project) else None
+# The class attributes by which spaces and models tell the library what they can do.
+TRAITS = {"checkpoint_kind", "settings", "working_dtype", "axes", "inputs"}
+
+
+def skip(app, what, name, member, skipped, options):
+    """Leave out traits, what other packages define, and overrides that add nothing to their base's words."""
+    code = getattr(member, "fget", None) or getattr(member, "func", member)
+    if what == "module":
+        return None
+    if name in TRAITS or isinstance(member, bool) or (name == "validity" and member and not callable(code)):
+        return True
+    if not callable(code):
+        return None
+    repeated = not code.__doc__ and (hasattr(gm.Space, name) or hasattr(gpytorch.kernels.Kernel, name))
+    foreign = not (getattr(code, "__module__", None) or "").startswith(project)
+    return True if repeated or foreign else None
 
 
 def setup(app):
-    app.connect("autodoc-skip-member", skip_foreign)
+    app.connect("autodoc-skip-member", skip)

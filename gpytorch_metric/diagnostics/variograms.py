@@ -38,13 +38,13 @@ _MODEL_PAIRS = 2000
 class Variogram:
     """One entry for each bin of distances that holds a pair of points."""
 
-    #: The mean distance of the bin's pairs.
+    #: ``(bins,)``, the mean distance of the bin's pairs.
     distance: Tensor
-    #: Half the mean squared difference of their residuals.
+    #: ``(bins,)``, half the mean squared difference of their residuals.
     semivariance: Tensor
-    #: The number of pairs that were used.
+    #: ``(bins,)``, the number of pairs that were used.
     pairs: Tensor
-    #: What the model's kernel and noise expect of that semivariance; ``None`` without a model.
+    #: ``(bins,)``, what the model's kernel and noise expect of that semivariance; ``None`` without a model.
     expected: Tensor | None
     #: The variance of all residuals, at which the semivariance levels off if the range is short.
     variance: float
@@ -66,8 +66,10 @@ def variogram(
 
     The residuals ``r`` are the targets less the mean; a ``Trend`` is fitted by least squares.
 
-    >>> variogram(Sphere(2, radius=6371), x, y, max_distance=3000)  # before there is a model
-    >>> variogram(model)  # the model's data, beside what it expects
+    >>> earth = gm.Sphere(2, radius=6371.0)
+    >>> x = earth.random(300)
+    >>> gm.diagnostics.variogram(earth, x, x[:, 2], bins=6, max_distance=3000).semivariance.shape
+    torch.Size([6])
 
     :param source: A space, or a model with one output that holds its data.
     :param x: With a space, its points ``(n, D)``.
@@ -80,6 +82,7 @@ def variogram(
     :param max_pairs: About the most pairs to use. Beyond that they are sampled, alike at every call.
     :return: A :class:`Variogram`.
     :raises ValueError: If no pair of points falls into a bin.
+    :raises TypeError: For a space without ``x`` and ``y``, or a model with them.
     """
     require_whole(max_pairs, "max_pairs")
     if isinstance(source, GP):

@@ -54,10 +54,21 @@ _COARSE_RATIO = 3
 
 
 class RecursiveGP(ReadyMade):
-    """A GP that keeps a Gaussian over its values at ``basis``, and no data.
+    r"""A GP that keeps a Gaussian over its values at ``basis``, and no data.
 
     What the basis cannot represent counts as independent noise in each observation, and stays in the
     predicted variance. Where all observations lie on basis points, the posterior is the exact one.
+
+    With the basis :math:`Z`, an observation is :math:`y = k(x, Z) K_{ZZ}^{-1} f(Z) + \varepsilon`. The
+    variance of :math:`\varepsilon` is the noise plus :math:`k(x, x) - k(x, Z) K_{ZZ}^{-1} k(Z, x)`, as in the
+    recursive GP of `Wahlström and Özkan (2015) <https://doi.org/10.1109/TSP.2015.2424194>`__.
+
+    >>> sphere = gm.Sphere(2)
+    >>> model = gm.RecursiveGP(gm.ChordalKernel(sphere, gm.Matern(2.5)), sphere.random(50), noise=0.01)
+    >>> for x in sphere.random(300).split(100):
+    ...     model = model.observe(x, x[:, 2])
+    >>> model.count, model(x[:5]).mean.shape
+    (300, torch.Size([5]))
 
     :param kernel: Any pointwise GPyTorch kernel, without batches.
     :param basis: Points ``(N, D)``, at most about a lengthscale apart. Dense or repeated ones are harmless.
@@ -67,6 +78,8 @@ class RecursiveGP(ReadyMade):
     :param noise: The noise variance: ``None`` to learn it in ``fit``, a number or a function of the points.
     :param forgetting: The rate at which the function changes: its correlation over a time ``dt`` is
         ``exp(-forgetting * dt)``.
+    :raises TypeError: For a ``Trend``, or a kernel with batches or several outputs.
+    :raises ValueError: For a basis of another shape, a negative rate, or a noise variance for each point.
     """
 
     checkpoint_kind = "recursive"
@@ -146,10 +159,12 @@ class RecursiveGP(ReadyMade):
 
     @torch.no_grad()
     def coarseness(self, x: Any, noise: Any = None) -> str:
-        """Why the basis is too coarse for observations at some points, or an empty string if it is not.
+        """Whether the basis is too coarse for observations at some points.
 
         :param x: The points ``(m, D)``.
         :param noise: Their noise variances, in place of the model's.
+        :return: The reason, or an empty string if the basis is fine enough.
+        :raises ValueError: For points or variances that ``observe`` would refuse.
         """
         (x,), basis = self._read_queries((x,))[1], _posterior(self._current()).basis
         noise = self._noise_at(x, None if noise is None else data.as_noise(noise, x))
@@ -236,6 +251,7 @@ class RecursiveGP(ReadyMade):
 
         :param dt: How much.
         :return: This model.
+        :raises ValueError: If ``dt`` is negative or not finite.
         """
         return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt) if len(self.basis) else self
 
@@ -248,13 +264,18 @@ class RecursiveGP(ReadyMade):
         :param targets: Their targets.
         :param noise: Their noise variances, in place of the model's.
         :param dt: The time since the last observations.
+        :return: The new model.
+        :raises ValueError: As ``observe`` does.
         """
         with lock_of(self):
             twin = independent_copy(self, shared=(self._stream,))
         return twin.observe(inputs, targets, noise, dt=dt)
 
     def reset(self) -> Self:
-        """Drop all observations, after which the hyperparameters may change again."""
+        """Drop all observations, after which the hyperparameters may change again.
+
+        :return: This model.
+        """
         with lock_of(self):
             self._stream = None
             if self._chooses_basis:
