@@ -1,5 +1,6 @@
 """Universal kriging against its textbook system of equations."""
 
+import geoopt
 import gpytorch
 import numpy as np
 import pandas as pd
@@ -181,3 +182,28 @@ def test_bad_covariates_and_groups_are_named():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_fit_of_several_passes_maximises_the_likelihood_in_each():
+    """A parameter on a manifold takes several passes, and the trend's estimates are read between them."""
+
+    class SingleIndex(gm.ExactGP):
+        def __init__(self, x, y):
+            super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+            self.mean_module = gm.Trend()
+            self.covar_module = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+            self.axis = geoopt.ManifoldParameter(torch.tensor([1.0, 0, 0]), geoopt.Sphere())
+
+        def forward(self, x):
+            covariance = self.covar_module(x @ self.axis[:, None])
+            return gpytorch.distributions.MultivariateNormal(self.mean_module(x), covariance)
+
+    x, axis = torch.randn(60, 3).double(), torch.tensor([0.8, 0.6, 0]).double()
+    y = (x @ axis).sin() + 2 + 0.1 * torch.randn(60)
+    result = gm.fit(model := SingleIndex(x, y).double())
+    with torch.no_grad():
+        gram = model.forward(x).covariance_matrix + model.likelihood.noise * torch.eye(60)
+    intercept = torch.full_like(y, result.estimates["intercept"].value)
+    expected = torch.distributions.MultivariateNormal(intercept, gram).log_prob(y)
+    assert result.log_likelihood == pytest.approx(expected.item(), abs=1e-6)
+    assert (model.axis @ axis).abs() > 0.99

@@ -42,7 +42,7 @@ def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
         return fit_latent(model, bar, max_steps)
     if has_independent_members(model):
         return fit_members(model, lambda member: _fit(member, bar, max_steps))
-    result = Procedure(model.train(), bar, max_steps).run()
+    result = Procedure(model, bar, max_steps).run()
     # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
     on_manifold = any(is_on_manifold(own) and own.requires_grad for own in model.parameters())
     for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):

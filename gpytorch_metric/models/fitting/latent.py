@@ -116,7 +116,7 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     """Unless the user has set the kernel, search all its scales with a regression on the targets."""
     stand_in = model.gaussian_stand_in()
     means = [(own, own.detach().clone()) for own in model.mean_module.parameters()]
-    procedure = Procedure(stand_in.train(), bar, max_steps)
+    procedure = Procedure(stand_in, bar, max_steps)
     kernel = set(map(id, model.covar_module.parameters()))
     reading = procedure.reading
     is_new = any(guess.unset for guess in reading.guesses if id(guess.parameter) in kernel)
@@ -213,7 +213,7 @@ def _reweighted(model: LatentGP, robust: FitResult, bar: tqdm, max_steps: int) -
         return None
     try:
         stand_in = model.gaussian_stand_in(kept)
-        gaussian = Procedure(stand_in.train(), bar, max_steps).run()
+        gaussian = Procedure(stand_in, bar, max_steps).run()
         with torch.no_grad():
             set_within_bounds(likelihood, "raw_noise", likelihood.noise.maximum(stand_in.likelihood.noise))
             set_within_bounds(

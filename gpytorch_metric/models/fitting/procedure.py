@@ -57,13 +57,14 @@ def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]
 
 
 class Procedure:
-    """The fit of a model that holds its data and is in training mode.
+    """The fit of a model that holds its data.
 
     :param nearby: Whether to keep to the optimum next to the current values, and try no other scales.
     """
 
     def __init__(self, model: gpytorch.models.GP, bar: tqdm, max_steps: int, nearby: bool = False) -> None:
-        self.model, self.max_steps, self.nearby = model, max_steps, nearby
+        # An earlier pass may have left it predicting, and the likelihood would then be under the posterior.
+        self.model, self.max_steps, self.nearby = model.train(), max_steps, nearby
         self.approximate = hasattr(model, "fit_neighbours")
         self.ranks = model.ranks() if self.approximate else Ranks(False, model.train_targets.device)
         bar.disable |= self.ranks.rank > 0
