@@ -10,8 +10,7 @@ from torch import Tensor
 from .checks import require_finite, require_rows
 from .columns import column_names
 from .containers import as_floats, as_tensor
-from .labels import aligned
-from .pairs import axes_of_points
+from .pairs import flat_average
 
 # Weights whose sum is a smaller share of their sizes than this have cancelled.
 _CANCELLED = 1e-6
@@ -59,8 +58,8 @@ class Average:
     >>> model(gm.Average(sphere.random(500))).mean.shape  # the mean over the sphere
     torch.Size([1])
 
-    :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them. For one
-        average over a grid, flatten it.
+    :param x: The points ``(m, D)`` of one average, or ``(..., k, m, D)`` for ``k`` of them. A grid, as
+        from ``from_latlon``, is one set of points; its weights then end in the grid's shape.
     :param weights: ``(m,)`` or ``(..., k, m)``, in any units; equal by default. A point of weight zero is
         left out, so that averages may differ in size.
     :raises ValueError: If there is not one finite weight for each point, or they sum to zero.
@@ -70,11 +69,12 @@ class Average:
     weights: Any = None
 
     def __post_init__(self) -> None:
-        x, weights = self.x, aligned(self.weights, axes_of_points(self.x), "weights")
+        x, weights = flat_average(self.x, self.weights)
         shape = tuple(x.shape if column_names(x) else as_tensor(x, "x").shape)
         rows = shape[:-1] or shape or (1,)
         if not rows[-1]:
             raise ValueError("An Average needs at least one point, but x has none.")
+        object.__setattr__(self, "x", x)
         object.__setattr__(self, "weights", None if weights is None else _checked(weights, rows))
 
     def read(self, read_points: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:

@@ -87,6 +87,31 @@ def axes_of_points(x: Any) -> Axes:
     return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes
 
 
+def flat_average(x: Any, weights: Any) -> tuple[Any, Any]:
+    """The points and weights of an average, paired by their labels. A grid becomes one list of points."""
+    stacked = isinstance(x, np.ndarray) and x.ndim > 2
+    axes = grid_axes(as_tensor(x, "x").unbind(-1)) if stacked else axes_of_points(x)
+    if len(axes) < 2:
+        return x, aligned(weights, axes, "weights")
+    if weights is None:
+        return _flat_points(x), None
+    shape = tuple(x.shape[:-1])
+    if is_named_array(weights) and any(axis.name in weights.dims for axis in axes):
+        # Areas often depend on the latitude alone.
+        absent = {
+            axis.name: size for axis, size in zip(axes, shape, strict=True) if axis.name not in weights.dims
+        }
+        weights = weights.expand_dims(absent)
+    weights = as_tensor(aligned(weights, axes, "weights"), "weights")
+    own = weights.shape[-len(shape) :]
+    if len(own) != len(shape) or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
+        raise ValueError(
+            f"x is a grid of shape {shape}, but the weights have shape {tuple(weights.shape)}. Give one for "
+            "each point of the grid, with a size of 1 in a dimension along which they do not change."
+        )
+    return _flat_points(x), weights.expand(*weights.shape[: -len(shape)], *shape).flatten(-len(shape))
+
+
 def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
     """The index of ``count`` paired observations: that of the points, or else that of the targets."""
     if count == 1 and hasattr(x, "iloc") and x.ndim == 1 and len(x) > 1:

@@ -177,3 +177,21 @@ def test_a_cast_does_not_merge_dates_beside_a_wide_column():
     with pytest.raises(ValueError, match="float32 would round"):
         model.float()
     assert len(model.train_inputs[0][:, 1].unique()) == 40
+
+
+AREAS = np.cos(np.radians(FIELD.lat))
+
+
+@pytest.mark.parametrize("kind", [gm.MetricGP, gm.VecchiaGP])
+@pytest.mark.parametrize("weights", [None, AREAS[::-1], AREAS.values[:, None], (AREAS + 0 * FIELD).T])
+def test_an_average_over_a_grid_is_of_all_its_cells(kind, weights):
+    model = kind(GRID, FIELD, kernel(), noise=0.1).eval()
+    shares = torch.tensor(np.repeat(np.ones(4) if weights is None else AREAS.values, 4))
+    shares, cells, found = shares / shares.sum(), model(POINTS), model(gm.Average(GRID, weights))
+    assert_close(found.mean, (shares @ cells.mean)[None])
+    assert_close(found.variance, (shares @ cells.covariance_matrix @ shares)[None])
+
+
+def test_weights_along_an_unnamed_dimension_of_a_grid_are_refused():
+    with pytest.raises(ValueError, match=r"grid of shape \(4, 4\), but the weights have shape \(4,\)"):
+        gm.Average(GRID, AREAS.values)
