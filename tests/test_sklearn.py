@@ -87,3 +87,17 @@ def test_masked_targets_are_refused():
     x, y = readings(5)
     with pytest.raises(ValueError, match="NaN"):
         gm.sklearn.GPRegressor().fit(x, np.ma.array(y, mask=[0, 1, 0, 0, 0]))
+
+
+def test_large_data_has_covariances_and_samples():
+    x, y = readings(1210)
+    large = gm.sklearn.GPRegressor(matern(), exact_limit=1000).fit(x[10:], y[10:])
+    noise, mean = large.model_.likelihood.noise.item(), large.model_.mean_module.constant.item()
+    exact = gm.sklearn.GPRegressor(large.kernel_, mean, noise, optimize=False).fit(x[10:], y[10:])
+    (found, covariance), (wanted, truth) = (own.predict(x[:10], return_cov=True) for own in (large, exact))
+    scale = truth.diagonal().max()
+    np.testing.assert_allclose(found, wanted, atol=0.3 * scale**0.5)
+    np.testing.assert_allclose(covariance, truth, atol=0.1 * scale)
+    draws = large.sample_y(x[:10], 4000)
+    np.testing.assert_allclose(np.cov(draws), truth, atol=0.2 * scale)
+    np.testing.assert_array_equal(draws, large.sample_y(x[:10], 4000))

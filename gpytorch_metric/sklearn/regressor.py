@@ -11,12 +11,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..inputs import require_whole
-from ..models import KnownNoise, LocalGP, MetricGP, fit
+from ..models import KnownNoise, LocalGP, MetricGP, VecchiaGP, fit
 from .arguments import own_kernel, unmasked
 
 
 class GPRegressor(RegressorMixin, BaseEstimator):
     """A :class:`~gpytorch_metric.MetricGP`, or a :class:`~gpytorch_metric.LocalGP` on large data.
+
+    There, covariances and samples come from a :class:`~gpytorch_metric.VecchiaGP` with the same values.
 
     >>> x = gm.Sphere(2).random(40).numpy()
     >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
@@ -58,16 +60,22 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         if variances is not None and self.noise is not None:
             raise ValueError("variances go with a learned noise. Leave out the estimator's noise=.")
         points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
-        noise = (
-            copy.deepcopy(self.noise) if variances is None else KnownNoise(np.asarray(unmasked(variances)))
-        )
-        kind = MetricGP if len(y) <= self.exact_limit else LocalGP
+        noise = self.noise if variances is None else KnownNoise(np.asarray(unmasked(variances)))
         # A trend finds its covariates by the frame's names.
         points = X if hasattr(self, "feature_names_in_") else points
         kernel = own_kernel(self.kernel, self.n_features_in_)
-        model = kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), noise)
+
+        def build(kind: Any, kernel: Kernel) -> Any:
+            return kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), copy.deepcopy(noise))
+
+        exact = len(y) <= self.exact_limit
+        model = build(MetricGP if exact else LocalGP, kernel)
         self.result_ = fit(model, progress=False) if self.optimize else None
         self.model_, self.kernel_ = model.eval(), model.covar_module
+        # It does no work until it is asked for a covariance or a sample.
+        self._joint_model = model if exact else build(VecchiaGP, copy.deepcopy(self.kernel_)).eval()
+        if not exact:
+            self._joint_model.load_state_dict(model.state_dict())
         return self
 
     @torch.no_grad()
@@ -78,11 +86,11 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
         :param X: Points ``(m, D)``.
         :param return_std: Whether to return the standard deviations ``(m,)`` too.
-        :param return_cov: Whether to return the covariance ``(m, m)`` too, which needs the exact model.
+        :param return_cov: Whether to return the covariance ``(m, m)`` too.
         :param noisy: Whether those are of a new measurement, and not of the function. Of a fit with
             ``variances``, only the learned part of the noise is added.
         :return: An array ``(m,)``, or a pair of arrays.
-        :raises ValueError: For both ``return_std`` and ``return_cov``, or ``return_cov`` of a local model.
+        :raises ValueError: For both ``return_std`` and ``return_cov``.
         """
         if return_std and return_cov:
             raise ValueError("Ask for one of return_std and return_cov, not both.")
@@ -100,13 +108,13 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
     @torch.no_grad()
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint samples of the function, which need the exact model.
+        """Joint samples of the function.
 
         :param X: Points ``(m, D)``.
         :param n_samples: How many to draw.
         :param random_state: A seed, a ``numpy.random.RandomState`` or ``None``.
         :return: An array ``(m, n_samples)``.
-        :raises ValueError: If the model is a local one.
+        :raises ValueError: For points that are not finite or not on the kernel's space.
         """
         require_whole(n_samples, "n_samples")
         found = self._posterior(X, joint=True)
@@ -115,8 +123,5 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
     def _posterior(self, X: Any, joint: bool) -> Any:
         check_is_fitted(self)
-        if joint and not isinstance(self.model_, MetricGP):
-            raise ValueError(
-                "A local model has no joint distribution. Raise exact_limit, or use gm.VecchiaGP."
-            )
-        return self.model_(validate_data(self, unmasked(X), dtype=np.float64, reset=False))
+        model = self._joint_model if joint else self.model_
+        return model(validate_data(self, unmasked(X), dtype=np.float64, reset=False))
