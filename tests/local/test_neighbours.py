@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
+from gpytorch_metric.models.neighbours import index as index_module
 from gpytorch_metric.models.neighbours import pool as pool_module
 
 from ..oracle import SPHERE, assert_close, sphere_data
@@ -138,3 +139,24 @@ def test_the_index_follows_the_hyperparameters():
     kernel.kernels[1].lengthscale = 0.01
     assert_most_correlated(model, x[:20])
     assert not model.designs(x[:20]).indices.equal(before)
+
+
+@pytest.mark.parametrize(
+    ("space", "prunes"), [(gm.Hyperbolic(2), True), (gm.SPD(2), True), (gm.Euclidean(40), False)], ids=repr
+)
+def test_balls_find_the_closest_points_without_a_scan(space, prunes, device, monkeypatch):
+    x = space.random(9000, dtype=torch.float64).to(device)
+    x[100:200] = x[0]
+    kernel = gm.MetricKernel(space, gm.Exponential(), allow_indefinite=True)
+    model = nearest_gp(x[:8900], x[:8900, 1], kernel, size=12)
+    scanned, scan = [], index_module.smallest
+    monkeypatch.setattr(
+        index_module, "smallest", lambda *given: scanned.append(len(given[1])) or scan(*given)
+    )
+    queries = torch.cat((x[:1], x[-99:]))
+    for count in (8900, 8950):
+        distances = space.pairwise(queries, x[:count])
+        found = distances.gather(-1, model.designs(queries).indices)
+        assert_close(found, distances.topk(12, largest=False).values)
+        model.observe(x[count : count + 50], x[count : count + 50, 1])
+    assert (sum(scanned) < 100) == prunes

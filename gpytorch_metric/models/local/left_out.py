@@ -10,7 +10,8 @@ from ...compute.workers import share
 from ...inference.covariances import Covariance
 from ...inference.protocols import LeftOut
 from ...linalg.batched import noisy_factor, require_sound_rows
-from ..neighbours.blocks import compact_blocks, first_distinct
+from ..neighbours.balls import compact_blocks
+from ..neighbours.blocks import first_distinct
 from ..neighbours.cells import Cells
 from ..neighbours.ordering import Separations
 from ..neighbours.pool import Pool
@@ -41,7 +42,7 @@ class BlockDesigns:
         # A few points fill the last block too. Each is predicted in just one of its blocks.
         rows = torch.arange(len(pool) + -len(pool) % width, device=cells.labels.device) % len(pool)
         separations = Separations(pool)
-        self.cells, self.members = cells, compact_blocks(separations, [rows], width)
+        self.cells, self.members = cells, compact_blocks(separations.between, [rows], width)
         self._places = self.members.flatten().argsort(stable=True)[rows.bincount().cumsum(0) - 1]
 
         def search(part: slice) -> Tensor:

@@ -7,7 +7,6 @@ on points of the coarser levels and of the blocks before it, so the terms still 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import chunk_entries, spans
+from .balls import compact_blocks
 from .ordering import Separations, scattered
 from .pool import Pool
 from .predecessors import predecessors
@@ -74,25 +74,6 @@ def sampled(levels: Sequence[Level], terms: int) -> list[Level]:
     return [head, *(level._replace(rows=level.rows[:n]) for level, n in zip(rest, quotas, strict=True))]
 
 
-def compact_blocks(separations: Separations, levels: list[Tensor], size: int) -> Tensor:
-    """Cut sets of rows in two, across their longest extent, until they are blocks ``(..., size)``."""
-    groups: defaultdict[int, list[Tensor]] = defaultdict(list)
-    for rows in levels:
-        groups[len(rows)].append(rows.unsqueeze(0))
-    while (length := max(groups)) > size:
-        rows = torch.cat(groups.pop(length))
-        distances = separations.between(rows[:, :1], rows).squeeze(-2)
-        one, other = (
-            distances := separations.between(rows.gather(-1, distances.argmax(-1, True)), rows).squeeze(-2)
-            for _ in range(2)
-        )
-        rows = rows.gather(-1, (one.square() - other.square()).argsort(stable=True))
-        half = length // size // 2 * size
-        groups[half].append(rows[:, :half])
-        groups[length - half].append(rows[:, half:])
-    return torch.cat(groups[size])
-
-
 def first_distinct(candidates: Tensor, count: int) -> Tensor:
     """The first ``count`` different values in each row, leaving out -1."""
     values, places = candidates.sort(stable=True)
@@ -132,7 +113,7 @@ def grouped_terms(pool: Pool, order: Tensor, neighbours: int, terms: int | None 
     while (coarser := (stops[0] // _GROWTH - head) // size) >= _HEAD_BLOCKS // 2:
         stops.insert(0, head + coarser * size)
     stretches = [slice(*ends) for ends in pairwise([head, *stops])]
-    blocks = compact_blocks(Separations(pool), [order[stretch] for stretch in stretches], size)
+    blocks = compact_blocks(Separations(pool).between, [order[stretch] for stretch in stretches], size)
     blocks = blocks[scattered(len(blocks), order.device)]
     level_of = torch.bucketize(order.argsort()[blocks[:, 0]], order.new_tensor(stops), right=True)
     order = torch.cat((order[:head], blocks[level_of.argsort(stable=True)].flatten()))

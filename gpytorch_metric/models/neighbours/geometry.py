@@ -19,6 +19,7 @@ from ... import profiles
 from ...compute.norms import pairwise_l2
 from ...inference.covariances import SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from ...inference.envelopes import Envelope, stretched_envelope
+from ...inference.functionals import FunctionalCovariance
 from ...inference.tasks import TaskCovariance
 
 # The steps per right angle in which a distance is split among this many metrics.
@@ -84,6 +85,10 @@ def _read(
             bounds.append(_read(part, slice(start, start + width), own, factors))
             start += width
         return lambda distances: reduce(covariance.combine, (bound(distances) for bound in bounds))
+    if isinstance(covariance, FunctionalCovariance):
+        # Slopes are as near as their points. The bound is only the values', but will do for neighbours.
+        points = slice(prepared.start, prepared.start + covariance.prepared_width)
+        return _read(covariance.base, points, source, factors)
     if isinstance(covariance, TaskCovariance):
         return lambda distances: covariance.values.max().expand_as(distances[0])
     stock = covariance.kernel if isinstance(covariance, ForeignCovariance) else None
@@ -130,6 +135,11 @@ class CovarianceGeometry:
         self._widths = [part.shape[-1] for part in self._locate_each(example)]
         #: Whether the metric is the Euclidean one of the located points.
         self.flat = all(factor.envelope.distance is pairwise_l2 for factor in factors)
+        #: Whether some points are indices, as in a graph, where each new source of distances is a search.
+        self.looked_up = any(
+            width == 1 and factor.envelope.distance is not pairwise_l2
+            for factor, width in zip(factors, self._widths, strict=True)
+        )
         #: Whether the closer of two points is always the more correlated.
         self.ranks = len(factors) == 1 and factors[0].ranks
         #: Whether points can be well correlated by being close in just one of several factors.

@@ -1,9 +1,9 @@
-"""The closest points in a metric: from k-d trees where it is Euclidean, and else from a scan."""
+"""The closest points in a metric: from k-d trees where it is Euclidean, and else from balls or a scan."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,27 @@ from torch import Tensor
 from ...compute.sizes import chunk_entries, spans, tile_entries
 from ...compute.workers import worker_count
 from ...spaces.search import TREE_WIDTH
+from .balls import Balls, Pairs
 from .geometry import CovarianceGeometry
-
-Pairs = Callable[[Tensor, Tensor], Tensor]
 
 # A tree is merged with the newer points once they are a share of one in this many of its own.
 _MERGE_RATIO = 4
+# Fewer points than this are scanned.
+_FEWEST_IN_BALLS = 2048
 
 
 def _scan(pairs: Pairs, queries: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """``pairs(queries, points)``, for a few queries at a time."""
-    for rows in spans(0, len(queries), chunk_entries(points.device) // len(points)):
+    """``pairs(queries, points)``, for a few queries at a time. Each result overwrites the one before."""
+    step, values = max(chunk_entries(points.device) // len(points), 1), None
+    for rows in spans(0, len(queries), step):
         own = queries[rows]
-        tiles = spans(0, len(points), tile_entries(points.device) // len(own))
-        yield rows, torch.cat([pairs(own, points[columns]) for columns in tiles], -1)
+        for columns in spans(0, len(points), tile_entries(points.device) // len(own)):
+            tile = pairs(own, points[columns])
+            # A fresh block each time would leave gaps, between the small results, that are never filled.
+            values = tile.new_empty(len(own), len(points)) if values is None else values
+            values[: len(own), columns] = tile
+        assert values is not None
+        yield rows, values[: len(own)]
 
 
 def smallest(pairs: Pairs, queries: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -42,6 +49,13 @@ class Forest:
         self.trees: list[Any] = []
         #: Forests over the columns of single factors, which are planted when a search first needs them.
         self.factors: defaultdict[int, Forest] = defaultdict(Forest)
+        self._balls: Balls | None = None
+
+    def balls(self, distance: Pairs, located: Tensor) -> Balls:
+        """What stands in for the trees under a metric that is not Euclidean."""
+        if self._balls is None or not self._balls.still_suit(distance, located):
+            self._balls = Balls(distance, located)
+        return self._balls
 
     def covering(self, located: Tensor) -> list[Any]:
         """The trees, after adding the rows of ``located`` that they do not hold yet."""
@@ -90,9 +104,16 @@ class MetricIndex:
 
     def closest(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest points, in order, and their rows."""
-        if not self.has_trees:
-            return smallest(self.geometry.distance, queries, self.located, count)
-        return self._forest.closest(self.located, queries, count)
+        if self.has_trees:
+            return self._forest.closest(self.located, queries, count)
+        distance, located = self.geometry.distance, self.located
+        scanned = self.geometry.looked_up or len(located) < _FEWEST_IN_BALLS
+        if scanned or not (balls := self._forest.balls(distance, located)).are_apart:
+            return smallest(distance, queries, located, count)
+        distances, rows, unsure = balls.closest(distance, located, queries, count)
+        if len(unsure):
+            distances[unsure], rows[unsure] = smallest(distance, queries[unsure], located, count)
+        return distances, rows
 
     def closest_rows(self, on_host: np.ndarray, count: int) -> Tensor:
         """The rows of ``closest``, for queries that are on the host already. It needs trees."""

@@ -62,17 +62,20 @@ class _Tile(NamedTuple):
     own: int
     weights: Tensor
 
+    def taken(self, values: Tensor) -> Tensor:
+        """``values[rows]``, in half the time."""
+        return values.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+
     def gram(self, matrix: NoisyGram) -> Tensor:
-        points = matrix.points.index_select(0, self.rows.flatten())
         # A user's kernel need not take batches to be fitted exactly.
-        points = points if len(self.rows) == 1 else points.unflatten(0, self.rows.shape)
+        points = self.taken(matrix.points).squeeze(0)
         return matrix.covariance.between(points, points).reshape(*self.rows.shape, -1)
 
     def factor(self, gram: Tensor, noise: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Overwrite ``gram``. Gives the factors, whether each pivot is sound, and the whitened columns."""
         diagonal = gram.diagonal(dim1=-2, dim2=-1).add_(noise)
         lower, sound = factor_corner(gram.mT, diagonal)
-        return lower, sound, torch.linalg.solve_triangular(lower, columns[self.rows], upper=False)
+        return lower, sound, torch.linalg.solve_triangular(lower, self.taken(columns), upper=False)
 
     def sums(self, lower: Tensor, whitened: Tensor) -> Tensor:
         """The products of the columns, flattened, followed by the log-determinant."""
@@ -154,7 +157,7 @@ class VecchiaDensity:
 
         def work(index: int) -> Tensor:
             tile = self._tiles[index]
-            gram, noise, found = tile.gram(matrix), matrix.noise[tile.rows], []
+            gram, noise, found = tile.gram(matrix), tile.taken(matrix.noise), []
             step = chunk_entries(gram.device) // (_TILES_PER_CHUNK * gram.numel())
             for part in spans(0, len(signals), step):
                 lower, sound, whitened = tile.factor(
@@ -177,7 +180,7 @@ class VecchiaDensity:
             tile = self._tiles[index]
             with torch.set_grad_enabled(tracked and bool(sources)):
                 gram = tile.gram(matrix)
-            lower, sound, whitened = tile.factor(gram.detach().clone(), noise[tile.rows], fixed)
+            lower, sound, whitened = tile.factor(gram.detach().clone(), tile.taken(noise), fixed)
             require_sound_rows(sound, tile.rows)
             return gram, lower, whitened
 
