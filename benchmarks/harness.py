@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import resource
 import statistics
 import time
 from pathlib import Path
@@ -42,11 +43,21 @@ def machine(device):
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
+def wait_for(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def peak_bytes(device):
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def seconds(work, device):
     start = time.perf_counter()
     work()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    wait_for(device)
     return time.perf_counter() - start
 
 
@@ -66,7 +77,8 @@ class Table:
         self.row(*headings)
         self.row(*["---"] * len(headings))
 
-    def row(self, *cells):
+    @staticmethod
+    def row(*cells):
         print("| " + " | ".join(map(cell_text, cells)) + " |", flush=True)
 
 

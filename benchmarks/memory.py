@@ -1,7 +1,6 @@
 """Peak memory of the largest jobs, each in a process of its own, and drift over a long stream."""
 
 import multiprocessing
-import resource
 import time
 
 import gpytorch
@@ -9,12 +8,6 @@ import harness as h
 import torch
 
 import gpytorch_metric as gm
-
-
-def peak_bytes(device):
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def training_step(model, test):
@@ -30,9 +23,9 @@ def measure(job, n, m, device):
     """Seconds and the rise in peak memory, after a small run has loaded whatever the job needs."""
     for size, points in ((50, 50), (n, m)):
         model = h.build(gm.MetricGP, *h.sphere_data(size, device), h.our_kernel())
-        test, before = h.sphere_data(points, device)[0], peak_bytes(device)
+        test, before = h.sphere_data(points, device)[0], h.peak_bytes(device)
         seconds = h.seconds(lambda model=model, test=test: job(model, test), device)
-    return seconds, peak_bytes(device) - before
+    return seconds, h.peak_bytes(device) - before
 
 
 @torch.no_grad()
