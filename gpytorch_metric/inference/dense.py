@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..compute.batches import broadcast, concatenate, inner
 from ..compute.recompute import in_pieces, needing_gradients
 from ..compute.sizes import chunk_entries
-from ..linalg.cholesky import CholeskyFactor, factor_corner, require_sound
+from ..linalg.cholesky import factor_corner, require_sound
 from ..linalg.gaussian import whitened_log_density
 from ..linalg.held_out import held_out_errors
 from ..linalg.whitening import Whitener
@@ -38,11 +39,20 @@ class DenseCache(Cache):
         return DenseCache(solution) if solution and solution.factor.size and not solution.stored else None
 
 
+class _Answer(NamedTuple):
+    """Sites, their prepared points and their whitened cross-covariance."""
+
+    sites: Tensor
+    points: Tensor
+    root: Tensor
+
+
 class DensePosterior(JointPosterior, StoredPosterior):
     """The posterior under any covariance. ``condition`` has the arguments."""
 
     cache: DenseCache
     sources: list[Tensor]
+    _answer: _Answer | None = None
 
     def __init__(
         self,
@@ -79,25 +89,38 @@ class DensePosterior(JointPosterior, StoredPosterior):
         self.size = sites.shape[-2]
 
     def moments(self, sites: Tensor) -> PosteriorMoments:
-        points = self.covariance.prepare(sites)
-        return PosteriorMoments(self, PriorMoments(self.covariance, points), points, self.cross_covariances)
+        answer = self._answer if self._answer and self._answer.sites is sites else None
+        points = answer.points if answer else self.covariance.prepare(sites)
+        moments = PosteriorMoments(
+            self, PriorMoments(self.covariance, points), points, self.cross_covariances
+        )
+        if answer:
+            moments.know(inner(answer.root, self.solution.whitened).squeeze(-1), [answer.root])
+        return moments
 
     def followed(self, sites: Tensor, earlier: ConditionalMoments | None, slack: float) -> FollowedMoments:
         return FollowedMoments(self.moments(sites), self.covariance, self._whole(), earlier, slack)
 
     def extend(self, observations: Observations) -> DensePosterior:
-        plain = not (self.batch_shape or self.branch or self.covariance.opaque or torch.is_grad_enabled())
-        if plain and isinstance(self.solution.factor, CholeskyFactor):
-            twin, solution = (
-                object.__new__(DensePosterior),
-                self.solution.extended(self.covariance, observations),
-            )
-            twin.covariance, twin.slack, twin.branch = self.covariance, self.slack, None
-            twin._rest_on(solution, solution.observations, solution.observations)
-            return twin
         sides = zip(self.observations, observations, (2, 1, 1), strict=True)
         joined = Observations(*(concatenate((old, new), -dims, dims) for old, new, dims in sides))
         return DensePosterior(self.covariance, joined, self.cache, self.slack)
+
+    def bordered(
+        self, observations: Observations, added: Sequence[Tensor], sites: Tensor | None
+    ) -> DensePosterior:
+        """``extend`` by a few rows, with no batch, branch or graph, and be ready for some ``sites``.
+
+        :param observations: All of them, of which the first are this posterior's. Nothing is compared.
+        :param added: The prepared points of the others.
+        """
+        asked = [] if sites is None else [self.covariance.prepare(sites)]
+        solution, root = self.solution.bordered(self.covariance, observations, [*added, *asked])
+        twin = object.__new__(DensePosterior)
+        twin.covariance, twin.slack, twin.branch = self.covariance, self.slack, None
+        twin._rest_on(solution, observations, observations)
+        twin._answer = None if sites is None else _Answer(sites, asked[0], root)
+        return twin
 
     def log_likelihood(self) -> Tensor:
         solution = self._whole()

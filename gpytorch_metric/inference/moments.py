@@ -18,8 +18,8 @@ from ..linalg.semidefinite import without_rounding
 from .covariances import Covariance, NoisyGram, StoredCovariance
 from .gpytorch_internals import OperatorOnDemand
 
-# Up to this many points, reading the factor from memory is the whole cost, and it is read once.
-_FEW_POINTS = 16
+#: Up to this many points, reading the factor from memory is the whole cost, and it is read once.
+FEW_POINTS = 16
 
 #: From rows, as a slice or as indices, and a slice of columns to that block of a covariance matrix.
 Blocks = Callable[[slice | Tensor, slice], Tensor]
@@ -194,6 +194,10 @@ class PosteriorMoments(ConditionalMoments):
     def rounding(self) -> float:
         return self.prior.rounding
 
+    def know(self, mean: Tensor, roots: list[Tensor]) -> None:
+        """Take what ``Factored.explain`` would give."""
+        self._whole, self.at_once = (mean, roots), True
+
     def _in_chunks(self, function: Callable[[Factored, Sequence[Tensor]], Tensor], dim: int = -1) -> Tensor:
         # The graph keeps `piece`, and `self` keeps the graph, so `piece` must not keep `self`.
         posterior, source, crosses = self.posterior, self.source, self.crosses
@@ -222,7 +226,7 @@ class PosteriorMoments(ConditionalMoments):
         return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0].mT, -2).mT]
 
     def mean(self) -> Tensor:
-        if self.shape.numel() <= _FEW_POINTS or self.posterior.branch is not None:
+        if self.shape.numel() <= FEW_POINTS or self.posterior.branch is not None:
             return self._whole[0] if self.at_once else self._chunked[0]
         if (
             isinstance(self.prior, PriorMoments)

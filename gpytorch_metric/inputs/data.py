@@ -166,8 +166,8 @@ def as_targets(
 
     :param batch_of_one: Whether a tensor of shape ``(1, 1)`` is a batch of one target, and not a column.
     """
-    y = torch.atleast_1d(as_floats(targets, name, x.device))
-    count = x.shape[-2]
+    y, count = as_floats(targets, name, x.device), x.shape[-2]
+    y = y if y.dim() else y.unsqueeze(0)
     one_row_table = y.dim() == x.dim() and not (batch_of_one and isinstance(targets, Tensor))
     if tasks is None and y.shape[-2:] == (count, 1) and (count != 1 or one_row_table):
         y = y.squeeze(-1)

@@ -55,6 +55,10 @@ class Panel(NamedTuple):
         left = torch.cat((self.left[..., cut:, :], self.corner[..., cut:, :cut]), -1)
         return Panel(row, self.stop, left, self.corner[..., cut:, cut:])
 
+    def solve(self, rows: Tensor, above: Tensor) -> Tensor:
+        """The panel's rows of ``L^-1 columns``, from its ``rows`` of the columns and the result ``above``."""
+        return torch.linalg.solve_triangular(self.corner, _less_product(rows, self.left, above), upper=False)
+
 
 def require_factor_memory(size: int, batch_shape: torch.Size, like: Tensor, triangles: float = 1) -> None:
     """Refuse a matrix when ``triangles`` triangles of its size do not fit in memory."""
@@ -71,8 +75,13 @@ def factor_corner(complement: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]
 
     :param diagonal: The matrix's diagonal before elimination, which sets the size of the rounding.
     """
-    corner, failed_at = torch.linalg.cholesky_ex(complement)
-    rounding = diagonal * (PIVOT_ROUNDINGS * torch.finfo(corner.dtype).eps)
+    rounding = diagonal * (PIVOT_ROUNDINGS * torch.finfo(complement.dtype).eps)
+    if complement.shape[-1] == 1:
+        return torch.linalg.cholesky_ex(complement).L, complement[..., 0] > rounding
+    # For one matrix of a panel's size, MKL's threads take up to twice as long over the lower form.
+    upper = complement.dim() == 2
+    corner, failed_at = torch.linalg.cholesky_ex(complement.mT if upper else complement, upper=upper)
+    corner = corner.mT if upper else corner
     sound = corner.diagonal(dim1=-2, dim2=-1).square() > rounding
     # The factorisation leaves a negative pivot in place and reports its row, counting from one.
     rows = torch.arange(1, corner.shape[-1] + 1, device=corner.device)
@@ -93,11 +102,15 @@ def require_sound(sound: Tensor, first_row: int, dtype: torch.dtype) -> None:
     )
 
 
+def _less_product(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(base, left, right, alpha=-1) if base.dim() == 2 else base - left @ right
+
+
 def _add_product(target: Tensor, left: Tensor, right: Tensor, sign: int) -> None:
     if target.dim() != 2:
         target.add_(left @ right, alpha=sign)
         return
-    if len(left) == 1 and (parts := memory_streams(right)) > 1:
+    if left.shape[0] == 1 and (parts := memory_streams(right)) > 1:
         shared = len(right) // parts * parts
         products = left[:, :shared].reshape(parts, 1, -1) @ right[:shared].unflatten(0, (parts, -1))
         target.add_(products.sum(0), alpha=sign)
@@ -170,8 +183,25 @@ class CholeskyFactor:
         else:
             left, block = whole.split_with_sizes((rows.start, rows.stop - rows.start), -1)
         above = self._substitute_forward(left.mT)
-        corner, sound = factor_corner(block - left @ above, block.diagonal(dim1=-2, dim2=-1))
+        complement = _less_product(block, left, above) if rows.start else block
+        corner, sound = factor_corner(complement, block.diagonal(dim1=-2, dim2=-1))
         return Panel(rows.start, rows.stop, left, corner), sound
+
+    def border(self, rows: Tensor) -> tuple[Panel, Tensor]:
+        """The next panel, and solves with the factor that it completes, from one pass over this one.
+
+        :param rows: The matrix's last rows, and below them any columns to solve for, transposed. They have no
+            batches, and are overwritten.
+        """
+        count = rows.shape[1] - self.size
+        left, block = rows.split_with_sizes((self.size, count), 1)
+        self._substitute_forward(left.mT)
+        own = left[:count]
+        complement, rest = _less_product(block, left, own.mT).tensor_split((count,))
+        corner, sound = factor_corner(complement, block.diagonal())
+        require_sound(sound, self.size, rows.dtype)
+        torch.linalg.solve_triangular(corner.mT, rest, upper=True, left=False, out=block[count:])
+        return Panel(self.size, self.size + count, own, corner), rows[count:].mT
 
     def with_panel(self, panel: Panel) -> CholeskyFactor:
         """Append a panel. Merging like a binary counter keeps panels few and copies each row rarely."""

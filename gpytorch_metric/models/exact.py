@@ -23,14 +23,14 @@ from ..inputs.missing import observed_rows
 from ..inputs.pairs import row_labels
 from .conditioned import ConditionedGP
 from .dataset import Dataset
-from .functionals import FunctionalGP
 from .likelihoods import PerPointNoise, task_count
 from .paths import SamplePaths
+from .steady import SteadyGP
 from .transaction import change_data, lock_of
 from .watch import Watch
 
 
-class ExactGP(FunctionalGP):
+class ExactGP(SteadyGP):
     r"""Subclass this in place of ``gpytorch.models.ExactGP``; ``forward`` and training stay as they are.
 
     Its posterior is that of :class:`MetricGP`, with the mean
@@ -129,11 +129,6 @@ class ExactGP(FunctionalGP):
                 self._factorize(options)
             return model
 
-    def _twin(self) -> Self:
-        """A copy that shares the data and the factor, which nothing writes to."""
-        held = self.train_inputs, self.train_targets, self.train_functionals, self._row_labels
-        return independent_copy(self, (self._cache, self._fork, *held))
-
     def watch(self, *points: Any, **options: Any) -> Watch:
         """A handle whose ``mean`` and ``variance`` follow the model, at O(n m) per change.
 
@@ -224,6 +219,8 @@ class ExactGP(FunctionalGP):
         return 1 if len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL else None
 
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
+        if not options and self._extend_steadily(old, new):
+            return
         self._store(old.followed_by(new))
         try:
             self._factorize(options)

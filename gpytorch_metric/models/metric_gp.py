@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..compute.recompute import needing_gradients
 from ..inference.binding import NotPointwiseError
-from ..inference.dense import DensePosterior
-from ..inference.functionals import FunctionalCovariance
 from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
-from ..inputs.missing import masks_missing
 from ..linalg.cholesky import require_factor_memory
-from .dataset import Dataset
 from .exact import ExactGP
 from .likelihoods import task_count
+from .plain_forward import CONSTANT_MEANS
 from .priors import Prior, UnsupportedPriorError, bound_at
 from .ready_made import ReadyMade, StoredReadyMade
-from .steady import Parts, SteadyCache, has_constant_mean_and_noise
 
 
 class MetricGP(StoredReadyMade, ExactGP):
@@ -95,69 +89,18 @@ class MetricGP(StoredReadyMade, ExactGP):
                 return ReadyMade._prior(self, inputs, options)
         return ExactGP._prior(self, inputs, options, noisy_points)
 
-    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
-        if not options and isinstance(test[0], Tensor) and (steady := self._steady()):
-            return steady.prior_at(test[0]), steady.posterior
+    def _has_plain_forward(self) -> bool:
+        if type(self).forward is not ReadyMade.forward:
+            return super()._has_plain_forward()
+        return type(self.mean_module) in CONSTANT_MEANS and not task_count(self.likelihood)
+
+    def _query_afresh(
+        self, test: Inputs, options: dict[str, Any], forked: bool
+    ) -> tuple[Prior, StoredPosterior]:
         if not self._is_field():
-            return super()._query(test, options, forked)
+            return super()._query_afresh(test, options, forked)
         prior = self._prior(test, options)
         return prior, self._posterior_under(prior.covariance, options, forked)
-
-    def _steady(self) -> SteadyCache | None:
-        """The last posterior, if it still holds."""
-        cache, inputs = self._cache, self.train_inputs
-        if not isinstance(cache, SteadyCache) or inputs is None or not self._is_simple():
-            return None
-        return cache if cache.holds(self, inputs[0], self.train_targets) else None
-
-    def _is_simple(self) -> bool:
-        plain = self._fork is None and self.train_functionals is None and self.solve_dtype == torch.float64
-        return plain and not masks_missing()
-
-    def _posterior(self, prior: Prior, forked: bool = True) -> StoredPosterior:
-        steady, posterior = self._cache, super()._posterior(prior, forked)
-        if not isinstance(posterior, DensePosterior) or posterior.batch_shape or not self._is_simple():
-            return posterior
-        if needing_gradients(posterior.sources):
-            # A call with a graph leaves what calls without one can use.
-            if isinstance(steady, SteadyCache) and steady.solution is posterior.solution:
-                self._remember(steady)
-        elif (
-            type(self) is MetricGP
-            and prior.direct
-            and not (prior.covariance.opaque or isinstance(prior.covariance, FunctionalCovariance))
-            and has_constant_mean_and_noise(self)
-            and (parts := Parts.of(self))
-        ):
-            (x,), level = self.train_inputs or (), prior.mean.flatten()[0].clone()
-            self._remember(
-                SteadyCache.of(
-                    posterior,
-                    prior._replace(mean=level, points=posterior.observations.sites),
-                    parts,
-                    x,
-                    self.train_targets,
-                )
-            )
-        return posterior
-
-    def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
-        with torch.no_grad():
-            alike = new.size and not (options or new.functionals or new.batch_shape)
-            steady = self._steady() if alike else None
-        if steady is None:
-            return super()._extend(old, new, options)
-        joined = old.followed_by(new)
-        with torch.no_grad():
-            self._remember(steady.extended(joined.inputs[0], joined.targets))
-        return self._store(joined)
-
-    def _twin(self) -> Self:
-        with torch.no_grad():
-            twin, steady = super()._twin(), self._steady()
-        if steady and (parts := Parts.of(twin)):
-            twin._remember(replace(steady, parts=parts))
-        return twin
 
     def _training_prior(self, options: dict[str, Any]) -> Prior:
         if self._is_field() and not options:

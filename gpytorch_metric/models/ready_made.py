@@ -117,10 +117,10 @@ class ReadyMade(Model):
         components = field_frame(self.covar_module, dataset.inputs[0])[1].components(dataset.targets)
         return dataset._replace(targets=components, tasks=components.shape[-1])
 
-    @torch.no_grad()
     def _require_tangent(self, new: Dataset, earlier: Tensor | None) -> None:
         if self._is_field():
-            require_tangent(field_frame(self.covar_module, new.inputs[0])[1], new.targets, earlier)
+            with torch.no_grad():
+                require_tangent(field_frame(self.covar_module, new.inputs[0])[1], new.targets, earlier)
 
     def _holds_vectors(self) -> bool:
         return self._is_field()

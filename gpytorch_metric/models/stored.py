@@ -172,7 +172,8 @@ class StoredModel(Model):
 
     def _store(self, dataset: Dataset) -> None:
         self.__dict__.update(train_inputs=dataset.inputs, _row_labels=dataset.labels)
-        self.train_targets = dataset.targets
+        # A module's own assignment first searches its parameters, buffers and children.
+        object.__setattr__(self, "train_targets", dataset.targets)
         if dataset.noise is not None:
             self.likelihood.noise_covar.noise = dataset.noise
 

@@ -32,7 +32,8 @@ def unit_vectors(x: Tensor, name: str, remedy: str) -> Tensor:
     # The order of a sum follows the memory layout, and equal points must stay equal.
     x = x.contiguous()
     lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    if lengths.numel() and not (lengths.detach() - 1).abs_().max().item() <= TOLERANCE:
+    # These two operations clear nearly all points, at half the cost of the test itself.
+    if lengths.numel() and not torch.linalg.vector_norm(lengths.log(), math.inf).item() <= TOLERANCE / 2:
         require_finite(x, name, row_dims=1)
         require_rows(
             ((lengths - 1).abs() <= TOLERANCE).squeeze(-1),

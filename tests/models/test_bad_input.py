@@ -109,7 +109,7 @@ def test_an_interrupted_update_loses_nothing(monkeypatch):
     x, y = sphere_data(10)
     model = metric_gp(x, y)
 
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -182,6 +182,7 @@ def test_a_kernel_that_holds_a_computed_tensor_can_be_fantasised():
 
 def test_dropped_models_and_predictions_are_freed_at_once():
     model, references = metric_gp(*sphere_data(20)).get_fantasy_model(*sphere_data(1)), []
+    model(sphere_data(2)[0])
     gc.disable()
     try:
         for _ in range(5):
