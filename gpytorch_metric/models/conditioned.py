@@ -76,7 +76,12 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
             self._remember(getattr(strategy, "cache", None))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
-        self.__dict__.update(_cache=None, prediction_strategy=None)
+        # BoTorch's analytic acquisition functions cast their model, to what it is, at every call.
+        probes = (
+            own.new_empty(0) for own in (*(self.train_inputs or ()), *self.parameters(), *self.buffers())
+        )
+        if any(fn(probe) is not probe for probe in probes):
+            self.__dict__.update(_cache=None, prediction_strategy=None)
         return super()._apply(fn, *arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -161,3 +161,14 @@ def test_a_grid_keeps_its_fast_fantasies():
         assert fantasy.prediction_strategy.uses_wiski
         answers.append(fantasy(x[:3]).mean)
     assert_close(*answers, 1e-6)
+
+
+def test_a_cast_that_changes_nothing_keeps_the_factor(build, factored_rows):
+    (x, y), (test, _) = sphere_data(50), sphere_data(3)
+    model = build(x, y)
+    expected = model(test).mean
+    factored_rows.clear()
+    assert model.to(test).double()(test).mean.equal(expected)
+    assert not factored_rows
+    assert model.float()(test.float()).mean.dtype == torch.float32
+    assert factored_rows == [50]
