@@ -20,7 +20,7 @@ from ...special import sampling
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
-from .higher_rank import HigherRankMatern
+from .higher_rank import HigherRankMatern, on_pairs
 from .radial import HomogeneousSpace, MixedSpectrum, mixture
 from .root_systems import RootSystem
 
@@ -126,12 +126,14 @@ def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: 
     return on_device(terms / totals[:, None], torch.empty(0, device=device))
 
 
-def _upper_triangle(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Its places in a flat symmetric matrix, and the place in it of each of the matrix's entries."""
-    rows, columns = torch.triu_indices(size, size, device=device)
-    upper, places = rows * size + columns, rows.new_empty(size * size)
-    places[upper] = places[columns * size + rows] = torch.arange(len(upper), device=device)
-    return upper, places
+def _products(group: RootSystem, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+    """``X* Y`` for each pair."""
+    first, second = group.matrices(x).conj_physical(), group.matrices(y)
+    if pairing is MATCHING:
+        return first.mT @ second
+    # With the matrices' own indices outermost in memory, their traces are sums of long rows.
+    rows, columns = first.movedim(-1, -3).unsqueeze(-3), second.movedim(-1, -3).unsqueeze(-4)
+    return (rows @ columns.mT).movedim((-4, -3), (-2, -1))
 
 
 @dataclass(frozen=True)
@@ -143,17 +145,8 @@ class GroupMatern(HigherRankMatern):
 
     def evaluate(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
         chords = pairing.squared_l2(x, y) * self.group.chord_scale
-        pairs = chords.shape[-1 if pairing is MATCHING else -2 :]
-        first, second = map(self.group.matrices, pairing.align(x, y))
-        polynomials = self.group.characteristic(
-            torch.einsum("...ki,...kj->...ij", first.conj_physical(), second)
-        )
-        polynomials, flat = polynomials.flatten(-len(pairs)), chords.flatten(-len(pairs))
-        if x is not y or pairing is MATCHING:
-            return self._in_pieces(polynomials, flat).unflatten(-1, pairs), chords
-        upper, places = _upper_triangle(x.shape[-2], x.device)
-        values = self._in_pieces(polynomials.index_select(-1, upper), flat.index_select(-1, upper))
-        return values.index_select(-1, places).unflatten(-1, pairs), chords
+        polynomials = self.group.characteristic(_products(self.group, x, y, pairing))
+        return on_pairs(self._in_pieces, (polynomials, chords), pairing, y is x), chords
 
     def _in_pieces(self, polynomials: Tensor, chords: Tensor) -> Tensor:
         depth = 2 * (self.constants.degrees * self.group.angles + self.tables[1].shape[-2])

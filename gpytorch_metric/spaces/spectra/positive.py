@@ -17,10 +17,10 @@ from torch import Tensor
 
 from ...special.spline import polynomial_table
 from .. import affine_invariant
-from ..pairing import MATCHING, Pairing
+from ..pairing import Pairing
 from . import positive_heat
 from .base import Features, Matern, MaternWeights, on_device
-from .higher_rank import HigherRankMatern
+from .higher_rank import HigherRankMatern, on_pairs
 from .positive_waves import random_features
 from .radial import HeatTable, HomogeneousSpace, MixedSpectrum
 
@@ -135,18 +135,19 @@ class PositiveMatern(HigherRankMatern):
 
     def evaluate(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
         size, excesses = affine_invariant.size_and_traces(x, y, pairing)
-        pairs = size.shape[-1 if pairing is MATCHING else -2 :]
-        logs = (excesses / self.n).log1p().flatten(-len(pairs))
+        return on_pairs(self._at, (size, excesses), pairing, y is x), size.square() + excesses.sum(0)
+
+    def _at(self, size: Tensor, excesses: Tensor) -> Tensor:
+        logs = (excesses / self.n).log1p()
         fitted = torch.tensordot(
-            _coefficients_on(self.n, x.device), _products(_gap_basis(logs[: self.n - 1])), 1
+            _coefficients_on(self.n, size.device), _products(_gap_basis(logs[: self.n - 1])), 1
         )
         total = logs.sum(0) * ((self.n - 1) / 2)
         shape = torch.addcmul(total * fitted[-2], (logs[0] - logs[1]).square(), fitted[-1])
         # The bound always holds. Far out, where the kernel has long vanished, the fit would break it.
-        squares = size.flatten(-len(pairs)).square() + shape.maximum(total.square() / 2 - 1)
+        squares = size.square() + shape.maximum(total.square() / 2 - 1)
         mixtures = self._radial(squares[..., None, None, :]).squeeze(-2)
-        values = (mixtures * fitted[:-2].movedim(0, -2)).sum(-2) * torch.exp(-total / 2)
-        return values.unflatten(-1, pairs), squares.unflatten(-1, pairs)
+        return (mixtures * fitted[:-2].movedim(0, -2)).sum(-2) * torch.exp(-total / 2)
 
 
 @dataclass(frozen=True)

@@ -127,10 +127,10 @@ class RootSystem(ABC):
             self.first_coefficients()[:, :-1, None], dtype=lower.dtype, device=lower.device
         )
         rows = [*first[:-1].expand(-1, *lower.shape), first[-1] - lower]
-        zero = torch.zeros_like(lower[:1])
         while len(rows) < count:
-            row = torch.cat((zero, rows[-1][:-1])).addcmul_(lower, rows[-1][-1], value=-1)
-            row = row.add_(rows[-1], alpha=self.shift)
+            row = rows[-1] if self.shift == 1 else rows[-1] * self.shift
+            row = torch.addcmul(row, lower, rows[-1][-1], value=-1)
+            row[1:] += rows[-1][:-1]
             rows.append(row.sub_(rows[-2]) if self.lag else row)
         return torch.stack(rows)
 
