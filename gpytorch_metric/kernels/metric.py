@@ -21,7 +21,7 @@ from ..spaces import Euclidean, Space, SpecialEuclidean, Sphere, as_space
 from ..spaces.base import BuiltinSpace
 from ..spaces.euclidean import EmbeddedSpace
 from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
-from ..special.jets import Jet, Tangents, autograd_jet, squared_chord_jet
+from ..special.jets import Jet, Runs, Tangents, autograd_jet, squared_chord_jet
 from ..special.sampling import host_generator, plane_waves, wave_count
 from ..special.squares import NoDerivativeError, Radial, once_differentiable, twice_differentiable
 from . import rules
@@ -82,8 +82,8 @@ class MetricCovariance(Covariance):
     def _smooth(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         """The values as a function of the squared distance."""
         if isinstance(self.space, EmbeddedSpace):
-            return self._radial(pairing.squared_l2(*self._stretched(x, y)))
-        return self._radial(pairing.squared(self.space, x, y) * self._rate(pairing).square())
+            return self.radial(pairing.squared_l2(*self._stretched(x, y)))
+        return self.radial(pairing.squared(self.space, x, y) * self._rate(pairing).square())
 
     def _values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         distances = self._distances(x, y, pairing)
@@ -92,11 +92,11 @@ class MetricCovariance(Covariance):
             return values
         if reason := self._why_rough():
             return once_differentiable(values, distances, x, y, pairing.l2, reason)
-        sources = [*self.parameters[: self._first_of_profile], *self._radial.tables]
+        sources = [*self.parameters[: self._first_of_profile], *self.radial.tables]
         return twice_differentiable(values, partial(self._smooth, pairing=pairing), x, y, sources)
 
     @cached_property
-    def _radial(self) -> Radial:
+    def radial(self) -> Radial:
         tensors = list(self.parameters[self._first_of_profile :])
         if not self.profile.is_builtin:
             with torch.enable_grad():
@@ -105,7 +105,7 @@ class MetricCovariance(Covariance):
 
     def _why_rough(self) -> str | None:
         """Why there are no derivatives at equal points, and the remedy, unless there are."""
-        if not self._radial.is_smooth:
+        if not self.radial.is_smooth:
             own = "" if self.profile.is_builtin else " If your profile is smooth, give it a `curvature`."
             return (
                 f"{self.profile!r} is too rough to have derivatives. Use a smooth profile, such as "
@@ -124,7 +124,9 @@ class MetricCovariance(Covariance):
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         if reason := self._why_rough():
             raise NoDerivativeError(f"A gradient was asked for, but {reason}")
-        return self.squared_jet(x, y).then(self._radial)
+        embedded = isinstance(self.space, EmbeddedSpace)
+        runs = Runs.of(x.points, y.points, len(self.batch_shape)) if embedded else Runs()
+        return self.squared_jet(*runs.apart(x, y)).then(self.radial).mapped(runs.joined)
 
     def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
         """That of the squared distance, in units of the lengthscale."""

@@ -17,7 +17,7 @@ from ..inference.envelopes import Envelope
 from ..inputs import as_floats
 from ..profiles import Matern
 from ..spaces import Space, Sphere, as_space
-from ..special.jets import Tangents
+from ..special.jets import Runs, Tangents
 from .base import CovarianceKernel
 from .metric import ChordalKernel, MetricCovariance
 
@@ -94,18 +94,23 @@ class FieldCovariance(Covariance):
         points, along, *turned = x[..., : -(self.space.width or 0)].chunk(2 + self.turns, -1)
         return [Tangents(points, own) for own in (turned if name == "divergence_free" else [along])]
 
+    def _points(self, x: Tensor) -> Tensor:
+        return self._moving("curl_free", x)[0].points
+
     def _unmoved(self, x: Tensor) -> Tensor:
         return x[..., -(self.space.width or 0) :]
 
     def between(self, x: Tensor, y: Tensor) -> Tensor:
+        runs = Runs.of(self._points(x), self._points(y), len(self.batch_shape))
         terms = [
-            _pairs(name, part, rows, columns) * scale
+            _pairs(name, part, *runs.apart(rows, columns)) * scale
             for name, (part, scale) in self.parts.items()
             for rows, columns in zip(self._moving(name, x), self._moving(name, y), strict=True)
         ]
-        if self.constant is not None:
-            terms.append(self._unmoved(x) * self.constant @ self._unmoved(y).mT)
-        return reduce(torch.add, terms)
+        values = runs.joined(reduce(torch.add, terms))
+        if self.constant is None:
+            return values
+        return values + self._unmoved(x) * self.constant @ self._unmoved(y).mT
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x)
@@ -117,7 +122,7 @@ class FieldCovariance(Covariance):
             return None
 
         def embed(x: Tensor) -> Tensor:
-            points = self._moving("curl_free", x)[0].points
+            points = self._points(x)
             return points if own.embed is None else own.embed(points)
 
         return own._replace(embed=embed, ranks=True)
@@ -126,7 +131,7 @@ class FieldCovariance(Covariance):
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
         """The slopes of the potentials' features."""
-        example = self._moving("curl_free", prepared_like)[0].points
+        example = self._points(prepared_like)
         waves = {
             name: own.random_features(count, generator, example) for name, (own, _) in self.parts.items()
         }
@@ -146,7 +151,7 @@ class FieldCovariance(Covariance):
 
 def _pairs(name: str, part: MetricCovariance, x: Tangents, y: Tangents) -> Tensor:
     if name != "projected":
-        return part.jet(x, y).both
+        return part.squared_jet(x, y).then(part.radial).both
     # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
     return part.between(x.points, y.points) * part.squared_jet(x, y).both / -2
 

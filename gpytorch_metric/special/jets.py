@@ -12,7 +12,11 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.norms import pairwise_squares
 from ..compute.recompute import hidden_sources
+from ..compute.runs import run_length
 from .squares import OfPairs, Radial
+
+# With fewer pairs, looking for equal points costs more than it saves.
+_FEWEST_PAIRS = 2**13
 
 
 class Tangents(NamedTuple):
@@ -86,7 +90,7 @@ class Jet:
 
     def __mul__(self, other: Jet | Tensor | float) -> Jet:
         if not isinstance(other, Jet):
-            return Jet(*(partial(lambda part: part() * other, part) for part in self._parts))
+            return self.mapped(lambda part: part * other)
 
         def both() -> Tensor:
             one_moves = torch.addcmul(self.both * other.value, self.value, other.both)
@@ -98,6 +102,10 @@ class Jet:
             lambda: torch.addcmul(self.right * other.value, self.value, other.right),
             both,
         )
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Jet:
+        """The same with a linear ``function`` applied to each part."""
+        return Jet(*(partial(lambda part: function(part()), part) for part in self._parts))
 
     def then(self, radial: Radial) -> Jet:
         """The chain rule, for the jet of a squared distance."""
@@ -111,6 +119,51 @@ class Jet:
         return Jet(
             lambda: radial(squares, roots), lambda: slope() * self.left, lambda: slope() * self.right, both
         )
+
+
+class Runs(NamedTuple):
+    """How many rows in turn share a point on each side. What depends on the points alone is computed once.
+
+    The place within a run becomes a batch dimension in front of all others, which the points lack.
+    """
+
+    rows: int = 1
+    columns: int = 1
+    #: The number of dimensions of the pairs' values.
+    rank: int = 2
+
+    @staticmethod
+    def of(x: Tensor, y: Tensor, batch_dims: int) -> Runs:
+        """For a function of the points ``x`` and ``y`` that has ``batch_dims`` of its own."""
+        # Equal points may have gradients of their own, and a GPU would wait for its host in every tile.
+        if x.requires_grad or y.requires_grad or not x.is_cpu:
+            return Runs()
+        if min(x.shape[-2], y.shape[-2]) < 2 or x.shape[:-1].numel() * y.shape[-2] < _FEWEST_PAIRS:
+            return Runs()
+        return Runs(run_length(x), run_length(y), max(x.dim(), y.dim(), batch_dims + 2))
+
+    def apart(self, x: Tangents, y: Tangents) -> tuple[Tangents, Tangents]:
+        """Both sides with one row for each run."""
+        if self.rows == self.columns == 1:
+            return x, y
+
+        def side(own: Tangents, length: int, dim: int) -> Tangents:
+            velocities = own.velocities[(None,) * (self.rank - own.velocities.dim())]
+            velocities = velocities.unflatten(-2, (-1, length)).movedim(-2, 0).unsqueeze(dim)
+            return Tangents(own.points[..., ::length, :], velocities)
+
+        return side(x, self.rows, 1), side(y, self.columns, 0)
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From values for the sides of ``apart`` to those for all rows."""
+        if self.rows == self.columns == 1:
+            return values
+        values = values[(None,) * (self.rank + 2 - values.dim())]
+        if values.requires_grad:
+            # In the layout of the result, the gradient would make every later step several times as slow.
+            values.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+        values = values.expand(self.rows, self.columns, *values.shape[2:]).movedim(0, -2)
+        return values.movedim(0, -1).flatten(-4, -3).flatten(-2)
 
 
 def squared_chord_jet(x: Tangents, y: Tangents) -> Jet:
