@@ -1,4 +1,6 @@
-"""Set a module's constrained hyperparameters."""
+"""Set a module's hyperparameters."""
+
+from collections.abc import Iterable
 
 import gpytorch
 import torch
@@ -15,3 +17,10 @@ def set_within_bounds(module: gpytorch.Module, name: str, value: Tensor) -> None
         margin = torch.minimum(value.abs(), upper - lower) / 10
         value = constraint.inverse_transform(value.clamp(lower + margin, upper - margin))
     parameter.copy_(value)
+
+
+@torch.no_grad()
+def set_raw_values(parameters: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+    """Give each parameter the matching value, such as one that it had before."""
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.copy_(value)

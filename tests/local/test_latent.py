@@ -185,7 +185,8 @@ def test_a_fit_that_starts_on_patches_equals_the_exact_one(rare_covariate, monke
         monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", limit)
         kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5), active_dims=[0, 1]))
         model = gm.LatentGP(x[:200], y[:200], kernel, LogPoisson(), gm.Trend([2]))
-        assert gm.fit(model).converged
+        result = gm.fit(model)
+        assert result.converged and (limit or rare_covariate or result.surrogate_evaluations > 0)
         scores.append(model.log_predictive(x[200:], y[200:]).mean().item())
     assert scores[0] == pytest.approx(scores[1], abs=0.01)
 

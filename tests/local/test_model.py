@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local import predictor as predictor_module
+from gpytorch_metric.compute import progress
 from gpytorch_metric.models.local.searches import SEARCHES
 from gpytorch_metric.models.neighbours.cells import Cells
 
@@ -260,7 +260,7 @@ def test_memory_does_not_grow_with_the_queries():
 
 def test_progress(capsys, monkeypatch):
     x, y = sphere_data(20)
-    monkeypatch.setattr(predictor_module, "_PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     local_gp(x, y, progress=False)(x)
     assert not capsys.readouterr().err
     local_gp(x, y)(x)

@@ -9,9 +9,10 @@ from gpytorch.kernels import ScaleKernel
 from scipy.optimize import minimize
 
 import gpytorch_metric as gm
-from gpytorch_metric.models import fitting
+from gpytorch_metric.compute import progress
 
 from ..oracle import SPHERE, StockGP, SubclassGP, assert_close, gram, log_likelihood, sphere_data
+from ..processes import run_python
 
 
 def fresh_kernel(space=SPHERE, profile=None, **options):
@@ -169,10 +170,24 @@ def test_a_fit_that_raises_changes_nothing():
 
 def test_progress_is_shown_on_long_fits_only(capsys, monkeypatch):
     fitted(*sphere_data(10))
-    monkeypatch.setattr(fitting, "_PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     assert "Fitting" not in capsys.readouterr().err
     fitted(*sphere_data(10))
     assert "Fitting" in capsys.readouterr().err
+
+
+def test_the_environment_hides_the_bars_of_fits_and_predictions(monkeypatch):
+    script = """
+import sys, gpytorch, gpytorch_metric as gm
+sys.stderr, gm.compute.progress._DELAY_SECONDS = sys.stdout, 0
+x = gm.Sphere(2).random(20)
+model = gm.LocalGP(x, x[:, 0], gpytorch.kernels.ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5))))
+gm.fit(model)
+model(x)
+"""
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    shown = run_python("-c", script)
+    assert "Fitting" not in shown and "Predicting" not in shown
 
 
 def test_argo(data_folder):

@@ -17,6 +17,7 @@ from ..local.base import NeighbourModel
 from ..metric_gp import MetricGP
 from ..neighbours.ordering import scattered
 from ..optimization import FitResult
+from ..progress import optional_bar
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
 from .coordinates import is_on_manifold
@@ -25,7 +26,6 @@ from .latent import fit_latent
 from .members import fit_members, has_independent_members
 from .procedure import Procedure
 
-_PROGRESS_DELAY_SECONDS = 2.0
 _RECURSIVE_FIT_POINTS = 3000
 _MANIFOLD_RESTARTS, _RESTART_GAIN = 10, 0.01
 
@@ -123,9 +123,7 @@ def fit(
             f"fit takes an ExactGP or a model of this library, not a {type(model).__name__}. Train it "
             "with a torch optimiser."
         )
-    bar = tqdm(
-        desc="Fitting", unit=" steps", delay=_PROGRESS_DELAY_SECONDS, leave=False, disable=not progress
-    )
+    bar = optional_bar(progress, "Fitting", "steps")
 
     def search() -> FitResult:
         if isinstance(model, RecursiveGP):

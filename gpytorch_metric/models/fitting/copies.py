@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...inference.module_copies import independent_copy
+from ..hyperparameters import set_raw_values
 from ..optimization import FitResult
 from ..stored import StoredModel
 
@@ -56,15 +57,9 @@ def without_copies(
         fit(distinct, False),
         f"{int(copies.sum()):,} exact copies of other records were left out",
     )
-    _take_values(model, distinct)
+    set_raw_values(model.parameters(), distinct.parameters())
     whole = fit(model, True)
     if whole.estimates["noise"][0] >= _KEPT_NOISE * result.estimates["noise"][0]:
         return replace(whole, message=f"{whole.message}; {remark} of the search")
-    _take_values(model, distinct)
+    set_raw_values(model.parameters(), distinct.parameters())
     return replace(result, message=f"{result.message}; {remark} of the likelihood")
-
-
-@torch.no_grad()
-def _take_values(model: gpytorch.models.GP, source: gpytorch.models.GP) -> None:
-    for parameter, fitted in zip(model.parameters(), source.parameters(), strict=True):
-        parameter.copy_(fitted)

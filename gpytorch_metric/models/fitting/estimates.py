@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import gpytorch
 import numpy as np
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor, nn
 
-from ..optimization import Estimate
+from ..means import Trend
+from ..optimization import Estimate, FitResult
 from .coordinates import Coordinate, Coordinates, LogCoordinate, ManifoldCoordinate
+from .newton import Descent
+from .objectives import Objective
 
 # Larger tensors are the weights of a network, or inducing points, which nobody reads in a table.
 _MOST_LISTED = 256
@@ -39,17 +43,34 @@ def parameter_names(model: nn.Module) -> dict[int, str]:
     return {key: name if counts[name] == 1 else paths[key] for key, name in names.items()}
 
 
-def element_names(name: str, values: Tensor) -> list[str]:
+def _element_names(name: str, values: Tensor) -> list[str]:
     """A name for each number of a tensor."""
     shape = values.squeeze().shape
     return [f"{name}[{', '.join(map(str, at))}]" if at else name for at in np.ndindex(*shape)]
 
 
+def entries(name: str, values: Tensor, errors: Sequence[float]) -> Iterator[tuple[str, Estimate]]:
+    """An entry for each number of a tensor."""
+    pairs = map(Estimate, values.flatten().tolist(), errors)
+    return zip(_element_names(name, values), pairs, strict=True)
+
+
 def listed(name: str, values: Tensor, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
-    """An entry for each number of a tensor, unless there are very many."""
+    """The same, unless there are very many."""
     if values.numel() <= _MOST_LISTED:
-        pairs = map(Estimate, values.flatten().tolist(), errors.tolist())
-        yield from zip(element_names(name, values), pairs, strict=True)
+        yield from entries(name, values, errors.tolist())
+
+
+def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]:
+    """The coefficients of a model that solves for its trend itself."""
+    if not isinstance(trend := getattr(model, "mean_module", None), Trend):
+        return
+    with torch.no_grad():
+        values, covariance = model.eval().current_posterior().coefficients()
+    names = trend.with_columns(model.column_names()).names(values.shape[-1])
+    errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
+    for name, value, error in zip(names, values.unbind(-1), errors.unbind(-1), strict=True):
+        yield from entries(name, value, error.flatten().tolist())
 
 
 def bound_sides(coordinates: Coordinates, position: np.ndarray) -> np.ndarray:
@@ -103,3 +124,21 @@ def tabulate(
         elif labels:
             notes.append(f"the data does not determine {', '.join(labels)}")
     return estimates, notes
+
+
+def fit_result(
+    objective: Objective, descent: Descent, estimates: dict[str, Estimate], notes: Sequence[str], count: int
+) -> FitResult:
+    """What a fit of ``count`` parameters reports. The model is at the end of the descent."""
+    (point, steps, trouble), problem = descent, objective.problem
+    return FitResult(
+        converged=not trouble,
+        log_likelihood=point.log_likelihood,
+        iterations=steps,
+        evaluations=objective.evaluations,
+        failed_evaluations=problem.failures,
+        message="; ".join([trouble or ("converged" if count else "nothing to fit"), *notes]),
+        estimates=estimates,
+        aic=2 * (count - point.log_likelihood + problem.log_prior_value()),
+        surrogate_evaluations=problem.evaluations - objective.evaluations,
+    )

@@ -13,19 +13,19 @@ from tqdm.auto import tqdm
 
 from ...inference.trend import standardizer
 from ...linalg.cholesky import FactorizationError
-from ..hyperparameters import set_within_bounds
+from ..hyperparameters import set_raw_values, set_within_bounds
 from ..latent import LatentGP
 from ..latent.approximation import LatentData
 from ..latent.targets import class_count, require_variety
 from ..neighbours.ordering import scattered
 from ..optimization import FitResult
-from ..priors import bound_at
 from ..vecchia.posterior import is_solved_exactly
 from .coordinates import Coordinates
-from .estimates import bound_sides, tabulate
-from .newton import MOST_DENSE, Descent, descend
-from .objectives import Objective, Point, Problem
-from .procedure import Procedure, trend_estimates
+from .estimates import bound_sides, fit_result, tabulate, trend_estimates
+from .latent_objective import LatentObjective
+from .newton import Descent, descend
+from .objectives import Point, Problem
+from .procedure import Procedure
 
 # The last step promises fewer nats than this times n^2, within limits. The approximations err by more.
 _TOLERANCE_PER_PAIR, _LEAST_TOLERANCE, _MOST_TOLERANCE = 4e-9, 1e-3, 3.0
@@ -33,11 +33,6 @@ _TOLERANCE_PER_PAIR, _LEAST_TOLERANCE, _MOST_TOLERANCE = 4e-9, 1e-3, 3.0
 _PATCHES, _PATCH_SIZE = 12, 256
 # In logarithms of scales: after a longer way than this, neighbours and Hessians no longer suit.
 _FAR = 1.5
-# Local sites are too rough for short differences of the gradient. Steps are this many standard errors long,
-# within limits in logarithms of scales.
-_DIFFERENCE_ERRORS, _SHORTEST_DIFFERENCE, _LONGEST_DIFFERENCE = 1.5, 0.05, 0.7
-# About the curvature that each observation gives a well-determined parameter.
-_USUAL_INFORMATION = 0.02
 # A start's signal is at least this share of the targets' variance, and for classes at most this many times
 # what a regression finds.
 _LEAST_SIGNAL, _MOST_SHARPENING = 0.01, 20.0
@@ -49,82 +44,19 @@ _GROSS_QUARTILES, _MOST_GROSS = 7.0, 0.05
 _SELECTION_BIAS = 1.03
 
 
-class _LatentObjective(Objective):
-    """The loss is the integral of the gradient from the best point so far.
-
-    Where cavities are local or sites are clipped, the value is less accurate than the gradient, and a line
-    search on it would stall before the gradient is zero.
-    """
-
-    def __init__(
-        self, problem: Problem, model: LatentGP, start: np.ndarray, rows: Tensor | None = None
-    ) -> None:
-        super().__init__(problem)
-        self._model, self._rows, self._best = model, rows, Point(start, math.inf)
-        self.count = self.count if rows is None else len(rows)
-        self.coordinates.move_to(start)
-        with torch.no_grad():
-            self.approximation, self._tolerance = model.approximation(self._data())
-
-    def _data(self) -> LatentData:
-        held = self._model.latent_data()
-        return held if self._rows is None else held.rows(self._rows)
-
-    @torch.enable_grad()
-    def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
-        model, best = self._model, self._best
-        held, (x,) = self._data(), model.train_inputs or ()
-        self.approximation.settle(held, self._tolerance)
-        value = self.approximation.log_likelihood(held, bound_at(model.covar_module, x[:1], torch.float64)[0])
-        value = value if (log_prior := self.problem.log_prior()) is None else value + log_prior
-        gradient = self.coordinates.gradient(-value)
-        loss = -value.item()
-        if math.isfinite(best.loss + loss):
-            loss = best.loss + (best.gradient + gradient) @ (position - best.position) / 2
-        point = Point(position, loss, gradient, value.item())
-        self._best = point if loss < best.loss else best
-        return point
-
-    def rough_hessian(self) -> np.ndarray:
-        """That of parameters which the data determines well."""
-        return np.eye(self.coordinates.size) * self.count * _USUAL_INFORMATION
-
-    def hessian(self, point: Point, guess: np.ndarray | None) -> np.ndarray | None:
-        """From differences of the gradient along the axes of a ``guess``, if there are few coordinates."""
-        coordinates, exact = self.coordinates, self.approximation.is_exact
-        if not 0 < coordinates.size <= MOST_DENSE:
-            return None
-        if guess is None and not exact:
-            guess = self.hessian(point, self.rough_hessian())
-        values, axes = np.linalg.eigh(np.eye(coordinates.size) if guess is None or exact else guess)
-        lengths = _DIFFERENCE_ERRORS / np.sqrt(np.maximum(np.abs(values), 1e-9))
-        lengths = lengths.clip(_SHORTEST_DIFFERENCE, _SHORTEST_DIFFERENCE if exact else _LONGEST_DIFFERENCE)
-        steps, changes, best, sites = [], [], self._best, self.approximation.sites
-        for move in (axes * lengths).T:
-            sides = (coordinates.clip(point.position + sign * move) - point.position for sign in (1, -1))
-            steps.append(max(sides, key=lambda step: round(np.linalg.norm(step), 9)))
-            moved = self.at(point.position + steps[-1])
-            self._best, self.approximation.sites = best, sites
-            if moved.loss == math.inf:
-                return None
-            changes.append(moved.gradient - point.gradient)
-        curvatures, inverse = np.inner(steps, changes), np.linalg.pinv(steps)
-        return inverse @ (curvatures + curvatures.T) @ inverse.T / 2
-
-
 def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     """Unless the user has set the kernel, search all its scales with a regression on the targets."""
     stand_in = model.gaussian_stand_in()
-    means = [(own, own.detach().clone()) for own in model.mean_module.parameters()]
+    means = [own.detach().clone() for own in model.mean_module.parameters()]
     procedure = Procedure(stand_in, bar, max_steps)
     kernel = set(map(id, model.covar_module.parameters()))
     reading = procedure.reading
     is_new = any(guess.unset for guess in reading.guesses if id(guess.parameter) in kernel)
     if is_new:
         procedure.run()
+    else:
+        set_raw_values(model.mean_module.parameters(), means)
     with torch.no_grad():
-        for own, value in () if is_new else means:
-            own.copy_(value)
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)
         if scale is not None and scale.requires_grad and not scale.any():
             set_within_bounds(model.likelihood, "raw_noise", noise.maximum(reading.variance * 1e-4))
@@ -162,7 +94,7 @@ def _patches(held: LatentData) -> Tensor | None:
 
 
 def _descend(
-    objective: _LatentObjective, start: np.ndarray | Point, max_steps: int, hessian: np.ndarray | None
+    objective: LatentObjective, start: np.ndarray | Point, max_steps: int, hessian: np.ndarray | None
 ) -> Descent:
     tolerance = np.clip(_TOLERANCE_PER_PAIR * objective.count**2, _LEAST_TOLERANCE, _MOST_TOLERANCE)
     descent = descend(objective, start, tolerance, max_steps, hessian)
@@ -177,12 +109,10 @@ def fit_latent(model: LatentGP, bar: tqdm, max_steps: int) -> FitResult:
     result = _maximise(model, _start(model, bar, max_steps), bar, max_steps)
     if not _tails_ran_away(model):
         return result
-    values = [(own, own.detach().clone()) for own in model.parameters()]
+    values = [own.detach().clone() for own in model.parameters()]
     if reweighted := _reweighted(model, result, bar, max_steps):
         return reweighted
-    with torch.no_grad():
-        for own, value in values:
-            own.copy_(value)
+    set_raw_values(model.parameters(), values)
     return result
 
 
@@ -243,12 +173,12 @@ def _maximise(model: LatentGP, coordinates: Coordinates, bar: tqdm, max_steps: i
     problem = Problem(model, coordinates, count, nowhere, nowhere, bar)
     start, hessian, taken = coordinates.start, None, 0
     if (rows := _patches(model.latent_data())) is not None:
-        sample = _LatentObjective(problem, model, start, rows)
+        sample = LatentObjective(problem, model, start, rows)
         best, taken, _ = _descend(sample, start, max_steps, None)
         start, hessian = best.position, sample.hessian(best, sample.rough_hessian())
         hessian = None if hessian is None else hessian * count / len(rows)
     for _ in range(2):
-        objective = _LatentObjective(problem, model, start)
+        objective = LatentObjective(problem, model, start)
         best, steps, trouble = _descend(objective, start, max_steps - taken, hessian)
         distance, start, taken = np.abs(best.position - start).max(initial=0), best.position, taken + steps
         hessian = objective.hessian(best, hessian)
@@ -261,15 +191,5 @@ def _maximise(model: LatentGP, coordinates: Coordinates, bar: tqdm, max_steps: i
     coordinates.move_to(best.position)
     estimates, notes = tabulate(model, coordinates, hessian, bound_sides(coordinates, best.position))
     coefficients = dict(trend_estimates(model))
-    with torch.no_grad():
-        likelihood = best.log_likelihood - float(problem.log_prior() or 0)
-    return FitResult(
-        converged=not trouble,
-        log_likelihood=best.log_likelihood,
-        iterations=taken,
-        evaluations=objective.evaluations,
-        failed_evaluations=problem.failures,
-        message="; ".join([trouble or "converged", *notes]),
-        estimates=estimates | coefficients,
-        aic=2 * (coordinates.size + len(coefficients) - likelihood),
-    )
+    descent, parameters = Descent(best, taken, trouble), coordinates.size + len(coefficients)
+    return fit_result(objective, descent, estimates | coefficients, notes, parameters)

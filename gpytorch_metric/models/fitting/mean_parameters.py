@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..hyperparameters import set_raw_values
+
 # Each number of a Jacobian takes a backward pass.
 _MOST_LINEAR = 256
 # More than these are a network, which least squares would fit to the signal and the noise.
@@ -54,15 +56,15 @@ class MeanParameters:
         _, slopes = self._slopes(parameters)
         #: All that the mean depends on.
         self.used = [own for own, slope in zip(parameters, slopes, strict=True) if slope is not None]
-        smooth = {
+        is_nonlinear = {
             own: _depends_on_any(slope, self.used)
             for own, slope in zip(parameters, slopes, strict=True)
             if slope is not None and slope.requires_grad and type(own) is nn.Parameter
         }
         #: Those whose features depend on no parameter.
-        self.linear = _smallest_first((own for own, bent in smooth.items() if not bent), _MOST_LINEAR)
-        bent = [own for own, bent in smooth.items() if bent]
-        self._bent = bent if sum(map(Tensor.numel, bent)) <= _MOST_NONLINEAR else []
+        self.linear = _smallest_first((own for own, found in is_nonlinear.items() if not found), _MOST_LINEAR)
+        nonlinear = [own for own, found in is_nonlinear.items() if found]
+        self._nonlinear = nonlinear if sum(map(Tensor.numel, nonlinear)) <= _MOST_NONLINEAR else []
 
     def _slopes(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor | None]]:
         """Weights on the observations, and the weighted mean's gradients as a function of them."""
@@ -85,7 +87,7 @@ class MeanParameters:
 
     def start(self, targets: Tensor) -> dict[int, Tensor]:
         """Move the parameters to least squares. Gives, by ``id``, steps of the residuals' size."""
-        moved = [*self.linear, *self._bent]
+        moved = [*self.linear, *self._nonlinear]
         if not moved:
             return {}
 
@@ -93,7 +95,7 @@ class MeanParameters:
             return (targets - self._mean().detach()).nan_to_num(0, torch.inf, -torch.inf)
 
         errors = residual()
-        for _ in range(_NONLINEAR_STEPS if self._bent else 1):
+        for _ in range(_NONLINEAR_STEPS if self._nonlinear else 1):
             features = self.features(moved).nan_to_num(0, 0, 0) * targets.isfinite().unsqueeze(-1)
             transform = whitening(features)
             step = transform @ ((features @ transform).mT @ errors)
@@ -103,8 +105,7 @@ class MeanParameters:
                 if self._mean().isfinite().all() and (after := residual()).norm() <= errors.norm():
                     errors = after
                     break
-                for parameter, value in zip(moved, before, strict=True):
-                    parameter.detach().copy_(value)
+                set_raw_values(moved, before)
                 step = step / 2
         squares = features.square()
         units = (errors.square() @ squares / squares.square().sum(0)).sqrt()

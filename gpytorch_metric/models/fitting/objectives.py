@@ -83,6 +83,11 @@ class Problem:
                 raise NanError(f"The prior {name} excludes the values that were tried. {error}") from None
         return torch.stack(terms).sum() if terms else None
 
+    @torch.no_grad()
+    def log_prior_value(self) -> float:
+        """The same as a number, which is zero without priors."""
+        return float(self.log_prior() or 0)
+
     def learned_noise(self) -> Tensor:
         """The current values at the places ``noise``."""
         part = next(own for own in self.coordinates.parts if self.noise[0] in own.places)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import gpytorch
@@ -16,21 +15,22 @@ from tqdm.auto import tqdm
 from ...compute.ranks import Ranks
 from ...inference.distribution import ExactNormal
 from ..base import Model
-from ..means import Trend
+from ..local.base import NeighbourModel
 from ..neighbours.blocks import Level
 from ..neighbours.vecchia import Density, VecchiaDensity
 from ..optimization import Estimate, FitResult
 from ..ready_made import ReadyMade
 from .coordinates import Coordinates
 from .dense import DenseDensity
-from .estimates import bound_sides, element_names, parameter_names, tabulate
+from .estimates import bound_sides, entries, fit_result, parameter_names, tabulate, trend_estimates
 from .linear_terms import LinearTerms, with_priors
+from .newton import Descent
 from .objectives import FEW_OBSERVATIONS, ModelObjective, Objective, Problem
 from .reading import Reading
 from .regression import Regression, RegressionObjective
 from .search import Search, axes_of
 from .sparse import SparseDensity
-from .stages import Optimum, Stage, refine, revived
+from .stages import Optimum, Stage, refine, with_signal_restored
 from .surrogates import Surrogates
 
 # For the exact model's stand-in: its neighbours, and the terms that give the Hessian.
@@ -43,19 +43,6 @@ _HESSIAN_RATIO = 8
 _GPYTORCH_NOISE_FLOOR = 1e-4
 
 
-def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]:
-    """The coefficients of a model that solves for its trend itself."""
-    if not isinstance(trend := getattr(model, "mean_module", None), Trend):
-        return
-    with torch.no_grad():
-        values, covariance = model.eval().current_posterior().coefficients()
-    names = trend.with_columns(model.column_names()).names(values.shape[-1])
-    errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
-    for name, value, error in zip(names, values.unbind(-1), errors.unbind(-1), strict=True):
-        pairs = map(Estimate, value.flatten().tolist(), error.flatten().tolist())
-        yield from zip(element_names(name, value), pairs, strict=True)
-
-
 class Procedure:
     """The fit of a model that holds its data.
 
@@ -65,8 +52,9 @@ class Procedure:
     def __init__(self, model: gpytorch.models.GP, bar: tqdm, max_steps: int, nearby: bool = False) -> None:
         # An earlier pass may have left it predicting, and the likelihood would then be under the posterior.
         self.model, self.max_steps, self.nearby = model.train(), max_steps, nearby
-        self.approximate = hasattr(model, "fit_neighbours")
-        self.ranks = model.ranks() if self.approximate else Ranks(False, model.train_targets.device)
+        self.ranks = (
+            model.ranks() if isinstance(model, NeighbourModel) else Ranks(False, model.train_targets.device)
+        )
         bar.disable |= self.ranks.rank > 0
         self.reading = reading = Reading(model)
         reading.require_scale()
@@ -98,7 +86,7 @@ class Procedure:
         """Move the hyperparameters to the best optimum."""
         best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
         if not self.nearby:
-            best = revived(best, axes_of(self.reading.guesses, self.coordinates))
+            best = with_signal_restored(best, axes_of(self.reading.guesses, self.coordinates))
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())
@@ -110,7 +98,7 @@ class Procedure:
         return Search(objective, () if self.nearby else self.reading.guesses, self.max_steps, thorough)
 
     def _directly(self, objective: Objective, thorough: bool) -> Optimum:
-        best = refine(self._search(objective, thorough), (), lambda _: objective, self._search)
+        best = refine(self._search(objective, thorough), None, lambda _: objective, self._search)
         assert best is not None
         return best
 
@@ -163,7 +151,7 @@ class Procedure:
         data = Regression(reading.covariance, sites, lambda: reading.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
         per_point = 1 if reading.rows is None else reading.rows.per_point
-        exact = not self.approximate or count <= getattr(model, "size", 0) * per_point
+        exact = not isinstance(model, NeighbourModel) or model.is_exact()
         density: Density = DenseDensity(Ranks(False, data.points.device))
         if reading.rows is not None and reading.rows.slopes is not None:
             # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
@@ -196,7 +184,7 @@ class Procedure:
         )
         last = (lambda _: whole) if exact else stage(surrogates.terms)
         try:
-            best = refine(self._search(first), [stage(middle)], last, self._search)
+            best = refine(self._search(first), stage(middle), last, self._search)
         except NotPSDError:
             if not exact:
                 raise
@@ -214,8 +202,7 @@ class Procedure:
         estimates, notes = tabulate(self.model, self.coordinates, best.hessian, sides)
         for guess in self.held:
             value = guess.module.constraint_for_parameter_name(guess.name).transform(guess.parameter.detach())
-            held = (Estimate(own, math.inf) for own in value.flatten().tolist())
-            estimates.update(zip(element_names(names[id(guess.parameter)], value), held, strict=True))
+            estimates.update(entries(names[id(guess.parameter)], value, [math.inf] * value.numel()))
         if self.held:
             listed = ", ".join(names[id(guess.parameter)] for guess in self.held)
             notes.append(f"{self.why_held}, so the data does not determine {listed}")
@@ -234,20 +221,8 @@ class Procedure:
             estimates = {
                 name: Estimate(own, error * thinning**0.5) for name, (own, error) in estimates.items()
             }
-        trouble = trouble or self._floor_trouble(sides)
-        with torch.no_grad():
-            log_prior = float(problem.log_prior() or 0)
-        return FitResult(
-            converged=not trouble,
-            log_likelihood=value,
-            iterations=steps,
-            evaluations=best.objective.evaluations,
-            failed_evaluations=problem.failures,
-            message="; ".join([trouble or ("converged" if count else "nothing to fit"), *notes]),
-            estimates=estimates,
-            aic=2 * (count - value + log_prior),
-            surrogate_evaluations=problem.evaluations - best.objective.evaluations,
-        )
+        descent = Descent(point._replace(log_likelihood=value), steps, trouble or self._floor_trouble(sides))
+        return fit_result(best.objective, descent, estimates, notes, count)
 
     def _floor_trouble(self, sides: np.ndarray) -> str:
         for guess in self.reading.guesses:

@@ -19,6 +19,7 @@ from ...inference.noise import per_point_noise, training_noise
 from ...inference.trend import standardizer
 from ...kernels.theorems import child_kernels
 from ..base import Model
+from ..local.base import NeighbourModel
 from ..means import Trend
 from ..outputs import field_space
 from ..priors import kernel_inputs
@@ -72,7 +73,7 @@ class Reading:
             and not any(term.x1.requires_grad for term in self.terms)
             and is_pointwise(model)
             and self._has_independent_noise()
-            and (hasattr(model, "fit_neighbours") or rows is not None or not self._has_own_solver())
+            and (isinstance(model, NeighbourModel) or rows is not None or not self._has_own_solver())
         )
 
         self.mean = MeanParameters(lambda: self.prior_mean().flatten(), self.trained)

@@ -31,7 +31,7 @@ _RECHECKED_OBSERVATIONS = 2000
 _SAME_POSITION, _SAME_LOSS = 0.5, 0.05
 # In logarithms: a kernel's scale that is nothing beside the data's, and a range that correlates no points.
 _VANISHED, _BELOW_TRIALS = -6.0, 2.5
-_REVIVED_SHARES = (0.5, 0.1, 0.01)
+_RESTORED_SHARES = (0.5, 0.1, 0.01)
 
 
 class Optimum(NamedTuple):
@@ -50,7 +50,7 @@ class Optimum(NamedTuple):
         return self.descent.point.position
 
 
-def _measured(optimum: Optimum) -> Optimum:
+def _with_hessian(optimum: Optimum) -> Optimum:
     return optimum._replace(hessian=measured_hessian(optimum.objective, optimum.descent.point))
 
 
@@ -79,7 +79,7 @@ def _rivals(optima: Sequence[Optimum], exact: bool) -> list[Optimum]:
     return kept
 
 
-def _moved(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, replans: int) -> Optimum:
+def _descended(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, replans: int) -> Optimum:
     for _ in range(replans + 1):
         objective, (point, steps, _) = stage(optimum.position), optimum.descent
         start = point if objective is optimum.objective and len(point.gradient) else point.position
@@ -91,7 +91,7 @@ def _moved(optimum: Optimum, stage: Stage, tolerance: float, max_steps: int, rep
     return optimum
 
 
-def revived(best: Optimum, axes: Sequence[Axis]) -> Optimum:
+def with_signal_restored(best: Optimum, axes: Sequence[Axis]) -> Optimum:
     """Where the kernel has vanished beside the noise, an equally likely point at which it has not.
 
     On a few scattered points, noise and a signal of very short range are the same to the likelihood. Only
@@ -100,7 +100,7 @@ def revived(best: Optimum, axes: Sequence[Axis]) -> Optimum:
     objective, problem = best.objective, best.objective.problem
     if not len(problem.signal) or best.position[problem.signal].max() > _VANISHED:
         return best
-    for share in _REVIVED_SHARES:
+    for share in _RESTORED_SHARES:
         position = best.position.copy()
         position[problem.signal] = math.log(share)
         position[problem.noise] += math.log1p(-share)
@@ -108,7 +108,7 @@ def revived(best: Optimum, axes: Sequence[Axis]) -> Optimum:
             position[axis.places] = axis.trials[0] - _BELOW_TRIALS
         point = objective.at(objective.coordinates.clip(position))
         if point.loss < best.loss + _SAME_LOSS:
-            return _measured(best._replace(descent=best.descent._replace(point=point)))
+            return _with_hessian(best._replace(descent=best.descent._replace(point=point)))
     return best
 
 
@@ -130,21 +130,21 @@ def _off_plateaus(best: Optimum, axes: Sequence[Axis], tolerance: float, max_ste
 
 
 def refine(
-    search: Search, middle: Sequence[Stage], last: Stage, searches: Callable[[Objective], Search]
+    search: Search, middle: Stage | None, last: Stage, searches: Callable[[Objective], Search]
 ) -> Optimum | None:
     """The best optimum of the last stage; or ``None`` if its objective cannot be computed near any.
 
-    :param middle: The stages between the search's and the last. The finest gives the Hessian.
+    :param middle: A stage between the search's and the last, which gives the Hessian.
     :param searches: Makes a search on another objective.
     """
     objective, max_steps = search.objective, search.max_steps
     optima = [Optimum(descent, objective) for descent in search.run()]
-    optima = _rivals(optima, exact=not middle and last(optima[0].position) is objective)
-    for stage in middle:
-        if stage(optima[0].position) is not objective:
-            optima = list(map(_measured, optima))
+    optima = _rivals(optima, exact=middle is None and last(optima[0].position) is objective)
+    if middle is not None:
+        if middle(optima[0].position) is not objective:
+            optima = list(map(_with_hessian, optima))
         optima = _rivals(
-            [_moved(own, stage, ROUGH_TOLERANCE, max_steps, _MOST_REPLANS) for own in optima], False
+            [_descended(own, middle, ROUGH_TOLERANCE, max_steps, _MOST_REPLANS) for own in optima], False
         )
         best = optima[0]
         if best.objective.thinning < objective.thinning and best.loss < math.inf:
@@ -154,7 +154,7 @@ def refine(
     tolerance = min(max(_TOLERANCE_PER_PAIR * objective.count**2, _LEAST_TOLERANCE), _MOST_TOLERANCE)
     tolerance *= max(objective.count / _MANY_OBSERVATIONS, 1)
 
-    pairs = [(_moved(_measured(own), last, tolerance, max_steps, 0), own) for own in optima]
+    pairs = [(_descended(_with_hessian(own), last, tolerance, max_steps, 0), own) for own in optima]
     best, start = min(pairs, key=lambda pair: pair[0].loss)
     if best.loss == math.inf:
         return None
@@ -165,4 +165,4 @@ def refine(
     determined = best.hessian is None or best.hessian.diagonal() > _PLATEAU_CURVATURE
     moved = (np.abs(best.position - start.position) * determined).max(initial=0) > allowed
     poor = best.objective is not start.objective and best.descent.steps - start.descent.steps > _NEWTON_STEPS
-    return _measured(best) if (moved or poor) and objective.count <= _MANY_OBSERVATIONS else best
+    return _with_hessian(best) if (moved or poor) and objective.count <= _MANY_OBSERVATIONS else best

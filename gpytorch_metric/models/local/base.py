@@ -82,6 +82,13 @@ class NeighbourModel(StoredReadyMade):
         ranks.require_same((*queries, *held), [getattr(self, name) for name in self.settings])
         return ranks
 
+    def is_exact(self) -> bool:
+        """Whether the model is the exact GP on its present data, so that ``fit`` takes the exact likelihood.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
     def _check_settings(self) -> None:
         require_whole(self.fit_neighbours, "fit_neighbours")
         if self.fit_terms is not None:

@@ -121,6 +121,9 @@ class LocalGP(SeveralOutputs):
         factors = found[..., -1].to(queries.dtype, copy=True)
         return LocalDesigns(found[..., :-2].long(), found[..., -2].long(), factors)
 
+    def is_exact(self) -> bool:
+        return len(self.train_targets) <= self.size
+
     def _check_settings(self) -> None:
         super()._check_settings()
         check_search(self.search, self.size, self.candidates, self.start)

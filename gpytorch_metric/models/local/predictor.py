@@ -8,18 +8,16 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory, spans
 from ...compute.workers import share
+from ..progress import optional_bar
 from ..ready_made import require_points
 from . import kriging
 from .kriging import Neighbourhoods
 from .lengthscales import LocalLengthscales
 from .searches import Search
-
-_PROGRESS_DELAY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -99,13 +97,8 @@ class Predictor:
                 found = map(chunk, parts)
             else:
                 found = share(chunk, parts, flat.device, not (covariance.opaque or self.refit))  # type: ignore[assignment]
-            with tqdm(
-                total=own.stop - own.start,
-                desc="Predicting",
-                unit=" points",
-                delay=_PROGRESS_DELAY_SECONDS,
-                leave=False,
-                disable=not self.progress or ranks.rank > 0,
+            with optional_bar(
+                self.progress and not ranks.rank, "Predicting", "points", own.stop - own.start
             ) as bar:
                 for part, values in zip(parts, found, strict=True):
                     results[part] = values

@@ -15,7 +15,7 @@ from ...inference.protocols import Observations, StoredPosterior
 from ...inputs import Average, require_whole
 from ..local.base import NeighbourModel
 from ..local.training import TrainingPoints
-from .posterior import VecchiaPosterior
+from .posterior import VecchiaPosterior, is_solved_exactly
 
 _FEWEST_AVERAGES_AT_ONCE = 24
 
@@ -57,6 +57,9 @@ class JointNeighbourModel(NeighbourModel):
         return sums(mean.double().unsqueeze(-1))[:, 0].to(query.dtype), ((covariance + covariance.T) / 2).to(
             query.dtype
         )
+
+    def is_exact(self) -> bool:
+        return is_solved_exactly(self.pool())
 
     def _check_settings(self) -> None:
         super()._check_settings()

@@ -7,7 +7,6 @@ from typing import Any
 from gpytorch.kernels import Kernel
 
 from .base import JointNeighbourModel
-from .posterior import is_solved_exactly
 
 
 class VecchiaGP(JointNeighbourModel):
@@ -64,11 +63,3 @@ class VecchiaGP(JointNeighbourModel):
         self.neighbours, self.fit_neighbours, self.fit_terms = neighbours, fit_neighbours, fit_terms
         self.distributed, self.progress = distributed, progress
         self._build(x, y, kernel, mean, noise, window)
-
-    @property
-    def size(self) -> int:
-        """Up to how many observations ``fit`` takes the exact likelihood.
-
-        :meta private:
-        """
-        return len(self.train_targets) if self._has_data() and is_solved_exactly(self.pool()) else 0
