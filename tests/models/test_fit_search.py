@@ -5,6 +5,7 @@ import math
 import geoopt
 import gpytorch
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels
@@ -90,6 +91,22 @@ def test_a_period_is_not_taken_for_its_multiple_however_many_cycles_there_are(cy
     least = (12 * result.estimates["noise"].value / 150) ** 0.5 * 7 / (2 * math.pi * cycles)
     assert result.converged and period == pytest.approx(7, abs=5 * least)
     assert error == pytest.approx(least, rel=0.35)
+
+
+@pytest.mark.parametrize(("rows", "period"), [(slice(26_000, 26_600), 1.0), (slice(33_000, 33_720, 3), 7.0)])
+def test_the_cycle_of_traffic_is_found_under_the_weather(rows, period, data_folder):
+    table = pd.read_csv(data_folder / "circle_marylebone_nox.csv.gz", parse_dates=["time_utc"])
+    table = table[table.nox_ppb > 0].iloc[rows]
+
+    def fit(cycle):
+        kernel = ScaleKernel(cycle) + ScaleKernel(gm.ChordalKernel(LINE, gm.Matern(1.5)))
+        return fitted(table.time_utc, np.log(table.nox_ppb), kernel)[1]
+
+    held = kernels.PeriodicKernel().initialize(period_length=period)
+    held.raw_period_length.requires_grad_(False)
+    found = fit(kernels.PeriodicKernel())
+    assert found.estimates["kernels[0].period_length"].value == pytest.approx(period, rel=0.01)
+    assert found.log_likelihood > fit(held).log_likelihood - 0.1
 
 
 def test_a_period_from_an_early_fit_does_not_bind_but_a_chosen_one_does():

@@ -25,7 +25,7 @@ _LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
 # Beside the peaks of a periodogram, only the longest periods need such trials.
 _TRIALS_PER_CYCLE, _MOST_PERIODS, _LONG_PERIODS = 3, 300, 30
 # A multiple of a period fits too, with a shorter lengthscale. So these multiples of the best are tried.
-_HARMONICS = (1 / 5, 1 / 3, 1 / 2, 2, 3)
+_HARMONICS = (1 / 7, 1 / 5, 1 / 3, 1 / 2, 2, 3, 7)
 # For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
 _COMBINATIONS, _DESCENTS = 16, 2
 # The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
@@ -40,6 +40,8 @@ _ROUNDS, _WORTH = 3, 0.2
 ROUGH_TOLERANCE = 0.01
 # A set value this far from the data's scale, in logarithms, may be on a plateau.
 _FAR = 4.0
+# A term whose scale is this far below the data's, in logarithms, plays no part in a descent.
+_ABSENT = 16.0
 
 
 class Axis(NamedTuple):
@@ -51,6 +53,8 @@ class Axis(NamedTuple):
     #: The places of the scale of their term, in a sum.
     amplitude: np.ndarray
     periodic: bool
+    #: For a period, the places of its kernel's lengthscale, which says how much detail a cycle has.
+    detail: np.ndarray
 
     def at(self, share: float) -> np.ndarray:
         """The positions at a share of the way from the first trial to the last."""
@@ -73,7 +77,9 @@ def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | Non
         count = min(math.ceil((high - low).max() / math.log(_TRIAL_RATIO)) + 1, _MOST_TRIALS)
         trials = np.linspace(low, high, count)
     amplitude = coordinates.places_of([] if guess.amplitude is None else [guess.amplitude])
-    return Axis(part.places, trials, amplitude, periodic)
+    has_detail = periodic and guess.module.has_lengthscale
+    detail = coordinates.places_of([guess.module.raw_lengthscale] if has_detail else [])
+    return Axis(part.places, trials, amplitude, periodic, detail)
 
 
 def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
@@ -119,6 +125,7 @@ class Search:
         self.objective, self.coordinates, self.max_steps = objective, objective.coordinates, max_steps
         self.thorough = thorough and self.coordinates.size <= MOST_DENSE
         self.found: list[Descent] = []
+        self._tolerance = ROUGH_TOLERANCE * objective.thinning
         self.axes = axes_of(guesses, self.coordinates)
         self._base, self._is_set = self.coordinates.start.copy(), False
         searched = {*objective.problem.signal, *objective.problem.noise}
@@ -192,8 +199,8 @@ class Search:
                 self._descend(start.position)
 
     def _descend(self, start: np.ndarray) -> None:
-        tolerance, known = ROUGH_TOLERANCE * self.objective.thinning, [own.point for own in self.found]
-        descent = descend(self.objective, start, tolerance, self.max_steps, known=known)
+        known = [own.point for own in self.found]
+        descent = descend(self.objective, start, self._tolerance, self.max_steps, known=known)
         if descent.point.loss < math.inf and not any(descent.point is own for own in known):
             self.found.append(descent)
             self.found.sort(key=lambda own: own.point.loss)
@@ -225,7 +232,9 @@ class Search:
             if everywhere:
                 self._follow(self._exchanges(self.found[0].point.position))
                 for period in (axis for axis in self.axes if axis.periodic):
-                    self._follow(self._other_periods(period, self.found[0].point.position))
+                    if len(self.axes) > 1:
+                        self._follow(self._other_periods(period, self.found[0].point.position))
+                    self._follow(self._harmonics(period, self.found[0].point.position))
             for axis in axes:
                 if (
                     (len(axes) > 1 or len(self.axes) > 1)
@@ -252,29 +261,48 @@ class Search:
                 trials.append(self.objective.screen(exchanged))
         return sorted(trials, key=lambda point: point.loss)[:_DESCENTS]
 
-    def _other_periods(self, axis: Axis, position: np.ndarray) -> list[Point]:
-        """The best of a period's trials and harmonics, beside the others' best values."""
+    def _harmonics(self, axis: Axis, position: np.ndarray) -> list[Point]:
+        """The best multiples and fractions of a period, beside the others' best values."""
         part = next(own for own in self.coordinates.parts if axis.places[0] in own.places)
         assert isinstance(part, LogCoordinate)
         period = part.value_at(part.shaped(position[axis.places]))
-        harmonics = [part.position_of(period * multiple) for multiple in _HARMONICS]
+        # The lengthscale of GPyTorch's periodic kernel is a square, and a share of the period.
+        trials = [
+            self._with(
+                position,
+                (axis.places, part.position_of(period * multiple)),
+                (axis.detail, position[axis.detail] - 2 * math.log(multiple)),
+            )
+            for multiple in _HARMONICS
+        ]
         # Shorter periods are aliases, where the times are evenly spaced.
-        trials = [own for own in harmonics if (own > axis.trials[0] - 1).all()]
-        trials += list(axis.trials) if len(self.axes) > 1 else []
-        fresh = [own for own in trials if np.abs(own - position[axis.places]).max() > 1]
-        points = [self.objective.screen(self._with(position, (axis.places, own))) for own in fresh]
-        return sorted(points, key=lambda point: point.loss)[:_DESCENTS]
+        trials = [own for own in trials if (own[axis.places] > axis.trials[0] - 1).all()]
+        fresh = [own for own in trials if np.abs(own - position)[axis.places].max() > 1]
+        return sorted(map(self.objective.screen, fresh), key=lambda point: point.loss)[:_DESCENTS]
+
+    def _other_periods(self, axis: Axis, position: np.ndarray) -> list[Point]:
+        """The best of a period's trials, beside the values that suit the other terms without it.
+
+        Under a wrong period a term vanishes, or it stands in for a range that the others then neglect.
+        """
+        if len(axis.amplitude):
+            alone = self._with(position, (axis.amplitude, -_ABSENT))
+            position = descend(self.objective, alone, self._tolerance, self.max_steps).point.position
+        plain = self._with(position, (axis.detail, 0.0), (axis.amplitude, self._revived(axis, position)[0]))
+        return valleys(self._along(axis, plain))[:_DESCENTS]
+
+    def _revived(self, axis: Axis, position: np.ndarray) -> tuple[float, ...]:
+        """Scales at which to try a term of a sum. One that has vanished would tell nothing."""
+        others = [own for other in self.axes for own in other.amplitude if own not in axis.amplitude]
+        top = position[others].max() if others else 0.0
+        noise = position[self.objective.problem.noise].max(initial=top - 6) - 1
+        return (top - 1, noise) if noise < top - 3 else (top - 1,)
 
     def _alternatives(self, axis: Axis, position: np.ndarray) -> list[Point]:
         """The best trials of one lengthscale, but for the valley that it is in."""
         starts, signal = [position], self.objective.problem.signal
         if len(axis.amplitude):
-            # A term's best scale depends on its lengthscale, and one that has vanished tells nothing.
-            others = [own for other in self.axes for own in other.amplitude if own not in axis.amplitude]
-            top = position[others].max() if others else 0.0
-            noise = position[self.objective.problem.noise].max(initial=top - 6) - 1
-            levels = (top - 1, noise) if noise < top - 3 else (top - 1,)
-            starts = [self._with(position, (axis.amplitude, level)) for level in levels]
+            starts = [self._with(position, (axis.amplitude, own)) for own in self._revived(axis, position)]
         elif (position[signal] < -_FAR).any():
             starts = [self._with(position, (signal, 0.0))]
         rows = zip(*(self._along(axis, start) for start in starts), strict=True)
