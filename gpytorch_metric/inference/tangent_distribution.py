@@ -75,6 +75,31 @@ class TangentMarginals(Distribution):
         return normal.log_prob(errors).to(self._mean.dtype)
 
 
+def _of_members(values: Tensor, batch: torch.Size, members: Tensor, event_dims: int) -> Tensor:
+    event = values.shape[-event_dims:]
+    return values.expand(*batch, *event)[torch.unravel_index(members, batch)] if batch else values
+
+
+class _MemberMoments(Moments):
+    """Those of some ``members`` of a flattened ``batch``."""
+
+    def __init__(self, whole: Moments, batch: torch.Size, members: Tensor) -> None:
+        self.whole, self.batch, self.members, self.like = whole, batch, members, whole.like
+        self.shape = members.shape + whole.shape[-1:]
+
+    def variance(self) -> Tensor:
+        return _of_members(self.whole.variance(), self.batch, self.members, 1)
+
+    def prior_variance(self) -> Tensor:
+        return _of_members(self.whole.prior_variance(), self.batch, self.members, 1)
+
+    def covariance(self) -> Tensor:
+        return _of_members(self.whole.covariance(), self.batch, self.members, 2)
+
+    def at(self, rows: slice) -> Moments:
+        return _MemberMoments(self.whole.at(rows), self.batch, self.members)
+
+
 class TangentCovariance(ExactCovariance):
     """The covariance of ``n`` vectors' ``D`` coordinates, from that of their ``d`` components in a frame.
 
@@ -145,6 +170,28 @@ class TangentCovariance(ExactCovariance):
             part.own_noise = own.at(self.components.shape[:-1], (..., rows(self.dimension)))
         return TangentCovariance(part, Frame(*(own[..., points, :, :] for own in self.frame)), along)
 
+    def of_members(self, members: Tensor) -> TangentCovariance:
+        """That of some batches, given as distinct places in the flattened batch."""
+        batch, whole = self.batch_shape, self.components
+
+        def pick(values: Tensor, event_dims: int = 1) -> Tensor:
+            return _of_members(values, batch, members, event_dims)
+
+        def along(weights: Tensor) -> Moments:
+            each = weights.shape[-3:]
+            given = weights.expand(*members.shape, *each).reshape(-1, *each)
+            spread = weights.new_zeros(batch.numel(), *each).index_copy(0, members.flatten(), given)
+            return _MemberMoments(self.along(spread.view(*batch, *each)), batch, members)
+
+        with torch.set_grad_enabled(self.tracking):
+            moments = _MemberMoments(whole.moments, batch, members)
+            noise = None if whole.noise is None else pick(whole.noise)
+            part = ExactCovariance(moments, moments.shape, whole.dtype, noise)
+            if (own := whole.own_noise) is not None:
+                stock = None if own.stock is None else pick(own.stock)
+                part.own_noise = own._replace(variances=pick(own.variances), stock=stock)
+            return TangentCovariance(part, Frame(*(pick(own, 3) for own in self.frame)), along)
+
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
@@ -186,18 +233,19 @@ class TangentNormal(ExactMultitaskNormal):
     """A prediction of tangent vectors, of event shape ``(n, D)``. Its mean and its samples are tangent."""
 
     def __getitem__(self, index: Any) -> Any:
-        """Whole vectors at some of the points stay tangent, with their noise and their density."""
+        """Whole vectors of some points or batches stay tangent, with their noise and their density."""
         covariance, shape = self.lazy_covariance_matrix, self.mean.shape
-        places = torch.arange(shape.numel(), device=self.loc.device).view(shape)
-        chosen = places[index]
-        if (
-            chosen.numel()
-            and chosen.dim() == len(shape)
-            and not isinstance(covariance.moments, OperatorMoments)
-        ):
+        places = torch.arange(shape.numel(), device=self.loc.device).view(-1, *shape[-2:])
+        chosen = places.view(shape)[index]
+        if chosen.numel() and chosen.dim() > 1 and not isinstance(covariance.moments, OperatorMoments):
+            members = chosen[..., 0, 0] // shape[-2:].numel()
             points = chosen.flatten(0, -2)[: chosen.shape[-2], 0] // shape[-1] % shape[-2]
-            if chosen.equal(places[..., points, :]) and len(points.unique()) == len(points):
-                return TangentNormal(self.mean[index], covariance.of_points(points))
+            distinct = all(len(own.unique()) == own.numel() for own in (members, points))
+            if distinct and chosen.equal(places[members][..., points, :]):
+                part = covariance.of_points(points)
+                if not members.equal(places.view(shape)[..., 0, 0] // shape[-2:].numel()):
+                    part = part.of_members(members)
+                return TangentNormal(self.mean[index], part)
         return super().__getitem__(index)
 
     def variance_along(self, vectors: Any) -> Tensor:

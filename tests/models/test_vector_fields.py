@@ -122,6 +122,27 @@ def test_fantasies_watches_and_left_out_vectors():
     assert 0 < left_out.rmse < 1
 
 
+@pytest.mark.parametrize("batched", ["queries", "fantasies"])
+@pytest.mark.parametrize("index", [(1, 2), (1, 2, slice(1, 3)), (-1, slice(1, None)), (slice(None), 2)])
+def test_members_of_a_batch_of_predictions_stay_tangent(batched, index, device):
+    x, new = random(SPHERE, 7).to(device), random(SPHERE, 24).view(2, 3, 4, 3).to(device)
+    model = gm.MetricGP(x, wind(x.cpu()).to(device), field_kernel(), noise=0.01).eval()
+    if batched == "queries":
+        whole, test, alone = model(new), new, model
+    else:
+        seen = wind(new.cpu()).to(device)
+        whole, test = model.get_fantasy_model(new, seen)(x[:4]), x[:4].expand_as(new)
+        alone = model.get_fantasy_model(new[index[:2]], seen[index[:2]])
+    points = test[index]
+    east, expected = SPHERE.from_east_north(points, east=1.0, north=0.0), model.likelihood(alone(points))
+    for part in (model.likelihood(whole[index]), model.likelihood(whole)[index]):
+        draws = part.sample(torch.Size([3]))
+        assert (draws * points).sum(-1).abs().max() < 1e-12
+        assert_close(part.covariance_matrix, expected.covariance_matrix)
+        assert_close(part.variance_along(east), expected.variance_along(east))
+        assert_close(part.log_prob(draws), expected.log_prob(draws))
+
+
 def test_the_likelihood_counts_two_numbers_for_each_vector():
     x = random(SPHERE, 7)
     model = gm.MetricGP(x, wind(x), field_kernel())
