@@ -10,6 +10,7 @@ import gpytorch_metric as gm
 
 pytest.importorskip("sklearn")
 
+from sklearn.datasets import make_regression
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -45,6 +46,27 @@ def test_the_classifier_takes_any_labels(names):
     assert -np.log(chances[labels[80:, None] == classifier.classes_]).mean() < 0.25
     with pytest.raises(ValueError, match="only one class"):
         classifier.fit(x, labels[[0] * 260])
+
+
+def test_the_default_kernel_covers_on_a_small_wide_table():
+    covered = []
+    for seed in range(4):
+        x, y = make_regression(400, 30, n_informative=8, noise=40, random_state=seed)
+        mean, std = gm.sklearn.GPRegressor().fit(x[:75], y[:75]).predict(x[75:], True, noisy=True)
+        covered.append(np.abs(y[75:] - mean) < 1.96 * std)
+    assert np.mean(covered) > 0.87
+
+
+def test_the_default_kernel_finds_the_column_that_matters_in_any_units():
+    rng = np.random.default_rng(0)
+    x = np.column_stack((rng.uniform(size=(200, 4)), np.ones(200)))
+    y = np.sin(9 * x[:, 0]) + 0.05 * rng.normal(size=200)
+    plain, scaled = (
+        gm.sklearn.GPRegressor().fit(own[:80], y[:80]).predict(own[80:])
+        for own in (x, x * [1e6, 1, 1e-5, 30, 7])
+    )
+    np.testing.assert_allclose(plain, scaled, atol=2e-3)
+    assert np.std(plain - np.sin(9 * x[80:, 0])) < 0.05
 
 
 def test_predictions_equal_scikit_learns():

@@ -1,22 +1,45 @@
 """From what scikit-learn hands an estimator to what a model takes."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
+import torch
 from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.priors import NormalPrior
+from torch import Tensor
 
 from ..inputs.arrays import as_array
 from ..kernels import ChordalKernel
 from ..profiles import Matern
 from ..spaces import Euclidean
 
+# With this many rows for each column, the logarithms of the default lengthscales have a prior spread of one.
+_ROWS_PER_COLUMN = 16
 
-def own_kernel(kernel: Kernel | None, width: int) -> Kernel:
-    """A copy that a fit may change; by default a Matern 3/2 with one lengthscale for each column."""
-    if kernel is None:
-        return ScaleKernel(ChordalKernel(Euclidean(width), Matern(1.5), ard_num_dims=width))
-    return copy.deepcopy(kernel)
+
+def _log_ratios(kernel: Kernel) -> Tensor:
+    """The logarithm of each lengthscale over their geometric mean."""
+    logs = kernel.lengthscale.log()
+    return logs - logs.mean()
+
+
+def own_kernel(kernel: Kernel | None, points: np.ndarray) -> Kernel:
+    """A copy that a fit may change; by default a Matern 3/2 with one lengthscale for each column.
+
+    Free lengthscales fit the noise of a small table, and its intervals then come out too narrow. So a prior
+    draws them to one multiple of the columns' spreads, the more so the fewer rows there are for each column.
+    """
+    if kernel is not None:
+        return copy.deepcopy(kernel)
+    count, width = points.shape
+    base = ChordalKernel(Euclidean(width), Matern(1.5), ard_num_dims=width)
+    if width > 1:
+        logs = torch.from_numpy(np.log(np.where(np.ptp(points, axis=0) > 0, points.std(0), 1.0)))
+        prior = NormalPrior(logs - logs.mean(), math.sqrt(count / (_ROWS_PER_COLUMN * width)))
+        base.register_prior("ratio_prior", prior, _log_ratios)
+    return ScaleKernel(base)
 
 
 def unmasked(values: Any) -> Any:

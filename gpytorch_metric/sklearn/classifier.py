@@ -25,7 +25,7 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
     (5, 2)
 
     :param kernel: Any pointwise GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the
-        columns, with a lengthscale for each.
+        columns, with a lengthscale for each. A prior draws these to one multiple of the columns' spreads.
     :param mean: That of the latent function, as for ``LatentGP``.
     :param optimize: Whether to fit the hyperparameters, or to keep those of ``kernel``.
     :ivar classes_: The labels, sorted.
@@ -57,9 +57,9 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
             if len(classes) == 2
             else SoftmaxLikelihood(num_classes=len(classes), mixing_weights=False)
         )
+        kernel = own_kernel(self.kernel, points)
         # A trend finds its covariates by the frame's names.
         points = X if hasattr(self, "feature_names_in_") else points
-        kernel = own_kernel(self.kernel, self.n_features_in_)
         model = LatentGP(
             points, labels.astype(np.float64), kernel, likelihood, copy.deepcopy(self.mean), progress=False
         )

@@ -25,7 +25,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     >>> mean, std = gm.sklearn.GPRegressor(kernel, noise=0.01).fit(x, x[:, 2]).predict(x[:5], return_std=True)
 
     :param kernel: Any GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the columns,
-        with a lengthscale for each.
+        with a lengthscale for each. A prior draws these to one multiple of the columns' spreads.
     :param mean: As for ``MetricGP``; a ``Trend`` may name the columns of a data frame.
     :param noise: The noise variance: ``None`` to learn it, a number, or a function of the points.
     :param optimize: Whether to fit the hyperparameters, or to keep those of ``kernel``.
@@ -61,9 +61,9 @@ class GPRegressor(RegressorMixin, BaseEstimator):
             raise ValueError("variances go with a learned noise. Leave out the estimator's noise=.")
         points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
         noise = self.noise if variances is None else KnownNoise(np.asarray(unmasked(variances)))
+        kernel = own_kernel(self.kernel, points)
         # A trend finds its covariates by the frame's names.
         points = X if hasattr(self, "feature_names_in_") else points
-        kernel = own_kernel(self.kernel, self.n_features_in_)
 
         def build(kind: Any, kernel: Kernel) -> Any:
             return kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), copy.deepcopy(noise))
