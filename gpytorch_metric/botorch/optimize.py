@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..inputs import require_whole
 from ..inputs.data import points_for
-from .regions import Chance, Factor, Spaces, factors
+from .regions import Factor, RandomSource, Spaces, factors
 
 # Batches of this many candidate sets keep Monte Carlo acquisition functions within memory.
 _SETS_AT_ONCE = 256
@@ -31,8 +31,8 @@ def _joined(region: Sequence[Factor], parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(tuple(parts), -1)[..., sorted(range(len(columns)), key=columns.__getitem__)]
 
 
-def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, chance: Chance) -> Tensor:
-    picked, parts = None if pool is None else chance.rows(pool, count), []
+def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, random: RandomSource) -> Tensor:
+    picked, parts = None if pool is None else random.rows(pool, count), []
     for factor in region:
         points, inside = factor.confined(factor.draw(count) if picked is None else picked[:, factor.columns])
         if not inside.any():
@@ -40,9 +40,9 @@ def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, chanc
                 f"No point was found within the bounds on the columns {factor.columns}. Widen them so that "
                 "they meet the space, and the ball round the data; or pass a larger radius=, or candidates=."
             )
-        points = torch.where(inside.unsqueeze(-1), points, chance.rows(points[inside], count))
+        points = torch.where(inside.unsqueeze(-1), points, random.rows(points[inside], count))
         # Each factor's points come in an order of their own kind, which must not pair them up.
-        parts.append(points if pool is not None else points[chance.uniform(count)[:, 0].argsort()])
+        parts.append(points if pool is not None else points[random.uniform(count)[:, 0].argsort()])
     return _joined(region, parts)
 
 
@@ -157,13 +157,13 @@ def optimize_acqf(
     pool = None if candidates is None else points_for(model, candidates, "candidates").to(like)
     if pool is not None:
         known = pool if known is None else torch.cat((known, pool))
-    chance = Chance(generator, like)
-    region = factors(space, bounds, radius, known, chance)
+    random = RandomSource(generator, like)
+    region = factors(space, bounds, radius, known, random)
 
     def best_set(count: int) -> tuple[Tensor, Tensor]:
         one_shot = isinstance(acq_function, OneShotAcquisitionFunction)
         size = acq_function.get_augmented_q_batch_size(count) if one_shot else count
-        sets = _raw_points(region, pool, raw_samples * size, chance).unflatten(0, (raw_samples, size))
+        sets = _raw_points(region, pool, raw_samples * size, random).unflatten(0, (raw_samples, size))
         if one_shot:
             # Each fantasy's own maximiser starts at the best posterior mean, not at random.
             singles = sets[:, :1]

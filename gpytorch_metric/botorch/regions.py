@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import as_floats
-from ..spaces import Circle, Euclidean, Space, SpecialEuclidean, Torus, as_space
+from ..spaces import Euclidean, Space, SpecialEuclidean, as_space
 from ..spaces.geoopt_bridge.factors import matrix_size
 from ..spaces.geoopt_bridge.manifolds import FlatManifold, Unitaries
 
@@ -25,7 +25,7 @@ _CENTRES, _PAIRS = 128, 256
 _CORRECTIONS, _OVERSHOOT = 6, 1.02
 
 
-class Chance:
+class RandomSource:
     """Random numbers from a generator on any device, in the type and on the device of ``like``."""
 
     def __init__(self, generator: torch.Generator | None, like: Tensor) -> None:
@@ -65,13 +65,13 @@ class Factor(ABC):
 class Box(Factor):
     """Flat columns with two bounds each, which the optimiser sees as a unit cube."""
 
-    def __init__(self, columns: list[int], bounds: Tensor, chance: Chance) -> None:
-        self.columns, self.chance, (self.lower, self.upper) = columns, chance, bounds[:, columns]
+    def __init__(self, columns: list[int], bounds: Tensor, random: RandomSource) -> None:
+        self.columns, self.random, (self.lower, self.upper) = columns, random, bounds[:, columns]
         self.manifold, self.reach = geoopt.Euclidean(), 1.0
         self.scale = (self.upper - self.lower).masked_fill(self.upper == self.lower, 1)
 
     def draw(self, count: int) -> Tensor:
-        return torch.lerp(self.lower, self.upper, self.chance.uniform(count, len(self.columns)))
+        return torch.lerp(self.lower, self.upper, self.random.uniform(count, len(self.columns)))
 
     def confined(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x.clamp(self.lower, self.upper), x.isfinite().all(-1)
@@ -87,27 +87,26 @@ class Patch(Factor):
         bounds: Tensor,
         known: Tensor,
         radius: float | None,
-        chance: Chance,
+        random: RandomSource,
     ) -> None:
-        self.manifold, self.space, self.columns, self.chance = manifold, manifold.space, columns, chance
+        self.manifold, self.space, self.columns, self.random = manifold, manifold.space, columns, random
         self.bounds, self.known = bounds[:, columns], known[:, columns]
-        self.is_compact = isinstance(manifold.base, (geoopt.Sphere, geoopt.Stiefel, Unitaries)) or isinstance(
-            self.space, (Circle, Torus)
-        )
+        periodic = self.space.is_flat and not isinstance(self.space, Euclidean)
+        self.is_compact = periodic or isinstance(manifold.base, (geoopt.Sphere, geoopt.Stiefel, Unitaries))
         if not len(self.known):
-            self.known = chance.points(self.space, _CENTRES)
+            self.known = random.points(self.space, _CENTRES)
         sample = self.known[:: -(-len(self.known) // _CENTRES)]
         self.centre = sample[self.space.pairwise(sample, sample).sum(-1).argmin()]
         distances = self.space.distance(self.known, self.centre)
         self.extent = max(distances.max().item(), _MEDIANS * distances.median().item())
         if self.extent == 0:
             # One point has no scale, so the space's own random points give one.
-            self.extent = self.space.distance(*chance.points(self.space, 2 * _PAIRS).chunk(2)).median().item()
+            self.extent = self.space.distance(*random.points(self.space, 2 * _PAIRS).chunk(2)).median().item()
         self.radius = (math.inf if self.is_compact else self.extent) if radius is None else radius
         self.extent = self.extent if math.isinf(self.radius) else self.radius
         # The optimiser's manifold may measure in other units than the space: it knows nothing of a radius.
-        starts, is_flat = chance.rows(self.known, _PAIRS), isinstance(self.space, (Euclidean, Circle, Torus))
-        step = 0.01 * (self.extent if is_flat else 1)
+        starts = random.rows(self.known, _PAIRS)
+        step = 0.01 * (self.extent if self.space.is_flat else 1)
         nearby = manifold.expmap(starts, step * self._directions(starts))
         self.unit = step / self.space.distance(nearby, starts).median()
         ends = self.draw(_PAIRS)
@@ -115,7 +114,7 @@ class Patch(Factor):
 
     def _directions(self, x: Tensor) -> Tensor:
         """Random tangent vectors of length one."""
-        vectors = self.manifold.egrad2rgrad(x, self.chance.points(Euclidean(x.shape[-1]), len(x)))
+        vectors = self.manifold.egrad2rgrad(x, self.random.points(Euclidean(x.shape[-1]), len(x)))
         return (vectors / self.manifold.norm(x, vectors).unsqueeze(-1)).nan_to_num(0, 0, 0)
 
     def _newton_step(self, x: Tensor, values: Tensor) -> Tensor:
@@ -131,11 +130,11 @@ class Patch(Factor):
         return self._newton_step(starts, self.space.distance(starts, ends))
 
     def draw(self, count: int) -> Tensor:
-        starts, ends = (self.chance.rows(self.known, count) for _ in range(2))
-        shares, half = self.chance.uniform(count), count // 2
+        starts, ends = (self.random.rows(self.known, count) for _ in range(2))
+        shares, half = self.random.uniform(count), count // 2
         between = self.manifold.expmap(starts[:half], shares[:half] * self._way(starts[:half], ends[:half]))
         if self.is_compact and math.isinf(self.radius):
-            return torch.cat((between, self.chance.points(self.space, count - half)))
+            return torch.cat((between, self.random.points(self.space, count - half)))
         # The space's own random points may all be far from the data.
         steps = shares[half:] * self.extent * self.unit * self._directions(starts[half:])
         return self.manifold.projx(torch.cat((between, self.manifold.expmap(starts[half:], steps))))
@@ -206,12 +205,12 @@ def _read_bounds(bounds: object, flat: list[int], width: int, like: Tensor) -> T
 
 
 def factors(
-    space: Spaces, bounds: object, radius: float | None, known: Tensor | None, chance: Chance
+    space: Spaces, bounds: object, radius: float | None, known: Tensor | None, random: RandomSource
 ) -> list[Factor]:
     """The region of ``optimize_acqf``'s arguments, round the ``known`` points."""
     manifolds = list(_manifolds(space, None if known is None else known.shape[-1]))
     widths = [manifold.space.width or 0 for manifold in manifolds]
-    known = chance.like.new_empty(0, sum(widths)) if known is None else known
+    known = random.like.new_empty(0, sum(widths)) if known is None else known
     rest = known.shape[-1] - sum(widths)
     if rest < 0 or (rest and bounds is None):
         raise ValueError(
@@ -227,12 +226,12 @@ def factors(
         if isinstance(manifold.space, Euclidean)
         for column in columns
     ]
-    limits = _read_bounds(bounds, flat, sum(widths), chance.like)
+    limits = _read_bounds(bounds, flat, sum(widths), random.like)
     closed = limits.isfinite().all(0).tolist()
     boxed = [column for column in flat if closed[column]]
-    found: list[Factor] = [Box(boxed, limits, chance)] if boxed else []
+    found: list[Factor] = [Box(boxed, limits, random)] if boxed else []
     for manifold, columns in zip(manifolds, own, strict=True):
         if free := [column for column in columns if column not in boxed]:
             part = manifold if free == columns else Euclidean(len(free)).to_geoopt()
-            found.append(Patch(part, free, limits, known, radius, chance))
+            found.append(Patch(part, free, limits, known, radius, random))
     return found

@@ -24,11 +24,11 @@ from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
 from ..profiles import Profile
 from ..spaces import Functions, HammingGraph, SlicedWasserstein, Space, SquareRoot
-from ..spaces.base import BuiltinSpace
+from ..spaces.base import BuiltinSpace, point_set
 from ..spaces.discrete.indexed import IndexedSpace
 from ..spaces.functional.samples import SampleSpace
 from .covering import fill_distance
-from .process import Process, as_points, observed_points, point_set, space_of
+from .process import Process, as_points, observed_points, space_of
 from .rkhs import centred_values, rkhs_norm
 
 Status = Literal["holds", "fails", "cannot be checked"]

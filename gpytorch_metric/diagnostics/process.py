@@ -79,12 +79,6 @@ def space_of(source: Any) -> Space | None:
     return found[0] if found and all(space == found[0] for space in found) else None
 
 
-def point_set(space: Space) -> Space:
-    """The manifold that a chordal space takes its points from, or else the space itself."""
-    manifold = getattr(space, "manifold", None)
-    return manifold if isinstance(manifold, Space) else space
-
-
 def predict(model: GP, points: Tensor) -> MultivariateNormal:
     """The posterior of one model with one output."""
     if not isinstance(model, GP):

@@ -13,8 +13,8 @@ from ..inference.noise import require_variances, training_noise
 from ..inputs import require_rows, require_whole
 from ..linalg.batched import in_batches
 from ..models import MetricGP
-from ..spaces import Circle, Euclidean, Space, Torus, as_space
-from .process import as_points, observed_points, point_set, predict, space_of, values_on
+from ..spaces import Space, as_space
+from .process import as_points, observed_points, predict, space_of, values_on
 
 # A step in the manifold's own scale. Central differences make its error about its square.
 _STEP = 1e-4
@@ -101,7 +101,7 @@ def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = No
         raise ValueError("The model's kernel is not on one space. Pass the manifold of its points as space=.")
     variances = values_on(variance, x, "variance")
     require_variances(variances, "variance")
-    flat = isinstance(point_set(space), (Euclidean, Circle, Torus))
+    flat = space.is_flat
     manifold = None if flat else space.to_geoopt()
     gradient = _mean_gradient(model, x)
     if flat:

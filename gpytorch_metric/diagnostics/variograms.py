@@ -26,7 +26,8 @@ from ..models.base import Model
 from ..models.means import Trend, mean_for
 from ..models.neighbours.ordering import scattered
 from ..spaces import Euclidean, Space, as_space
-from .process import as_points, observed_values, point_set
+from ..spaces.base import point_set
+from .process import as_points, observed_values
 
 # The points that show the extent of the data, and the share of pairs that are close enough to count.
 _PILOT_POINTS = 512

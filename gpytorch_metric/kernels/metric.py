@@ -18,7 +18,7 @@ from ..inference.module_copies import snapshot
 from ..inference.stock_derivatives import CLOSED_FORMS
 from ..profiles import Matern, Profile
 from ..spaces import Euclidean, Space, SpecialEuclidean, Sphere, as_space
-from ..spaces.base import BuiltinSpace
+from ..spaces.base import BuiltinSpace, point_set
 from ..spaces.euclidean import EmbeddedSpace
 from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
 from ..special.jets import Jet, Runs, Tangents, autograd_jet, squared_chord_jet
@@ -365,7 +365,7 @@ class ChordalKernel(MetricKernel):
     ) -> None:
         space = as_space(manifold)
         super().__init__(space.chordal, profile, **options)
-        space = getattr(space, "manifold", space)
+        space = point_set(space)
         if learn_anisotropy:
             if not (isinstance(space, Sphere) and space.dim == 2):
                 raise ValueError(f"East and north exist on Sphere(2), not on {space!r}. Try ard_num_dims.")

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from matplotlib.collections import LineCollection
 
-from ..diagnostics.process import point_set, space_of
+from ..diagnostics.process import space_of
 from ..inputs import require_finite
 from ..spaces import Graph, Mesh
+from ..spaces.base import point_set
 from ..spaces.discrete.indexed import IndexedSpace, host_indices, require_indices
 from .canvas import FLAT, array, axes, colour_bar, mark_samples, surface
 from .layout import layout

@@ -7,12 +7,13 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 
-from ..diagnostics.process import observed_points, point_set, predict, space_of
+from ..diagnostics.process import observed_points, predict, space_of
 from ..inputs import device_of
 from ..inputs.data import points_for
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..spaces import Circle, Torus
+from ..spaces.base import point_set
 from .canvas import array
 
 _QUANTITIES = ("mean", "stddev", "variance")

@@ -278,6 +278,12 @@ class BuiltinSpace(Space):
         return self
 
 
+def point_set(space: Space) -> Space:
+    """The manifold that a chordal space takes its points from, or else the space itself."""
+    manifold = getattr(space, "manifold", None)
+    return manifold if isinstance(manifold, Space) else space
+
+
 @singledispatch
 def geoopt_manifold(space: object) -> Any:
     """The geoopt manifold of a space. The bridge, which knows the concrete spaces, registers the rule."""

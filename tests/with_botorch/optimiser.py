@@ -102,6 +102,15 @@ def test_the_ball_follows_the_data_and_takes_a_radius():
     assert optimize_acqf(acquisition, LINE, radius=math.inf, **QUICK)[0] > 1e6 + 1.05
 
 
+@pytest.mark.parametrize("space", [gm.Circle(), gm.Circle().chordal], ids=repr)
+def test_a_circle_is_searched_all_round_under_either_metric(space):
+    x = torch.linspace(0.9, 1.1, 5, dtype=torch.float64)[:, None]
+    model = gm.botorch.SingleTaskGP(x, x[:, 0] * 0, covar_module=gm.ChordalKernel(space, gm.Matern(2.5)))
+    model.covar_module.lengthscale = 2.0
+    found = optimize_acqf(UpperConfidenceBound(model, 4.0), space, **QUICK)[0]
+    assert found.item() % (2 * math.pi) == pytest.approx(1 + math.pi, abs=0.05)
+
+
 def test_one_observation_is_enough():
     space = gm.Hyperbolic(2)
     x = space.random(1, dtype=torch.float64)
