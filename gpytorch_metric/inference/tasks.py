@@ -1,7 +1,6 @@
 """Several outputs as one: a process on pairs of a point and a task, the task in a last column."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from gpytorch import kernels
@@ -123,7 +122,7 @@ def _with_tasks(points: Tensor, tasks: int) -> Tensor:
     return torch.cat((repeated, numbers.expand(repeated.shape[:-1]).unsqueeze(-1)), -1)
 
 
-def _bind_multitask(kernel: Any, points: Tensor) -> Covariance:
+def _bind_multitask(kernel: kernels.MultitaskKernel, points: Tensor) -> Covariance:
     no_points, width = points[..., :0, :], points.shape[-1] - 1
     index = kernel.task_covar_module
     factor, own = index.covar_factor.to(points.dtype), index.var.to(points.dtype)

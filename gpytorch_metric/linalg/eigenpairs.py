@@ -1,10 +1,16 @@
 """The lowest eigenpairs of a sparse Laplacian, and an estimate of the eigenvalues above them."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..compute.progress import progress_bar
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+    from tqdm.auto import tqdm
 
 #: Up to this size a dense solver, which finds everything, is the faster one.
 DENSE_LIMIT = 4000
@@ -34,11 +40,11 @@ def require_semidefinite(holds: bool) -> None:
         )
 
 
-def _dense(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
+def _dense(matrix: csr_array) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.eigh(matrix.toarray())
 
 
-def breadth(matrix: Any) -> int:
+def breadth(matrix: csr_array) -> int:
     """About how wide a dense block the factor of a connected graph holds.
 
     That is the most nodes at one number of hops from the first, or the number of cycles if there are fewer.
@@ -50,7 +56,7 @@ def breadth(matrix: Any) -> int:
 
 
 def _nearest(
-    matrix: Any, shift: float, count: int, rng: np.random.Generator
+    matrix: csr_array, shift: float, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ``count`` eigenpairs nearest to ``shift`` or more, with every copy of all but the farthest.
 
@@ -79,7 +85,7 @@ def _nearest(
     return values[order], vectors[:, order]
 
 
-def _sliced(matrix: Any, count: int, bar: Any) -> tuple[np.ndarray, np.ndarray]:
+def _sliced(matrix: csr_array, count: int, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
     """The lowest eigenpairs of a connected graph, past the first ``count`` if an eigenspace ends there."""
     if breadth(matrix) > _WIDEST:
         raise ValueError(
@@ -123,7 +129,7 @@ def peak_entries(size: int, count: int) -> int:
     return size * (5 * size + 2 * count if _is_dense(size, count) else 7 * count)
 
 
-def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+def lowest_eigenpairs(laplacian: csr_array, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest ``count`` eigenvalues, less any that would split an eigenspace, and orthonormal vectors.
 
     An eigenvalue that is zero but for rounding is exactly zero, and each vector lies within one component.
@@ -156,7 +162,7 @@ def lowest_eigenpairs(laplacian: Any, count: int) -> tuple[np.ndarray, np.ndarra
     return values[order], vectors
 
 
-def remaining_eigenvalues(laplacian: Any, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def remaining_eigenvalues(laplacian: csr_array, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and counts that stand for the eigenvalues outside ``vectors``: stochastic Lanczos quadrature."""
     from scipy.linalg import eigh_tridiagonal
 

@@ -69,13 +69,18 @@ def split_tails(tails: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray
     return np.exp(-exponents * shares), np.exp(-exponents * (1 - shares))
 
 
-def _evenly(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
-    """Uniform points ``(dim, count)`` of the unit cube, of which any run covers it evenly."""
-    # Kronecker's sequence, with the golden ratio of this many dimensions and a random start.
-    ratio = 1.0
+def kronecker_sequence(count: int, start: np.ndarray) -> np.ndarray:
+    """Points ``(count, dim)`` of the unit cube from ``start`` on, of which any run covers it evenly."""
+    # The golden ratio of this many dimensions.
+    dim, ratio = len(start), 1.0
     for _ in range(40):
         ratio = (1 + ratio) ** (1 / (dim + 1))
-    return (rng.random((dim, 1)) + np.outer(ratio ** -np.arange(1, dim + 1), np.arange(count))) % 1
+    return (start + np.outer(np.arange(count), ratio ** -np.arange(1, dim + 1))) % 1
+
+
+def _evenly(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
+    """Such points ``(dim, count)`` from a random start, which makes each uniform."""
+    return kronecker_sequence(count, rng.random(dim)).T
 
 
 def _on_the_sphere(turns: np.ndarray, heights: np.ndarray) -> np.ndarray:

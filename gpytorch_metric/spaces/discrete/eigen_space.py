@@ -68,7 +68,7 @@ class EigenSpace(CachingSpace, PairedSpace):
         return self.coordinates
 
     @property
-    def slowest(self) -> float:
+    def least_positive(self) -> float:
         """The least positive eigenvalue.
 
         :meta private:
@@ -99,7 +99,7 @@ class EigenSpace(CachingSpace, PairedSpace):
         return values.to(x.dtype)
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        scales = (self.eigenvalues + self.slowest).rsqrt().to(x)
+        scales = (self.eigenvalues + self.least_positive).rsqrt().to(x)
         return pairing.l2(x * scales, y * scales)
 
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:

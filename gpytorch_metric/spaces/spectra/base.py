@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ...special.jets import Jet, Tangents
 from ..search import SearchMetric
 
 if TYPE_CHECKING:
+    from ..base import Space
     from ..pairing import Pairing
 
 Features = Callable[[Tensor], Tensor]
@@ -100,7 +101,7 @@ class Matern(ABC):
 class Spectrum(ABC):
     """A space's Laplacian, in the form that its Matern kernels need. It is immutable, and cheap to make."""
 
-    space: Any
+    space: Space
     #: The kernel is accurate from this smoothness on.
     smallest_nu: ClassVar[float] = 0.0
 
@@ -135,10 +136,11 @@ class Spectrum(ABC):
         return torch.zeros_like(weights.lengthscale)
 
 
-def on_device(array: np.ndarray, like: Tensor) -> Tensor:
-    """A constant in float64 on the device of ``like``. It may be kept, whatever autograd's mode is now."""
+def on_device(array: np.ndarray, like: Tensor | torch.device) -> Tensor:
+    """A constant in float64 on a device, or on a tensor's. It may be kept, whatever autograd's mode is."""
+    device = like.device if isinstance(like, Tensor) else like
     with torch.inference_mode(False):
-        return torch.as_tensor(np.ascontiguousarray(array), dtype=torch.float64, device=like.device)
+        return torch.as_tensor(np.ascontiguousarray(array), dtype=torch.float64, device=device)
 
 
 def on_host(tensor: Tensor) -> np.ndarray:

@@ -162,12 +162,12 @@ class FiniteSpectrum(Spectrum):
         operator = self.discretization.operator
         if self._has_basis:
             eigenvalues = self.basis(x).eigenvalues
-            moving = eigenvalues[eigenvalues > 0].tolist() or [1.0]
-            slowest, highest = moving[0], moving[-1]
+            positive = eigenvalues[eigenvalues > 0].tolist() or [1.0]
+            lowest, highest = positive[0], positive[-1]
         else:
-            slowest, highest = operator.bounds[0] or operator.bounds[1] / operator.size, operator.bounds[1]
+            lowest, highest = operator.bounds[0] or operator.bounds[1] / operator.size, operator.bounds[1]
         typical = np.median(operator.matrix.diagonal())
-        return lengthscales_between(x, slowest, np.clip(typical, slowest, highest).item())
+        return lengthscales_between(x, lowest, np.clip(typical, lowest, highest).item())
 
     def dropped_variance(self, weights: MaternWeights) -> Tensor:
         if self.eigenpairs is None:

@@ -45,19 +45,19 @@ class GivenSpectrum(Spectrum):
         return partial(_scaled, self._shares(weights).sqrt())
 
     def distances(self, x: Tensor) -> Tensor:
-        return lengthscales_between(x, self.space.slowest, self.space.eigenvalues.max().item())
+        return lengthscales_between(x, self.space.least_positive, self.space.eigenvalues.max().item())
 
 
 def _scaled(roots: Tensor, x: Tensor) -> Tensor:
     return x * roots.to(x.dtype)
 
 
-def lengthscales_between(x: Tensor, slowest: float, fastest: float) -> Tensor:
+def lengthscales_between(x: Tensor, least_positive: float, fastest: float) -> Tensor:
     """In place of distances between the points, lengthscales that span the modes of these eigenvalues.
 
     Paths have other units than a Laplacian, and cost a search each.
     """
     ranks = torch.arange(x.shape[-2], dtype=x.dtype, device=x.device)
     shares = ((ranks.unsqueeze(-1) - ranks).abs() - 1).clamp_min(0) / max(len(ranks) - 2, 1)
-    shortest, longest = math.sqrt(2 / fastest), math.sqrt(8 / slowest)
+    shortest, longest = math.sqrt(2 / fastest), math.sqrt(8 / least_positive)
     return (x.unsqueeze(-2) != x.unsqueeze(-3)).any(-1) * shortest * (longest / shortest) ** shares.sqrt()

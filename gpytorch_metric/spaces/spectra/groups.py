@@ -7,7 +7,7 @@ Jacobian: the first term of the Poisson sum of Weyl's character formula. Later, 
 import math
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from ...compute.sizes import chunk_entries
 from ...linalg.minors import SumOfMinors, pivots
 from ...special import sampling
 from ...special.spline import polynomial_table
-from ..pairing import MATCHING, Pairing
+from ..pairing import MATCHING, PairedSpace, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
 from .higher_rank import HigherRankMatern, on_pairs
-from .radial import HomogeneousSpace, MixedSpectrum, mixture
+from .radial import HomogeneousSpace, MixedSpectrum, flat_heat, mixture
 from .root_systems import RootSystem
 
 LARGEST_RANK = 5
@@ -75,8 +75,7 @@ class CompactGroup(HomogeneousSpace):
         return found
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        gaussians = np.exp(-(distances**2) / (4 * times[:, None]))
-        return self.log_diagonal(times), gaussians * (times[:, None] < _ROUND_TRIP)
+        return self.log_diagonal(times), flat_heat(times, distances, _ROUND_TRIP)
 
 
 class Constants(NamedTuple):
@@ -110,11 +109,11 @@ def _constants(group: RootSystem, device: torch.device) -> Constants:
     for power in range(4, _ORDER + 1, 2):
         orders, factor = np.arange(power + 1), zeta(power) / (power / 2 * (2 * math.pi) ** power)
         jacobian[orders, power - orders] = factor * group.root_powers(power)
-    count, like = int(degrees.max()) + 1, torch.empty(0, device=device)
+    count = int(degrees.max()) + 1
     with torch.inference_mode(False):
         characters = SumOfMinors.of(degrees[:, -group.rank :], device)
     return Constants(
-        count, on_device(_fitted_powers(group, count), like), on_device(jacobian, like), characters
+        count, on_device(_fitted_powers(group, count), device), on_device(jacobian, device), characters
     )
 
 
@@ -123,7 +122,7 @@ def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: 
     """The weights of the determinants in those rows of a heat table that lie after the round trip."""
     times = np.exp(first + step * np.arange(rows))
     terms, totals = _late_terms(group, times[times >= _ROUND_TRIP])
-    return on_device(terms / totals[:, None], torch.empty(0, device=device))
+    return on_device(terms / totals[:, None], device)
 
 
 def _products(group: RootSystem, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
@@ -214,7 +213,7 @@ def _beams(group: RootSystem, flags: Tensor, highest: Tensor, log_norms: Tensor,
 class GroupSpectrum(MixedSpectrum):
     """A prepared point is the matrix. The distance is the l2 norm of the angles."""
 
-    space: Any
+    space: PairedSpace
     group: RootSystem
 
     radius = 1.0

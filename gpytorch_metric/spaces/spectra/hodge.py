@@ -36,7 +36,7 @@ class HodgeSpectrum(FiniteSpectrum):
         require_host_memory(5 * size**2, f"Finding the {part} flows of {self.space!r}", "Leave out part=.")
         halves = {"gradient": [divergence], "curl": [curl], "harmonic": [divergence, curl]}[part]
         values, vectors = np.linalg.eigh(np.sum([(half.T @ half).toarray() for half in halves], 0))
-        moving = values > _ZERO * values[-1]
-        if not (kept := ~moving if part == "harmonic" else moving).any():
+        positive = values > _ZERO * values[-1]
+        if not (kept := ~positive if part == "harmonic" else positive).any():
             raise ValueError(f"{self.space!r} has no {part} flows. Leave that kernel out.")
-        return [(values * moving)[kept], vectors[:, kept], np.zeros(0), np.zeros(0), np.zeros(size)]
+        return [(values * positive)[kept], vectors[:, kept], np.zeros(0), np.zeros(0), np.zeros(size)]

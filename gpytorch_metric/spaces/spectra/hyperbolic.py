@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...special.sampling import directions, from_density, tail_shares, wave_count, waves
-from ..pairing import ALL_PAIRS, Pairing
+from ..pairing import ALL_PAIRS, PairedSpace, Pairing
 from ..search import SearchMetric
 from .base import Features, MaternWeights, on_device
 from .radial import HomogeneousSpace, RadialSpectrum
@@ -99,7 +98,7 @@ def _horospherical_waves(frequencies: Tensor, amplitudes: Tensor, ends: Tensor, 
 class HyperbolicSpectrum(RadialSpectrum):
     """A prepared point is the space's own, which ends in its spatial coordinates."""
 
-    space: Any
+    space: PairedSpace
     geometry: Saddle
     radius: float
 

@@ -22,7 +22,7 @@ from . import positive_heat
 from .base import Features, Matern, MaternWeights, on_device
 from .higher_rank import HigherRankMatern, on_pairs
 from .positive_waves import random_features
-from .radial import HeatTable, HomogeneousSpace, MixedSpectrum
+from .radial import HeatTable, HomogeneousSpace, MixedSpectrum, flat_heat
 
 # The numbers of Chebyshev polynomials in the time and in each gap, and the middles of their ranges.
 _TIME_TERMS, _GAP_TERMS = 14, 15
@@ -102,7 +102,7 @@ def _coefficients(n: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def _coefficients_on(n: int, device: torch.device) -> Tensor:
-    return on_device(_coefficients(n), torch.empty(0, device=device))
+    return on_device(_coefficients(n), device)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class PositiveCone(HomogeneousSpace):
         return self.n * (self.n + 1) // 2
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return positive_heat.log_diagonal(self.n, times), np.exp(-(distances**2) / (4 * times[:, None]))
+        return positive_heat.log_diagonal(self.n, times), flat_heat(times, distances)
 
     def modes(self, times: np.ndarray) -> np.ndarray:
         return _time_basis(times)

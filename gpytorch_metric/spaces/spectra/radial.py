@@ -110,7 +110,7 @@ def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int, slope
 
 
 @lru_cache(maxsize=12)
-def _heat_table(geometry: Any, shortest: float, device: torch.device, slope: bool) -> HeatTable:
+def _heat_table(geometry: HomogeneousSpace, shortest: float, device: torch.device, slope: bool) -> HeatTable:
     """The heat kernels, or with ``slope`` their derivatives in the squared distance."""
     grid = Grid(shortest * _OFFSET_SHARE, geometry.reach)
     # Before the first time, the heat has not reached the second knot.
@@ -122,9 +122,13 @@ def _heat_table(geometry: Any, shortest: float, device: torch.device, slope: boo
         weights = b_spline_weights(heat_slopes(times, grid, shapes) if slope else shapes)
     # Products with subnormal numbers are slow.
     weights[abs(weights) < 1e-30] = 0
-    like = torch.empty(0, device=device)
     parts = log_diagonal, weights, geometry.modes(times)
-    return HeatTable(first, geometry.time_step, grid, *(on_device(part, like) for part in parts))
+    return HeatTable(first, geometry.time_step, grid, *(on_device(part, device) for part in parts))
+
+
+def flat_heat(times: np.ndarray, distances: np.ndarray, until: float = math.inf) -> np.ndarray:
+    """Euclidean heat kernels that are one at zero, in a row for each time; zeros from ``until`` on."""
+    return np.exp(-(distances**2) / (4 * times[:, None])) * (times[:, None] < until)
 
 
 class HomogeneousSpace:
@@ -263,7 +267,11 @@ class RadialSpectrum(MixedSpectrum):
 
 @lru_cache(maxsize=8)
 def _remembered(
-    spectrum: Any, values: tuple[float, ...], shape: torch.Size, device: torch.device, dtype: torch.dtype
+    spectrum: MixedSpectrum,
+    values: tuple[float, ...],
+    shape: torch.Size,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Matern:
     """Between fits the hyperparameters rest, and mixing their table would be most of a small update."""
     with torch.inference_mode(False):

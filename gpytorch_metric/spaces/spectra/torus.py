@@ -17,7 +17,7 @@ from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, on_device, on_host
-from .radial import HomogeneousSpace, RadialMatern, RadialSpectrum, mixture
+from .radial import HomogeneousSpace, RadialMatern, RadialSpectrum, flat_heat, mixture
 
 LARGEST_DIMENSION = 50
 # On the unit circle, only the nearest image counts before this time, and only this many modes after it.
@@ -52,8 +52,7 @@ class Flat(HomogeneousSpace):
         return np.log(mode_weights(own).sum(-1) * np.sqrt(own / np.pi)).sum(-1)
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        gaussians = np.exp(-(distances**2) / (4 * times[:, None]))
-        return self.log_diagonal(times), gaussians * (times[:, None] < ROUND_TRIP)
+        return self.log_diagonal(times), flat_heat(times, distances, ROUND_TRIP)
 
 
 class Axis(NamedTuple):
