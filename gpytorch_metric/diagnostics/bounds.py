@@ -16,10 +16,10 @@ from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..inference.dense import DensePosterior
 from ..inference.protocols import StoredPosterior
-from ..inputs import require_whole
+from ..inputs import require_level, require_whole
 from ..linalg.semidefinite import square_root, without_rounding
 from .covering import DEFAULT_CENTRES, covering_in
-from .process import Process, require_level
+from .process import Process
 from .rkhs import NormGrowth, exact_posterior
 from .traversal import DudleyMetric
 

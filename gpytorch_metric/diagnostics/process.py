@@ -1,6 +1,5 @@
 """A kernel's prior or a model's posterior at a set of points, and the checks of the usual arguments."""
 
-from numbers import Real
 from typing import Any
 
 import torch
@@ -18,12 +17,6 @@ from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.priors import bound_at
 from ..spaces import Space
-
-
-def require_level(level: Any) -> None:
-    """Refuse anything but a probability strictly between 0 and 1."""
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def as_points(points: Any, owner: Any, name: str = "points") -> Tensor:

@@ -1,7 +1,7 @@
 """Refuse bad values, and say which row is at fault."""
 
-from collections.abc import Callable
-from numbers import Integral
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,6 +15,18 @@ def require_whole(value: Any, name: str, smallest: int = 1) -> None:
     """Refuse what is not a whole number of at least ``smallest``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < smallest:
         raise ValueError(f"{name} must be a whole number of at least {smallest}, not {value!r}.")
+
+
+def require_choice(value: object, name: str, choices: Sequence[object]) -> None:
+    """Refuse what is not one of the ``choices``."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_level(level: object) -> None:
+    """Refuse anything but a probability strictly between 0 and 1."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], str]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..compute.batches import concatenate
 from ..inference.covariances import Covariance, Features
 from ..inference.envelopes import Envelope
-from ..inputs import as_floats
+from ..inputs import as_floats, require_choice
 from ..profiles import Matern
 from ..spaces import Space, Sphere, as_space
 from ..special.jets import Runs, Tangents
@@ -265,8 +265,7 @@ class VectorFieldKernel(CovarianceKernel):
 
 
 def _require_field(space: Space, nu: Any, kind: Any) -> None:
-    if kind not in _KINDS:
-        raise ValueError(f"kind must be one of {', '.join(map(repr, _KINDS))}, not {kind!r}.")
+    require_choice(kind, "kind", _KINDS)
     if not (isinstance(nu, Real) and float(nu) > 0):
         raise ValueError(f"nu must be a number above 0, such as 2.5, or math.inf; not {nu!r}.")
     if space.width is None:

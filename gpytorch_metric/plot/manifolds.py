@@ -12,10 +12,9 @@ from ..diagnostics.process import (
     observed_points,
     observed_values,
     predict,
-    require_level,
     space_of,
 )
-from ..inputs import require_whole
+from ..inputs import require_level, require_whole
 from ..inputs.labels import aligned, axes_of
 from ..spaces import Circle, Sphere, Torus
 from .canvas import FLAT, VERBATIM, array, axes, colour_bar, legend, mark_samples, surface

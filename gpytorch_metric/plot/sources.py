@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 
 from ..diagnostics.process import observed_points, predict, space_of
-from ..inputs import device_of
+from ..inputs import device_of, require_choice
 from ..inputs.data import points_for
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
@@ -55,8 +55,7 @@ def periods_of(source: Any, given: Any, default: Circle | Torus) -> tuple[float,
 @torch.no_grad()
 def values_at(source: Any, points: torch.Tensor, quantity: str = "mean") -> np.ndarray:
     """One number for each of the points ``(..., D)``. NaN is allowed, and is left blank."""
-    if quantity not in _QUANTITIES:
-        raise ValueError(f"quantity must be one of {_QUANTITIES}, not {quantity!r}.")
+    require_choice(quantity, "quantity", _QUANTITIES)
     shape, rows = points.shape[:-1], points.flatten(0, -2).to(device_of(source))
     if isinstance(source, Kernel):
         raise TypeError(

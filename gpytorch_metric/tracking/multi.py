@@ -12,17 +12,19 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..compute.free_cores import on_free_cores
+from ..inputs import require_choice
 from . import saving, scenes, stepping
 from .base import Filter
 from .clustering import Horizon
 from .estimate import Estimate, Snapshot
 from .geometry import Planar, Spatial
-from .options import Hyperparameters, as_choice, as_count, as_number
+from .options import Hyperparameters, as_count, as_number
 from .scans import Sensing
 from .scenes import Grouping, Register, Scene, Sweep
 from .state import Progress
-from .tracker import ContourTracker, SurfaceTracker
+from .tracker import ContourTracker, SurfaceTracker, Tracker
 
+_TRACKERS: dict[int, type[Tracker]] = {2: ContourTracker, 3: SurfaceTracker}
 _STARTS = ("objects", "position", "orientation", "velocity", "angular_velocity", "covariance", "history")
 
 
@@ -64,8 +66,8 @@ class MultiTracker(Filter):
     ) -> None:
         if refused := [name for name in _STARTS if name in options]:
             raise TypeError(f"A MultiTracker starts and ends tracks by itself, so it takes no {refused[0]}=.")
-        kind = ContourTracker if as_choice(dim, "dim", [2, 3]) == 2 else SurfaceTracker
-        self._setup = kind(noise, **options)._setup
+        require_choice(dim, "dim", list(_TRACKERS))
+        self._setup = _TRACKERS[dim](noise, **options)._setup
         self._grouping = Grouping(
             None if gap is None else as_number(gap, "gap"), as_count(min_points, "min_points")
         )
@@ -87,7 +89,7 @@ class MultiTracker(Filter):
         :return: The tracker.
         """
         tracker = cls(noise, dim=dim, gap=gap, min_points=min_points)
-        tracker._setup = (ContourTracker if dim == 2 else SurfaceTracker).on_road(noise)._setup
+        tracker._setup = _TRACKERS[dim].on_road(noise)._setup
         return tracker
 
     def reset(self) -> Self:

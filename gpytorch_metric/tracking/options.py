@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from gpytorch.kernels import Kernel
@@ -15,8 +14,6 @@ from ..inputs import as_floats, require_rows
 from .geometry import BodyAxes
 from .scans import per_object
 from .state import Given
-
-_Choice = TypeVar("_Choice")
 
 
 class Hyperparameters(nn.Module):
@@ -60,12 +57,6 @@ def as_share(value: object, name: str) -> float:
     if not (isinstance(value, numbers.Real | Tensor) and 0 <= float(value) <= 1):
         raise ValueError(f"{name} is a share of the points, from 0 to 1, not {value!r}.")
     return float(value)
-
-
-def as_choice(value: _Choice, name: str, choices: Sequence[_Choice]) -> _Choice:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
-    return value
 
 
 def as_given(

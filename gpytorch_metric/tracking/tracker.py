@@ -13,11 +13,12 @@ from torch import Tensor
 
 from ..compute.free_cores import on_free_cores
 from ..inference.module_copies import independent_copy
+from ..inputs import require_choice
 from . import learning, motion, road, saving, shapes, starting, stepping
 from .base import Filter
 from .estimate import Estimate, Snapshot
 from .geometry import BodyAxes, Planar, Spatial
-from .options import Hyperparameters, as_choice, as_count, as_given, as_number, as_share
+from .options import Hyperparameters, as_count, as_given, as_number, as_share
 from .scans import PerObject, Sensing
 from .state import Moment, Progress, Settings
 from .stepping import Setup
@@ -89,9 +90,11 @@ class Tracker(Filter, Estimate):
         history: bool = False,
     ) -> None:
         axes, objects = self._axes, None if objects is None else as_count(objects, "objects")
+        require_choice(motion, "motion", ("free", "nose"))
+        require_choice(symmetry, "symmetry", list(shapes.SYMMETRIES))
         settings = Settings(
-            as_choice(motion, "motion", ["free", "nose"]),
-            as_choice(symmetry, "symmetry", list(shapes.SYMMETRIES)),
+            motion,
+            symmetry,
             as_count(self._default_basis if basis is None else basis, "basis"),
             as_share(interior, "interior"),
             as_number(forgetting, "forgetting", zero=True),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import chunk_entries
-from ...inputs import require_whole
+from ...inputs import require_choice, require_whole
 from ..neighbours.pool import Pool
 from ..neighbours.scales import Scales
 from .features import FeatureSearch
@@ -23,8 +23,7 @@ def check_search(search: str, size: int, candidates: int | str | None, start: in
     """Refuse settings that do not go together."""
     require_whole(size, "size")
     require_whole(start, "start", smallest=0)
-    if search not in SEARCHES:
-        raise ValueError(f"search must be one of {', '.join(map(repr, SEARCHES))}, not {search!r}.")
+    require_choice(search, "search", SEARCHES)
     if candidates is not None and search not in ("greedy", "features"):
         raise ValueError(f'search={search!r} takes no candidates. Leave them out, or use search="greedy".')
     if candidates not in (None, "all"):

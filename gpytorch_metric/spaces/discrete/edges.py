@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inputs import as_floats, require_rows
+from ...inputs import as_floats, require_choice, require_rows
 from ..spectra.hodge import HodgeSpectrum
 from .graph import Graph
-from .indexed import CachingSpace, host_indices, with_infinities
+from .indexed import ComponentSpace, host_indices
 
 _PARTS = ("gradient", "curl", "harmonic")
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
-class GraphEdges(CachingSpace):
+class GraphEdges(ComponentSpace):
     """The edges of a graph, for flows such as traffic or currents. A point is ``(tail, head)``.
 
     ``IntrinsicMaternKernel`` takes the Hodge Laplacian of the graph with its triangles (Yang, Borovitskiy and
@@ -41,8 +41,7 @@ class GraphEdges(CachingSpace):
     part: str | None
 
     def __init__(self, graph: Any, triangles: Any = None, *, part: str | None = None) -> None:
-        if part not in (None, *_PARTS):
-            raise ValueError(f"part must be one of {_PARTS}, or None for all flows; not {part!r}.")
+        require_choice(part, "part", (*_PARTS, None))
         self._define(graph=graph if isinstance(graph, Graph) else Graph(graph), part=part)
         if not self.size:
             raise ValueError(f"{self.graph!r} has no edges.")
@@ -126,12 +125,6 @@ class GraphEdges(CachingSpace):
         ends, lengths = self.graph.edges.to(x), self.graph.edge_lengths.to(x)
         between = self.graph.prepared_distance(ends[i][..., None, None], ends[j][..., None, :, None])
         return (between.amin((-2, -1)) + (lengths[i] + lengths[j]) / 2) * (i != j)
-
-    def distance(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().distance(x, y))
-
-    def pairwise(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().pairwise(x, y))
 
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         rows = torch.randint(self.size, (n,), **options)

@@ -57,6 +57,10 @@ def _far(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max ** 0.5 / 2
 
 
+def _with_infinities(distances: Tensor) -> Tensor:
+    return distances.masked_fill_(distances >= _far(distances.dtype), torch.inf)
+
+
 class CachingSpace(BuiltinSpace):
     """A dataclass whose pickles hold its fields and none of its caches."""
 
@@ -67,7 +71,17 @@ class CachingSpace(BuiltinSpace):
         vars(self).update(values)
 
 
-class IndexedSpace(CachingSpace):
+class ComponentSpace(CachingSpace):
+    """A space that may fall into components. Between them users get infinity, and kernels ``_far``."""
+
+    def distance(self, x: Any, y: Any) -> Tensor:
+        return _with_infinities(super().distance(x, y))
+
+    def pairwise(self, x: Any, y: Any) -> Tensor:
+        return _with_infinities(super().pairwise(x, y))
+
+
+class IndexedSpace(ComponentSpace):
     """A point is one index, from 0 to ``size - 1``. Random points are uniform, with repeats."""
 
     #: The number of points.
@@ -110,12 +124,6 @@ class IndexedSpace(CachingSpace):
         indices = torch.arange(self.size, dtype=torch.float64, device="cpu")
         return (indices if self.ids is None else self.ids.clone()).unsqueeze(-1)
 
-    def distance(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().distance(x, y))
-
-    def pairwise(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().pairwise(x, y))
-
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         indices, dtype = torch.randint(self.size, (n, 1), **options), dtype or torch.get_default_dtype()
         if self.ids is None:
@@ -125,10 +133,6 @@ class IndexedSpace(CachingSpace):
 
     def _as_distances(self, values: Tensor, like: Tensor) -> Tensor:
         return values.to(like).clamp_max(_far(like.dtype))
-
-
-def with_infinities(distances: Tensor) -> Tensor:
-    return distances.masked_fill_(distances >= _far(distances.dtype), torch.inf)
 
 
 class TabulatedSpace(IndexedSpace):

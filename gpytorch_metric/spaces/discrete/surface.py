@@ -14,14 +14,14 @@ from ...compute.norms import rowwise_l2
 from ...inputs import as_floats, require_rows
 from ..euclidean import Manifold
 from ..spectra.finite import SurfaceSpectrum
-from .indexed import CachingSpace, require_indices, with_infinities
+from .indexed import ComponentSpace, require_indices
 
 # How far weights may be from adding up to one, and below zero: what a file's six digits leave.
 _WEIGHT_SLACK = 1e-4
 
 
 @dataclass(frozen=True, repr=False)
-class MeshSurface(CachingSpace, Manifold):
+class MeshSurface(ComponentSpace, Manifold):
     """The whole surface of a mesh, as ``mesh.surface`` gives it. A point is ``(face, w0, w1, w2)``.
 
     The weights are those of the face's three vertices. ``IntrinsicMaternKernel`` gives the mesh's functions,
@@ -116,12 +116,6 @@ class MeshSurface(CachingSpace, Manifold):
         )
         one_face = (x[..., :3] == y[..., :3]).all(-1)
         return torch.where(one_face, rowwise_l2(here, there), (leaving + arriving + between).amin((-2, -1)))
-
-    def distance(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().distance(x, y))
-
-    def pairwise(self, x: Any, y: Any) -> Tensor:
-        return with_infinities(super().pairwise(x, y))
 
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         # Uniform by area.
