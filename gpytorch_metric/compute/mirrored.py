@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .batches import broadcast
 from .recompute import accumulate_gradients, needing_gradients
-from .sizes import require_memory, spans, tile_entries
+from .sizes import keep_freed_tiles, require_memory, spans, tile_entries_like
 
 #: Rows, columns, and a function that gives the values there.
 Tile = tuple[slice, slice, Callable[[], Tensor]]
@@ -62,7 +62,7 @@ def mirrored_pairs(
         return pairs(first, second) if then is None else then(pairs(first, second))
 
     size, batch = x.shape[-2], broadcast(x.shape[:-2], batch_shape).numel()
-    side = max(math.isqrt(tile_entries(x.device) // max(batch, 1)), 1)
+    side = max(math.isqrt(tile_entries_like(x) // max(batch, 1)), 1)
     if side >= size:
         return whole_tile(x, x)
     # Where only `then` has a gradient, keeping half a matrix saves calling `pairs` twice.
@@ -73,6 +73,7 @@ def mirrored_pairs(
         f"A matrix of {size:,} x {size:,} pairs of points",
         "Pass fewer points at a time.",
     )
+    keep_freed_tiles()
     side = math.ceil(size / math.ceil(size / side))
     # Each block is a source of its own: the gradient of a slice would be as large as all the points.
     blocks = x.split(side, -2)

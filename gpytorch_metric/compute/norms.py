@@ -14,6 +14,7 @@ _LEAST_REMAINDER = 2**-7
 # Past this share, recomputing pairs one by one is slower than recomputing all.
 _MOST_CLOSE_PAIRS = 0.1
 _NARROW_WIDTH = 16
+_SINGLE_WIDTH, _SINGLE_PAIRS = 5, 2**15
 
 
 def _weighted_steps(x: Tensor, y: Tensor, weights: Tensor, wanted: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -63,7 +64,8 @@ def _from_differences(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _by_coordinate(x: Tensor, y: Tensor) -> Tensor:
-    steps = (first - second.mT for first, second in zip(x.split(1, -1), y.split(1, -1), strict=True))
+    rows, columns = x.unsqueeze(-2).unbind(-1), y.mT.contiguous().unsqueeze(-2).unbind(-3)
+    steps = map(torch.sub, rows, columns)
     squares = next(steps).square_()
     for step in steps:
         squares.addcmul_(step, step)
@@ -92,6 +94,13 @@ def _from_products(x: Tensor, y: Tensor) -> Tensor:
 def _distances(x: Tensor, y: Tensor) -> Tensor:
     # CUDA's `cdist` gives each pair a whole block of threads, which narrow points leave idle.
     if 0 < x.shape[-1] <= _NARROW_WIDTH and not x.is_cpu:
+        return _by_coordinate(x, y)
+    # A CPU's takes one pair at a time, and so gains nothing from float32.
+    if (
+        x.dtype == torch.float32
+        and 0 < x.shape[-1] <= _SINGLE_WIDTH
+        and x.shape[-2] * y.shape[-2] >= _SINGLE_PAIRS
+    ):
         return _by_coordinate(x, y)
     # Finding the close pairs would make a GPU wait for its host in every tile.
     if x.shape[-1] >= _PRODUCT_WIDTH and x.is_cpu:

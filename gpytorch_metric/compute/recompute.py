@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .batches import broadcast
 from .free_cores import on_free_cores
-from .sizes import require_memory, spans, tile_entries
+from .sizes import keep_freed_tiles, require_memory, spans, tile_entries_like
 
 
 @on_free_cores
@@ -68,6 +68,7 @@ def _assemble(piece: Callable[[slice], Tensor], parts: Sequence[slice], dim: int
     first = piece(parts[0])
     if len(parts) == 1:
         return first
+    keep_freed_tiles()
     shape = list(first.shape)
     shape[dim] = parts[-1].stop
     whole = first.new_empty(shape)
@@ -122,7 +123,7 @@ def tiled_pairs(
     :param sources: What else ``pairs`` is differentiable in; by default, a trial call finds out.
     """
     row_entries = broadcast(x.shape[:-2], y.shape[:-2], batch_shape).numel() * y.shape[-2]
-    step = max(tile_entries(x.device) // max(row_entries * depth, 1), 1)
+    step = max(tile_entries_like(x) // max(row_entries * depth, 1), 1)
     if step >= x.shape[-2]:
         return pairs(x, y)
     require_memory(

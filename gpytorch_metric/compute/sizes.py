@@ -18,6 +18,11 @@ def tile_entries(device: torch.device) -> int:
     return 2**16 if device.type == "cpu" else 2**24
 
 
+def tile_entries_like(points: torch.Tensor) -> int:
+    """The same for the type of ``points``: a tile holds twice as many float32 numbers."""
+    return tile_entries(points.device) * (2 if points.dtype == torch.float32 else 1)
+
+
 def chunk_entries(device: torch.device) -> int:
     """Entries of one block of right-hand sides, wide enough for matrix products to reach full speed."""
     return 2**21 if device.type == "cpu" else 2**27

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..compute.batches import fold_into_columns
 from ..compute.free_cores import on_free_cores
 from ..compute.recompute import needing_gradients
-from ..compute.sizes import tile_entries
+from ..compute.sizes import keep_freed_tiles, tile_entries
 from .cholesky import CholeskyFactor, require_factor_memory
 from .symmetric import SymmetricMatrix, WholeMatrix, backpropagate
 
@@ -108,6 +108,7 @@ def log_density(matrix: SymmetricMatrix, residual: Tensor, features: Tensor | No
         return residual.sum(-1) + residual.new_zeros(matrix.batch_shape)
     if matrix.batch_shape.numel() * matrix.size**2 <= _KEPT_TILES * tile_entries(matrix.like.device):
         matrix = WholeMatrix(matrix.corner(slice(0, matrix.size)))
+    keep_freed_tiles()
     sources = needing_gradients(matrix.sources)
     require_factor_memory(matrix.size, matrix.batch_shape, matrix.like, triangles=2 if sources else 1)
     return LogDensity.apply(matrix, residual.view_as(residual), features, *sources)
