@@ -32,7 +32,7 @@ def panel_rows(device: torch.device, size: int) -> int:
     """Rows in one panel of a Cholesky factor of the given size."""
     if device.type != "cpu":
         return 2048
-    return 384 if size <= 384 else 192
+    return 256 if size <= 256 else 192
 
 
 def largest_batched_svd(device: torch.device) -> float:

@@ -297,6 +297,9 @@ class CholeskyFactor:
 
         This holds one more triangle, ``L^-T``, and releases it as the columns are handed out.
         """
+        if len(self.panels) == 1:
+            yield slice(0, self.size), torch.cholesky_inverse(self.panels[0].corner)
+            return
         transposed = list(self._inverse_transposed())
         for start, stop, _, _ in self.panels:
             own = transposed.pop(0)

@@ -27,7 +27,7 @@ def test_wide_points_keep_relative_accuracy(clusters, offset, device, dtype):
 @pytest.mark.parametrize("in_points", [False, True])
 def test_mirrored_tiles_match_the_whole(in_points, device, monkeypatch):
     # A GPU would take these points in one tile.
-    monkeypatch.setattr("gpytorch_metric.compute.mirrored.tile_entries", lambda device: 2**16)
+    monkeypatch.setattr("gpytorch_metric.compute.mirrored.tile_entries_like", lambda points: 2**16)
     x = torch.randn(2, 250, 3, dtype=torch.float64, device=device, requires_grad=in_points)
     rates = torch.rand(3, 1, 1, 1, dtype=torch.float64, device=device, requires_grad=True)
     sources = (rates, x) if in_points else (rates,)
