@@ -36,6 +36,11 @@ def gram(model, x, y, test):
     return lambda: model.covar_module(x).to_dense().sum().backward()
 
 
+def own_gram(model, x, y, test):
+    weights = x.new_ones(len(x), len(x))
+    return lambda: model.covar_module.base_kernel(x).to_dense().backward(weights)
+
+
 def leave_one_out(model, x, y, test):
     return model.leave_one_out
 
@@ -62,7 +67,8 @@ JOBS = {
     "1,000 predictions": sweep.prediction,
     "gradient at 10 points": sweep.slope,
     "a window's step": update,
-    "Gram matrix": gram,
+    "Gram matrix": own_gram,
+    "scaled Gram matrix, summed": gram,
     "leave-one-out": leave_one_out,
     "joint sample": samples,
     "function samples": paths,

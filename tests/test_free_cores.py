@@ -1,5 +1,6 @@
 import math
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -33,5 +34,26 @@ def test_the_limit_ends_with_the_call(monkeypatch):
         with pytest.raises(KeyError, match="1"):
             fail()
         assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a backward pass is limited only without a card")
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_limit_covers_a_backward_pass_and_ends_with_it(monkeypatch, fails):
+    def note(_):
+        seen.append(torch.get_num_threads())
+        if fails:
+            raise KeyError
+
+    monkeypatch.setattr(free_cores, "free_cores", lambda: 1)
+    before, seen, x = torch.get_num_threads(), [], torch.ones(3, requires_grad=True)
+    x.register_hook(note)
+    torch.set_num_threads(2)
+    try:
+        loss = free_cores.on_free_cores(torch.exp)(x).sum()
+        with pytest.raises(KeyError) if fails else nullcontext():
+            loss.backward()
+        assert (seen, torch.get_num_threads()) == ([1], 2)
     finally:
         torch.set_num_threads(before)

@@ -9,11 +9,13 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 import torch
+from torch.distributions import MultivariateNormal
 
 from .workers import thread_limit
 
@@ -53,18 +55,38 @@ def free_cores() -> float:
     return _latest.free
 
 
+def _lower_limit() -> int | None:
+    """The free cores, if they are fewer than the calling thread would use."""
+    threads = torch.get_num_threads()
+    if threads == 1 or (free := free_cores()) >= threads or torch.are_deterministic_algorithms_enabled():
+        return None
+    return int(free)
+
+
+def _limit_rest_of_backward(_: object) -> None:
+    # With a card in use, the pass could end in another thread than this one.
+    if (count := _lower_limit()) is not None and not torch.cuda.is_initialized():
+        limit = ExitStack()
+        limit.enter_context(thread_limit(count))
+        # A pass that fails drops its callbacks, and that too ends the limit.
+        torch.autograd.Variable._execution_engine.queue_callback(limit.close)
+
+
 def on_free_cores(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Limit the calling thread's operations to the free cores while ``function`` runs.
+    """Keep the calling thread to the free cores in ``function``, and in a backward pass through its result.
 
     The number of threads changes rounding, so ``torch.use_deterministic_algorithms`` switches this off.
     """
 
     @wraps(function)
     def limited(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        threads = torch.get_num_threads()
-        if threads == 1 or (free := free_cores()) >= threads or torch.are_deterministic_algorithms_enabled():
+        if (count := _lower_limit()) is None:
             return function(*arguments, **named)
-        with thread_limit(int(free)):
-            return function(*arguments, **named)
+        with thread_limit(count):
+            result = function(*arguments, **named)
+        values = result.loc if isinstance(result, MultivariateNormal) else result
+        if isinstance(values, torch.Tensor) and values.is_cpu and values.grad_fn is not None:
+            values.grad_fn.register_prehook(_limit_rest_of_backward)
+        return result
 
     return limited
