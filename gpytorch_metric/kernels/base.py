@@ -18,7 +18,7 @@ from ..compute.free_cores import on_free_cores
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance
-from ..inference.gpytorch_internals import own_batch_shape, restore_active_dims
+from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
 from ..inference.strategy import prediction_strategy
 from ..inputs import as_floats
 
@@ -85,7 +85,8 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
     def batch_shape(self) -> torch.Size:
         """As in GPyTorch, which walks all modules for it, several times in each call."""
         wraps = any(
-            isinstance(child, (gpytorch.kernels.Kernel, torch.nn.ModuleList)) for child in self.children()
+            isinstance(child, (gpytorch.kernels.Kernel, torch.nn.ModuleList))
+            for child in module_tables(self)[0].values()
         )
         return super().batch_shape if wraps else own_batch_shape(self)
 

@@ -10,8 +10,10 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
+from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
+from ..compute.sizes import tile_entries
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
@@ -26,6 +28,9 @@ from ..special.sampling import host_generator, plane_waves, wave_count
 from ..special.squares import NoDerivativeError, Radial, once_differentiable, twice_differentiable
 from . import rules
 from .smoothness import LearnedMatern, ProfileKernel
+
+# Up to this size, keeping the profile's graph is cheaper than evaluating it again.
+_KEPT_TILES = 6
 
 
 class MetricCovariance(Covariance):
@@ -58,6 +63,8 @@ class MetricCovariance(Covariance):
         return self._values(x, y, ALL_PAIRS)
 
     def along(self, x: Tensor, y: Tensor) -> Tensor:
+        if y is x and not (self.opaque or x.requires_grad):
+            return x.new_ones(*broadcast(self.batch_shape, x.shape[:-2]), x.shape[-2])
         if self.batch_shape and isinstance(self.profile, LearnedMatern):
             # Its tables need the batches before two dimensions.
             return super().along(x, y)
@@ -139,7 +146,13 @@ class MetricCovariance(Covariance):
         return self.profile(distances * self.inverse_lengthscale)
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
-        if y is not x or x.requires_grad or self.opaque or type(self) is not MetricCovariance:
+        if needing_gradients((x, y)) or self.opaque or type(self) is not MetricCovariance:
+            return super().matrix(x, y)
+        if isinstance(self.space, EmbeddedSpace) and needing_gradients(self.parameters):
+            batch = broadcast(x.shape[:-2], y.shape[:-2], self.batch_shape).numel()
+            if batch * x.shape[-2] * y.shape[-2] <= _KEPT_TILES * tile_entries(x.device):
+                return self.between(x, y)
+        if y is not x:
             return super().matrix(x, y)
         distances = self.space.prepared_pairwise
         return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)

@@ -235,8 +235,12 @@ class BuiltinSpace(Space):
         raise NotImplementedError
 
     def distance(self, x: Any, y: Any) -> Tensor:
+        def prepared(side: Tensor) -> Tensor:
+            # A product of matrices may round differently outside a batch, and equal points must stay equal.
+            return self.prepare(side) if side.dim() > 1 else self.prepare(side.reshape(1, -1))[0]
+
         def matching(*sides: Tensor) -> Tensor:
-            return self.prepared_distance(*(self.prepare(torch.atleast_1d(side)) for side in sides))
+            return self.prepared_distance(*map(prepared, sides))
 
         return in_safe_dtype(matching, *as_matching_floats(x=x, y=y))
 
