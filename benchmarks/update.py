@@ -15,6 +15,13 @@ import gpytorch_metric as gm
 STREAM = 32
 
 
+class OtherForwardGP(h.SubclassGP):
+    """Its ``forward`` does more than call modules, so every update has to run it."""
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(x).clone(), self.covar_module(x))
+
+
 def predict(model, test):
     posterior = model(test)
     return posterior.mean, posterior.variance
@@ -93,6 +100,8 @@ def main():
         "MetricGP fantasy",
         "subclass observe",
         "subclass fantasy",
+        "other forward observe",
+        "other forward fantasy",
         "stock model, our kernel",
     ]
     table = h.Table(
@@ -112,7 +121,7 @@ def main():
         stock_ms, stock_result, route = fastest_stock(old, new, test, device)
 
         times, errors = [], []
-        for kind in (gm.MetricGP, h.SubclassGP, h.StockGP):
+        for kind in (gm.MetricGP, h.SubclassGP, OtherForwardGP, h.StockGP):
             model = h.build(kind, *old, h.our_kernel()).eval()
             milliseconds, result = fantasy(model, *new, test, device)
             errors.append(h.largest_error(result, expected))

@@ -31,7 +31,8 @@ def uses_only_modules(model: nn.Module) -> bool:
 
     def is_plain(name: str) -> bool:
         if name in _ATTRIBUTES:
-            return forward.__globals__.get(name, _GLOBALS.get(name)) is _GLOBALS.get(name)
+            usual = _GLOBALS.get(name)
+            return forward.__globals__.get(name, usual) is usual and not hasattr(model, name)
         child = children.get(name)
         hidden = name in forward.__globals__ or name in vars(model) or hasattr(type(model), name)
         return not hidden and (isinstance(child, Kernel) or type(child) in CONSTANT_MEANS)

@@ -98,6 +98,8 @@ def _tensors_in(tables: list[dict[str, Tensor]]) -> list[Tensor]:
 class Process(NamedTuple):
     """A prior with one mean and one noise variance for all points."""
 
+    #: That of the model's points.
+    dtype: torch.dtype
     mean: Tensor
     covariance: Covariance
     columns: list[int] | None
@@ -128,7 +130,7 @@ class SteadyCache(DenseCache):
         """Whether conditioning on ``x`` and ``y`` afresh would give the same values."""
         if self.values.is_inference() > torch.is_inference_mode_enabled() or not self.parts.are_of(model):
             return False
-        sound = x.dim() == 2 and y.shape == x.shape[:1] and x.dtype == self.process.mean.dtype
+        sound = x.dim() == 2 and y.shape == x.shape[:1] and x.dtype == self.process.dtype
         if not (sound and x.device == y.device == self.values.device):
             return False
         return len(y) == self.size and packed([*self.parts.tensors, x, y]).equal(self.values)
@@ -206,10 +208,10 @@ class SteadyGP(FunctionalGP):
             if isinstance(steady, SteadyCache) and steady.solution is posterior.solution:
                 self._remember(steady)
         elif self._is_plain(prior) and (parts := Parts.of(self)):
-            (x,), level = self.train_inputs or (), prior.mean.flatten()[0].clone()
+            (x,), level = self.train_inputs or (), prior.mean[0].detach().clone()
             noise = posterior.observations.noise[0]
             process = Process(
-                level, prior.covariance, prior.columns, noise, self._safe_size(posterior, noise)
+                x.dtype, level, prior.covariance, prior.columns, noise, self._safe_size(posterior, noise)
             )
             values = packed([*parts.tensors, x, self.train_targets]).detach()
             self._remember(
@@ -231,12 +233,14 @@ class SteadyGP(FunctionalGP):
         """Whether the prior and the noise at any new point follow from those at hand."""
         return (
             prior.direct
+            and prior.mean.dim() == 1
+            and (self.train_inputs or ())[0].is_floating_point()
             and not prior.covariance.opaque
             and type(self.likelihood) in _CONSTANT_NOISES
             and self._has_plain_forward()
             and not overrides_prior(self)
             # A mean that is one number is not stored once for each point, unless that number is zero.
-            and (not any(prior.mean.stride()) or not prior.mean.any())
+            and (prior.mean.stride(0) == 0 or not prior.mean.any())
         )
 
     def _extend_steadily(self, old: Dataset, new: Dataset) -> bool:

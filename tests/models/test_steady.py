@@ -176,6 +176,24 @@ def test_a_forward_with_other_names_is_called_every_time(monkeypatch):
         assert_exact(model, x[-3:])
 
 
+@torch.no_grad()
+def test_a_batch_of_one_in_the_mean_stays_in_the_result():
+    x, y = data(45)
+    model = build(Plain, x[:40], y[:40])
+    model.mean_module = gpytorch.means.ConstantMean(batch_shape=(1,)).double()
+    assert [model(x[-3:]).mean.shape for _ in range(2)] == [(1, 3)] * 2
+
+
+@torch.no_grad()
+def test_float32_hyperparameters_with_float64_data():
+    x, y = data(45)
+    grown, fresh = (Plain(x[:n], y[:n], gm.ChordalKernel(SPHERE, gm.Matern(1.5))).eval() for n in (40, 41))
+    grown(x[:1])
+    torch.testing.assert_close(
+        grown.observe(x[40], y[40])(x[-3:]).mean, fresh(x[-3:]).mean, atol=1e-12, rtol=0
+    )
+
+
 def indefinite():
     kernel = gm.GeodesicKernel(gm.Circle(), gm.Gaussian(), allow_indefinite=True)
     kernel.lengthscale = 2.0
