@@ -4,7 +4,6 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import GP
 from torch import Tensor
@@ -13,13 +12,13 @@ from .compute.batches import concatenate
 from .compute.free_cores import on_free_cores
 from .compute.recompute import needing_gradients
 from .compute.sizes import chunk_entries, require_memory, spans
-from .inference.distribution import ExactNormal
 from .inference.moments import Blocks
 from .inference.noise import require_variances, training_noise
 from .inputs import as_floats, data, device_of
 from .inputs.columns import in_model_order
 from .inputs.labels import aligned, axes_of
 from .linalg.selection import GreedySelection, reductions
+from .models.predictions import moments_of, predict, require_gaussian_noise
 
 __all__ = ["Selection", "by_largest_variance", "by_variance_reduction", "variance_reduction"]
 
@@ -39,8 +38,6 @@ class _Problem:
     """The model's posterior at the candidates, followed by the targets if they are other points."""
 
     def __init__(self, model: GP, candidates: Any, targets: Any, weights: Any, noise: Any) -> None:
-        if model.training:
-            raise RuntimeError("The model is in training mode. Call model.eval() first.")
         known = getattr(model, "train_inputs", None)
         noise = aligned(noise, axes_of(candidates)[:1], "noise")
         weights = aligned(weights, axes_of(candidates if targets is None else targets)[:1], "weights")
@@ -54,12 +51,8 @@ class _Problem:
             self.targets = slice(count, points.shape[-2])
         if count == 0 or self.targets.start == self.targets.stop:
             raise ValueError("There are no candidates or no targets. Pass at least one point of each.")
-        posterior = model(points)
-        if posterior.batch_shape or isinstance(posterior, MultitaskMultivariateNormal):
-            raise ValueError(
-                "A design is for one model with one output. Pass points of shape (n, D), and no batch."
-            )
-        moments = ExactNormal(posterior.mean, posterior.lazy_covariance_matrix).lazy_covariance_matrix.moments
+        posterior = predict(model, points)
+        moments = moments_of(posterior)
         self.dtype, own = posterior.mean.dtype, moments.at(slice(count))
         self.blocks: Blocks = moments.blocks()
         self.variance, self.prior = own.variance().expand(count), own.prior_variance().expand(count)
@@ -73,6 +66,7 @@ class _Problem:
                 raise ValueError(
                     "This model has a noise variance for each point. Pass noise= for the candidates."
                 )
+            require_gaussian_noise(model, "Pass noise=, the variance that a new target is worth.")
             return training_noise(model.likelihood, (points,))
         variances = (
             data.values_at(noise, points, "the noise function")

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from gpytorch.likelihoods import BernoulliLikelihood
 
 import gpytorch_metric as gm
 
@@ -93,3 +94,18 @@ def test_bad_input(call, message):
     x, y = sphere_data(5)
     with pytest.raises(ValueError, match=message):
         call(metric_gp(x, y, y.abs()), x)
+
+
+def test_classes_have_no_noise_to_design_or_calibrate_with():
+    x, y = sphere_data(20)
+    model = gm.LatentGP(x, (y > y.median()).double(), our_kernel(), BernoulliLikelihood())
+    for call in (
+        lambda: gm.design.by_variance_reduction(model, x, 2),
+        lambda: gm.plot.calibration(model),
+        lambda: gm.plot.calibration(model, x, model.train_targets),
+    ):
+        with pytest.raises(ValueError, match="not its function plus Gaussian noise"):
+            call()
+    covariance = model(x).covariance_matrix
+    best = (covariance.square().sum(0) / (covariance.diagonal() + 2)).argmax()
+    assert gm.design.by_variance_reduction(model, x, 1, noise=2.0).indices[0] == best

@@ -6,6 +6,7 @@ from botorch.sampling.pathwise.features.generators import GenKernelFeatures
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
 from torch import Tensor
 
+from ..inputs.columns import at_columns
 from ..kernels.base import CovarianceKernel
 from ..models.priors import bound_at
 
@@ -29,8 +30,7 @@ class KernelFeatures(FeatureMap):
         self.num_outputs = self.features(prepared).shape[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        points = x if self.columns is None else x[..., self.columns]
-        return self.features(self.covariance.prepare(points.double())).to(x.dtype)
+        return self.features(self.covariance.prepare(at_columns(x, self.columns).double())).to(x.dtype)
 
 
 # BoTorch has no features of its own for sums and products.

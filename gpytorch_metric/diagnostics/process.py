@@ -3,18 +3,17 @@
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor
 
 from ..inference.binding import NotPointwiseError
-from ..inference.distribution import ExactNormal
 from ..inference.functionals import VALUE
 from ..inference.moments import Moments, OperatorMoments, PriorMoments
 from ..inputs import as_floats, data, device_of, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
+from ..models.predictions import moments_of, predict
 from ..models.priors import bound_at
 from ..spaces import Space
 
@@ -72,21 +71,6 @@ def space_of(source: Any) -> Space | None:
     return found[0] if found and all(space == found[0] for space in found) else None
 
 
-def predict(model: GP, points: Tensor) -> MultivariateNormal:
-    """The posterior of one model with one output."""
-    if not isinstance(model, GP):
-        raise TypeError(f"Expected a GP model such as MetricGP(x, y, kernel), but got {model!r}.")
-    if model.training:
-        raise RuntimeError("The model is in training mode. Call model.eval() first.")
-    if not hasattr(model, "observe"):
-        # GPyTorch's own models take nothing but their own float type.
-        points = points.to(next(model.parameters(), points).dtype)
-    posterior = model(points)
-    if posterior.batch_shape or isinstance(posterior, MultitaskMultivariateNormal):
-        raise ValueError("This is for one model with one output. Pass a model without batches or tasks.")
-    return posterior
-
-
 class Process:
     """The ``mean``, ``variance`` and other ``moments`` at ``points``, in the precision of the solve.
 
@@ -100,8 +84,7 @@ class Process:
             self.moments, mean = _prior_moments(source, points), points.new_zeros(self.size)
         else:
             posterior = predict(source, points)
-            mean = posterior.mean
-            self.moments = ExactNormal(mean, posterior.lazy_covariance_matrix).lazy_covariance_matrix.moments
+            self.moments, mean = moments_of(posterior), posterior.mean
         if self.moments.shape != (self.size,):
             raise ValueError("This is for one kernel with one output. Pass one without batches or tasks.")
         self.variance = self.moments.variance().expand(self.size)

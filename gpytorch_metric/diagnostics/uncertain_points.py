@@ -13,8 +13,9 @@ from ..inference.noise import require_variances, training_noise
 from ..inputs import require_rows, require_whole
 from ..linalg.batched import in_batches
 from ..models import MetricGP
+from ..models.predictions import predict
 from ..spaces import Space, as_space
-from .process import as_points, observed_points, predict, space_of, values_on
+from .process import as_points, observed_points, space_of, values_on
 
 # A step in the manifold's own scale. Central differences make its error about its square.
 _STEP = 1e-4

@@ -80,6 +80,11 @@ def restore_active_dims() -> None:
         frame = frame.f_back
 
 
+def is_gaussian(likelihood: object) -> bool:
+    """Whether a likelihood adds Gaussian noise, of whatever kind."""
+    return isinstance(likelihood, _GaussianLikelihoodBase)
+
+
 class NoiseHook(_GaussianLikelihoodBase):
     """A Gaussian likelihood that gives its noise through ``noise_operator``."""
 

@@ -8,12 +8,13 @@ import torch
 from gpytorch.models import GP
 
 from ..diagnostics import Study
-from ..diagnostics.process import as_points, predict, values_on
+from ..diagnostics.process import as_points, values_on
 from ..diagnostics.rkhs import require_kernel
 from ..diagnostics.study import CONVERGING
 from ..inference.noise import require_variances
 from ..inputs import paired
 from ..kernels.counterexamples import LENGTHSCALE_FACTORS, KernelUnderTest
+from ..models.predictions import predict, require_gaussian_noise
 from .canvas import array, axes, legend
 
 _NAMES = {
@@ -128,6 +129,8 @@ def smallest_eigenvalue(
 
 
 def _errors_and_variances(model: GP, x: Any, y: Any, noise: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if noise is None:
+        require_gaussian_noise(model, "Score it with leave_one_out or log_predictive instead.")
     if x is None and y is None and noise is None and hasattr(model, "leave_one_out"):
         left_out = model.leave_one_out()
         if left_out.mean.dim() > 1:
@@ -167,7 +170,8 @@ def calibration(
     :param title: The text above the picture.
     :param label: The curve's name in the legend.
     :return: The axes.
-    :raises ValueError: For only one of ``x`` and ``y``, or if all targets are missing.
+    :raises ValueError: For only one of ``x`` and ``y``, if all targets are missing, or if their noise is
+        not Gaussian.
     """
     errors, variances = _errors_and_variances(model, x, y, noise)
     # The level of the narrowest interval that holds each target.

@@ -11,11 +11,11 @@ from ..diagnostics.process import (
     device_of,
     observed_points,
     observed_values,
-    predict,
     space_of,
 )
 from ..inputs import require_level, require_whole
 from ..inputs.labels import aligned, axes_of
+from ..models.predictions import predict
 from ..spaces import Circle, Sphere, Torus
 from .canvas import FLAT, VERBATIM, array, axes, colour_bar, legend, mark_samples, surface
 from .cells import cells, round_the_globe

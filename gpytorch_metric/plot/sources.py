@@ -7,11 +7,12 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 
-from ..diagnostics.process import observed_points, predict, space_of
+from ..diagnostics.process import observed_points, space_of
 from ..inputs import device_of, require_choice
 from ..inputs.data import points_for
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
+from ..models.predictions import predict
 from ..spaces import Circle, Torus
 from ..spaces.base import point_set
 from .canvas import array

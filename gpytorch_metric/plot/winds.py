@@ -8,6 +8,7 @@ from gpytorch.models import GP
 
 from ..diagnostics.process import observed_points, space_of
 from ..inputs import as_floats, device_of, require_whole
+from ..models.predictions import require_evaluation_mode
 from ..spaces import Sphere
 from .canvas import FLAT, array
 from .manifolds import sphere_map
@@ -18,8 +19,8 @@ _GLOBE = Sphere(2)
 
 @torch.no_grad()
 def _vectors_at(source: Any, points: torch.Tensor) -> torch.Tensor:
-    if isinstance(source, GP) and source.training:
-        raise RuntimeError("The model is in training mode. Call model.eval() first.")
+    if isinstance(source, GP):
+        require_evaluation_mode(source)
     if not callable(source):
         raise TypeError("Pass a model with a VectorFieldKernel, or a function from points to vectors.")
     found = source(points.to(device_of(source)))
