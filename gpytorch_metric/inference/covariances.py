@@ -18,7 +18,7 @@ from torch import Tensor
 from ..compute.batches import along_rows, broadcast, concatenate
 from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
-from ..compute.recompute import hidden_sources, tiled_pairs
+from ..compute.recompute import hidden_sources, needing_gradients, tiled_pairs
 from ..compute.sizes import tile_entries
 from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
@@ -36,6 +36,8 @@ STRUCTURED_ROWS = 256
 _SAMPLE_ROWS, SAMPLE_COLUMNS = 4, 256
 # Choosing among products of features adds an error of its own, which this many times more make up for.
 _PRODUCT_FEATURES = 4
+# Up to this size, keeping a light graph is cheaper than evaluating it again.
+_KEPT_TILES = 6
 
 #: A fixed function from prepared points ``(..., N, D)`` to features ``(..., N, F)``.
 Features = Callable[[Tensor], Tensor]
@@ -69,6 +71,8 @@ class Covariance(ABC):
     rank: int | None = None
     #: Whether each random feature is a draw of the process, over the root of their number.
     features_are_draws = False
+    #: Whether the graph of ``between`` holds only a few numbers for each pair.
+    is_light = False
     batch_shape = torch.Size()
 
     def prepare(self, points: Tensor) -> Tensor:
@@ -102,11 +106,19 @@ class Covariance(ABC):
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         """The covariances of all pairs, for any number of points."""
+        if self._keeps_graph(x, y):
+            return self.between(x, y)
         if y is x and not self.opaque:
             return mirrored_pairs(self.between, x, None, self.batch_shape, self.sources)
         return tiled_pairs(
             self.between, x, y, self.batch_shape, sources=None if self.opaque else self.sources
         )
+
+    def _keeps_graph(self, x: Tensor, y: Tensor) -> bool:
+        if not (self.is_light and needing_gradients((x, y, *self.sources))):
+            return False
+        batch = broadcast(x.shape[:-2], y.shape[:-2], self.batch_shape).numel()
+        return batch * x.shape[-2] * y.shape[-2] <= _KEPT_TILES * tile_entries(x.device)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -164,7 +176,7 @@ class ScaledCovariance(Covariance):
         self.parameters = (*base.parameters, scale)
         self.definition = ("scaled", base.definition)
         self.opaque, self.rank, self.features_are_draws = base.opaque, base.rank, base.features_are_draws
-        self.batch_shape = broadcast(base.batch_shape, scale.shape)
+        self.batch_shape, self.is_light = broadcast(base.batch_shape, scale.shape), base.is_light
 
     def prepare(self, points: Tensor) -> Tensor:
         return self.base.prepare(points)

@@ -20,6 +20,7 @@ from .gpytorch_internals import OperatorOnDemand
 
 #: Up to this many points, reading the factor from memory is the whole cost, and it is read once.
 FEW_POINTS = 16
+_SMALL_FACTOR = 64
 
 #: From rows, as a slice or as indices, and a slice of columns to that block of a covariance matrix.
 Blocks = Callable[[slice | Tensor, slice], Tensor]
@@ -226,7 +227,9 @@ class PosteriorMoments(ConditionalMoments):
         return [self._in_chunks(lambda posterior, crosses: posterior.explain(crosses)[1][0].mT, -2).mT]
 
     def mean(self) -> Tensor:
-        if self.shape.numel() <= FEW_POINTS or self.posterior.branch is not None:
+        # With a small factor, the graph of a second way to the mean costs more than the solve.
+        small = self.source.requires_grad and self.posterior.size <= _SMALL_FACTOR
+        if small or self.shape.numel() <= FEW_POINTS or self.posterior.branch is not None:
             return self._whole[0] if self.at_once else self._chunked[0]
         if (
             isinstance(self.prior, PriorMoments)

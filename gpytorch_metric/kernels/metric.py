@@ -13,7 +13,6 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
-from ..compute.sizes import tile_entries
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
@@ -29,9 +28,6 @@ from ..special.squares import NoDerivativeError, Radial, once_differentiable, tw
 from . import rules
 from .smoothness import LearnedMatern, ProfileKernel
 
-# Up to this size, keeping the profile's graph is cheaper than evaluating it again.
-_KEPT_TILES = 6
-
 
 class MetricCovariance(Covariance):
     """``profile(distance / lengthscale)``."""
@@ -44,6 +40,7 @@ class MetricCovariance(Covariance):
         self.opaque = not isinstance(space, BuiltinSpace) or not profile.is_builtin
         if not self.opaque:
             self.definition = (space, profile)
+        self.is_light = isinstance(space, EmbeddedSpace) and not self.opaque
         self.space = self._fixed(space)
         self._first_of_profile = len(self.parameters)
         self.profile = self._fixed(profile)
@@ -146,13 +143,8 @@ class MetricCovariance(Covariance):
         return self.profile(distances * self.inverse_lengthscale)
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
-        if needing_gradients((x, y)) or self.opaque or type(self) is not MetricCovariance:
-            return super().matrix(x, y)
-        if isinstance(self.space, EmbeddedSpace) and needing_gradients(self.parameters):
-            batch = broadcast(x.shape[:-2], y.shape[:-2], self.batch_shape).numel()
-            if batch * x.shape[-2] * y.shape[-2] <= _KEPT_TILES * tile_entries(x.device):
-                return self.between(x, y)
-        if y is not x:
+        general = y is not x or x.requires_grad or self.opaque or type(self) is not MetricCovariance
+        if general or self._keeps_graph(x, y):
             return super().matrix(x, y)
         distances = self.space.prepared_pairwise
         return mirrored_pairs(distances, x, self._correlate, self.batch_shape, self.parameters)
