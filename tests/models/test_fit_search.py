@@ -109,15 +109,32 @@ def test_the_cycle_of_traffic_is_found_under_the_weather(rows, period, data_fold
     assert found.log_likelihood > fit(held).log_likelihood - 0.1
 
 
-def test_a_period_from_an_early_fit_does_not_bind_but_a_chosen_one_does():
+def test_a_period_from_an_early_fit_does_not_bind():
     x = 100 * torch.rand(100, dtype=torch.float64)
     y = torch.sin(2 * x) + torch.sin(x / 3) / 2 + 0.1 * torch.randn(100)
     model = gm.MetricGP(x[:4], y[:4], ScaleKernel(kernels.CosineKernel()))
     gm.fit(model)
     model.observe(x[4:], y[4:])
     assert gm.fit(model).estimates["period_length"].value == pytest.approx(math.pi / 2, rel=0.01)
-    model.covar_module.base_kernel.period_length = 9.0
-    assert gm.fit(model).estimates["period_length"].value == pytest.approx(3 * math.pi, rel=0.05)
+
+
+@pytest.mark.parametrize("start", [0.9, 30.0, 1e4])
+def test_a_period_that_is_set_far_off_is_left(start):
+    x = 100 * torch.rand(100, dtype=torch.float64)
+    y = torch.sin(2 * math.pi * x / 7) + 0.2 * torch.randn(100)
+    kernel = ScaleKernel(kernels.PeriodicKernel().initialize(period_length=start))
+    result = fitted(x, y, kernel)[1]
+    assert result.estimates["period_length"].value == pytest.approx(7, rel=0.01)
+    assert kernel.base_kernel.period_length.item() == pytest.approx(7, rel=0.01)
+    assert "beat those that were set" in result.message
+
+
+def test_a_period_that_is_set_stays_if_no_other_is_clearly_better():
+    x = torch.linspace(0, 36 * math.pi, 120, dtype=torch.float64)
+    y = 1.01 * torch.sin(2 * x) + torch.sin(x / 3) + 0.02 * torch.randn(120)
+    for period in (math.pi / 2, 3 * math.pi):
+        result = fitted(x, y, ScaleKernel(kernels.CosineKernel().initialize(period_length=1.001 * period)))[1]
+        assert result.estimates["period_length"].value == pytest.approx(period, rel=0.05)
 
 
 def test_a_lengthscale_that_neighbours_leave_on_a_plateau_is_tried_on_the_exact_likelihood(monkeypatch):

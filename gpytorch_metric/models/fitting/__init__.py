@@ -20,6 +20,7 @@ from ..optimization import FitResult
 from ..progress import optional_bar
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
+from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
 from .copies import without_copies
 from .latent import fit_latent
@@ -52,6 +53,7 @@ def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
         result = replace(result, iterations=before.iterations + result.iterations)
         if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
             break
+    result = with_best_periods(model, result, lambda own: Procedure(own, bar, max_steps).run())
     return without_copies(model, result, lambda own, nearby: Procedure(own, bar, max_steps, nearby).run())
 
 

@@ -20,6 +20,7 @@ from ..latent.targets import class_count, require_variety
 from ..neighbours.ordering import scattered
 from ..optimization import FitResult
 from ..vecchia.posterior import is_solved_exactly
+from .chosen_periods import with_best_periods
 from .coordinates import Coordinates
 from .estimates import bound_sides, fit_result, tabulate, trend_estimates
 from .latent_objective import LatentObjective
@@ -53,7 +54,7 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     reading = procedure.reading
     is_new = any(guess.unset for guess in reading.guesses if id(guess.parameter) in kernel)
     if is_new:
-        procedure.run()
+        with_best_periods(stand_in, procedure.run(), lambda own: Procedure(own, bar, max_steps).run())
     else:
         set_raw_values(model.mean_module.parameters(), means)
     with torch.no_grad():

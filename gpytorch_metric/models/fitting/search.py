@@ -26,6 +26,8 @@ _LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
 _TRIALS_PER_CYCLE, _MOST_PERIODS, _LONG_PERIODS = 3, 300, 30
 # A multiple of a period fits too, with a shorter lengthscale. So these multiples of the best are tried.
 _HARMONICS = (1 / 7, 1 / 5, 1 / 3, 1 / 2, 2, 3, 7)
+# Periods are tried under this lengthscale of a periodic kernel, which is GPyTorch's default.
+_PLAIN_DETAIL = math.log(2)
 # For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
 _COMBINATIONS, _DESCENTS = 16, 2
 # The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
@@ -55,6 +57,8 @@ class Axis(NamedTuple):
     periodic: bool
     #: For a period, the places of its kernel's lengthscale, which says how much detail a cycle has.
     detail: np.ndarray
+    #: Their positions for a cycle with little detail.
+    plain: np.ndarray
 
     def at(self, share: float) -> np.ndarray:
         """The positions at a share of the way from the first trial to the last."""
@@ -78,8 +82,10 @@ def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | Non
         trials = np.linspace(low, high, count)
     amplitude = coordinates.places_of([] if guess.amplitude is None else [guess.amplitude])
     has_detail = periodic and guess.module.has_lengthscale
-    detail = coordinates.places_of([guess.module.raw_lengthscale] if has_detail else [])
-    return Axis(part.places, trials, amplitude, periodic, detail)
+    if (detail := coordinates.scale_of(guess.module.raw_lengthscale) if has_detail else None) is None:
+        return Axis(part.places, trials, amplitude, periodic, np.empty(0, int), np.empty(0))
+    plain = detail.position_of(detail.origin.new_tensor(_PLAIN_DETAIL))
+    return Axis(part.places, trials, amplitude, periodic, detail.places, plain)
 
 
 def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
@@ -173,6 +179,7 @@ class Search:
     def _first_trials(self) -> list[Point]:
         base, axes = self._base, [axis for axis in self.axes if not axis.periodic]
         for period in (axis for axis in self.axes if axis.periodic):
+            base = self._with(base, (period.detail, period.plain))
             best = min(self._along(period, base), key=lambda point: point.loss)
             base = self._with(base, (period.places, best.position[period.places]))
         if not axes:
@@ -288,7 +295,9 @@ class Search:
         if len(axis.amplitude):
             alone = self._with(position, (axis.amplitude, -_ABSENT))
             position = descend(self.objective, alone, self._tolerance, self.max_steps).point.position
-        plain = self._with(position, (axis.detail, 0.0), (axis.amplitude, self._revived(axis, position)[0]))
+        plain = self._with(
+            position, (axis.detail, axis.plain), (axis.amplitude, self._revived(axis, position)[0])
+        )
         return valleys(self._along(axis, plain))[:_DESCENTS]
 
     def _revived(self, axis: Axis, position: np.ndarray) -> tuple[float, ...]:

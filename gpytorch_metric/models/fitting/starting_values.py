@@ -49,6 +49,19 @@ class Term(NamedTuple):
     x1: Tensor
 
 
+def has_chosen_period(module: nn.Module) -> bool:
+    """Whether a module trains a period that is neither at its default nor where a search has left it."""
+    if not isinstance(module, (kernels.PeriodicKernel, kernels.CosineKernel)):
+        return False
+    raw = module.raw_period_length
+    return bool(raw.requires_grad and raw.any()) and getattr(module, "_found_period", None) != raw.tolist()
+
+
+def release_period(module: nn.Module) -> None:
+    """Have the next fit search for a kernel's period, unless it is set anew."""
+    module._found_period = module.raw_period_length.tolist()  # type: ignore[assignment, operator]
+
+
 @dataclass
 class Guess:
     """A value for the constrained form of a raw parameter, which stands for the data's scale."""
@@ -72,7 +85,7 @@ class Guess:
         # GPyTorch starts every raw parameter at zero.
         self.unset = self.starts_at_zero and self.parameter.requires_grad and not self.parameter.any()
         self.open_period = self.name == "raw_period_length" and (
-            self.unset or getattr(self.module, "_found_period", None) == self.parameter.tolist()
+            self.parameter.requires_grad and not has_chosen_period(self.module)
         )
 
     @property
@@ -82,7 +95,7 @@ class Guess:
     def remember(self) -> None:
         """Mark an open period's value as a fit's, so that it does not bind the next fit."""
         if self.open_period:
-            self.module._found_period = self.parameter.tolist()
+            release_period(self.module)
 
     def apply(self) -> None:
         """Set the parameter to the value, or as near to it as its constraint allows."""
