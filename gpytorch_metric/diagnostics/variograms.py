@@ -181,7 +181,8 @@ def _residuals(x: Tensor, y: Tensor, mean: Any, names: list[str] | None) -> Tens
         return y.double() - snapshot(module, torch.float64)[0](x.double()).to(y.device)
     features = module.with_columns(names).features(x)
     basis = features @ standardizer(features, module.names(features.shape[-1]))
-    centred = y.double() - y.double().mean()
+    rest = y.double() - module.known_part(x)
+    centred = rest - rest.mean()
     return centred - basis @ (centred @ basis)
 
 

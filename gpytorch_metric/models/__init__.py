@@ -2,7 +2,7 @@
 
 from .exact import ExactGP
 from .fitting import ConvergenceWarning, fit
-from .latent import LatentGP, LatentLeaveOneOut
+from .latent import LatentGP, LatentLeaveOneOut, LogNegativeBinomial, LogPoisson
 from .leave_one_out import LeaveOneOut
 from .likelihoods import KnownNoise
 from .local import LocalDesigns, LocalGP, MarginalNormal
@@ -24,6 +24,8 @@ __all__ = [
     "LeaveOneOut",
     "LocalDesigns",
     "LocalGP",
+    "LogNegativeBinomial",
+    "LogPoisson",
     "MarginalNormal",
     "MetricGP",
     "RecursiveGP",

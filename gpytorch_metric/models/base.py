@@ -182,6 +182,10 @@ class Model(gpytorch.models.GP):
         if name == "mean_module" and isinstance(value, Trend):
             value.is_loose = False
         super().__setattr__(name, value)
+        named = name in ("mean_module", "_columns") and self._columns is not None
+        if named and isinstance(trend := getattr(self, "mean_module", None), Trend):
+            # Its offset is read by name within `forward`.
+            trend.with_columns(self._columns)
 
     def __copy__(self) -> Self:
         """A model with these very hyperparameters and its own data, of which the likelihood holds a part."""

@@ -44,7 +44,8 @@ class Trend(Mean):
     likelihood is that at the best coefficients. ``Trend()`` is ordinary kriging.
 
     Pass it as ``mean=``, or make it the ``mean_module`` of a subclass of ``ExactGP``. There a call of it
-    gives zeros, since the coefficients belong to the posterior; anywhere else a call raises ``TypeError``.
+    gives the offset alone, since the coefficients belong to the posterior; anywhere else a call raises
+    ``TypeError``.
 
     See section 2.7 of `Rasmussen and Williams (2006) <https://gaussianprocess.org/gpml/>`__.
 
@@ -59,15 +60,29 @@ class Trend(Mean):
     :param features: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of
         the points' columns, by name or by number. A kernel that is not to read those columns takes
         ``active_dims``.
+    :param offset: A term whose coefficient is one, such as the logarithm of a count's exposure: a column by
+        name or by number, or a function from points to ``(..., n)``.
     :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite.
-    :raises TypeError: If ``features`` is neither a function nor a list of columns.
+    :raises TypeError: If ``features`` is neither a function nor a list of columns, or ``offset`` neither a
+        function nor a column.
     """
 
     #: Whether no model has taken it on that solves for its coefficients.
     is_loose = False
 
-    def __init__(self, features: Callable[[Tensor], Any] | Sequence[str | int] = ()) -> None:
+    def __init__(
+        self,
+        features: Callable[[Tensor], Any] | Sequence[str | int] = (),
+        *,
+        offset: Callable[[Tensor], Any] | str | int | None = None,
+    ) -> None:
         super().__init__()
+        if not (offset is None or callable(offset) or isinstance(offset, (str, Integral))):
+            raise TypeError(
+                "A Trend's offset is the name or the number of a column, or a function of the points. To use "
+                "its values, make them a column of x."
+            )
+        self.offset = offset
         self.is_loose = True
         self.function = features if callable(features) else None
         chosen = [] if callable(features) else [features] if isinstance(features, str) else features
@@ -80,13 +95,31 @@ class Trend(Mean):
         self.columns: list[str] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        """Zeros, ``(..., n)``, for points ``x``."""
+        """The offset, or else zeros, ``(..., n)``, for points ``x``."""
         if self.is_loose:
             raise TypeError(
                 "Here a Trend would be a mean of zero. Pass it as mean=, or make it the mean_module of a "
                 "subclass of gpytorch_metric.ExactGP."
             )
-        return x.new_zeros(()).expand(x.shape[:-1])
+        return self.known_part(x)
+
+    def known_part(self, x: Tensor) -> Tensor:
+        """The offset, or else zeros, at points ``x``.
+
+        :meta private:
+        """
+        if (offset := getattr(self, "offset", None)) is None:
+            return x.new_zeros(()).expand(x.shape[:-1])
+        if callable(offset):
+            return values_at(offset, x, "the trend's offset").expand(x.shape[:-1])
+        return x[..., self._place(offset if isinstance(offset, str) else int(offset), x.shape[-1])]
+
+    def reads_columns_alone(self) -> bool:
+        """Whether it calls no function of the user's, which might depend on the batch.
+
+        :meta private:
+        """
+        return self.function is None and not callable(getattr(self, "offset", None))
 
     def with_columns(self, columns: list[str] | None) -> Self:
         """This trend, now for points whose ``columns`` have these names.
@@ -146,7 +179,7 @@ def mean_for(mean: Any) -> Mean:
     """The module for a model's ``mean`` argument."""
     if isinstance(mean, Trend):
         # It learns the names of its model's columns.
-        return independent_copy(mean, shared=(mean.function,))
+        return independent_copy(mean, shared=(mean.function, getattr(mean, "offset", None)))
     if isinstance(mean, Mean):
         return mean
     if callable(mean):

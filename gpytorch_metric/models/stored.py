@@ -57,10 +57,9 @@ class StoredModel(Model):
                     )
                 if len(new.batch_shape) > len(old.batch_shape):
                     new = new.with_batch_dims(len(old.batch_shape))
-            if self._columns is None:
-                self.__dict__["_columns"] = data.column_names(
-                    x.x if isinstance(x, (Average, Gradient)) else x
-                )
+            table = x.x if isinstance(x, (Average, Gradient)) else x
+            if self._columns is None and (names := data.column_names(table)) is not None:
+                self._columns = names
             self._name_targets(y, isinstance(x, Gradient))
             self._append(new.detached(), options)
             self._observed()

@@ -5,10 +5,13 @@ import pickle
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import BernoulliLikelihood, PoissonLikelihood, SoftmaxLikelihood, StudentTLikelihood
+from scipy.special import softmax
+from scipy.stats import nbinom, poisson
 
 import gpytorch_metric as gm
 from gpytorch_metric.models.fitting import latent as latent_fit
@@ -21,6 +24,8 @@ from .problems import PLANE, matern, plane_kernel
 
 
 class LogPoisson(gpytorch.likelihoods.Likelihood):
+    """A user's own."""
+
     def forward(self, latent):
         return torch.distributions.Poisson(latent.exp())
 
@@ -173,6 +178,62 @@ def test_a_trend_in_counts(exact, monkeypatch):
     model = gm.LatentGP(x, y, plane_kernel(active_dims=[0, 1]), LogPoisson(), gm.Trend([2]))
     slope, error = list(gm.fit(model).estimates.values())[-1]
     assert abs(slope - 5e-4) < 3 * error < 3e-4
+
+
+def exposed_counts(count, rate, dispersion):
+    """Places with the logarithm of their exposure, their counts, and the logarithm of the counts' mean."""
+    x, _, latent = simulated("log poisson", count)
+    table = pd.DataFrame(x.numpy(), columns=["east", "north"]).assign(traffic=14 + torch.randn(count).numpy())
+    truth = math.log(rate) + torch.tensor(table.traffic.to_numpy()) + latent / 2
+    extra = torch.distributions.Gamma(1 / dispersion, 1 / dispersion).sample((count,))
+    return table, torch.poisson(truth.exp() * extra), truth
+
+
+@pytest.mark.parametrize("rate", [2e-7, 1e-3])
+def test_overdispersed_counts_with_an_exposure(rate):
+    table, y, truth = exposed_counts(300, rate, 0.3)
+    kernel, mean = plane_kernel(active_dims=[0, 1]), gm.Trend(offset="traffic")
+    model = gm.LatentGP(table[:220], y[:220], kernel, gm.LogNegativeBinomial(), mean)
+    result, found = gm.fit(model), model(table[220:])
+    assert result.converged and ((found.mean - truth[220:]).abs() < 1.96 * found.stddev).double().mean() > 0.8
+    assert (found.mean - truth[220:]).std() < 0.5
+    assert_close(
+        model(table[220:].assign(traffic=0.0)).mean, found.mean - torch.tensor(table.traffic[220:].values)
+    )
+    if rate > 1e-4:
+        assert result.estimates["dispersion"].value == pytest.approx(0.3, rel=0.3)
+
+
+def test_rare_counts_settle_under_a_weak_kernel_and_a_far_offset():
+    table, y, _ = exposed_counts(300, 1e-7, 0.3)
+    kernel, likelihood = plane_kernel(1.5, 1e-3, 1e-6, active_dims=[0, 1]), gm.LogNegativeBinomial()
+    likelihood.dispersion = 0.7
+    model = gm.LatentGP(table, y, kernel, likelihood, gm.Trend(offset="traffic")).eval()
+    levels = np.linspace(-18, -13, 2001)[:, None]
+    means = np.exp(levels + table.traffic.to_numpy())
+    weights = softmax(nbinom.logpmf(y.numpy(), 1 / 0.7, 1 / (1 + 0.7 * means)).sum(-1))
+    found = model(table[:1].assign(traffic=0.0))
+    assert found.mean.item() == pytest.approx(weights @ levels[:, 0], abs=0.01)
+
+
+def test_the_count_likelihoods_equal_scipys(device):
+    latent, y = torch.linspace(-3, 9, 7).double(), torch.tensor([0.0, 2, 0, 30, 100, 900, 9000]).double()
+    wide = gm.LogNegativeBinomial().double().to(device)
+    wide.dispersion = 0.4
+    for likelihood, expected in (
+        (gm.LogPoisson(), poisson.logpmf(y, latent.exp())),
+        (wide, nbinom.logpmf(y, 2.5, 1 / (1 + 0.4 * latent.exp()))),
+    ):
+        assert_close(likelihood(latent.to(device)).log_prob(y.to(device)).cpu(), torch.tensor(expected))
+    with pytest.raises(ValueError, match="use LogPoisson"):
+        wide.dispersion = 0.0
+
+
+def test_the_stock_negative_binomial_has_a_gradient_under_a_wide_cavity():
+    likelihood = gpytorch.likelihoods.NegativeBinomialLikelihood().double()
+    y, mean = torch.tensor([0.0, 3.0, 2000.0]).double(), torch.full((3, 1), 1000.0).double()
+    total = log_evidence(likelihood, y, mean, 4 * mean.square()).sum()
+    assert torch.autograd.grad(total, likelihood.raw_probs)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("rare_covariate", [False, True])

@@ -207,3 +207,32 @@ def test_a_fit_of_several_passes_maximises_the_likelihood_in_each():
     expected = torch.distributions.MultivariateNormal(intercept, gram).log_prob(y)
     assert result.log_likelihood == pytest.approx(expected.item(), abs=1e-6)
     assert (model.axis @ axis).abs() > 0.99
+
+
+@pytest.mark.parametrize("offset", ["known", 3, lambda x: x[..., 3]])
+@pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP, gm.VecchiaGP])
+def test_an_offset_is_taken_off_the_targets(family, offset):
+    x, y = trend_data(40)
+    known = 50 * torch.randn(40, dtype=x.dtype)
+    table = pd.DataFrame(x.numpy(), columns=list("xyz")).assign(known=known.numpy())
+
+    def build(points, targets, **options):
+        kernel = gpytorch.kernels.ScaleKernel(
+            gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5), active_dims=[0, 1, 2])
+        )
+        return family(points, targets, kernel, gm.Trend(["z"], **options))
+
+    model = build(None, None, offset=offset).observe(table[:35], (y + known)[:35])
+    plain = build(table[:35], y[:35])
+    assert gm.fit(model).log_likelihood == pytest.approx(gm.fit(plain).log_likelihood, abs=1e-5)
+    loaded = build(None, None, offset=offset).load_checkpoint(model.checkpoint())
+    assert_close(loaded(table[35:]).mean, plain(table[35:]).mean + known[35:], 1e-4)
+    assert_close(model.leave_one_out().mean, plain.leave_one_out().mean + known[:35], 1e-4)
+    assert_close(*(gm.diagnostics.variogram(own).semivariance for own in (model, plain)))
+    with pytest.raises(ValueError, match="mean"):
+        build(None, None).load_checkpoint(model.checkpoint())
+
+
+def test_an_offset_of_values_is_refused():
+    with pytest.raises(TypeError, match="make them a column"):
+        gm.Trend(offset=np.ones(5))

@@ -403,6 +403,19 @@ CASES["LatentGP"] = Case(
     lambda model, x, y: moments(model.observe(x[0], y[0])(x)),
     partial(latent, 3),
 )
+
+
+def counts(likelihood, n):
+    x, y = sphere_data(n)
+    return gm.LatentGP(x, (3 * y).abs().round(), matern(), likelihood(), gm.Trend(offset=2))
+
+
+for count_likelihood in (gm.LogPoisson, gm.LogNegativeBinomial):
+    CASES[count_likelihood.__name__] = Case(
+        lambda own=count_likelihood: (trained(counts(own, 14)).eval(), sphere_data(4)[0]),
+        lambda model, x: moments(model(x)),
+        partial(counts, count_likelihood, 3),
+    )
 CASES["LatentLeaveOneOut"] = Case(lambda: (latent(14).leave_one_out(),), moments)
 
 

@@ -31,7 +31,7 @@ def has_independent_members(model: object) -> bool:
         and all(x.shape[:-2] in (batch, ()) for x in model.train_inputs or ())
         and all(own.shape[: len(batch)] == batch for own in model.parameters())
         and all(own.numel() == 1 or name.endswith("active_dims") for name, own in model.named_buffers())
-        and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.function is None))
+        and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.reads_columns_alone()))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()
         and (held is None or (held.velocities.dim(), held.kinds.dim(), held.noise.dim()) == (2, 1, 1))

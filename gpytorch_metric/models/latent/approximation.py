@@ -15,7 +15,7 @@ from ...inference.conditioning import condition
 from ...inference.covariances import Covariance, NoisyGram
 from ...inference.moments import PriorMoments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
-from ...inference.trend import CoefficientAloneError, TrendPosterior
+from ...inference.trend import CoefficientAloneError, TrendPosterior, standardizer
 from ...special.normal import log_normal
 from ..local.left_out import BlockDesigns
 from ..local.posterior import NeighbourRegression
@@ -26,6 +26,7 @@ from ..neighbours.scales import Scales
 from ..neighbours.vecchia import VecchiaDensity
 from .evidence import log_evidence
 from .propagation import Normals, matching_sites, propagate
+from .targets import class_count, on_latent_scale
 
 # The sites settle this far before the neighbours are chosen for good.
 _ROUGH_TOLERANCE = 0.15
@@ -49,6 +50,15 @@ class LatentData(NamedTuple):
         features = self.features and (self.features[0][rows], self.features[1])
         own = self.points[rows], self.likelihood, self.targets[rows], self.offsets[rows], features
         return LatentData(self.pool.subset(rows), *own)
+
+    def rough_mean(self) -> Tensor:
+        """The prior mean with a first guess at the trend. Far from the targets, the sites would overshoot."""
+        offsets = self.offsets.detach()
+        if self.features is None or class_count(self.likelihood) or (self.targets == self.targets[0]).all():
+            return offsets
+        basis = self.features[0] @ standardizer(*self.features)
+        rest = on_latent_scale(self.likelihood, self.targets, offsets[:, 0]) - offsets[:, 0]
+        return offsets + (basis @ (rest @ basis)).unsqueeze(-1)
 
     def observations(self, sites: Normals, function: int) -> Observations:
         """The pseudo-observations of one latent function."""
@@ -110,7 +120,7 @@ class Approximation:
         self._neighbours: _Neighbours | None = None
         with torch.no_grad():
             variance = data.pool.covariance.variance(data.pool.points).unsqueeze(-1).expand_as(data.offsets)
-            self.cavities = Normals(data.offsets.detach(), variance)
+            self.cavities = Normals(data.rough_mean(), variance)
             self.sites = matching_sites(data.likelihood, data.targets, self.cavities)
         if size is not None:
             self._choose_neighbours(data, size)

@@ -7,7 +7,13 @@ matches, so a likelihood needs nothing else.
 from collections.abc import Callable
 
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, Likelihood, SoftmaxLikelihood, StudentTLikelihood
+from gpytorch.likelihoods import (
+    BernoulliLikelihood,
+    Likelihood,
+    NegativeBinomialLikelihood,
+    SoftmaxLikelihood,
+    StudentTLikelihood,
+)
 from torch import Tensor
 from torch.special import log_ndtr
 
@@ -19,6 +25,8 @@ _NODES = 40
 # An integrand is cut off this many nats below its peak, which for a normal one is at six deviations.
 _DEPTH, _FIRST_DEVIATIONS = 18.0, 7.5
 _MOST_ZOOMS = 60
+# Not far below this a softplus is zero, where GPyTorch's negative binomial has no value and no gradient.
+_LEAST_LATENT = -600.0
 # The weights, means and variances of the three normals that are closest to a Gumbel distribution. Class
 # probabilities under them are the softmax's to 0.001.
 _GUMBEL = (0.453876, 0.447630, 0.098494), (-0.246363, 0.959658, 2.634265), (0.408266, 0.904761, 2.685463)
@@ -50,9 +58,15 @@ def _log_integrals(integrand: LogIntegrand, low: Tensor, high: Tensor) -> Tensor
 
 
 def _any_likelihood(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    least = _LEAST_LATENT if type(likelihood).forward is NegativeBinomialLikelihood.forward else -torch.inf
+
     def integrand(rows: Tensor, latent: Tensor) -> Tensor:
         # Far out on a grid, a link function may overflow.
-        given = likelihood.forward(latent.T).log_prob(y[rows]).T.nan_to_num(-torch.inf, -torch.inf)
+        given = (
+            likelihood.forward(latent.clamp_min(least).T)
+            .log_prob(y[rows])
+            .T.nan_to_num(-torch.inf, -torch.inf)
+        )
         return given + log_normal((latent - mean[rows, None]).square(), variance[rows, None])
 
     reach = _FIRST_DEVIATIONS * variance.sqrt()

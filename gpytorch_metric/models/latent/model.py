@@ -214,7 +214,7 @@ class LatentGP(JointNeighbourModel):
         with torch.no_grad():
             held, (x,) = self.latent_data(), self.train_inputs or ()
         if rows is None:
-            targets = on_latent_scale(held.likelihood, held.targets).to(x.dtype)
+            targets = on_latent_scale(held.likelihood, held.targets, held.offsets[:, 0].detach()).to(x.dtype)
         else:
             x, targets = x[rows], self.train_targets[rows]
         stand_in = VecchiaGP(

@@ -100,8 +100,11 @@ def require_variety(likelihood: Likelihood, y: Tensor, fitting: bool) -> None:
 
 
 @torch.no_grad()
-def on_latent_scale(likelihood: Likelihood, y: Tensor) -> Tensor:
-    """Rough readings of the latent function, whose regression starts a fit. All is in float64."""
+def on_latent_scale(likelihood: Likelihood, y: Tensor, offsets: Tensor) -> Tensor:
+    """Rough readings of the latent function, whose regression starts a fit. All is in float64.
+
+    :param offsets: The prior mean at each target, up to a constant.
+    """
     if class_count(likelihood):
         chosen = y.long().bincount().argmax() if isinstance(likelihood, SoftmaxLikelihood) else 1
         # The first step of a probit regression, from the share of that class.
@@ -113,11 +116,14 @@ def on_latent_scale(likelihood: Likelihood, y: Tensor) -> Tensor:
         deviations = (y - centre).abs()
         reach = _CLIP * deviations[deviations > 0].median()
         return y.clamp(centre - reach, centre + reach)
-    # The link is unknown, so each target is inverted under a prior that follows the results.
-    values, places = y.unique(return_inverse=True)
-    prior = y.new_tensor([0.0, 1.0])
+    # The link is unknown, so each target is inverted under a prior that follows the results. That prior is
+    # round the offset, or a count of zero would say as much at a small exposure as at a large one.
+    shifts = offsets - offsets.median()
+    pairs, places = torch.stack((y, shifts), -1).unique(dim=0, return_inverse=True)
+    level, variance = y.new_zeros(()), y.new_ones(())
     for _ in range(8):
-        cavities = Normals(*(part.expand(len(values), 1) for part in prior))
-        latent = cavities.times(matching_sites(likelihood, values, cavities)).mean[places, 0]
-        prior = torch.stack((latent.mean(), (4 * latent.var()).maximum(latent.mean().abs()).clamp_min(1)))
+        cavities = Normals(pairs[:, 1:] + level, variance.expand(len(pairs), 1))
+        latent = cavities.times(matching_sites(likelihood, pairs[:, 0], cavities)).mean[places, 0]
+        level = (latent - shifts).mean()
+        variance = (4 * (latent - shifts).var()).maximum(latent.mean().abs()).clamp_min(1)
     return latent
