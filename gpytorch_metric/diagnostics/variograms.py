@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from gpytorch.models import GP
 from torch import Tensor
@@ -25,6 +24,7 @@ from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
 from ..models.means import Trend, mean_for
 from ..models.neighbours.ordering import scattered
+from ..models.predictions import require_gaussian_noise
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import point_set
 from .process import as_points, observed_values
@@ -146,10 +146,7 @@ def _data_of(model: GP) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(
             "This model does not keep its data, a mean_module and a covar_module. Pass a space with x and y."
         )
-    if not isinstance(model.likelihood, _GaussianLikelihoodBase):
-        raise ValueError(
-            "The targets of this model are not its function plus noise. Pass a space with x and y."
-        )
+    require_gaussian_noise(model, "Pass a space with x and y.")
     values = model.train_targets.where(observed_values(model), torch.nan)
     return inputs[0], values, _present(inputs[0], values)
 

@@ -51,8 +51,8 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     means = [own.detach().clone() for own in model.mean_module.parameters()]
     procedure = Procedure(stand_in, bar, max_steps)
     kernel = set(map(id, model.covar_module.parameters()))
-    reading = procedure.reading
-    is_new = any(guess.unset for guess in reading.guesses if id(guess.parameter) in kernel)
+    structure = procedure.structure
+    is_new = any(guess.unset for guess in structure.guesses if id(guess.parameter) in kernel)
     if is_new:
         with_best_periods(stand_in, procedure.run(), lambda own: Procedure(own, bar, max_steps).run())
     else:
@@ -60,16 +60,16 @@ def _start(model: LatentGP, bar: tqdm, max_steps: int) -> Coordinates:
     with torch.no_grad():
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)
         if scale is not None and scale.requires_grad and not scale.any():
-            set_within_bounds(model.likelihood, "raw_noise", noise.maximum(reading.variance * 1e-4))
+            set_within_bounds(model.likelihood, "raw_noise", noise.maximum(structure.variance * 1e-4))
     # The working targets of a rare class spread far more widely than its latent function does.
-    spread = max(reading.variance.sqrt().item(), 1) if class_count(model.likelihood) else 1
-    units = {key: unit / spread for key, unit in reading.units.items()}
-    coordinates = Coordinates(model, reading.guesses, units, [guess.parameter for guess in procedure.held])
+    spread = max(structure.variance.sqrt().item(), 1) if class_count(model.likelihood) else 1
+    units = {key: unit / spread for key, unit in structure.units.items()}
+    coordinates = Coordinates(model, structure.guesses, units, [guess.parameter for guess in procedure.held])
     if is_new:
-        start, signal = coordinates.start.copy(), coordinates.places_of(reading.signal)
+        start, signal = coordinates.start.copy(), coordinates.places_of(structure.signal)
         # The clearer the labels, the farther the latent function goes beyond their regression.
         sharpening = (
-            np.clip((reading.variance / noise).item() ** 2, 1, _MOST_SHARPENING)
+            np.clip((structure.variance / noise).item() ** 2, 1, _MOST_SHARPENING)
             if class_count(model.likelihood)
             else 1
         )

@@ -13,7 +13,7 @@ from ..optimization import Estimate
 from .estimates import listed
 from .mean_parameters import add_to, whitening
 from .objectives import Coefficients
-from .reading import Reading
+from .structure import Structure
 
 
 def with_priors(model: nn.Module, parameters: Sequence[Tensor]) -> set[int]:
@@ -26,30 +26,30 @@ def with_priors(model: nn.Module, parameters: Sequence[Tensor]) -> set[int]:
     return {id(own) for own, slope in zip(parameters, slopes, strict=True) if slope is not None}
 
 
-def _unconstrained(reading: Reading) -> list[nn.Parameter]:
+def _unconstrained(structure: Structure) -> list[nn.Parameter]:
     """The mean's linear parameters that nothing else depends on."""
-    model = reading.model
-    bound = with_priors(model, reading.mean.linear)
+    model = structure.model
+    bound = with_priors(model, structure.mean.linear)
     bound |= {id(own) for _, own, constraint in model.named_parameters_and_constraints() if constraint}
-    for module in (model.likelihood, *(term.kernel for term in reading.terms)):
+    for module in (model.likelihood, *(term.kernel for term in structure.terms)):
         bound |= set(map(id, module.parameters()))
-    return [own for own in reading.mean.linear if id(own) not in bound]
+    return [own for own in structure.mean.linear if id(own) not in bound]
 
 
 class LinearTerms:
     """Whitened features and residuals at the ``observed`` rows, and the way back to the user's units."""
 
-    def __init__(self, reading: Reading, observed: Tensor | slice) -> None:
-        self._reading, self._observed = reading, observed
-        self.parameters = _unconstrained(reading)
-        self._own = reading.mean.features(self.parameters)[observed]
+    def __init__(self, structure: Structure, observed: Tensor | slice) -> None:
+        self._structure, self._observed = structure, observed
+        self.parameters = _unconstrained(structure)
+        self._own = structure.mean.features(self.parameters)[observed]
         features = self._features()
         self._trend_width = features.shape[-1] - self._own.shape[-1]
         #: Whether ``columns`` depends on the other parameters.
-        self.varies = features.requires_grad or len(reading.mean.used) > len(self.parameters)
+        self.varies = features.requires_grad or len(structure.mean.used) > len(self.parameters)
         features = features.detach()
-        if reading.trend is not None and not self.parameters:
-            self._transform = standardizer(features, reading.trend.names(self._trend_width))
+        if structure.trend is not None and not self.parameters:
+            self._transform = standardizer(features, structure.trend.names(self._trend_width))
         else:
             self._transform = whitening(features)
         #: The number of coefficients that the data determines.
@@ -58,12 +58,12 @@ class LinearTerms:
         self._rough = (features @ self._transform).mT @ self._residual().detach()
 
     def _features(self) -> Tensor:
-        if self._reading.trend is None:
+        if self._structure.trend is None:
             return self._own
-        return torch.cat((self._reading.trend_features()[self._observed], self._own), -1)
+        return torch.cat((self._structure.trend_features()[self._observed], self._own), -1)
 
     def _residual(self) -> Tensor:
-        return (self._reading.targets - self._reading.prior_mean())[self._observed]
+        return (self._structure.targets - self._structure.prior_mean())[self._observed]
 
     def columns(self) -> Tensor:
         """The features, and then the residuals."""
@@ -79,9 +79,9 @@ class LinearTerms:
         errors = np.sqrt(((transform / lengths) @ covariance * (transform / lengths)).sum(-1))
         # Slopes alone say nothing about a constant.
         errors = np.where(transform.any(-1), errors, np.inf)
-        if self._reading.trend is not None:
+        if self._structure.trend is not None:
             pairs = map(Estimate, values[:width].tolist(), errors[:width].tolist())
-            yield from zip(self._reading.trend.names(width), pairs, strict=True)
+            yield from zip(self._structure.trend.names(width), pairs, strict=True)
         add_to(self.parameters, values[width:])
         for parameter in self.parameters:
             own, width = errors[width : width + parameter.numel()], width + parameter.numel()

@@ -20,17 +20,18 @@ from ..neighbours.blocks import Level
 from ..neighbours.vecchia import Density, VecchiaDensity
 from ..optimization import Estimate, FitResult
 from ..ready_made import ReadyMade
+from .axes import axes_of
 from .coordinates import Coordinates
 from .dense import DenseDensity
 from .estimates import bound_sides, entries, fit_result, parameter_names, tabulate, trend_estimates
 from .linear_terms import LinearTerms, with_priors
 from .newton import Descent
 from .objectives import FEW_OBSERVATIONS, ModelObjective, Objective, Problem
-from .reading import Reading
 from .regression import Regression, RegressionObjective
-from .search import Search, axes_of
+from .search import Search
 from .sparse import SparseDensity
 from .stages import Optimum, Stage, refine, with_signal_restored
+from .structure import Structure
 from .surrogates import Surrogates
 
 # For the exact model's stand-in: its neighbours, and the terms that give the Hessian.
@@ -56,46 +57,46 @@ class Procedure:
             model.ranks() if isinstance(model, NeighbourModel) else Ranks(False, model.train_targets.device)
         )
         bar.disable |= self.ranks.rank > 0
-        self.reading = reading = Reading(model)
-        reading.require_scale()
-        self.held, self.why_held = reading.undetermined()
-        for guess in reading.guesses:
+        self.structure = structure = Structure(model)
+        structure.require_scale()
+        self.held, self.why_held = structure.undetermined()
+        for guess in structure.guesses:
             if guess.unset:
                 guess.apply()
-        present = reading.targets.isfinite()
+        present = structure.targets.isfinite()
         self.observed: Tensor | slice = slice(None) if present.all() else present
-        self.linear = LinearTerms(reading, self.observed) if reading.is_regression else None
+        self.linear = LinearTerms(structure, self.observed) if structure.is_regression else None
         left_out = [
             *(guess.parameter for guess in self.held),
             *(self.linear.parameters if self.linear else ()),
         ]
-        self.coordinates = Coordinates(model, reading.guesses, reading.units, left_out)
-        self.noises = [own.parameter for own in reading.guesses if own.name == "raw_noise"]
-        self.groups = reading.noise_groups()
+        self.coordinates = Coordinates(model, structure.guesses, structure.units, left_out)
+        self.noises = [own.parameter for own in structure.guesses if own.name == "raw_noise"]
+        self.groups = structure.noise_groups()
         if self.groups:
             self.noises = [module.raw_noise for module, _ in self.groups]
-        single = (len(self.noises) == 1 and not reading.has_tasks) or (self.groups and self.linear)
+        single = (len(self.noises) == 1 and not structure.has_tasks) or (self.groups and self.linear)
         floored = self.noises if single else []
         #: Whether each task learns a noise of its own, which has no floor but the one that is set here.
         self.by_task = isinstance(model, ReadyMade) and hasattr(model.likelihood, "raw_task_noises")
         floored = [model.likelihood.raw_task_noises] if self.by_task else floored
-        signal, noise = map(self.coordinates.places_of, (reading.signal, floored))
+        signal, noise = map(self.coordinates.places_of, (structure.signal, floored))
         self.problem = Problem(model, self.coordinates, int(present.sum()), signal, noise, bar)
 
     def run(self) -> FitResult:
         """Move the hyperparameters to the best optimum."""
         best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
         if not self.nearby:
-            best = with_signal_restored(best, axes_of(self.reading.guesses, self.coordinates))
+            best = with_signal_restored(best, axes_of(self.structure.guesses, self.coordinates))
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())
-        for guess in self.reading.guesses:
+        for guess in self.structure.guesses:
             guess.remember()
         return result
 
     def _search(self, objective: Objective, thorough: bool = True) -> Search:
-        return Search(objective, () if self.nearby else self.reading.guesses, self.max_steps, thorough)
+        return Search(objective, () if self.nearby else self.structure.guesses, self.max_steps, thorough)
 
     def _directly(self, objective: Objective, thorough: bool) -> Optimum:
         best = refine(self._search(objective, thorough), None, lambda _: objective, self._search)
@@ -103,7 +104,7 @@ class Procedure:
         return best
 
     def _own_likelihood(self) -> Optimum:
-        model, inputs, problem = self.model, self.reading.inputs, self.problem
+        model, inputs, problem = self.model, self.structure.inputs, self.problem
 
         mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 
@@ -134,7 +135,7 @@ class Procedure:
         problem = self.problem
         if not (len(problem.signal) and len(problem.noise)):
             return False
-        with_prior = with_priors(self.model, [*self.reading.signal, *self.noises])
+        with_prior = with_priors(self.model, [*self.structure.signal, *self.noises])
         if self.groups:
             learned = sum(module.noise * own[self.observed] for module, own in self.groups)
         else:
@@ -143,17 +144,17 @@ class Procedure:
 
     def _regression(self, linear: LinearTerms) -> Optimum:
         model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
-        reading, groups = self.reading, [own[observed] for _, own in self.groups]
+        structure, groups = self.structure, [own[observed] for _, own in self.groups]
         if self.by_task and len(problem.noise):
             tasks = torch.arange(model.train_targets.numel(), device=model.train_targets.device)
             groups = [(tasks % len(problem.noise) == task)[observed] for task in range(len(problem.noise))]
-        sites, columns = reading.sites()[observed], (linear.columns, linear.varies)
-        data = Regression(reading.covariance, sites, lambda: reading.noise()[observed], *columns, groups)
+        sites, columns = structure.sites()[observed], (linear.columns, linear.varies)
+        data = Regression(structure.covariance, sites, lambda: structure.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
-        per_point = 1 if reading.rows is None else reading.rows.per_point
+        per_point = 1 if structure.rows is None else structure.rows.per_point
         exact = not isinstance(model, NeighbourModel) or model.is_exact()
         density: Density = DenseDensity(Ranks(False, data.points.device))
-        if reading.rows is not None and reading.rows.slopes is not None:
+        if structure.rows is not None and structure.rows.slopes is not None:
             # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
             return self._directly(objective(density), thorough=count <= FEW_OBSERVATIONS)
         if exact and data.covariance().sparse_precision(count) is not None:
@@ -180,7 +181,7 @@ class Procedure:
 
         middle = at_most(max(wanted or _HESSIAN_TERMS, surrogates.terms // _HESSIAN_RATIO), surrogates.terms)
         first = surrogates.for_all_scales(
-            axes_of(self.reading.guesses, self.coordinates), at_most(_SEARCH_TERMS, middle)
+            axes_of(self.structure.guesses, self.coordinates), at_most(_SEARCH_TERMS, middle)
         )
         last = (lambda _: whole) if exact else stage(surrogates.terms)
         try:
@@ -225,7 +226,7 @@ class Procedure:
         return fit_result(best.objective, descent, estimates, notes, count)
 
     def _floor_trouble(self, sides: np.ndarray) -> str:
-        for guess in self.reading.guesses:
+        for guess in self.structure.guesses:
             part = self.coordinates.scale_of(guess.parameter)
             if part is None or part.constraint is None or guess.name not in ("raw_noise", "raw_task_noises"):
                 continue

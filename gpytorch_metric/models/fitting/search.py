@@ -5,29 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
-from .coordinates import Coordinates, LogCoordinate
+from ...special.sampling import kronecker_sequence
+from .axes import Axis, axes_of
+from .coordinates import LogCoordinate
 from .newton import MOST_DENSE, Descent, descend
 from .objectives import Objective, Point
 from .starting_values import Guess
 
-# Trial lengthscales are about this factor apart, and reach this factor past the distances on either side.
-_TRIAL_RATIO, _OVERHANG = 3.0, 1.5
-# Beside another lengthscale, one that correlates all points or none can still be the best.
-_OVERHANG_AMONG_SEVERAL = 4.0
-_MOST_TRIALS = 24
 # A search that is not thorough makes this many trials, and leaves out this share of the range at each end.
 _LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
-# A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
-# Beside the peaks of a periodogram, only the longest periods need such trials.
-_TRIALS_PER_CYCLE, _MOST_PERIODS, _LONG_PERIODS = 3, 300, 30
 # A multiple of a period fits too, with a shorter lengthscale. So these multiples of the best are tried.
 _HARMONICS = (1 / 7, 1 / 5, 1 / 3, 1 / 2, 2, 3, 7)
-# Periods are tried under this lengthscale of a periodic kernel, which is GPyTorch's default.
-_PLAIN_DETAIL = math.log(2)
 # For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
 _COMBINATIONS, _DESCENTS = 16, 2
 # The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
@@ -46,68 +37,11 @@ _FAR = 4.0
 _ABSENT = 16.0
 
 
-class Axis(NamedTuple):
-    """Lengthscales that are tried together."""
-
-    places: np.ndarray
-    #: Their positions in each trial, ``(trials, places)``.
-    trials: np.ndarray
-    #: The places of the scale of their term, in a sum.
-    amplitude: np.ndarray
-    periodic: bool
-    #: For a period, the places of its kernel's lengthscale, which says how much detail a cycle has.
-    detail: np.ndarray
-    #: Their positions for a cycle with little detail.
-    plain: np.ndarray
-
-    def at(self, share: float) -> np.ndarray:
-        """The positions at a share of the way from the first trial to the last."""
-        return self.trials[0] + share * (self.trials[-1] - self.trials[0])
-
-
-def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | None:
-    part, periodic = coordinates.scale_of(guess.parameter), guess.name == "raw_period_length"
-    if part is None or guess.span is None or (periodic and not guess.open_period):
-        return None
-    shortest, longest = guess.span
-    if periodic:
-        most = _MOST_PERIODS if guess.candidates is None else _LONG_PERIODS
-        periods = [(longest * _TRIALS_PER_CYCLE / (2 + at)).maximum(shortest) for at in range(most)]
-        periods += [] if guess.candidates is None else list(guess.candidates)
-        trials = np.unique(np.nan_to_num([part.position_of(own) for own in periods]), axis=0)
-    else:
-        ends = shortest / overhang, longest * overhang
-        low, high = (np.nan_to_num(part.position_of(end)) for end in ends)
-        count = min(math.ceil((high - low).max() / math.log(_TRIAL_RATIO)) + 1, _MOST_TRIALS)
-        trials = np.linspace(low, high, count)
-    amplitude = coordinates.places_of([] if guess.amplitude is None else [guess.amplitude])
-    has_detail = periodic and guess.module.has_lengthscale
-    if (detail := coordinates.scale_of(guess.module.raw_lengthscale) if has_detail else None) is None:
-        return Axis(part.places, trials, amplitude, periodic, np.empty(0, int), np.empty(0))
-    plain = detail.position_of(detail.origin.new_tensor(_PLAIN_DETAIL))
-    return Axis(part.places, trials, amplitude, periodic, detail.places, plain)
-
-
-def axes_of(guesses: Sequence[Guess], coordinates: Coordinates) -> list[Axis]:
-    """The lengthscales and periods that are searched."""
-    several = sum(guess.span is not None for guess in guesses) > 1
-    overhang = _OVERHANG_AMONG_SEVERAL if several else _OVERHANG
-    return [axis for guess in guesses if (axis := _axis(guess, coordinates, overhang))]
-
-
-def valleys(points: Sequence[Point]) -> list[Point]:
+def local_minima(points: Sequence[Point]) -> list[Point]:
     """Those of a row of trials that are better than both their neighbours, the best first."""
     losses = [math.inf, *(point.loss for point in points), math.inf]
     lowest = [own for at, own in enumerate(points) if losses[at] > own.loss <= losses[at + 2]]
     return sorted(lowest, key=lambda point: point.loss)
-
-
-def _spread_shares(count: int, width: int) -> np.ndarray:
-    """Points that fill a unit cube evenly, however many are taken (Roberts's additive recurrence)."""
-    root = 2.0
-    for _ in range(30):
-        root = (1 + root) ** (1 / (width + 1))
-    return (0.5 + np.outer(np.arange(count), root ** -np.arange(1.0, width + 1))) % 1
 
 
 def _diagonal(axes: Sequence[Axis]) -> np.ndarray:
@@ -185,8 +119,9 @@ class Search:
         if not axes:
             return [self.objective.screen(base)]
         if self.thorough and len(axes) == 1:
-            return valleys(self._along(axes[0], base))
-        rows = _spread_shares(_COMBINATIONS * len(axes), len(axes)) if self.thorough else _diagonal(axes)
+            return local_minima(self._along(axes[0], base))
+        middle = np.full(len(axes), 0.5)
+        rows = kronecker_sequence(_COMBINATIONS * len(axes), middle) if self.thorough else _diagonal(axes)
         trials = []
         for row in rows:
             changes = ((axis.places, axis.at(share)) for axis, share in zip(axes, row, strict=True))
@@ -212,7 +147,7 @@ class Search:
             self.found.append(descent)
             self.found.sort(key=lambda own: own.point.loss)
 
-    def _is_lost(self, axis: Axis, position: np.ndarray) -> bool:
+    def _is_on_plateau(self, axis: Axis, position: np.ndarray) -> bool:
         """Whether a lengthscale is where the likelihood hardly depends on it."""
         own, scales = (
             position[axis.places],
@@ -246,7 +181,7 @@ class Search:
                 if (
                     (len(axes) > 1 or len(self.axes) > 1)
                     if everywhere
-                    else self._is_lost(axis, self.found[0].point.position)
+                    else self._is_on_plateau(axis, self.found[0].point.position)
                 ):
                     self._follow(self._alternatives(axis, self.found[0].point.position))
             if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
@@ -298,7 +233,7 @@ class Search:
         plain = self._with(
             position, (axis.detail, axis.plain), (axis.amplitude, self._revived(axis, position)[0])
         )
-        return valleys(self._along(axis, plain))[:_DESCENTS]
+        return local_minima(self._along(axis, plain))[:_DESCENTS]
 
     def _revived(self, axis: Axis, position: np.ndarray) -> tuple[float, ...]:
         """Scales at which to try a term of a sum. One that has vanished would tell nothing."""
@@ -315,7 +250,7 @@ class Search:
         elif (position[signal] < -_FAR).any():
             starts = [self._with(position, (signal, 0.0))]
         rows = zip(*(self._along(axis, start) for start in starts), strict=True)
-        lowest = valleys([min(own, key=lambda point: point.loss) for own in rows])
-        lost = self._is_lost(axis, position)
+        lowest = local_minima([min(own, key=lambda point: point.loss) for own in rows])
+        lost = self._is_on_plateau(axis, position)
         fresh = [own for own in lowest if lost or np.abs(own.position - position)[axis.places].max() > 1]
         return fresh[:_DESCENTS]

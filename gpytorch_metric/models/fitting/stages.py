@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .axes import Axis
 from .newton import Descent, descend, measured_hessian
 from .objectives import FEW_OBSERVATIONS, Objective
-from .search import ROUGH_TOLERANCE, Axis, Search, valleys
+from .search import ROUGH_TOLERANCE, Search, local_minima
 
 #: Gives an objective that suits a position.
 Stage = Callable[[np.ndarray], Objective]
@@ -121,7 +122,7 @@ def _off_plateaus(best: Optimum, axes: Sequence[Axis], tolerance: float, max_ste
         positions = np.tile(best.position, (len(axis.trials), 1))
         positions[:, axis.places] = axis.trials
         trials = [objective.at(own, gradient=False) for own in positions]
-        for trial in valleys(trials)[:_MOST_RIVALS]:
+        for trial in local_minima(trials)[:_MOST_RIVALS]:
             if trial.loss < best.loss + _RIVALRY and np.abs(trial.position - best.position).max() > 1:
                 descent = descend(objective, trial.position, tolerance, max_steps, known=[best.descent.point])
                 if descent.point.loss < best.loss - _SAME_LOSS:

@@ -7,11 +7,11 @@ from gpytorch.likelihoods import (
     Likelihood,
     SoftmaxLikelihood,
     StudentTLikelihood,
-    _GaussianLikelihoodBase,
 )
 from torch import Tensor
 from torch.distributions import constraints
 
+from ...inference.gpytorch_internals import is_gaussian
 from ...inputs import require_rows
 from .propagation import Normals, matching_sites
 
@@ -25,7 +25,7 @@ def require_likelihood(likelihood: object) -> None:
         raise TypeError(
             f"Expected a GPyTorch likelihood, such as BernoulliLikelihood(), but got {likelihood!r}."
         )
-    if isinstance(likelihood, _GaussianLikelihoodBase):
+    if is_gaussian(likelihood):
         raise TypeError(
             "A Gaussian likelihood needs no approximation. Use MetricGP, or VecchiaGP on large data."
         )

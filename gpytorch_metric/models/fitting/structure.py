@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import to_dense
 from torch import Tensor, nn
 
 from ...inference.binding import bind_terms, gram_terms, is_pointwise
 from ...inference.covariances import Covariance
+from ...inference.gpytorch_internals import is_gaussian
 from ...inference.noise import per_point_noise, training_noise
 from ...inference.trend import standardizer
 from ...kernels.theorems import child_kernels
@@ -46,8 +46,8 @@ _ROUNDINGS = 16
 _TINY_VARIANCE = 1e-4
 
 
-class Reading:
-    """A model in training mode. Reading it moves its mean to least squares."""
+class Structure:
+    """That of a model in training mode. Finding it moves the mean to least squares."""
 
     def __init__(self, model: gpytorch.models.GP) -> None:
         self.model, self.inputs = model, tuple(model.train_inputs)
@@ -144,7 +144,7 @@ class Reading:
 
     def _has_independent_noise(self) -> bool:
         try:
-            return isinstance(self.model.likelihood, _GaussianLikelihoodBase) and self.noise().dim() == 1
+            return is_gaussian(self.model.likelihood) and self.noise().dim() == 1
         except TypeError:
             return False
 
