@@ -77,7 +77,10 @@ class VecchiaPosterior(StoredPosterior):
 
     def means(self, residuals: Tensor, sites: Tensor) -> Tensor:
         """The means ``(..., m, k)`` for columns of residuals: their latent values, interpolated."""
-        if self.is_exact:
+        index = self.training.pool.index
+        # Under a sum across spaces, neighbours do not screen off the other latent values. The field's means
+        # would then be farther off than the variances say, which those of the variances' own designs are not.
+        if self.is_exact or (index is not None and index.geometry.additive):
             return self.marginal.regression(residuals)(sites)
         (cells, field), training = self._parts, self.training
         noise = training.pool.noise
