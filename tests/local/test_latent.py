@@ -358,3 +358,19 @@ def test_other_refusals(monkeypatch):
     for use in (lambda: model(x), lambda: gm.fit(model)):
         with pytest.raises(gm.FactorizationError, match="did not converge"):
             use()
+
+
+def test_sharp_classes_of_long_range_settle_in_few_sweeps_from_neighbours(monkeypatch):
+    rotations = gm.SpecialOrthogonal(3)
+    x = rotations.random(1300, dtype=torch.float64)
+    y = (x[:, :3] + 0.1 * torch.randn(1300, 3)).argmax(-1)
+
+    def probabilities():
+        kernel = ScaleKernel(gm.ChordalKernel(rotations, gm.Matern(1.5))).double()
+        kernel.outputscale, kernel.base_kernel.lengthscale = 50.0, 1.5
+        return gm.LatentGP(x[100:], y[100:], kernel, KINDS["softmax"][0]()).eval().probabilities(x[:100])
+
+    monkeypatch.setattr(propagation, "_MOST_SWEEPS", 40)
+    found = probabilities()
+    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 2000)
+    assert (found - probabilities()).abs().mean() < 0.02

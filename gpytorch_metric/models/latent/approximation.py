@@ -135,7 +135,7 @@ class Approximation:
         """Propagate to convergence, or raise and keep the sites as they were."""
         cavities_of = partial(self._cavities, data)
         self.sites, self.cavities = propagate(
-            data.likelihood, data.targets, cavities_of, self.sites, tolerance
+            data.likelihood, data.targets, data.offsets, cavities_of, self.sites, tolerance
         )
 
     def _posterior(self, data: LatentData, observations: Observations) -> StoredPosterior:

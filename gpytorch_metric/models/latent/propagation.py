@@ -77,6 +77,17 @@ def matching_sites(likelihood: Likelihood, y: Tensor, cavities: Normals) -> Norm
     return Normals(mean + pull * (variance + noise), noise)
 
 
+def _centred(sites: Normals, cavities: Normals, offsets: Tensor) -> Normals:
+    """Move the sites of several classes together, so that their marginals' mean is that of the prior.
+
+    Labels say nothing of that mean, so this holds once the sites have settled. Left to the sweeps it is
+    their slowest part by far, and under local cavities it may run away.
+    """
+    if offsets.shape[-1] == 1:
+        return sites
+    return sites._replace(mean=sites.mean - (cavities.times(sites).mean - offsets).mean(-1, True))
+
+
 def _change(old: Normals, new: Normals) -> Tensor:
     """Two numbers for each marginal: how far its mean and its deviation move, in deviations."""
     return torch.stack(
@@ -105,12 +116,14 @@ def _extrapolated(history: Sequence[tuple[Tensor, Tensor]]) -> Normals:
 def propagate(
     likelihood: Likelihood,
     y: Tensor,
+    offsets: Tensor,
     cavities_of: Callable[[Normals], Normals],
     sites: Normals,
     tolerance: float,
 ) -> tuple[Normals, Normals]:
     """Update the sites until they settle, and return them with their cavities.
 
+    :param offsets: The prior means.
     :param tolerance: How far the marginals may still move in a sweep: the root mean square, in their
         standard deviations.
     :raises PropagationError: If they do not settle.
@@ -119,7 +132,8 @@ def propagate(
     step, before, least, idle = _FIRST_STEP, None, math.inf, 0
     for sweep in range(_MOST_SWEEPS):
         cavities = cavities_of(sites)
-        wanted, marginals = matching_sites(likelihood, y, cavities), cavities.times(sites)
+        wanted = _centred(matching_sites(likelihood, y, cavities), cavities, offsets)
+        marginals = cavities.times(sites)
         change = _change(marginals, cavities.times(wanted))
         # Many weak sites can together move the function far, though none does alone.
         drift = change if before is None else _change(before, marginals) / _CONTRACTION
