@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +23,14 @@ class KroneckerGram(NamedTuple):
     #: The variance of each task's noise, above zero.
     noise: Tensor
 
-    def log_density(self, residual: Tensor) -> Tensor:
-        """That of a zero-mean normal at ``residual``, ``(n T,)``."""
+    def log_density(self, residual: Tensor, root: KroneckerRoot | None = None) -> Tensor:
+        """That of a zero-mean normal at ``residual``, ``(n T,)``. Pass the ``root`` if it is at hand."""
         scale = self.noise.rsqrt()
         table = residual.unflatten(-1, (-1, len(scale))) * scale
-        density = _UnitNoiseDensity.apply(self.points, self.tasks * scale * scale.unsqueeze(-1), table)
+        # Dividing by the noise leaves the eigenvectors as they are.
+        root = copy.copy(root or KroneckerRoot(self))
+        root.scale = torch.ones_like(scale)
+        density = _UnitNoiseDensity.apply(self.points, self.tasks * scale * scale.unsqueeze(-1), table, root)
         return density + len(table) * scale.log().sum()
 
 
@@ -88,14 +92,14 @@ class _UnitNoiseDensity(torch.autograd.Function):
     """The derivative of ``eigh`` is infinite at repeated eigenvalues, and that of the density is not."""
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, tasks: Tensor, table: Tensor) -> Tensor:
-        ctx.root = root = KroneckerRoot(KroneckerGram(points, tasks, tasks.new_ones(len(tasks))))
+    def forward(ctx: Any, points: Tensor, tasks: Tensor, table: Tensor, root: KroneckerRoot) -> Tensor:
+        ctx.root = root
         ctx.save_for_backward(points, tasks, table)
         return whitened_log_density(root.whiten(table).reshape(-1, 1), root.log_determinant())
 
     @staticmethod
     @on_free_cores
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (points, tasks, table), root = ctx.saved_tensors, ctx.root
         if torch.is_grad_enabled():
             # Second derivatives need a graph, and take the whole matrix.
@@ -115,4 +119,4 @@ class _UnitNoiseDensity(torch.autograd.Function):
             solved @ tasks @ solved.mT - over_tasks,
             solved.mT @ points @ solved - over_points,
         )
-        return gradient * in_points / 2, gradient * in_tasks / 2, -gradient * solved
+        return gradient * in_points / 2, gradient * in_tasks / 2, -gradient * solved, None

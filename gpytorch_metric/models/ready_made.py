@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, LCMKernel, MultitaskKernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
@@ -40,6 +40,9 @@ from .outputs import (
 from .priors import Prior, Rows, bound_at, pointwise_prior
 from .stored import StoredModel
 from .transaction import change_hyperparameters
+
+# A block of neighbours grows with the square of the tasks, and the eigenvectors of the points do not.
+_MOST_TASKS_IN_BLOCKS, _POINTS_PER_TASK = 8, 250
 
 
 class ReadyMade(Model):
@@ -195,11 +198,10 @@ class StoredReadyMade(ReadyMade, StoredModel):
             self.eval()
 
     def training_rows(self) -> Rows | None:
-        # An exact model of several tasks has a faster likelihood than any on rows.
         if (
             (dataset := self._dataset()) is None
             or not dataset.tasks
-            or (self.general and not self._is_field())
+            or (self.general and not self._is_field() and not self._suits_neighbours(dataset))
         ):
             return super().training_rows()
         (x,), targets, _, tasks, *_ = self._in_components(dataset)
@@ -209,6 +211,20 @@ class StoredReadyMade(ReadyMade, StoredModel):
             lambda: self._component_prior(x[..., :1, :]).covariance,
             partial(self._training_noise, tasks),
             targets.shape[-1],
+        )
+
+    def _suits_neighbours(self, dataset: Dataset) -> bool:
+        """Whether an exact model of several tasks is searched faster on Vecchia's likelihood than its own."""
+        kernel, (x,), tasks = self.covar_module, dataset.inputs, dataset.tasks or 1
+        parts = kernel.covar_module_list if type(kernel) is LCMKernel else [kernel]
+        return (
+            tasks <= _MOST_TASKS_IN_BLOCKS
+            and dataset.size >= _POINTS_PER_TASK * tasks
+            and x.dim() == dataset.targets.dim() == 2
+            and all(type(own) is MultitaskKernel and not own.batch_shape for own in parts)
+            and is_pointwise(kernel)
+            and not getattr(self.likelihood, "rank", 0)
+            and type(self).forward is ReadyMade.forward
         )
 
     @torch.no_grad()

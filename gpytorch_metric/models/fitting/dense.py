@@ -8,11 +8,22 @@ from ...compute.recompute import needing_gradients
 from ...inference.covariances import NoisyGram
 from ...linalg.cholesky import CholeskyFactor, require_factor_memory
 from ...linalg.gaussian import matrix_gradients
+from ...linalg.kronecker import KroneckerGram, KroneckerRoot
 from ..neighbours.vecchia import Whitened, linked
 
 
+def _by_tasks(gram: KroneckerGram, columns: Tensor) -> Whitened:
+    root = KroneckerRoot(gram)
+    whitened = root.solve(columns)
+
+    def link(coefficients: Tensor, scale: float) -> Tensor:
+        return gram.log_density(columns @ coefficients / scale**0.5, root)
+
+    return Whitened(whitened.mT @ whitened, root.log_determinant(), link)
+
+
 class DenseDensity:
-    """A ``Density`` by one Cholesky factor."""
+    """A ``Density`` by one Cholesky factor, or for several tasks by two sets of eigenvectors."""
 
     thinning = 1.0
 
@@ -20,6 +31,8 @@ class DenseDensity:
         self.ranks = ranks
 
     def whiten(self, matrix: NoisyGram, columns: Tensor) -> Whitened:
+        if (gram := matrix.covariance.kronecker(matrix.points, matrix.noise)) is not None:
+            return _by_tasks(gram, columns)
         sources = needing_gradients(matrix.sources)
         require_factor_memory(matrix.size, matrix.batch_shape, matrix.like, triangles=2 if sources else 1)
         with torch.no_grad():

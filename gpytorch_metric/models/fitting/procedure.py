@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from ...compute.ranks import Ranks
 from ...inference.distribution import ExactNormal
+from ...inference.functionals import FunctionalCovariance
 from ..base import Model
 from ..local.base import NeighbourModel
 from ..neighbours.blocks import Level
@@ -37,6 +38,8 @@ from .surrogates import Surrogates
 # For the exact model's stand-in: its neighbours, and the terms that give the Hessian.
 _NEIGHBOURS, _HESSIAN_TERMS = 30, 8000
 _SEARCH_TERMS = 1024
+# Up to this many rows with slopes among them, a light search on the exact likelihood is faster.
+_FEW_SLOPES = 1000
 # A sample is worth a stage of its own if it is at most this share of the next.
 _WORTHWHILE_SHARE = 0.6
 # At least one in this many of the last stage's terms give the Hessian.
@@ -154,10 +157,11 @@ class Procedure:
         per_point = 1 if structure.rows is None else structure.rows.per_point
         exact = not isinstance(model, NeighbourModel) or model.is_exact()
         density: Density = DenseDensity(Ranks(False, data.points.device))
-        if structure.rows is not None and structure.rows.slopes is not None:
-            # Neighbours cannot stand in for an average, nor one noise for those of several kinds.
+        measured = isinstance(covariance := data.covariance(), FunctionalCovariance)
+        if measured and (len(covariance.terms.points) or count <= _FEW_SLOPES):
+            # Neighbours cannot stand in for an average.
             return self._directly(objective(density), thorough=count <= FEW_OBSERVATIONS)
-        if exact and data.covariance().sparse_precision(count) is not None:
+        if exact and covariance.sparse_precision(count) is not None:
             # Neighbours would need the kernel's entries, which cost more than the exact likelihood.
             return self._directly(objective(SparseDensity(density.ranks)), thorough=False)
         if exact and count <= FEW_OBSERVATIONS:
@@ -170,8 +174,12 @@ class Procedure:
         neighbours, wanted = (
             (_NEIGHBOURS, _HESSIAN_TERMS) if exact else (model.fit_neighbours, model.fit_terms)
         )
-        neighbours *= per_point
-        surrogates = Surrogates(problem, data, objective, neighbours, self.ranks, limited=wanted is not None)
+        # Rows with gaps between them, and slopes, are ordered one by one.
+        together = per_point if isinstance(observed, slice) else 1
+        neighbours *= 2 if measured else per_point // together
+        surrogates = Surrogates(
+            problem, data, objective, neighbours, self.ranks, wanted is not None, together
+        )
 
         def at_most(size: int, finer: int) -> int:
             return size if size <= _WORTHWHILE_SHARE * finer else finer

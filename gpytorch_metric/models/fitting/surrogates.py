@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ class Surrogates:
 
     :param objective: Makes one for a density.
     :param limited: Whether to keep at most ``MOST_TERMS``.
+    :param together: How many rows each point has. They stay in one block, and ``neighbours`` counts points.
     """
 
     def __init__(
@@ -52,9 +53,10 @@ class Surrogates:
         neighbours: int,
         ranks: Ranks,
         limited: bool,
+        together: int,
     ) -> None:
         self.problem, self.data, self._objective = problem, data, objective
-        self.neighbours, self.ranks = neighbours, ranks
+        self.neighbours, self.ranks, self.together = neighbours, ranks, together
         self._plans: list[_Plan] = []
         index = self._pool(problem.coordinates.start).index
         self._has_trees = bool(index and index.has_trees)
@@ -68,15 +70,18 @@ class Surrogates:
     def _pool(self, position: np.ndarray) -> Pool:
         self.problem.coordinates.move_to(position)
         self.ranks.agree_on(self.problem.model.parameters())
-        covariance, points = self.data.covariance(), self.data.points
+        covariance, points = self.data.covariance(), self.data.points[:: self.together]
         geometry = geometry_of(covariance, points[:1])
+        pool = Pool(covariance, points, lambda: self.data.noise()[:: self.together], None)
         if geometry is None:
-            return Pool(covariance, points, self.data.noise, None)
+            return pool
         # Any earlier points make a valid likelihood, so the closest need not be proved the most correlated.
         geometry.ranks = True
-        return Pool(
-            covariance, points, self.data.noise, MetricIndex(geometry, geometry.locate(points), Forest())
-        )
+        return replace(pool, index=MetricIndex(geometry, geometry.locate(points), Forest()))
+
+    def _of_levels(self, plans: Sequence[Sequence[Level]]) -> Objective:
+        in_rows = [[level.with_rows(self.together) for level in levels] for levels in plans]
+        return self._objective(VecchiaDensity(in_rows, self.ranks))
 
     @torch.no_grad()
     def _plan(self, position: np.ndarray) -> _Plan:
@@ -88,10 +93,9 @@ class Surrogates:
             ratios = (now / plan.distances)[plan.distances > 0]
             if not len(ratios) or ratios.quantile(0.97) <= _STALE_RATIO * ratios.quantile(0.03):
                 return plan
-        order = max_min_order(
-            pool, self.terms if self._has_trees else min(self.terms, MOST_SCANNED_TERMS // 4)
-        )[0]
-        levels = grouped_terms(pool, order, self.neighbours, self.terms)
+        terms = self.terms // self.together
+        order = max_min_order(pool, terms if self._has_trees else min(terms, MOST_SCANNED_TERMS // 4))[0]
+        levels = grouped_terms(pool, order, self.neighbours, terms)
         rows = torch.cat([level.rows[:2, -32:] for level in levels[1:]] or [levels[0].rows[:, :32]])
         rows = torch.cat((rows, order[: rows.shape[-1]].expand_as(rows)), -1) if len(levels) > 1 else rows
         self._plans.append(_Plan(levels, rows, Separations(pool).between(rows, rows)))
@@ -102,8 +106,7 @@ class Surrogates:
         with one_thread():
             plan = self._plan(position)
         if terms not in plan.objectives:
-            density = VecchiaDensity([sampled(plan.levels, terms)], self.ranks)
-            plan.objectives[terms] = self._objective(density)
+            plan.objectives[terms] = self._of_levels([sampled(plan.levels, terms // self.together)])
         return plan.objectives[terms]
 
     def for_all_scales(self, axes: Sequence[Axis], terms: int) -> Objective:
@@ -122,7 +125,8 @@ class Surrogates:
             typical,
             *(np.where(np.arange(len(typical)) == at, low, typical) for at, low in shortest),
         ]
-        order, each = scattered(self.problem.count, self.data.points.device), 2 * terms // len(positions)
+        order = scattered(self.problem.count // self.together, self.data.points.device)
+        each = 2 * terms // (len(positions) * self.together)
         with one_thread():
             plans = [grouped_terms(self._pool(own), order, self.neighbours, each) for own in positions]
-        return self._objective(VecchiaDensity(plans, self.ranks))
+        return self._of_levels(plans)

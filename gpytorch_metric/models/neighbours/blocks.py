@@ -46,6 +46,13 @@ class Level(NamedTuple):
     def weight(self) -> float:
         return self.total / len(self.rows)
 
+    def with_rows(self, count: int) -> Level:
+        """The same blocks, where each point has ``count`` rows in turn."""
+        if count == 1:
+            return self
+        rows = self.rows.unsqueeze(-1) * count + torch.arange(count, device=self.rows.device)
+        return Level(rows.flatten(-2), self.own * count, self.total)
+
 
 def term_count(levels: Sequence[Level]) -> int:
     """How many points' terms are present."""

@@ -1,0 +1,48 @@
+"""Exact fits of gradients and of tasks that are searched on neighbours, against a direct search."""
+
+import pytest
+import torch
+from gpytorch.kernels import LCMKernel, MultitaskKernel, ScaleKernel
+
+import gpytorch_metric as gm
+from gpytorch_metric.models import ready_made
+from gpytorch_metric.models.fitting import procedure
+
+from ..oracle import log_likelihood
+
+TORUS = gm.Torus(2)
+
+
+def waves(x):
+    return (2 * x[..., 0]).sin() * x[..., 1].cos() + (x[..., 0] - 3 * x[..., 1]).sin() / 2
+
+
+def noisy(values):
+    return values + 0.1 * torch.randn_like(values)
+
+
+def chordal():
+    return gm.ChordalKernel(TORUS, gm.Matern(2.5))
+
+
+def build(kind, device):
+    torch.manual_seed(0)
+    x = TORUS.random(110, dtype=torch.float64).to(device)
+    if kind == "gradients":
+        slopes = torch.func.grad(lambda own: waves(own).sum())(x)
+        return gm.MetricGP(x, noisy(waves(x)), ScaleKernel(chordal())).observe(gm.Gradient(x), noisy(slopes))
+    y = noisy(torch.stack((waves(x), waves(x) + x[:, 0].cos(), waves(x + 1)), -1))
+    return gm.MetricGP(
+        x, 100 * y, (LCMKernel([chordal()], 3) if kind == "lcm" else MultitaskKernel(chordal(), 3))
+    )
+
+
+@pytest.mark.parametrize("kind", ["gradients", "multitask", "lcm"])
+def test_neighbours_lead_to_the_exact_optimum(kind, device, monkeypatch):
+    expected = gm.fit(build(kind, device))
+    monkeypatch.setattr(procedure, "_FEW_SLOPES", 0)
+    monkeypatch.setattr(ready_made, "_POINTS_PER_TASK", 0)
+    found = gm.fit(model := build(kind, device))
+    assert found.converged and found.surrogate_evaluations and not expected.surrogate_evaluations
+    assert found.log_likelihood > expected.log_likelihood - 0.05
+    assert log_likelihood(model).item() * 330 == pytest.approx(found.log_likelihood, abs=1e-6)
