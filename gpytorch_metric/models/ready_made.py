@@ -16,7 +16,7 @@ from ..compute.precision import safe_dtype
 from ..compute.sizes import chunk_entries
 from ..inference.binding import active_columns, is_pointwise
 from ..inference.covariances import Covariance
-from ..inference.module_copies import snapshot
+from ..inference.module_copies import independent_copy, snapshot
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, as_matching_floats, data, device_of, require_rows
@@ -165,6 +165,11 @@ class ReadyMade(Model):
         return require_points(covariance, at_columns(x, columns))
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        if isinstance(x, Gradient) and not self._has_data():
+            device = self.read_points(x.x)[0].device
+            if self.data_device() not in (None, device):
+                # Reading a gradient calls the kernel and the mean, which move only once the data is taken.
+                return independent_copy(self).to(device)._read_observations(x, y, noise, batch_of_one)
         return self._usable(super()._read_observations(x, y, noise, batch_of_one))
 
     def _usable(self, new: Dataset) -> Dataset:

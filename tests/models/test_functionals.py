@@ -650,3 +650,14 @@ def test_an_interrupted_first_gradient_is_observed_whole_or_not_at_all():
             run_until(partial(observe, model), stop, press_ctrl_c)
         assert_close(model(x).mean, answers[len(model.train_targets)])
         assert hasattr(model, "gradient_likelihood") == (len(model.train_targets) == 15)
+
+
+def test_a_model_that_starts_from_gradients_moves_to_their_device(device):
+    x = torch.rand(12, 2, dtype=torch.float64)
+    slopes = torch.func.grad(lambda x: waves(x).sum())(x)
+    found, expected = (
+        gm.MetricGP(gm.Gradient(x.to(own)), slopes.to(own), chordal(gm.Euclidean(2))).eval()(x.to(own)).mean
+        for own in (device, "cpu")
+    )
+    assert found.device == device
+    assert_close(found.cpu(), expected)
