@@ -177,7 +177,9 @@ class NeighbourModel(StoredReadyMade):
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         with lock_of(self):
             super()._apply(fn, *arguments, **options)
-            if self.train_inputs is not None:
-                self.train_inputs, self.train_targets = (fn(self.train_inputs[0]),), fn(self.train_targets)
-            self._storage = Storage()
+            before = self.train_inputs
+            if before is not None:
+                self.train_inputs, self.train_targets = (fn(before[0]),), fn(self.train_targets)
+            if before is None or self.train_inputs[0] is not before[0]:
+                self._storage = Storage()
         return self
