@@ -7,6 +7,7 @@ its own, and the peak is the rise in its size. A call that passes the cap ends i
 import functools
 import io
 import multiprocessing
+import os
 import signal
 import time
 import warnings
@@ -94,7 +95,7 @@ def cover(n):
     return torch.cat((flat, 0.3 * field(flat)[:, None]), -1), Delaunay(flat).simplices
 
 
-def calls(device, build, x, y, wrap=lambda x: x, drawn=True, grouped=True, extra=lambda rows: {}):
+def calls(device, build, x, y, wrap=lambda x: x, drawn=True, grouped=True, extra=lambda x: {}):
     """Does the next of ``CALLS`` at each step. ``observe`` and ``forget`` include one prediction."""
     x, y, n = x.to(device), y.to(device), len(x) - QUERIES
     first, last = slice(n), slice(n, n + 1)
@@ -104,11 +105,11 @@ def calls(device, build, x, y, wrap=lambda x: x, drawn=True, grouped=True, extra
         found = model(wrap(x[rows]))
         return found.mean, found.variance
 
-    yield (model := build(wrap(x[first]), y[first], **extra(first)))
+    yield (model := build(wrap(x[first]), y[first], **extra(x[first])))
     yield gm.fit(model, progress=False)
     torch.set_grad_enabled(False)
     yield predict(model, slice(n, None))
-    yield model.observe(wrap(x[last]), y[last], **extra(last)), predict(model, slice(-1, None))
+    yield model.observe(wrap(x[last]), y[last], **extra(x[last])), predict(model, slice(-1, None))
     yield model.forget([0]), predict(model, slice(-1, None))
     groups = {"groups": torch.arange(len(model.train_targets), device=device) // GROUP} if grouped else {}
     yield model.leave_one_out(**groups)
@@ -136,8 +137,8 @@ def on(space, design=even):
     return functools.partial(design, space)
 
 
-def error_bars(rows):
-    return {"noise": 0.01 + 0.01 * (torch.arange(rows.start or 0, rows.stop, dtype=torch.float64) % 5)}
+def error_bars(x):
+    return {"noise": 0.01 + 0.04 * torch.rand_like(x[:, 0])}
 
 
 def averages(n, device):
@@ -269,6 +270,7 @@ LARGE = {
     ),
     "student": large(gm.LatentGP, SPHERE, repeated, likelihood=likelihoods.StudentTLikelihood),
 }
+FEATURES = SMALL | LARGE
 
 
 def stop(*_):
@@ -280,8 +282,9 @@ def timed(name, n, device, cap):
     torch.manual_seed(n)
     torch.set_grad_enabled(True)
     signal.signal(signal.SIGPROF, stop)
+    # While the cap's timer runs, the process's own clock moves only in whole ticks.
     clock = time.perf_counter if device.type == "cuda" else time.thread_time
-    steps, cells = (SMALL | LARGE)[name](n, device), []
+    steps, cells = FEATURES[name](n, device), []
     next(steps)
     try:
         signal.setitimer(signal.ITIMER_PROF, cap)
@@ -317,9 +320,10 @@ def main():
     options = h.arguments(
         __doc__,
         sizes=[30, 300, 3000],
-        parts=[*SMALL, *LARGE],
+        parts=list(FEATURES),
         more=lambda parser: parser.add_argument("--cap", type=float, default=60, help="seconds for a call"),
     )
+    os.environ["TQDM_DISABLE"] = "1"
     h.Table("feature", "n", *CALLS, "peak MB")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gpytorch_metric", "sklearn.gaussian_process"])

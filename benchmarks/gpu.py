@@ -5,8 +5,10 @@ With `--device cpu --scale 0.02` it is a dry run of the same code.
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import features
 import gpytorch
 import harness as h
 import likelihood
@@ -14,6 +16,13 @@ import torch
 import update
 
 import gpytorch_metric as gm
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.tracking import roads
+
+HOST = torch.device("cpu")
+#: Problems of ``features.py``, and their sizes.
+MODELS = {"vecchia": 200_000, "bernoulli": 100_000, "gradient": 5000, "vector-field": 5000, "mesh": 10_000}
 
 
 def against_stock(table, n, device):
@@ -56,8 +65,42 @@ def local_predictions(table, n, device):
     )
 
 
+def against_host(table, job, work, device):
+    """Times ``work(device)``, which gives a tensor, and compares it with the same on the CPU."""
+    found = []
+    own, host = (h.seconds(lambda d=d: found.append(work(d).cpu()), d) for d in (device, HOST))
+    difference = h.largest_error(found[:1], found[1:])
+    table.row(job, f"{own:.1f} s", f"the CPU's {host:.1f} s", f"difference {difference:.0e}")
+
+
+def other_model(name, table, n, device):
+    def work(device, n=n):
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            results = dict(zip([None, *features.CALLS], features.FEATURES[name](n, device), strict=True))
+        return torch.stack(results["predict"])
+
+    work(device, 30)
+    against_host(table, f"{name}: fit and every call, n = {n:,}", work, device)
+
+
+def street(table, scans, device):
+    def work(device):
+        tracker = gm.tracking.MultiTracker.on_road(0.03**2)
+        return torch.tensor(list(roads.street_scores(tracker, scans=scans, device=device).values()))
+
+    against_host(table, f"MultiTracker: {scans:,} simulated scans, scored", work, device)
+
+
 def main():
-    options = h.arguments(__doc__, parts=["tests", "ratios", "fit", "local"], device="cuda", scale=True)
+    jobs = {
+        "ratios": (against_stock, 10_000),
+        "fit": (large_fit, 50_000),
+        "local": (local_predictions, 10**6),
+        **{name: (partial(other_model, name), n) for name, n in MODELS.items()},
+        "tracker": (street, 1000),
+    }
+    options = h.arguments(__doc__, parts=["tests", *jobs], device="cuda", scale=True)
     device, table, failed = options.device, h.Table("job", "measured", "target", "accuracy"), False
     if "tests" in options.parts:
         command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
@@ -66,11 +109,7 @@ def main():
         )
         failed = result.returncode != 0
         table.row("CUDA tests", result.stdout.strip().splitlines()[-1], "all pass", "")
-    for part, job, n in (
-        ("ratios", against_stock, 10_000),
-        ("fit", large_fit, 50_000),
-        ("local", local_predictions, 10**6),
-    ):
+    for part, (job, n) in jobs.items():
         if part in options.parts:
             job(table, int(n * options.scale), device)
     if failed:
