@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.norms import pairwise_squares
 from ..compute.recompute import hidden_sources
-from ..compute.runs import run_length
+from ..compute.rows import run_length
 from .squares import OfPairs, Radial
 
 # With fewer pairs, looking for equal points costs more than it saves.

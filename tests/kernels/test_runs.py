@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.compute.runs import run_length
+from gpytorch_metric.compute.rows import run_length
 from gpytorch_metric.kernels.vector_field import field_sites
 from gpytorch_metric.special.jets import Tangents
 

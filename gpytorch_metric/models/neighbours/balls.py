@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...compute.rows import rows_at
 from ...compute.sizes import chunk_entries, spans
 
 #: Distances between all pairs of two sets, with batches.
@@ -43,23 +44,19 @@ def compact_blocks(between: Pairs, levels: list[Tensor], size: int) -> Tensor:
     return torch.cat(groups[size])
 
 
-def _at(points: Tensor, rows: Tensor) -> Tensor:
-    return points.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
 class Balls:
     """The first points in balls of equal count. Any later ones are candidates for every query."""
 
     def __init__(self, distance: Pairs, points: Tensor) -> None:
         def between(rows: Tensor, others: Tensor) -> Tensor:
-            return distance(_at(points, rows), _at(points, others))
+            return distance(rows_at(points, rows), rows_at(points, others))
 
         rows = torch.arange(len(points) // _BALL_SIZE * _BALL_SIZE, device=points.device)
         self.members = compact_blocks(between, [rows], _BALL_SIZE)
         step = chunk_entries(points.device) // (8 * _BALL_SIZE**2)
         reaches = torch.cat([between(own, own).amax(-1) for own in self.members.split(step)])
         self.radii, central = reaches.min(-1)
-        self.centres = _at(points, self.members.gather(-1, central.unsqueeze(-1)).squeeze(-1))
+        self.centres = rows_at(points, self.members.gather(-1, central.unsqueeze(-1)).squeeze(-1))
         self._sample = distance(self.centres[:1], self.centres)
         probes = self.centres[:: max(len(self.centres) // _PROBES, 1)]
         #: Whether the balls rule out enough to pay. In many dimensions they all overlap.
@@ -89,9 +86,13 @@ class Balls:
                 least = (distance(own, self.centres) - self.radii).nan_to_num(-torch.inf)
                 least, balls = least.topk(width + 1, largest=False)
                 listed = torch.cat(
-                    (_at(self.members, balls[:, :-1]).flatten(1), later.expand(len(own), -1)), -1
+                    (rows_at(self.members, balls[:, :-1]).flatten(1), later.expand(len(own), -1)), -1
                 )
-                best = distance(own.unsqueeze(-2), _at(points, listed)).squeeze(-2).topk(count, largest=False)
+                best = (
+                    distance(own.unsqueeze(-2), rows_at(points, listed))
+                    .squeeze(-2)
+                    .topk(count, largest=False)
+                )
                 found[pending[part]], rows[pending[part]] = best.values, listed.gather(-1, best.indices)
                 unsure.append(best.values[:, -1] > least[:, -1].clamp_min(0))
             pending, width = pending[torch.cat(unsure)], width * _WIDENING

@@ -7,14 +7,16 @@ on points of the coarser levels and of the blocks before it, so the terms still 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...compute.sizes import chunk_entries, spans
+from ...compute.sizes import chunk_entries, spans, tile_entries
+from ...compute.workers import share
 from .balls import compact_blocks
 from .ordering import Separations, scattered
 from .pool import Pool
@@ -91,16 +93,21 @@ def first_distinct(candidates: Tensor, count: int) -> Tensor:
 def _neighbours(pool: Pool, order: Tensor, starts: Tensor, size: int) -> Tensor:
     """The rows that the blocks at ``starts`` in the order are conditioned on."""
     count, found = _NEIGHBOURS_PER_POINT * size, []
-    each = min(count, _OWN_NEIGHBOURS)
+    each, separations = min(count, _OWN_NEIGHBOURS), Separations(pool)
+
+    def in_chunks(work: Callable[[Tensor], Tensor], blocks: Tensor) -> Tensor:
+        chunks = blocks.split(max(4 * tile_entries(order.device) // size**2, 1))
+        return torch.cat(list(share(work, chunks, order.device, not pool.covariance.opaque)))
+
     for part in spans(0, len(starts), 4 * chunk_entries(order.device) // (size * each)):
         start = starts[part]
         places = start.unsqueeze(-1) + torch.arange(size, device=order.device)
-        central = start + Separations(pool).medoids(order[places])
+        central = start + in_chunks(separations.medoids, order[places])
         nearest = predecessors(pool, order, each, places.flatten(), start.repeat_interleave(size))
         # Each point's nearest come first, then each one's second nearest, and so on.
         nearest = nearest.unflatten(0, places.shape).mT.flatten(1)
         around = predecessors(pool, order, count, central, start)
-        found.append(order[first_distinct(torch.cat((nearest, around), -1), count)])
+        found.append(order[in_chunks(partial(first_distinct, count=count), torch.cat((nearest, around), -1))])
     return torch.cat(found)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...compute.rows import rows_at
 from .index import Forest, MetricIndex, smallest
 from .pool import Pool
 
@@ -33,7 +34,7 @@ class Separations:
 
     def between(self, rows: Tensor, others: Tensor) -> Tensor:
         """The distances, ``(..., N, M)``, between rows ``(..., N)`` and rows ``(..., M)``."""
-        return self._pairs(self._points[rows], self._points[others])
+        return self._pairs(rows_at(self._points, rows), rows_at(self._points, others))
 
     def medoids(self, rows: Tensor) -> Tensor:
         """For sets of rows ``(..., N)``, the place of the one with the least sum of squared distances."""
@@ -41,7 +42,7 @@ class Separations:
 
     def closest(self, rows: Tensor, among: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """For each row, the distances to the ``count`` closest of ``among``, and their places in it."""
-        queries, points = self._points[rows], self._points[among]
+        queries, points = rows_at(self._points, rows), rows_at(self._points, among)
         if self._geometry:
             return MetricIndex(self._geometry, points, Forest()).closest(queries, count)
         return smallest(self._pairs, queries, points, count)

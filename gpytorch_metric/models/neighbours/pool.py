@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...compute.rows import rows_at
 from ...compute.sizes import chunk_entries, spans
 from ...inference.covariances import Covariance
 from .index import Forest, MetricIndex, smallest
@@ -50,8 +51,8 @@ class Pool:
         return self.find_noise()
 
     def at(self, rows: Tensor) -> Tensor:
-        """``points[rows]``, in half the time."""
-        return self.points.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        """The points in some rows, of any shape."""
+        return rows_at(self.points, rows)
 
     def subset(self, rows: Tensor) -> Pool:
         """Some of the points, with an index of their own."""

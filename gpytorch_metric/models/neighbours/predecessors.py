@@ -1,12 +1,12 @@
 """For points in an order, the most correlated of those that come before them."""
 
 import math
-from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ...compute.sizes import chunk_entries, spans
+from ...compute.sizes import chunk_entries, tile_entries
 from ...compute.workers import share
 from .pool import Pool
 
@@ -43,22 +43,27 @@ def predecessors(
     limits = places if limits is None else limits
     found = places.new_full((len(places), count), -1)
     stop = int(limits.max()) if len(limits) else 0
+    stretches = []
     while stop:
         start = int(stop / _GROWTH) if stop > 4 * count else 0
-        own = ((limits > start) & (limits <= stop)).nonzero().squeeze(-1)
-        if len(own):
-            search = partial(_before, pool.subset(order[:stop]), count)
-            # The first chunk plants the trees, which the others then share.
-            step = chunk_entries(order.device) // (32 * count)
-            first, *parts = (own[part] for part in spans(0, len(own), step))
-
-            def work(part: Tensor, search: partial[Tensor] = search) -> Tensor:
-                return search(pool.at(order[places[part]]), limits[part])
-
-            found[first] = work(first)
-            for part, rows in zip(
-                parts, share(work, parts, order.device, not pool.covariance.opaque), strict=True
-            ):
-                found[part] = rows
+        if len(own := ((limits > start) & (limits <= stop)).nonzero().squeeze(-1)):
+            stretches.append((stop, own))
         stop = start
+
+    def search(job: tuple[Pool, Tensor]) -> Tensor:
+        earlier, own = job
+        return _before(earlier, count, pool.at(order[places[own]]), limits[own])
+
+    def planted(stretch: tuple[int, Tensor]) -> list[tuple[Pool, Tensor]]:
+        """The chunks of a stretch, with the trees that they share. One query plants those."""
+        earlier, own = pool.subset(order[: stretch[0]]), stretch[1]
+        if len(chunks := own.split(max(chunk_entries(order.device) // (32 * count), 1))) > 1:
+            search((earlier, own[:1]))
+        return [(earlier, chunk) for chunk in chunks]
+
+    # On little work, workers mostly wait for each other's hold on the interpreter.
+    safe = not pool.covariance.opaque and found.numel() > tile_entries(order.device)
+    jobs = list(chain.from_iterable(share(planted, stretches, order.device, safe)))
+    for (_, own), rows in zip(jobs, share(search, jobs, order.device, safe), strict=True):
+        found[own] = rows
     return found

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...compute.ranks import Ranks
 from ...compute.recompute import needing_gradients
+from ...compute.rows import rows_at
 from ...compute.sizes import chunk_entries, keep_freed_tiles, require_memory, spans
 from ...compute.workers import share
 from ...inference.covariances import NoisyGram
@@ -63,8 +64,7 @@ class _Tile(NamedTuple):
     weights: Tensor
 
     def taken(self, values: Tensor) -> Tensor:
-        """``values[rows]``, in half the time."""
-        return values.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        return rows_at(values, self.rows)
 
     def gram(self, matrix: NoisyGram) -> Tensor:
         # A user's kernel need not take batches to be fitted exactly.
