@@ -23,10 +23,9 @@ from ..models import ExactGP, RecursiveGP
 from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
 from ..profiles import Profile
-from ..spaces import Functions, HammingGraph, SlicedWasserstein, Space, SquareRoot
-from ..spaces.base import BuiltinSpace, point_set
+from ..spaces import Space, SquareRoot
+from ..spaces.base import point_set
 from ..spaces.discrete.indexed import IndexedSpace
-from ..spaces.functional.samples import SampleSpace
 from .covering import fill_distance
 from .process import Process, as_points, observed_points, space_of
 from .rkhs import centred_values, rkhs_norm
@@ -128,12 +127,7 @@ def _kind(leaf: Kernel) -> str:
         return (
             "finite-dimensional" if guarantees(leaf) and not isinstance(leaf, InvariantKernel) else "unknown"
         )
-    space = _underlying(leaf.space)
-    if isinstance(space, (IndexedSpace, HammingGraph)):
-        return "finite"
-    if isinstance(space, (Functions, SampleSpace, SlicedWasserstein)):
-        return "discretised"
-    return "finite-dimensional" if isinstance(space, BuiltinSpace) else "unknown"
+    return _underlying(leaf.space).size_class
 
 
 def _is_hoelder(leaf: Kernel) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import reduce
-from itertools import combinations
 from numbers import Real
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ from ..inference.covariances import Covariance, Features
 from ..inference.envelopes import Envelope
 from ..inputs import as_floats, require_choice
 from ..profiles import Matern
-from ..spaces import Space, Sphere, as_space
+from ..spaces import Space, as_space
 from ..special.jets import Runs, Tangents
 from .base import CovarianceKernel
 from .metric import ChordalKernel, MetricCovariance
@@ -28,20 +27,7 @@ _LARGEST_FLAT_DIMENSION = 6
 
 def _turn_count(space: Space) -> int:
     """How many stream functions make a divergence-free field; zero where there is no such rule."""
-    if space.is_flat and (dimension := space.width or 0) <= _LARGEST_FLAT_DIMENSION:
-        return dimension * (dimension - 1) // 2
-    return int(isinstance(space, Sphere) and space.dim == 2)
-
-
-def _turned(space: Space, x: Tensor, velocities: Tensor) -> list[Tensor]:
-    """The velocities after a quarter turn in the tangent plane, or in each plane of two axes."""
-    if not space.is_flat:
-        return [torch.linalg.cross(space.prepare(x), velocities)]
-    axes = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
-    return [
-        velocities[..., a, None] * axes[b] - velocities[..., b, None] * axes[a]
-        for a, b in combinations(range(len(axes)), 2)
-    ]
+    return space.turn_count if (space.width or 0) <= _LARGEST_FLAT_DIMENSION else 0
 
 
 def field_sites(x: Tensor, velocities: Tensor) -> Tensor:
@@ -85,7 +71,7 @@ class FieldCovariance(Covariance):
                 "MetricGP or LocalGP, with the kernel alone, scaled, or added to others of its class."
             )
         x, velocities = points.chunk(2, -1)
-        turned = _turned(self.space, x, velocities) if self.turns else []
+        turned = self.space.quarter_turns(x, velocities) if self.turns else []
         pushed = [Tangents(x, own).pushed(self.chordal.prepare) for own in (velocities, *turned)]
         return torch.cat((pushed[0].points, *(own.velocities for own in pushed), velocities), -1)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from functools import singledispatch
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -30,6 +32,8 @@ class Space(ABC):
     is_flat = False
     #: Whether the distance is known to obey the triangle inequality, whatever its ``validity``.
     obeys_triangle_inequality = False
+    # "finite", "finite-dimensional", "discretised" for rows that stand for functions, or "unknown".
+    size_class = "unknown"
 
     @property
     def is_proven(self) -> bool:
@@ -199,6 +203,25 @@ class Space(ABC):
             )
         return Frame.flat(x)
 
+    def quarter_turns(self, x: Tensor, velocities: Tensor) -> list[Tensor]:
+        """The velocities after a quarter turn in the tangent plane, or in each plane of two flat axes.
+
+        :meta private:
+        """
+        axes = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return [
+            velocities[..., a, None] * axes[b] - velocities[..., b, None] * axes[a]
+            for a, b in combinations(range(len(axes)), 2)
+        ]
+
+    @property
+    def turn_count(self) -> int:
+        """How many :meth:`quarter_turns` there are; zero where the space has no rule for them.
+
+        :meta private:
+        """
+        return math.comb(self.width or 0, 2) if self.is_flat else 0
+
     def _check_width(self, x: Tensor, remedy: str = "") -> None:
         if self.width is not None and x.shape[-1:] != (self.width,):
             raise ValueError(
@@ -213,6 +236,8 @@ class Space(ABC):
 
 class BuiltinSpace(Space):
     """A space of this library: immutable, and with its metric written on prepared points."""
+
+    size_class = "finite-dimensional"
 
     @property
     def is_proven(self) -> bool:

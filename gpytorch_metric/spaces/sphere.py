@@ -159,6 +159,13 @@ class Sphere(IsometricManifold):
     def embed_prepared(self, x: Tensor) -> Tensor:
         return x if self.radius == 1 else x * self.radius
 
+    @property
+    def turn_count(self) -> int:
+        return int(self.dim == 2)
+
+    def quarter_turns(self, x: Tensor, velocities: Tensor) -> list[Tensor]:
+        return [torch.linalg.cross(self.prepare(x), velocities)]
+
     def tangent_frame(self, x: Tensor) -> Frame:
         return Frame.orthonormal(complement(self.prepare(x).unsqueeze(-1)), self.radius)
 

@@ -40,6 +40,8 @@ class GraphEdges(ComponentSpace):
     triangles: Tensor
     part: str | None
 
+    size_class = "finite"
+
     def __init__(self, graph: Any, triangles: Any = None, *, part: str | None = None) -> None:
         require_choice(part, "part", (*_PARTS, None))
         self._define(graph=graph if isinstance(graph, Graph) else Graph(graph), part=part)

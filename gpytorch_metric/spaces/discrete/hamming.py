@@ -29,6 +29,8 @@ class HammingGraph(Manifold):
     dim: int
     symbols: int
 
+    size_class = "finite"
+
     def __post_init__(self) -> None:
         require_count(self, "dim")
         require_count(self, "symbols", smallest=2)

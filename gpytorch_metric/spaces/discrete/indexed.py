@@ -87,6 +87,8 @@ class IndexedSpace(ComponentSpace):
     #: The number of points.
     size: int
 
+    size_class = "finite"
+
     @property
     def ids(self) -> Tensor | None:
         """The sorted numbers that are the points in place of the indices, if any are.

@@ -43,6 +43,8 @@ class Functions(EmbeddedSpace):
     grid: Tensor
     derivative: dict[int, float]
 
+    size_class = "discretised"
+
     def __init__(self, grid: Any, derivative: int | Mapping[int, float] = 0) -> None:
         grid = host_floats(grid, "grid")
         require_increasing(grid, "grid")

@@ -62,6 +62,8 @@ class SampleSpace(RememberingSpace):
     dim: int
     size: int
 
+    size_class = "discretised"
+
     @property
     def width(self) -> int:
         return self.size * (self.dim + 1)

@@ -106,6 +106,8 @@ class SlicedWasserstein(EmbeddedSpace):
     directions: Tensor
     quantiles: int
 
+    size_class = "discretised"
+
     def __init__(self, dim: int, directions: int = 16, quantiles: int = 64) -> None:
         vars(self).update(dim=dim, directions=directions, quantiles=quantiles)
         for name in ("dim", "directions", "quantiles"):
