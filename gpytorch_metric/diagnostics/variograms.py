@@ -25,6 +25,7 @@ from ..models.base import Model
 from ..models.means import Trend, mean_for
 from ..models.neighbours.ordering import scattered
 from ..models.predictions import require_gaussian_noise
+from ..models.stored import StoredModel
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import point_set
 from .process import as_points, observed_values
@@ -240,7 +241,9 @@ def _pairs_in_groups(shuffled: np.ndarray, reach: float, most: int) -> np.ndarra
 def _expected(model: GP, x: Tensor, present: Tensor, samples: list[Tensor], pairs: list[Tensor]) -> Tensor:
     """For each bin, the kernel's semivariance on a sample of its pairs, plus the noise of all of them."""
     kernel = snapshot(model.covar_module, torch.float64)[0]
-    noise = training_noise(model.likelihood, model.train_inputs).double()[present]
+    stored = isinstance(model, StoredModel)
+    noise = model.noise_of_observations() if stored else training_noise(model.likelihood, model.train_inputs)
+    noise = noise.double()[present]
     found = []
     for sample, own in zip(samples, pairs, strict=True):
         blocks = kernel(x[sample].double()).to_dense()

@@ -16,6 +16,10 @@ from .missing import masks_missing
 
 Inputs = tuple[Tensor, ...]
 
+_SEVERAL_OUTPUTS = (
+    " Several outputs go in rows, as y.T, with a kernel of that batch_shape; or in columns, with a "
+    "MultitaskKernel."
+)
 _MATRICES = "If each point is a matrix, convert them with the space's from_matrix."
 
 # Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
@@ -183,7 +187,7 @@ def as_targets(
         first = min(count, y.shape[-1] if y.dim() == 1 else count)
         missing = f", so row {first} has no partner" if y.dim() == 1 and tasks is None else ""
         columns = tasks is None and y.dim() > 1 and y.shape[-2] == count
-        several = " Several outputs go in rows, with a kernel of that batch_shape." if columns else ""
+        several = _SEVERAL_OUTPUTS if columns else ""
         if tasks is None and y.dim() > 1 and y.numel() == count:
             several = f" Flatten a gridded {name} in the order of the points, or pass x as a grid too."
         raise ValueError(

@@ -178,7 +178,12 @@ class ConditionedGP(StoredModel, gpytorch.models.ExactGP):
         if fork is not None and prior.tasks:
             fork = fork._replace(rows=fork.rows * prior.tasks)
         observed = observed_rows(targets)
-        posterior = condition(prior.covariance, observations, self._cache, slack, fork, observed)
+        try:
+            posterior = condition(prior.covariance, observations, self._cache, slack, fork, observed)
+        except ValueError:
+            # The targets may have gaps, and the call be outside the policy that skips them.
+            data.as_targets(self.train_targets, train[0], tasks=task_count(self.likelihood))
+            raise
         self._remember(posterior.cache)
         if prior.features is None:
             return posterior

@@ -21,6 +21,7 @@ class Dataset(NamedTuple):
 
     inputs: Inputs
     targets: Tensor
+    #: NaN for an observation that has the likelihood's.
     noise: Tensor | None
     tasks: int | None
     #: What the rows measure, unless all are values.
@@ -43,6 +44,10 @@ class Dataset(NamedTuple):
     def measures(self) -> Functionals:
         """What the rows measure, also where all are values."""
         return self.functionals or Functionals.values(self.inputs[0])
+
+    def all_noise(self) -> Tensor:
+        """The per-point noise, also where no point has any."""
+        return self.targets.new_full((self.size,), torch.nan) if self.noise is None else self.noise
 
     def detached(self) -> Dataset:
         noise = None if self.noise is None else self.noise.detach()
@@ -69,9 +74,10 @@ class Dataset(NamedTuple):
         if batch:
             inputs = tuple(x.expand(*batch, -1, -1) for x in inputs)
             targets = targets.expand(*batch, *targets.shape[-event:])
-        noise = self.noise
-        if noise is not None and new.noise is not None:
-            noise = concatenate((noise, new.noise.to(noise.dtype)), -1, 1)
+        noise = None
+        if self.noise is not None or new.noise is not None:
+            noise = self.all_noise()
+            noise = concatenate((noise, new.all_noise().to(noise.dtype)), -1, 1)
         plain = self.functionals is None and new.functionals is None
         functionals = None if plain else self.measures().followed_by(new.measures())
         return Dataset(inputs, targets, noise, self.tasks, functionals, self.labels_with(new))

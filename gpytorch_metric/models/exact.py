@@ -99,7 +99,7 @@ class ExactGP(SteadyGP):
         :param inputs: Points ``(..., m, D)``. Batch dimensions in front of the model's make a batch of
             models. Gradients reach them.
         :param targets: Their targets ``(..., m)``, likewise.
-        :param noise: Their noise variances, if and only if the model has one for each point.
+        :param noise: Their noise variances, as for ``observe``.
         :param options: Further arguments of ``forward``.
         :return: A model of this class, in O(n^2) for each new point.
         """
@@ -160,7 +160,7 @@ class ExactGP(SteadyGP):
         :param inputs: New points, or ``None`` to keep them.
         :param targets: New targets, or ``None`` to keep them.
         :param strict: Whether shapes, float types and devices must stay as they are.
-        :param noise: New variances, for a model with one for each point.
+        :param noise: New variances, as for ``observe``.
         """
         change_data(self, lambda: self._replace_data(*self._paired(inputs, targets, noise), strict))
 
@@ -188,7 +188,7 @@ class ExactGP(SteadyGP):
             targets = data.as_targets(targets, rows[0], tasks=task_count(self.likelihood))
         if noise is not None and rows is not None:
             noise = data.as_noise(noise, rows[0])
-            check_new_noise(self.likelihood, noise)
+            self._check_new_noise(noise)
         elif (
             isinstance(self.likelihood, PerPointNoise)
             and rows
@@ -196,8 +196,8 @@ class ExactGP(SteadyGP):
         ):
             check_new_noise(self.likelihood, None)
         super().set_train_data(inputs, targets, strict)
-        if noise is not None:
-            self.likelihood.noise_covar.noise = noise
+        if noise is not None or inputs is not None:
+            self._store_noise(noise)
         if inputs is not None:
             self._fork = self.train_functionals = None
             self._row_labels = row_labels(*tables, inputs[0].shape[-2])
@@ -219,7 +219,7 @@ class ExactGP(SteadyGP):
         return 1 if len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL else None
 
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
-        if not options and self._extend_steadily(old, new):
+        if not options and new.noise is None and self._extend_steadily(old, new):
             return
         self._store(old.followed_by(new))
         try:
@@ -228,6 +228,9 @@ class ExactGP(SteadyGP):
             # Name the row among the new points, not among all of them.
             self._check_points(data.like_inputs(new.inputs, old.inputs), options)
             raise
+
+    def _is_simple(self) -> bool:
+        return self._given_noise is None and super()._is_simple()
 
     def _drop(self, dataset: Dataset, rows: list[int]) -> None:
         if rows and self._cache is not None:

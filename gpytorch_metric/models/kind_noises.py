@@ -42,7 +42,7 @@ class KindNoises(ConditionedGP):
 
     def _own_noise(self, asked: Functionals | None) -> OwnNoise | None:
         is_stock = not isinstance(self.likelihood, IndependentNoise)
-        if self.training and self.train_functionals is not None:
+        if self.training and (self.train_functionals is not None or self._given_noise is not None):
             return OwnNoise(
                 self._training_noise(None), False, super()._training_noise(None) if is_stock else None
             )
@@ -75,6 +75,7 @@ class KindNoises(ConditionedGP):
         if (learned := self._learned_noise()) is None:
             return []
         left, noises = held.noise.isnan(), []
+        left = left if self._given_noise is None else left & self._given_noise.isnan()
         for name, test in KIND_LIKELIHOODS.items():
             if hasattr(self, name):
                 noises.append((getattr(self, name).noise_covar, left & test(held.kinds)))

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..compute.batches import fits_in
 from ..compute.free_cores import on_free_cores
+from ..inference.binding import is_pointwise
 from ..inference.gpytorch_internals import task_noise
-from ..inference.noise import check_new_noise, per_point_noise, training_noise
+from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, data, require_whole
 from ..inputs.data import Inputs
@@ -22,7 +23,7 @@ from . import checkpoints
 from .base import Model
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, leave_one_out
-from .likelihoods import task_count
+from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, task_count
 from .priors import Prior, Rows
 from .transaction import change_data, lock_of
 
@@ -35,13 +36,16 @@ class StoredModel(Model):
     #: The most observations to keep.
     window: int | None = None
     _row_labels: np.ndarray | None = None
+    #: The variances that came with some observations in place of the likelihood's, and NaN for the others.
+    _given_noise: Tensor | None = None
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
         """Add observations in place, without a refit. They are kept as data, without their graph.
 
         :param x: One point, or points ``(..., m, D)``.
         :param y: Their targets ``(..., m)``.
-        :param noise: Their noise variances, if and only if the model has one for each point.
+        :param noise: Their noise variances, in place of the model's; under ``KnownNoise``, the known part.
+            A model with one for each point needs them.
         :param options: Further arguments of ``forward``.
         :return: This model.
         :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
@@ -119,6 +123,20 @@ class StoredModel(Model):
         """
         return None
 
+    def noise_of_observations(self) -> Tensor:
+        """The variance of each observation, ``(..., n)``, for a model with one output.
+
+        :meta private:
+        """
+        return self._training_noise(None)
+
+    def rows_with_given_noise(self) -> Tensor | None:
+        """Which observations came with a variance in place of the likelihood's, if any did.
+
+        :meta private:
+        """
+        return None if self._given_noise is None else ~self._given_noise.isnan()
+
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         raise NotImplementedError
 
@@ -127,8 +145,39 @@ class StoredModel(Model):
         train = self.train_inputs or ()
         if isinstance(self.likelihood, MultitaskGaussianLikelihood):
             return task_noise(self.likelihood).diagonal(dim1=-2, dim2=-1).tile(train[0].shape[-2])
-        noise = training_noise(self.likelihood, train)
+        noise = self._with_given_noise(training_noise(self.likelihood, train))
         return noise if tasks is None else noise.repeat_interleave(tasks, -1)
+
+    def _with_given_noise(self, noise: Tensor) -> Tensor:
+        if (given := self._given_noise) is None:
+            return noise
+        if given.shape[-1] != noise.shape[-1]:
+            raise ValueError(
+                f"The model holds noise for {given.shape[-1]} observations, but {noise.shape[-1]} points. "
+                "Change its data by observe, forget or set_train_data."
+            )
+        return noise.where(given.isnan(), given)
+
+    def _check_new_noise(self, noise: Tensor | None) -> None:
+        """Refuse the ``noise`` of new observations, or its absence, unless the model can keep to it."""
+        shared = type(self.likelihood) in (LearnedNoise, FixedNoise, NoiseFunction)
+        if noise is not None and shared and not task_count(self.likelihood) and is_pointwise(self):
+            require_variances(noise, "noise")
+        else:
+            check_new_noise(self.likelihood, noise)
+
+    def _store_noise(self, noise: Tensor | None) -> None:
+        if per_point_noise(self.likelihood) is None:
+            self.__dict__["_given_noise"] = None if noise is None or noise.isnan().all() else noise
+        elif noise is not None:
+            self.likelihood.noise_covar.noise = noise
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
+        with lock_of(self):
+            super()._apply(fn, *arguments, **options)
+            if self._given_noise is not None:
+                self._given_noise = fn(self._given_noise)
+        return self
 
     def _in_components(self, dataset: Dataset) -> Dataset:
         """The data with the targets that are conditioned on: for tangent vectors, their components."""
@@ -159,7 +208,7 @@ class StoredModel(Model):
     def _dataset(self) -> Dataset | None:
         if self.train_inputs is None:
             return None
-        noise = per_point_noise(self.likelihood)
+        noise = per_point_noise(self.likelihood) if self._given_noise is None else self._given_noise
         inputs, labels = tuple(self.train_inputs), self._row_labels
         # GPyTorch's users may assign other data.
         labels = labels if labels is not None and len(labels) == inputs[0].shape[-2] else None
@@ -173,12 +222,11 @@ class StoredModel(Model):
         self.__dict__.update(train_inputs=dataset.inputs, _row_labels=dataset.labels)
         # A module's own assignment first searches its parameters, buffers and children.
         object.__setattr__(self, "train_targets", dataset.targets)
-        if dataset.noise is not None:
-            self.likelihood.noise_covar.noise = dataset.noise
+        self._store_noise(dataset.noise)
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         new = super()._read_observations(x, y, noise, batch_of_one)
-        check_new_noise(self.likelihood, new.noise)
+        self._check_new_noise(new.noise)
         return new
 
     def _append(self, new: Dataset, options: dict[str, Any]) -> None:
@@ -205,7 +253,8 @@ class StoredModel(Model):
             self._store(dataset.without(rows))
 
     def _saved_state(self) -> dict[str, Any]:
-        return {**checkpoints.stored_data(self._dataset()), "window": self.window}
+        state = {**checkpoints.stored_data(self._dataset()), "window": self.window}
+        return state if self._given_noise is None else {**state, "noise": None, "given_noise": state["noise"]}
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
         noise, tasks, window = (
@@ -221,7 +270,7 @@ class StoredModel(Model):
         if self.window not in (None, window):
             raise ValueError(f"its window is {window}, and the model's {self.window}")
         checkpoints.load_hyperparameters(self, state)
-        self.window = window
+        self.window, self._given_noise = window, None
         if state["inputs"] is None:
             self.train_inputs = self.train_targets = None  # type: ignore[assignment]
             if noise is not None:
@@ -229,7 +278,8 @@ class StoredModel(Model):
             return
         *inputs, targets = (tensor.to(device, copy=True) for tensor in (*state["inputs"], state["targets"]))
         data.as_targets(targets, inputs[0], tasks=tasks, allow_missing=True)
-        noise = None if noise is None else state["noise"].to(device, copy=True)
+        noise = state.get("given_noise") if noise is None else state["noise"]
+        noise = None if noise is None else noise.to(device, copy=True)
         self._store(Dataset(tuple(inputs), targets, noise, tasks))
         if noise is not None:
-            training_noise(self.likelihood, inputs)
+            self._with_given_noise(training_noise(self.likelihood, inputs))

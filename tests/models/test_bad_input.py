@@ -82,7 +82,7 @@ def test_bad_noise(noise, message):
         gm.MetricGP(*sphere_data(5), our_kernel(), noise=noise)
 
 
-def test_per_point_noise_must_be_given_and_shared_noise_must_not():
+def test_per_point_noise_must_be_given_and_a_stock_likelihood_takes_none():
     x, y = sphere_data(5)
     model = metric_gp(x, y, noise=y.abs())
     with pytest.raises(ValueError, match="noise="):
@@ -93,7 +93,7 @@ def test_per_point_noise_must_be_given_and_shared_noise_must_not():
         model.observe(x, y, noise=spoiled(y.abs(), -1))
     assert_refit(model, x, x=x, y=y, noise=y.abs())
     with pytest.raises(ValueError, match="would be ignored"):
-        metric_gp(x, y).observe(x, y, noise=0.1)
+        SubclassGP(x, y).observe(x, y, noise=0.1)
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])

@@ -34,6 +34,7 @@ def has_independent_members(model: object) -> bool:
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.reads_columns_alone()))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()
+        and model.rows_with_given_noise() is None
         and (held is None or (held.velocities.dim(), held.kinds.dim(), held.noise.dim()) == (2, 1, 1))
     )
 

@@ -139,7 +139,7 @@ class RegressionObjective(Objective):
         if isinstance(self.density, SparseDensity):
             # A factor takes seconds, and the descent finds the noise.
             return self.at(position, gradient=False)
-        if not isinstance(self.density, VecchiaDensity) or len(self.data.groups) > 1:
+        if not isinstance(self.density, VecchiaDensity) or not isinstance(self.data.groups[0], slice):
             return super().screen(position)
         return self._attempt(position, False, lambda: self._best_variant(position, self.density))  # type: ignore[arg-type]
 

@@ -19,6 +19,7 @@ from ...inference.noise import per_point_noise, training_noise
 from ...inference.trend import standardizer
 from ...kernels.theorems import child_kernels
 from ..base import Model
+from ..likelihoods import LearnedNoise
 from ..local.base import NeighbourModel
 from ..means import Trend
 from ..outputs import field_space
@@ -53,6 +54,11 @@ class Structure:
         self.model, self.inputs = model, tuple(model.train_inputs)
         #: The data, where it is not one value at each point.
         self.rows = rows = model.training_rows() if isinstance(model, StoredModel) else None
+        self._given = model.rows_with_given_noise() if isinstance(model, StoredModel) else None
+        #: Each learned noise with its rows, unless there is one for all.
+        self._noises = rows.noises if rows else ()
+        if rows is None and self._given is not None and isinstance(model.likelihood, LearnedNoise):
+            self._noises = [(model.likelihood.noise_covar, ~self._given)]
         given = model.train_targets if rows is None else rows.targets
         self.targets = given.detach().double()
         self.trained = [own for own in model.parameters() if own.requires_grad]
@@ -120,6 +126,8 @@ class Structure:
         """The variance of each observation."""
         if self.rows is not None:
             return self.rows.noise().double()
+        if self._given is not None:
+            return self.model.noise_of_observations().double()
         return training_noise(self.model.likelihood, self.inputs).double()
 
     def covariance(self) -> Covariance:
@@ -140,7 +148,7 @@ class Structure:
 
     def noise_groups(self) -> list[tuple[HomoskedasticNoise, Tensor]]:
         """Each of several learned noises that some observation has, with its rows."""
-        return [(module, own) for module, own in (self.rows.noises if self.rows else ()) if own.any()]
+        return [(module, own) for module, own in self._noises if own.any()]
 
     def _has_independent_noise(self) -> bool:
         try:
@@ -189,8 +197,8 @@ class Structure:
         held = {id(guess.parameter) for guess in blind}
         if blind and len(blind) == len(distances) and (self.mean.used or self.trend):
             held |= {*map(id, self.signal), *(id(own.parameter) for own in trained if not own.starts_at_zero)}
-        if not held and self.rows is not None:
-            unused = [module for module, own in self.rows.noises if not own.any()]
+        if not held and self._noises:
+            unused = [module for module, own in self._noises if not own.any()]
             return [own for own in trained if own.module in unused], "a kind of observation is absent"
         return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"
 

@@ -78,6 +78,7 @@ class NeighbourModel(StoredReadyMade):
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
         ranks = Ranks(self.distributed and not tracked, self.train_targets.device)
         noise = [] if (known := per_point_noise(self.likelihood)) is None else [known]
+        noise += [] if self._given_noise is None else [self._given_noise.nan_to_num(-1.0)]
         held = (*(self.train_inputs or ()), self.train_targets, *noise, *self.state_dict().values())
         ranks.require_same((*queries, *held), [getattr(self, name) for name in self.settings])
         return ranks
@@ -97,8 +98,10 @@ class NeighbourModel(StoredReadyMade):
     @torch.no_grad()
     def _noise(self, x: Tensor) -> Tensor:
         if isinstance(self.likelihood, NoiseFunction):
-            return in_chunks(lambda part: training_noise(self.likelihood, (part,)), x).double()
-        return unexpand(training_noise(self.likelihood, (x,)), 0).to(torch.float64, copy=True).expand(len(x))
+            noise = in_chunks(lambda part: training_noise(self.likelihood, (part,)), x)
+        else:
+            noise = training_noise(self.likelihood, (x,))
+        return unexpand(self._with_given_noise(noise), 0).to(torch.float64, copy=True).expand(len(x))
 
     def _training_points(self, pool: Pool) -> TrainingPoints:
         return TrainingPoints(
@@ -157,8 +160,8 @@ class NeighbourModel(StoredReadyMade):
         self._check_noise_and_mean(x)
         noise = (
             None
-            if old.noise is None or new.noise is None
-            else storage.appended("noise", old.noise, new.noise)
+            if old.noise is None and new.noise is None
+            else storage.appended("noise", old.all_noise(), new.all_noise())
         )
         inputs = (storage.extend_inputs(old.inputs[0], x),)
         targets = storage.appended("y", old.targets, targets)
