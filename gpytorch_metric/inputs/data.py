@@ -233,12 +233,20 @@ def as_observations(
     count: int | None = 1,
     batch_of_one: bool = False,
     columns: list[str] | None = None,
+    outputs: Callable[[], torch.Size] = torch.Size,
 ) -> tuple[Inputs, Tensor]:
-    """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``."""
+    """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``.
+
+    :param outputs: Gives the batch shape of the model's kernel.
+    """
     inputs = as_inputs(separate_inputs(x, count if known is None else len(known)), known, device, columns)
     if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)
+    if tasks is None and inputs[0].shape[:-1] == (1,):
+        # One point may come with one number for each output.
+        each = as_tensor(y, "y", inputs[0].device)
+        y = each.unsqueeze(-1) if each.numel() > 1 and each.shape == outputs() else y
     return inputs, as_targets(y, inputs[0], tasks=tasks, batch_of_one=batch_of_one)
 
 

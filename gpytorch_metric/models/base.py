@@ -224,7 +224,15 @@ class Model(gpytorch.models.GP):
         x, y, noise = self._paired(x, y, noise)
         known, tasks = self._known_inputs(), task_count(self.likelihood)
         inputs, targets = data.as_observations(
-            x, y, known, self.data_device(), tasks, self._input_count(), batch_of_one, self._columns
+            x,
+            y,
+            known,
+            self.data_device(),
+            tasks,
+            self._input_count(),
+            batch_of_one,
+            self._columns,
+            self._output_batch,
         )
         noise = None if noise is None else data.as_noise(noise, inputs[0])
         return Dataset(inputs, targets, noise, tasks, labels=row_labels(x, y, inputs[0].shape[-2]))

@@ -1,5 +1,6 @@
 """Data frames whose columns move, and numbers that a float32 model cannot hold."""
 
+import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import gpytorch_metric as gm
 
-from ..oracle import assert_close
+from ..oracle import assert_close, sphere_data
 
 
 def flat_kernel(width):
@@ -80,3 +81,24 @@ def test_designs_and_diagnostics_match_columns_by_name():
     sides = frame[["north", "east"]], frame.to_numpy()
     assert_close(*(gm.design.variance_reduction(model, x, targets=x[25:]) for x in sides))
     assert_close(*(gm.diagnostics.cover(model, x, 5).radii for x in sides))
+
+
+def test_a_batch_of_outputs_takes_one_point_with_a_number_for_each():
+    x, y = sphere_data(6)
+    targets, pair = torch.stack((y, -2 * y)), torch.Size([2])
+
+    def build(count):
+        kernel = gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5), batch_shape=pair)
+        return gm.MetricGP(x[:count], targets[:, :count], kernel).eval()
+
+    model = build(4).observe(x[4], targets[:, 4]).observe(x[5].numpy(), targets[:, 5].tolist())
+    assert_close(model(-x).mean, build(6)(-x).mean)
+
+
+def test_gaps_outside_the_masking_policy_name_that_policy():
+    x, y = sphere_data(6)
+    y[2] = torch.nan
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model = gm.MetricGP(x, y, gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5))).eval()
+    with pytest.raises(ValueError, match=r"Row 2 of y.*observation_nan_policy"):
+        model(x)
