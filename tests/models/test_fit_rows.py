@@ -7,8 +7,9 @@ from gpytorch.kernels import LCMKernel, MultitaskKernel, ScaleKernel
 import gpytorch_metric as gm
 from gpytorch_metric.models import ready_made
 from gpytorch_metric.models.fitting import procedure
+from gpytorch_metric.models.fitting.coordinates import FactorCoordinate
 
-from ..oracle import log_likelihood
+from ..oracle import assert_close, log_likelihood
 
 TORUS = gm.Torus(2)
 
@@ -46,3 +47,16 @@ def test_neighbours_lead_to_the_exact_optimum(kind, device, monkeypatch):
     assert found.converged and found.surrogate_evaluations and not expected.surrogate_evaluations
     assert found.log_likelihood > expected.log_likelihood - 0.05
     assert log_likelihood(model).item() * 330 == pytest.approx(found.log_likelihood, abs=1e-6)
+
+
+def test_a_factor_of_tasks_grows_by_ratios_and_passes_through_zero():
+    tasks = MultitaskKernel(chordal(), 3, rank=2).double().task_covar_module
+    part, first = FactorCoordinate(tasks, "covar_factor"), tasks.covar_factor.detach().clone()
+    assert_close(part.raw(torch.zeros_like(first)), first)
+    assert (part.raw(-8 * first.sign()) / first < -100).all()
+    position = (4 * torch.randn_like(first)).requires_grad_()
+    raw, weights = part.raw(position), torch.randn_like(first)
+    tasks.covar_factor.data.copy_(raw)
+    assert_close(
+        part.pull_back(weights, position.detach().numpy()), torch.autograd.grad(raw, position, weights)[0]
+    )

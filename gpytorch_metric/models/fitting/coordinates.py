@@ -69,9 +69,35 @@ class Coordinate:
         """What the user reads for a raw value."""
         return raw if self.constraint is None else self.constraint.transform(raw)
 
+    def rate(self) -> Tensor | float:
+        """The derivative of the raw parameter in its position, where ``pull_back`` is a product with it."""
+        return self.unit
+
     def pull_back(self, gradient: Tensor, position: np.ndarray) -> Tensor:
         """The gradient in the position, from that in the raw parameter."""
-        return gradient * self.unit
+        return gradient * self.rate()
+
+
+class FactorCoordinate(Coordinate):
+    """The factor of a covariance between tasks: linear through zero, and logarithmic beyond its first size.
+
+    A long lengthscale takes variances many times as large, to which even steps would crawl.
+    """
+
+    unit: Tensor
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        lengths = getattr(module, name).detach().double().norm(dim=-1, keepdim=True)
+        super().__init__(module, name, lengths.where(lengths > 0, 1))
+        self._first = (self.origin / self.unit).asinh()
+        self.upper[:] = math.log(_SCALE_RANGE) / 2
+        self.lower = -self.upper
+
+    def raw(self, position: Tensor) -> Tensor:
+        return self.unit * (self._first + position).sinh()
+
+    def rate(self) -> Tensor:
+        return self.parameter.detach().double().hypot(self.unit)
 
 
 class LogCoordinate(Coordinate):
@@ -182,8 +208,7 @@ def _coordinate(module: nn.Module, name: str, guess: Guess | None, unit: Tensor 
     if is_on_manifold(parameter):
         return ManifoldCoordinate(module, name)
     if name in ("covar_factor", "task_noise_covar_factor"):
-        lengths = parameter.detach().double().norm(dim=-1, keepdim=True)
-        unit = lengths.where(lengths > 0, 1)
+        return FactorCoordinate(module, name)
     constraint = module.constraint_for_parameter_name(name) if hasattr(module, "constraints") else None  # type: ignore[operator]
     if constraint is not None and (constraint.lower_bound >= 0).all() and not isinstance(module, Mean):
         if guess and guess.span and name == "raw_period_length" and guess.span[1].isfinite().all():

@@ -96,7 +96,7 @@ def _estimates_of(part: Coordinate, name: str, errors: np.ndarray) -> Iterator[t
         slopes, errors = part.slope(value.detach()), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
     else:
         slopes = torch.autograd.grad(value.sum(), raw)[0] * (
-            math.nan if isinstance(part, ManifoldCoordinate) else part.unit
+            math.nan if isinstance(part, ManifoldCoordinate) else part.rate()
         )
     return listed(name, value.detach(), slopes.abs().flatten().cpu().numpy() * errors)
 
