@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,16 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             )
         if options.get("batch_shape") is not None:
             options["batch_shape"] = torch.Size(options["batch_shape"])
+        columns = options.get("active_dims")
+        if (
+            isinstance(columns, Iterable)
+            and not isinstance(columns, Tensor)
+            and any(isinstance(own, str) for own in columns)
+        ):
+            raise TypeError(
+                f"active_dims takes the numbers of columns, from 0, and not {columns!r}. For a data frame, "
+                "pass table.columns.get_indexer(names)."
+            )
         super().__init__(**options)
 
     def covariance(self, dtype: torch.dtype) -> Covariance:

@@ -228,7 +228,7 @@ class RecursiveGP(ReadyMade):
         if self._chooses_basis:
             stream = self._grown(stream, x, noise)
         posterior = _posterior(stream)
-        aged = relaxed(posterior.weights, self.forgetting * _duration(dt or 0.0, "dt"))
+        aged = relaxed(posterior.weights, self.forgetting * _duration(0.0 if dt is None else dt, "dt"))
         sites, residual = kernel_inputs(self.covar_module, x), new.targets.double() - self.mean_module(x)
         posterior = BasisPosterior(posterior.basis, aged, posterior.log_likelihood())
         posterior = posterior.extend(Observations(sites, noise, residual))
@@ -390,6 +390,7 @@ def _plain(stream: _Stream) -> dict[str, Any]:
 
 
 def _duration(value: float, name: str) -> float:
-    if not 0 <= float(value) < math.inf:
+    # `float` would take NumPy's durations for their count of nanoseconds.
+    if not 0 <= float(value if isinstance(value, float) else as_floats(value, name)) < math.inf:
         raise ValueError(f"{name} must be a finite number of at least zero, not {value!r}.")
     return float(value)

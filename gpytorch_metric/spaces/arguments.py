@@ -4,6 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,8 @@ def require_length(space: object, name: str) -> None:
 
 def require_positive(space: object, name: str, value: Any) -> None:
     """Refuse a value that is not a positive, finite number."""
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+    # NumPy's durations count as numbers, of nanoseconds.
+    if not isinstance(value, Real) or isinstance(value, np.timedelta64) or not 0 < float(value) < math.inf:
         raise ValueError(f"{type(space).__name__} needs a positive, finite number as {name}, not {value!r}.")
 
 

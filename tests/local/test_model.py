@@ -305,7 +305,7 @@ X, Y = sphere_data(12)
         lambda make: make(X, Y)(X[:, :2]),
         lambda make: make(X, Y)(spoiled(X, 5, np.nan)),
         lambda make: make(X, Y).observe(spoiled(X, 5, 1.0), Y),
-        lambda make: make(X, Y).observe(X, Y, noise=0.1),
+        lambda make: make(X, Y).observe(X, Y, noise=-0.1),
         lambda make: make(X, Y, noise=Y.abs()).observe(X, Y),
         lambda make: make(X[[0, 1, 1]], Y[:3], noise=0.0)(X).mean,
     ],

@@ -146,3 +146,19 @@ def test_an_error_in_a_lazy_kernel_keeps_active_dims():
     with pytest.raises(ValueError, match="unit vector"):
         kernel(torch.ones(2, 4)).to_dense()
     assert kernel.active_dims.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("unit", ["ns", "h"])
+def test_a_duration_is_not_taken_for_a_number(unit):
+    (x, y), hour = sphere_data(3), np.timedelta64(1, "h").astype(f"m8[{unit}]")
+    model = gm.RecursiveGP(our_kernel(), x, forgetting=0.1).observe(x, y)
+    with pytest.raises(TypeError, match="Divide them by a unit"):
+        model.observe(x, y, dt=hour)
+    assert model.count == 3
+    with pytest.raises(ValueError, match="finite number as period"):
+        gm.Circle(hour)
+
+
+def test_active_dims_by_name_are_refused():
+    with pytest.raises(TypeError, match="numbers of columns"):
+        gm.ChordalKernel(gm.Euclidean(1), gm.Matern(1.5), active_dims=["time"])
