@@ -15,7 +15,7 @@ from ..neighbours.blocks import first_distinct
 from ..neighbours.cells import Cells
 from ..neighbours.ordering import Separations
 from ..neighbours.pool import Pool
-from ..neighbours.scales import Scales
+from ..neighbours.scales import Scales, most_telling
 from .kriging import designs_per_tile, whiten
 
 # A design has this many readings for each point of its block.
@@ -49,12 +49,12 @@ class BlockDesigns:
             members = self.members[part]
             central = separations.medoids(members).unsqueeze(-1)
             centres = pool.at(members.gather(-1, central).squeeze(-1))
-            near = scales.pool.most_correlated(pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
+            near = most_telling(scales.pool, pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
             wanted = (
                 cells.labels[members],
                 *scales.far(centres, size // 2),
                 near.unflatten(0, members.shape).mT.flatten(1),
-                scales.pool.most_correlated(centres, size),
+                most_telling(scales.pool, centres, size),
             )
             return first_distinct(torch.cat(wanted, -1), size)
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain, product
 
 import torch
 from gpytorch import kernels
@@ -24,9 +25,13 @@ from ...inference.tasks import TaskCovariance
 
 # The steps per right angle in which a distance is split among this many metrics.
 _ANGLE_STEPS = {1: 1, 2: 16, 3: 8, 4: 4, 5: 3, 6: 2}
+# Among the points that are closest for one term of a sum, the other factors count with this weight.
+_IGNORED_WEIGHT, _MOST_TERMS = 0.1, 6
 
 #: A bound on a covariance, from a distance in each factor.
 _Bound = Callable[[Sequence[Tensor]], Tensor]
+#: For each term of a covariance that is multiplied out, the places of the factors that it depends on.
+_Terms = list[frozenset[int]]
 
 
 class _NoEnvelopeError(Exception):
@@ -69,31 +74,34 @@ def _stock_envelope(kernel: kernels.Kernel) -> Envelope | None:
 
 def _read(
     covariance: Covariance, prepared: slice, source: tuple[list[int], ...], factors: list[_Factor]
-) -> _Bound:
-    """The bound of a covariance, whose metrics are added to ``factors``.
+) -> tuple[_Bound, _Terms]:
+    """The bound and the terms of a covariance, whose metrics are added to ``factors``.
 
     :param prepared: Its columns of the whole's prepared points.
     :param source: The selections of columns that lead to its points.
     """
     if isinstance(covariance, ScaledCovariance):
-        base = _read(covariance.base, prepared, source, factors)
-        return lambda distances: base(distances) * covariance.scale
+        base, terms = _read(covariance.base, prepared, source, factors)
+        return lambda distances: base(distances) * covariance.scale, terms
     if isinstance(covariance, CombinedCovariance):
-        bounds, start = [], prepared.start
+        parts, start = [], prepared.start
         for part, columns, width in zip(covariance.parts, covariance.columns, covariance.widths, strict=True):
             own = source if columns is None else (*source, columns)
-            bounds.append(_read(part, slice(start, start + width), own, factors))
+            parts.append(_read(part, slice(start, start + width), own, factors))
             start += width
-        return lambda distances: reduce(covariance.combine, (bound(distances) for bound in bounds))
+        bounds, each = zip(*parts, strict=True)
+        products = (frozenset(chain(*own)) for own in product(*each))
+        terms = list(dict.fromkeys(chain(*each) if covariance.combine is SUM else products))
+        return lambda distances: reduce(covariance.combine, (bound(distances) for bound in bounds)), terms
     if isinstance(covariance, FunctionalCovariance):
         # Slopes are as near as their points. The bound is only the values', but will do for neighbours.
         points = slice(prepared.start, prepared.start + covariance.prepared_width)
         return _read(covariance.base, points, source, factors)
     if isinstance(covariance, TaskCovariance):
-        return lambda distances: covariance.values.max().expand_as(distances[0])
+        return lambda distances: covariance.values.max().expand_as(distances[0]), [frozenset()]
     stock = covariance.kernel if isinstance(covariance, ForeignCovariance) else None
     if stock is not None and type(stock) is kernels.ConstantKernel:
-        return lambda distances: stock.constant.expand_as(distances[0])
+        return lambda distances: stock.constant.expand_as(distances[0]), [frozenset()]
     envelope = covariance.envelope() if stock is None else _stock_envelope(stock)
     if envelope is None:
         raise _NoEnvelopeError
@@ -102,15 +110,7 @@ def _read(
         factors.append(_Factor(source, prepared, envelope))
     place = [*keys, (source, envelope.key)].index((source, envelope.key))
     factors[place].ranks &= envelope.ranks
-    return lambda distances: envelope.bound(distances[place])
-
-
-def _has_sum(covariance: Covariance) -> bool:
-    if isinstance(covariance, ScaledCovariance):
-        return _has_sum(covariance.base)
-    if isinstance(covariance, CombinedCovariance):
-        return covariance.combine is SUM or any(map(_has_sum, covariance.parts))
-    return False
+    return lambda distances: envelope.bound(distances[place]), [frozenset([place])]
 
 
 def _least_splits(count: int, steps: int) -> list[tuple[float, ...]]:
@@ -128,7 +128,7 @@ def _least_splits(count: int, steps: int) -> list[tuple[float, ...]]:
 class CovarianceGeometry:
     """A metric on located points, and the envelope of a covariance in it."""
 
-    def __init__(self, factors: list[_Factor], bound: _Bound, example: Tensor, has_sum: bool) -> None:
+    def __init__(self, factors: list[_Factor], bound: _Bound, example: Tensor, terms: _Terms) -> None:
         self._factors, self._bound = factors, bound
         # A lone metric keeps its own units, so that its index outlives a change of lengthscale.
         self._scales = [factor.envelope.inverse_lengthscale for factor in factors] if len(factors) > 1 else []
@@ -142,8 +142,14 @@ class CovarianceGeometry:
         )
         #: Whether the closer of two points is always the more correlated.
         self.ranks = len(factors) == 1 and factors[0].ranks
-        #: Whether points can be well correlated by being close in just one of several factors.
-        self.additive = has_sum and len(factors) > 1
+        #: For each term of a sum that ignores some factors, weights for them all that stress its own.
+        self.emphases = [
+            [1.0 if place in own else _IGNORED_WEIGHT for place in range(len(factors))]
+            for own in terms
+            if 0 < len(own) < len(factors)
+        ][:_MOST_TERMS]
+        #: Whether points can be well correlated by being close in just some of several factors.
+        self.additive = bool(self.emphases)
         #: The hyperparameters that the metric depends on.
         self.settings = [
             *self._scales,
@@ -164,13 +170,20 @@ class CovarianceGeometry:
         """Each factor's columns of located points."""
         return located.split(self._widths, -1)
 
-    def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """Distances between all pairs of located points."""
+    def distance(self, x: Tensor, y: Tensor, weights: Sequence[float] = ()) -> Tensor:
+        """Distances between all pairs of located points, with any ``weights`` for the factors."""
+        if self.flat and weights:
+            x, y = self.weighted(x, weights), self.weighted(y, weights)
         if self.flat or not self._scales:
             return self._factors[0].envelope.distance(x, y)
-        sides = self._factors, self._scales, self.split(x), self.split(y)
+        scales = map(torch.mul, self._scales, weights) if weights else self._scales
+        sides = self._factors, scales, self.split(x), self.split(y)
         parts = (factor.envelope.distance(a, b) * scale for factor, scale, a, b in zip(*sides, strict=True))
         return reduce(torch.hypot, parts)
+
+    def weighted(self, located: Tensor, weights: Sequence[float]) -> Tensor:
+        """Located points of a flat metric, with each factor's distances multiplied by its weight."""
+        return torch.cat(list(map(torch.mul, self.split(located), weights)), -1)
 
     def envelope(self, distances: Tensor) -> Tensor:
         """The most that the covariance can be at this distance or beyond. At zero, it is the variance."""
@@ -189,11 +202,7 @@ def geometry_of(covariance: Covariance, example: Tensor) -> CovarianceGeometry |
     """The metric of a covariance whose parts all have envelopes, given some of its prepared points."""
     factors: list[_Factor] = []
     try:
-        bound = _read(covariance, slice(0, example.shape[-1]), (), factors)
+        bound, terms = _read(covariance, slice(0, example.shape[-1]), (), factors)
     except _NoEnvelopeError:
         return None
-    return (
-        CovarianceGeometry(factors, bound, example, _has_sum(covariance))
-        if len(factors) in _ANGLE_STEPS
-        else None
-    )
+    return CovarianceGeometry(factors, bound, example, terms) if len(factors) in _ANGLE_STEPS else None

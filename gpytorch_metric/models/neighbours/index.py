@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from .geometry import CovarianceGeometry
 _MERGE_RATIO = 4
 # Fewer points than this are scanned.
 _FEWEST_IN_BALLS = 2048
+
+_Map = Callable[[Tensor], Tensor]
 
 
 def _scan(pairs: Pairs, queries: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -49,6 +52,8 @@ class Forest:
         self.trees: list[Any] = []
         #: Forests over the columns of single factors, which are planted when a search first needs them.
         self.factors: defaultdict[int, Forest] = defaultdict(Forest)
+        #: Likewise, forests over the points as each term of a sum weights them.
+        self.terms: defaultdict[int, Forest] = defaultdict(Forest)
         self._balls: Balls | None = None
 
     def balls(self, distance: Pairs, located: Tensor) -> Balls:
@@ -57,15 +62,18 @@ class Forest:
             self._balls = Balls(distance, located)
         return self._balls
 
-    def covering(self, located: Tensor) -> list[Any]:
-        """The trees, after adding the rows of ``located`` that they do not hold yet."""
+    def covering(self, located: Tensor, moved: _Map = Tensor.detach) -> list[Any]:
+        """The trees, after adding the rows of ``located`` that they do not hold yet, as ``moved``."""
         from scipy.spatial import KDTree
 
         trees, start = list(self.trees), sum(tree.n for tree in self.trees)
         if start < len(located):
             while trees and trees[-1].n <= _MERGE_RATIO * (len(located) - start):
                 start -= trees.pop().n
-            self.trees = [*trees, KDTree(located[start:].cpu().numpy(), leafsize=16, balanced_tree=False)]
+            self.trees = [
+                *trees,
+                KDTree(moved(located[start:]).cpu().numpy(), leafsize=16, balanced_tree=False),
+            ]
         return self.trees
 
     def branch(self, located: Tensor) -> Forest:
@@ -74,10 +82,12 @@ class Forest:
         twin.trees = self.covering(located)
         return twin
 
-    def closest(self, located: Tensor, queries: Tensor | np.ndarray, count: int) -> tuple[Tensor, Tensor]:
+    def closest(
+        self, located: Tensor, queries: Tensor | np.ndarray, count: int, moved: _Map = Tensor.detach
+    ) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
-        for tree in self.covering(located):
+        for tree in self.covering(located, moved):
             own = tree.query(on_host, min(count, tree.n), workers=worker_count())
             found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
             start += tree.n
@@ -123,6 +133,16 @@ class MetricIndex:
         """The same in each factor of the metric on its own. It needs trees."""
         sides = zip(self.geometry.split(self.located), self.geometry.split(queries), strict=True)
         return [self._forest.factors[place].closest(*side, count) for place, side in enumerate(sides)]
+
+    def closest_for_terms(self, queries: Tensor, count: int) -> Iterator[Tensor]:
+        """The rows of the ``count`` closest points under each of the geometry's ``emphases``."""
+        geometry, located = self.geometry, self.located
+        for place, weights in enumerate(geometry.emphases):
+            if self.has_trees:
+                weighted = partial(geometry.weighted, weights=weights)
+                yield self._forest.terms[place].closest(located, weighted(queries), count, weighted)[1]
+            else:
+                yield smallest(partial(geometry.distance, weights=weights), queries, located, count)[1]
 
     def count_within(self, queries: Tensor, radii: Tensor) -> Tensor:
         """How many points lie within its radius of each query."""

@@ -29,6 +29,19 @@ def _hashed_uniforms(start: int, stop: int, device: torch.device) -> Tensor:
     return bits.double() / 2**32
 
 
+def most_telling(pool: Pool, queries: Tensor, count: int) -> Tensor:
+    """The rows of ``count`` points for each query: the most correlated, unless the covariance is a sum.
+
+    Under place plus time, those would all be of one place and tell nothing of the day. So each term's
+    closest points take turns with them.
+    """
+    rows, index = pool.most_correlated(queries, count), pool.index
+    if not (index and index.geometry.additive):
+        return rows
+    each = index.closest_for_terms(index.geometry.locate(queries), count)
+    return first_distinct(torch.stack((rows, *each), -1).flatten(1), count)
+
+
 class _Sample(NamedTuple):
     thinning: float
     rows: Tensor
@@ -68,10 +81,10 @@ class Scales(NamedTuple):
         return self._replace(pool=self.pool.followed_by(later), samples=samples)
 
     def _search(self, queries: Tensor) -> Callable[[Pool, int], Tensor]:
-        """``most_correlated`` in any of the pools, with one copy of the queries to the host for all trees."""
+        """``most_telling`` in any of the pools, with one copy of the queries to the host for all trees."""
         index = self.pool.index
         if not (index and index.has_trees and index.geometry.ranks):
-            return lambda pool, count: pool.most_correlated(queries, count)
+            return lambda pool, count: most_telling(pool, queries, count)
         on_host = index.geometry.locate(queries).cpu().numpy()
         return lambda pool, count: cast(MetricIndex, pool.index).closest_rows(on_host, count)
 
@@ -84,7 +97,7 @@ class Scales(NamedTuple):
         return self._far(self._search(queries), size)
 
     def designs(self, queries: Tensor, size: int) -> Tensor:
-        """``size`` distinct rows for each prepared query, the most correlated first."""
+        """``size`` distinct rows for each prepared query, the most telling first."""
         search = self._search(queries)
         near, sure = search(self.pool, size), size - size // self.far_ratio
         return first_distinct(torch.cat((near[:, :sure], *self._far(search, size), near[:, sure:]), -1), size)

@@ -22,7 +22,8 @@ from ..neighbours.cells import Cells
 from ..neighbours.pool import Pool
 from .field import ExtendedField, LatentField
 
-# Up to this many observations the marginals are exact; up to the second number, if neighbours take a scan.
+# Up to this many observations the marginals are exact; up to the second number, if neighbours take a scan
+# or, as under a sum across spaces, tell less.
 _EXACT_OBSERVATIONS, _EXACT_WITHOUT_TREES = 1000, 2000
 # Up to this many queries, covariances and draws are exact too.
 _EXACT_QUERIES = 3000
@@ -36,8 +37,8 @@ def _is_sparse(pool: Pool) -> bool:
 
 def is_solved_exactly(pool: Pool) -> bool:
     """Whether the exact posterior is about as fast as any: on little data, and on graphs and meshes."""
-    has_trees = pool.index is not None and pool.index.has_trees
-    return len(pool) <= (_EXACT_OBSERVATIONS if has_trees else _EXACT_WITHOUT_TREES) or _is_sparse(pool)
+    suited = pool.index is not None and pool.index.has_trees and not pool.index.geometry.additive
+    return len(pool) <= (_EXACT_OBSERVATIONS if suited else _EXACT_WITHOUT_TREES) or _is_sparse(pool)
 
 
 class VecchiaPosterior(StoredPosterior):
