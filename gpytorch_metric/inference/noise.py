@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..compute.batches import unexpand
 from ..inputs import require_finite, require_rows
+from ..inputs.data import as_noise
 from .gpytorch_internals import noise_operator
 
 
@@ -51,6 +52,13 @@ def require_variances(noise: Tensor, name: str) -> None:
         name,
         lambda index: f"is negative: {noise[index].item():g}. Noise is a variance; pass zero or more.",
     )
+
+
+def as_variances(noise: object, x: Tensor) -> Tensor:
+    """A user's noise as one checked variance for each row of ``x``."""
+    variances = as_noise(noise, x)
+    require_variances(variances, "noise")
+    return variances
 
 
 def check_new_noise(likelihood: Likelihood, noise: Tensor | None) -> None:

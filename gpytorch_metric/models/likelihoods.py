@@ -20,9 +20,9 @@ from torch import Tensor
 from ..compute.batches import unexpand
 from ..inference.distribution import ExactCovariance
 from ..inference.gpytorch_internals import NoiseHook
-from ..inference.noise import require_variances
+from ..inference.noise import as_variances, require_variances
 from ..inputs import as_floats
-from ..inputs.data import as_noise, values_at
+from ..inputs.data import values_at
 from ..inputs.labels import aligned
 
 
@@ -55,8 +55,7 @@ class IndependentNoise(NoiseHook):
         rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
         axes = getattr(function_dist, "axes", ())
         if options.get("noise") is not None:
-            options["noise"] = as_noise(aligned(options["noise"], axes, "noise"), rows)
-            require_variances(options["noise"], "noise")
+            options["noise"] = as_variances(aligned(options["noise"], axes, "noise"), rows)
         covariance, known = function_dist.lazy_covariance_matrix, options.get("noise")
         components = covariance.in_components() if isinstance(covariance, ExactCovariance) else None
         if components is not None and (own := components.own_noise) and (known is None or own.is_nugget):
@@ -132,9 +131,7 @@ class PerPointNoise(IndependentNoise, FixedNoiseGaussianLikelihood):
 
     @noise.setter
     def noise(self, value: Any) -> None:
-        variances = as_noise(value, self.noise.unsqueeze(-1))
-        require_variances(variances, "noise")
-        self.noise_covar.noise = variances.to(self.noise)
+        self.noise_covar.noise = as_variances(value, self.noise.unsqueeze(-1)).to(self.noise)
 
     def variances(self, shape: torch.Size, *inputs: Any) -> Tensor:
         if self.noise.shape[-1] != shape[-1]:

@@ -9,7 +9,7 @@ from ..compute.batches import unexpand
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance, picked
 from ..inference.functionals import Functionals
-from ..inference.noise import require_variances
+from ..inference.noise import as_variances
 from ..inputs import as_floats, data, require_rows
 from ..spaces.sphere import TOLERANCE
 from ..special.tangent_frames import Frame
@@ -72,7 +72,7 @@ def gradient_data(x: Tensor, frame: Frame, y: Any, noise: Any, earlier: Tensor |
     y = data.as_targets(y.unsqueeze(-1) if width == 1 and y.dim() < x.dim() else y, x, tasks=width)
     require_tangent(frame, y, earlier)
     targets = frame.components(y).flatten(-2).to(y.dtype)
-    noise = None if noise is None else _variances(noise, x).repeat_interleave(dimension, -1)
+    noise = None if noise is None else as_variances(noise, x).repeat_interleave(dimension, -1)
     rows, functionals = Functionals.slopes(x, frame.velocities)
     return Dataset((rows,), targets, noise, None, functionals)
 
@@ -86,11 +86,5 @@ def average_data(x: Tensor, weights: Tensor, y: Any, noise: Any) -> Dataset:
             f"x makes {rows.shape[-2]} averages of {x.shape[-2]} points each, but y has shape "
             f"{tuple(y.shape)}. Pass one value for each average."
         )
-    noise = None if noise is None else _variances(noise, rows)
+    noise = None if noise is None else as_variances(noise, rows)
     return Dataset((rows,), data.as_targets(y, rows), noise, None, functionals)
-
-
-def _variances(noise: Any, x: Tensor) -> Tensor:
-    variances = data.as_noise(noise, x)
-    require_variances(variances, "noise")
-    return variances

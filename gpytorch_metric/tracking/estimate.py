@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inputs import as_floats, require_finite
+from ..inputs import as_floats, require_finite, require_level
 from . import association, motion, silhouette
 from .measurement import Residuals, residuals, spread
 from .scans import Layout
@@ -201,8 +201,7 @@ class Estimate:
         :raises ValueError: If ``level`` is not between 0 and 1.
         :raises RuntimeError: If the tracker has not started.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level!r}.")
+        require_level(float(level))
         inner, outer = self._result(_band, operator.index(n), level).unbind(-3)
         return inner, outer
 

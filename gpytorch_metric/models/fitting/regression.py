@@ -77,8 +77,8 @@ def _least_squares(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients of the features and the sum of squares that is left, from ``Whitened.products``."""
     precision, right = products[..., :-1, :-1], products[..., :-1, -1]
     # A sample of the terms may miss a rare covariate.
-    steadied = precision + np.eye(right.shape[-1]) * (1e-14 * precision + 1e-300)
-    values = np.linalg.solve(steadied, right[..., None])[..., 0]
+    ridged = precision + np.eye(right.shape[-1]) * (1e-14 * precision + 1e-300)
+    values = np.linalg.solve(ridged, right[..., None])[..., 0]
     return values, np.maximum(products[..., -1, -1] - (values * right).sum(-1), 1e-300)
 
 
@@ -173,4 +173,4 @@ class RegressionObjective(Objective):
         position = self.coordinates.clip(positions[best])
         if self.scales is None and problem.log_prior() is not None:
             self.coordinates.move_to(position)
-        return Point(position, losses[best] - float(problem.log_prior() or 0))
+        return Point(position, losses[best] - problem.log_prior_value())

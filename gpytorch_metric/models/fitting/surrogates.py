@@ -16,9 +16,9 @@ from ..neighbours.index import Forest, MetricIndex
 from ..neighbours.ordering import Separations, max_min_order, scattered
 from ..neighbours.pool import Pool
 from ..neighbours.vecchia import Density, VecchiaDensity
+from .axes import Axis
 from .objectives import Objective, Problem
 from .regression import Regression
-from .search import Axis
 
 #: The most terms that are evaluated by default; and where neighbours take a scan, and not a tree.
 MOST_TERMS, MOST_SCANNED_TERMS = 1_000_000, 20_000
