@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from scipy.integrate import quad
-from scipy.stats import norm
+from scipy.linalg import null_space
+from scipy.optimize import minimize
+from scipy.stats import multivariate_normal, norm
 
 import gpytorch_metric as gm
 
@@ -236,3 +238,26 @@ def test_an_offset_is_taken_off_the_targets(family, offset):
 def test_an_offset_of_values_is_refused():
     with pytest.raises(TypeError, match="make them a column"):
         gm.Trend(offset=np.ones(5))
+
+
+@pytest.mark.parametrize(("family", "count"), [(gm.MetricGP, 60), (gm.MetricGP, 270), (gm.LocalGP, 270)])
+def test_many_covariates_are_fitted_by_the_likelihood_of_their_contrasts(family, count, device):
+    x = torch.randn(count, 16, dtype=torch.float64)
+    y = x[:, 0].mul(2).sin() + 0.3 * x[:, 1:].sum(-1) + 0.3 * torch.randn(count)
+    kernel = gpytorch.kernels.ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(1.5), active_dims=[0]))
+    result = gm.fit(family(x.to(device), y.to(device), kernel.to(device), gm.Trend(range(1, 16))))
+    features, targets = np.column_stack((np.ones(count), x[:, 1:])), y.numpy()
+    contrasts, gaps = null_space(features.T), 3**0.5 * (x[:, :1] - x[:, 0]).abs().numpy()
+
+    def gram(logs):
+        noise, scale, length = np.exp(logs)
+        return scale * (1 + gaps / length) * np.exp(-gaps / length) + noise * np.eye(count)
+
+    def loss(logs):
+        return -multivariate_normal(cov=contrasts.T @ gram(logs) @ contrasts).logpdf(targets @ contrasts)
+
+    found = np.log([result.estimates[name].value for name in ("noise", "outputscale", "lengthscale")])
+    assert result.converged and loss(found) < minimize(loss, np.log([0.1, 1, 1])).fun + 1e-3
+    solved = np.linalg.solve(gram(found), features)
+    level = features @ np.linalg.solve(features.T @ solved, solved.T @ targets)
+    assert result.log_likelihood == pytest.approx(multivariate_normal(level, gram(found)).logpdf(targets))

@@ -38,12 +38,29 @@ class DenseDensity:
         with torch.no_grad():
             factor = CholeskyFactor(matrix.batch_shape).extended(matrix)
         whitened = factor.solve(columns)
+        further, log_determinant = self._integrated(whitened)
 
         def link(coefficients: Tensor, scale: float) -> Tensor:
             with torch.no_grad():
-                solved = factor.solve_transposed(whitened @ coefficients.unsqueeze(-1)) / scale**0.5
+                residuals = whitened @ coefficients.unsqueeze(-1) / scale**0.5
+                solved = factor.solve_transposed(torch.cat((residuals, further), -1))
                 in_sources = matrix_gradients(matrix, factor, solved, solved.new_ones(()), sources)
-            in_residuals = solved.squeeze(-1) / -(scale**0.5)
+            in_residuals = solved[:, 0] / -(scale**0.5)
             return linked((*sources, columns @ coefficients), (*in_sources, in_residuals), solved)
 
-        return Whitened(whitened.mT @ whitened, factor.log_determinant(), link)
+        return Whitened(whitened.mT @ whitened, factor.log_determinant() + log_determinant, link)
+
+    def _integrated(self, whitened: Tensor) -> tuple[Tensor, Tensor | float]:
+        """An orthonormal basis of the whitened features that are integrated out, and what that adds."""
+        return whitened[:, :0], 0.0
+
+
+class RestrictedDensity(DenseDensity):
+    """That of what the features leave of the residuals, which are the last column: REML.
+
+    It has the further term ``log det F' K^-1 F``, whose gradient is that of the squares of such a basis.
+    """
+
+    def _integrated(self, whitened: Tensor) -> tuple[Tensor, Tensor | float]:
+        basis, upper = torch.linalg.qr(whitened[:, :-1].detach())
+        return basis, 2 * upper.diagonal().abs().log().sum()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import gpytorch
@@ -23,7 +24,7 @@ from ..optimization import Estimate, FitResult
 from ..ready_made import ReadyMade
 from .axes import axes_of
 from .coordinates import Coordinates
-from .dense import DenseDensity
+from .dense import DenseDensity, RestrictedDensity
 from .estimates import bound_sides, entries, fit_result, parameter_names, tabulate, trend_estimates
 from .linear_terms import LinearTerms, with_priors
 from .newton import Descent
@@ -45,6 +46,8 @@ _WORTHWHILE_SHARE = 0.6
 # At least one in this many of the last stage's terms give the Hessian.
 _HESSIAN_RATIO = 8
 _GPYTORCH_NOISE_FLOOR = 1e-4
+# With fewer observations for each coefficient, plain maximum likelihood takes over 4% off the variances.
+_OBSERVATIONS_PER_COEFFICIENT, _MOST_RESTRICTED = 25, 3000
 
 
 class Procedure:
@@ -145,6 +148,29 @@ class Procedure:
             learned = problem.learned_noise()
         return not with_prior and bool((data.noise() == learned).all())
 
+    def _has_many_coefficients(self, linear: LinearTerms) -> bool:
+        """Whether a trend absorbs so much of the noise that the plain likelihood would find too little."""
+        count, rank = self.problem.count, linear.rank
+        is_fixed_trend = self.structure.trend is not None and not linear.varies
+        return (
+            is_fixed_trend
+            and max(count / _OBSERVATIONS_PER_COEFFICIENT, 1) < rank < count <= _MOST_RESTRICTED
+        )
+
+    def _restricted(self, data: Regression, objective: Callable[[Density], Objective], rank: int) -> Optimum:
+        """The optimum of the restricted likelihood, with the plain one there, which can compare means."""
+        alone = Ranks(False, data.points.device)
+        restricted, plain = objective(RestrictedDensity(alone)), objective(DenseDensity(alone))
+        restricted.count -= rank
+        few = plain.count <= FEW_OBSERVATIONS
+        if few or not data.suits_blocks() or data.covariance().sparse_precision(plain.count) is not None:
+            best = self._directly(restricted, thorough=few)
+        else:
+            best = self._in_stages(data, objective, restricted)
+        value = plain.at(best.position, gradient=False, rescale=False).log_likelihood
+        point = best.descent.point._replace(log_likelihood=value)
+        return best._replace(descent=best.descent._replace(point=point))
+
     def _regression(self, linear: LinearTerms) -> Optimum:
         model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
         structure, groups = self.structure, [own[observed] for _, own in self.groups]
@@ -154,11 +180,14 @@ class Procedure:
         sites, columns = structure.sites()[observed], (linear.columns, linear.varies)
         data = Regression(structure.covariance, sites, lambda: structure.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
-        per_point = 1 if structure.rows is None else structure.rows.per_point
         exact = not isinstance(model, NeighbourModel) or model.is_exact()
         density: Density = DenseDensity(Ranks(False, data.points.device))
-        measured = isinstance(covariance := data.covariance(), FunctionalCovariance)
-        if measured and (len(covariance.terms.points) or count <= _FEW_SLOPES):
+        if self._has_many_coefficients(linear):
+            return self._restricted(data, objective, linear.rank)
+        covariance = data.covariance()
+        if isinstance(covariance, FunctionalCovariance) and (
+            len(covariance.terms.points) or count <= _FEW_SLOPES
+        ):
             # Neighbours cannot stand in for an average.
             return self._directly(objective(density), thorough=count <= FEW_OBSERVATIONS)
         if exact and covariance.sparse_precision(count) is not None:
@@ -170,7 +199,15 @@ class Procedure:
         whole = objective(density)
         if exact and not data.suits_blocks():
             return self._directly(whole, thorough=False)
+        return self._in_stages(data, objective, whole if exact else None)
 
+    def _in_stages(
+        self, data: Regression, objective: Callable[[Density], Objective], whole: Objective | None
+    ) -> Optimum:
+        """Search on ever more of Vecchia's terms, and end on the ``whole`` likelihood if there is one."""
+        model, problem, observed, rows = self.model, self.problem, self.observed, self.structure.rows
+        per_point, exact = 1 if rows is None else rows.per_point, whole is not None
+        measured = isinstance(data.covariance(), FunctionalCovariance)
         neighbours, wanted = (
             (_NEIGHBOURS, _HESSIAN_TERMS) if exact else (model.fit_neighbours, model.fit_terms)
         )
@@ -191,17 +228,19 @@ class Procedure:
         first = surrogates.for_all_scales(
             axes_of(self.structure.guesses, self.coordinates), at_most(_SEARCH_TERMS, middle)
         )
-        last = (lambda _: whole) if exact else stage(surrogates.terms)
+        last = stage(surrogates.terms) if whole is None else (lambda _: whole)
         try:
             best = refine(self._search(first), stage(middle), last, self._search)
         except NotPSDError:
             if not exact:
                 raise
             best = None
-        if best is None and not exact:
+        if best is not None:
+            return best
+        if whole is None:
             raise problem.error
         # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
-        return best or self._directly(whole, thorough=False)
+        return self._directly(whole, thorough=False)
 
     def _result(self, best: Optimum) -> FitResult:
         (point, steps, trouble), problem, names = best.descent, self.problem, parameter_names(self.model)
