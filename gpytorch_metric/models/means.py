@@ -5,12 +5,15 @@ from numbers import Integral
 from typing import Any, Self
 
 import torch
-from gpytorch.means import Mean
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, require_finite
 from ..inputs.data import values_at
+from ..kernels import IntrinsicMaternKernel
+from ..spaces import GraphEdges
 
 
 class FixedMean(Mean):
@@ -173,6 +176,13 @@ class Trend(Mean):
             f"The trend's covariate {column!r} is missing: the points have {have}. Pass a data frame that "
             "holds it, or name a column by its number."
         )
+
+
+def default_mean(kernel: Kernel) -> Mean:
+    """A learned constant; or zero for a flow on edges, which changes its sign with the direction."""
+    spaces = (part.space for part in kernel.modules() if isinstance(part, IntrinsicMaternKernel))
+    is_flow = any(isinstance(space, GraphEdges) for space in spaces)
+    return mean_for(0.0) if is_flow else ConstantMean(batch_shape=kernel.batch_shape)
 
 
 def mean_for(mean: Any) -> Mean:

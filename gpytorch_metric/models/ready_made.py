@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel, LCMKernel, MultitaskKernel
-from gpytorch.means import ConstantMean, Mean
+from gpytorch.means import Mean
 from torch import Tensor
 
 from ..compute.precision import safe_dtype
@@ -27,7 +27,7 @@ from .base import Model
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
 from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
-from .means import mean_for
+from .means import default_mean, mean_for
 from .measurements import require_tangent
 from .outputs import (
     component_prior,
@@ -84,9 +84,7 @@ class ReadyMade(Model):
         if outputs := task_count(self.likelihood):
             self.mean_module = output_mean(kernel, outputs, mean)
         else:
-            self.mean_module = (
-                ConstantMean(batch_shape=kernel.batch_shape) if mean is None else mean_for(mean)
-            )
+            self.mean_module = default_mean(kernel) if mean is None else mean_for(mean)
         self.covar_module = kernel
         device = device_of(kernel)
         self.mean_module.to(device)

@@ -50,7 +50,7 @@ def test_a_fit_finds_that_a_flow_has_no_sources():
         ScaleKernel(gm.IntrinsicMaternKernel(gm.GraphEdges(NETWORK, part=part), 2))
         for part in ("gradient", "curl")
     ]
-    model = gm.MetricGP(edges[seen], flow[seen], parts[0] + parts[1], mean=0.0, noise=1e-4)
+    model = gm.MetricGP(edges[seen], flow[seen], parts[0] + parts[1], noise=1e-4)
     gm.fit(model)
     assert parts[0].outputscale < 1e-3 * parts[1].outputscale
     np.testing.assert_allclose(-model(edges[unseen, ::-1]).mean.detach(), flow[unseen], atol=0.1)
@@ -72,3 +72,11 @@ def test_a_fit_finds_that_a_flow_has_no_sources():
 def test_bad_input(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_fitted_flow_changes_its_sign_with_the_direction():
+    edges = np.array(EDGES)
+    kernel = ScaleKernel(gm.IntrinsicMaternKernel(gm.GraphEdges(NETWORK), 2))
+    model = gm.MetricGP(edges[::2], 3 + np.sin(edges[::2, 0]), kernel, noise=0.1)
+    gm.fit(model)
+    torch.testing.assert_close(model(edges).mean, -model(edges[:, ::-1]).mean)
