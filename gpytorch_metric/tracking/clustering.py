@@ -18,6 +18,13 @@ _CELL = 0.25
 _MAIN_SHARE, _FRAGMENT_SHARE = 0.1, 0.7
 # The cost of a pair outside the gate, above that of any within it.
 _UNMATCHED = 1e3
+# The returns of one ray's beams on an upright surface fill at most this many cells.
+_CELLS_OF_A_RAY = 6
+# On a grazed surface, the steps from ray to ray: the longest in gaps, the least cosine with the ray, and each
+# one's share of the next.
+_WIDEST_STEP, _GRAZING, _SHRINKING = 5.0, 0.9, 0.85
+# A point fits that pattern to within this share of a step.
+_ROOM = 0.3
 # The number of bearings at which a scan's nearest return is kept.
 _BEARINGS = 720
 
@@ -101,11 +108,47 @@ def limits(values: Floats, groups: Indices, count: int) -> tuple[Floats, Floats]
     return low, high
 
 
-def clusters(tree: KDTree, gap: float) -> Clusters:
-    """Join the points of a tree that are closer than ``gap``."""
-    points, links = tree.data, tree.query_pairs(gap, output_type="ndarray")
-    graph = coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(len(points),) * 2)
-    total, labels = connected_components(graph, directed=False)
+def _components(links: Indices, count: int) -> tuple[int, Indices]:
+    graph = coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(count, count))
+    return connected_components(graph, directed=False)
+
+
+def _grazing_links(tree: KDTree, labels: Indices, gap: float, sensor: Floats) -> Indices:
+    """Pairs of clusters on one surface, which the rays graze and so meet at ever wider steps.
+
+    A cluster of one ray's returns is linked to the three points before it, if steps of about the same length
+    and direction lead from each to the next, over nothing in between.
+    """
+    sizes = np.bincount(labels)
+    rows = np.flatnonzero(sizes[labels] <= _CELLS_OF_A_RAY)
+    if not len(rows):
+        return np.zeros((0, 2), np.intp)
+    distances, near = tree.query(
+        tree.data[rows], 2 * _CELLS_OF_A_RAY + 1, distance_upper_bound=_WIDEST_STEP * gap
+    )
+    near = near.clip(max=tree.n - 1)
+    steps, sight = tree.data[rows, None] - tree.data[near], tree.data[rows] - sensor
+    away = np.einsum("pki,pi->pk", steps, sight) / np.linalg.norm(sight, axis=1, keepdims=True).clip(min=gap)
+    behind = (away > _GRAZING * distances) & (labels[near] != labels[rows, None])
+    found = np.flatnonzero(behind.any(1))
+    pick = found, behind[found].argmax(1)
+    chain, steps, regular = [rows[found], near[pick]], steps[pick], np.ones(len(found), bool)
+    # Clutter often fits one step, and seldom two.
+    for _ in range(2):
+        last, expected = tree.data[chain[-1]], _SHRINKING * steps
+        room, (miss, earlier) = _ROOM * np.linalg.norm(steps, axis=1), tree.query(last - expected)
+        regular &= (miss < room) & (tree.query(last - expected / 2)[0] > room)
+        chain, steps = [*chain, earlier], last - tree.data[earlier]
+    return labels[np.concatenate([np.c_[chain[0], other][regular] for other in chain[1:]])]
+
+
+def clusters(tree: KDTree, gap: float, sensor: Floats | None = None) -> Clusters:
+    """Join the points of a tree that are closer than ``gap``, or follow each other along a grazed surface."""
+    points = tree.data
+    total, labels = _components(tree.query_pairs(gap, output_type="ndarray"), tree.n)
+    if sensor is not None:
+        total, merged = _components(_grazing_links(tree, labels, gap, sensor), total)
+        labels = merged[labels]
     count, dim = np.bincount(labels, minlength=total), points.shape[1]
 
     def summed(columns: Floats) -> Floats:

@@ -189,7 +189,7 @@ def _sorted(grouping: Grouping, model: Model, state: State | None, scan: Scan) -
 
     cells = clustering.cells(points, heights, gap)
     tree = KDTree(points[cells.lowest], balanced_tree=False)
-    groups = clustering.clusters(tree, gap)
+    groups = clustering.clusters(tree, gap, sensor[:2] if on_road and sensor is not None else None)
     whole = (groups.spans[:, 0] < _LONGEST) & (groups.spans[:, 1] < _WIDEST) | (not on_road)
     owner, hidden, empty = np.full(tree.n, -1), np.zeros(old), np.zeros(old)
     horizon = None if sensor is None else Horizon.of(tree.data, sensor, gap / 2)

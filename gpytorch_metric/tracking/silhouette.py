@@ -37,6 +37,8 @@ _NEAR_END, _SIDE_END = 0.9, 0.6
 _SPARSE = 4
 # How far the points typically stop short of an end that does not face the sensor, in half lengths.
 _SHORTFALL = 0.08
+# The ends of a bus are no rounder than those of a vehicle of this many metres.
+_LONGEST_ROUNDED = 5.2
 # An end is smoothed over this share of the body's half length, so that it does not jump between corners.
 _END_SMOOTHING = 0.03
 # Removing the ground removes the lowest part of a road user, in metres.
@@ -127,10 +129,14 @@ def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor)
         sight = (scan.sensor - mean[:, None, model.position]) @ rotation
         distance = torch.linalg.vector_norm(sight, dim=-1) + TINY
         cosine = (sight @ outward.mT)[:, 0] / distance
-        facing, across = torch.sigmoid((cosine - ends / distance) / _GRAZING - 2), 1 - cosine.square()
+        facing = torch.sigmoid((cosine - ends / distance) / _GRAZING - 2)
+        # From beside a long body, its far side is hidden however aslant its centre lies.
+        nearest = sight[:, 0].clamp(-ends[:, dim:], ends[:, :dim])
+        across = 1 - torch.nn.functional.normalize(sight[:, 0] - nearest, dim=-1).square().repeat(1, 2)
     # Of n points spread over a length, the last is about 1 / (n + 1) of it from the end.
     sparse = length / (total + 1)
-    gap = (1 - facing) * (sparse + _SHORTFALL / 2 * length) + facing * sparse * model.settings.interior
+    rounded = length.clamp_max(_LONGEST_ROUNDED) if model.settings.on_road else length
+    gap = (1 - facing) * (sparse + _SHORTFALL / 2 * rounded) + facing * sparse * model.settings.interior
     gap_variance = gap.square()
     # In a sparse scan, that distance is uncertain enough to allow for a hidden part too.
     side_end = _SIDE_END + (_NEAR_END - _SIDE_END) * (_SPARSE / total.clamp_min(_SPARSE).to(ends))
