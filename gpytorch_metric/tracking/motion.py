@@ -9,7 +9,7 @@ from torch import Tensor
 from ..linalg.filtering import relaxation, root_of_sum
 from .geometry import TINY
 from .measurement import is_young
-from .state import Model, Moment, State, chosen
+from .state import Model, Moment, State, chosen, is_person
 
 # An object that moves along its nose still slips sideways: its centre is not where it pivots.
 _SIDEWAYS_SHARE = 0.3
@@ -21,6 +21,9 @@ _ADAPTATION, _MOST_EXCESS = 0.1, 8.0
 _RIDGE = 1e-3
 # In seconds: how soon a standing road user's velocity fades, and how long a turn lasts.
 _STOPPING_TIME, _TURNING_TIME = 1.0, 2.0
+# A vehicle's acceleration across its course, beside that of turning, as a share of that along it; and the
+# speed in m/s and the number of points from which it has a course.
+_ACROSS_COURSE, _SPEED_OF_A_COURSE, _POINTS_OF_A_COURSE = 0.5, 2.0, 200
 # The odds of standing at which a velocity fades half as fast.
 _ODDS_TO_FADE = 20.0
 # The standard deviation of a moving road user's velocity, in m/s for each metre of its size.
@@ -57,7 +60,7 @@ def transition(model: Model, state: State, dt: float) -> tuple[State, Tensor, Te
         jacobian[:, model.angle, model.spin] = dt * right_jacobian
     moved = state._replace(mean=mean, reference=reference)
     if model.settings.on_road:
-        return (*_on_road(model, state, moved, jacobian, dt), noise)
+        return (*_on_road(model, state, moved, jacobian, dt), _on_wheels(model, state, noise))
     if model.settings.motion == "nose":
         return _along_nose(model, state, moved, jacobian, noise, dt)
     return moved, jacobian, noise
@@ -113,6 +116,21 @@ def _size_shift(model: Model, state: State) -> Tensor:
     rotation, halves = model.rotation(state), state.class_size[:, None, : model.axes.dim] / 2
     in_view = (2 * state.anchor[:, None] @ rotation / halves).clamp(-1, 1)
     return rotation * (-in_view * halves * model.size_deviations)
+
+
+def _on_wheels(model: Model, state: State, noise: Tensor) -> Tensor:
+    """The noise's root, with less of it across a vehicle's course: that changes mostly by turning."""
+    ground = slice(model.pose, model.pose + 2)
+    velocity = state.mean[:, ground]
+    # A slow or unsure velocity gives no course, and that of a young track may still be far off.
+    settled = (state.seen / _POINTS_OF_A_COURSE).clamp_max(1)
+    unsure = _SPEED_OF_A_COURSE**2 + torch.linalg.matrix_norm(state.root[:, ground]).square()[:, None]
+    left = torch.stack((-velocity[:, 1], velocity[:, 0]), -1) * settled * ~is_person(state.class_size)
+    across = left[:, :, None] * left[:, None] / (velocity.square().sum(-1, keepdim=True) + unsure)[..., None]
+    kept, noise = model.identity[:2, :2] - (1 - _ACROSS_COURSE) * across, noise.clone()
+    for rows in (slice(0, 2), ground):
+        noise[:, rows] = kept @ noise[:, rows].clone()
+    return noise
 
 
 def _on_road(model: Model, state: State, free: State, jacobian: Tensor, dt: float) -> tuple[State, Tensor]:
