@@ -81,7 +81,7 @@ class MultiTracker(Filter):
         that are too large or too flat for a road user start no track, and points over 1 m above the sensor
         are left out.
 
-        :param noise: The variance of each coordinate of a point.
+        :param noise: The variance of each coordinate of a point. Less than ``0.08**2`` counts as that.
         :param dim: 2 to track from above, on points ``(M, 2)`` or ``(M, 3)``; or 3 for upright surfaces.
         :param gap: Points that are closer than this on the ground are of one cluster. By default 0.5 m, or
             five standard deviations of the noise if that is more.

@@ -18,7 +18,7 @@ from ..special.normal import log_normal
 from .geometry import TINY, Planar
 from .scans import Scan, median, per_object
 from .silhouette import GROUND_CLEARANCE
-from .state import SIZE_DEVIATIONS, UPRIGHT, Given, Model, State, is_person, replaced
+from .state import LEAST_ROAD_NOISE, SIZE_DEVIATIONS, UPRIGHT, Given, Model, State, is_person, replaced
 
 #: Length, width and height in metres, and share of the traffic: pedestrian, cyclist, car, van, lorry, bus.
 CLASSES = (
@@ -38,8 +38,8 @@ _SQUARENESS = 10.0
 # Standard deviations at the start: of a given and a guessed heading, and of the rates, in m/s and rad/s.
 _GIVEN_HEADING, _GUESSED_HEADING = 0.05, 0.15
 _SPEED, _VERTICAL_SPEED, _YAW_RATE = 10.0, 0.3, 0.2
-# In metres: the unevenness of a vehicle's side, and how far a whole side's points stop short of its ends.
-_ROUGHNESS, _SHORTFALL = 0.08, 0.15
+# In metres, how far a whole side's points stop short of its ends.
+_SHORTFALL = 0.15
 # A scan of this many points is dense.
 _DENSE = 30
 # A scan's points count as at most this many independent ones for the heading.
@@ -160,7 +160,7 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
         to_side = torch.where((sensor < low)[..., None], from_low, from_high) + hidden * 1e3
         across = 1 - sensor.square() / (sight.square().sum(-1) + TINY)
     to_edge = torch.minimum(*to_side.tensor_split(2, 1))
-    closeness = 1 / (1 + to_edge.square() / (_ROUGHNESS**2 + noise[..., None]))
+    closeness = 1 / (1 + to_edge.square() / (LEAST_ROAD_NOISE + noise[..., None]))
     mean_fit = ((closeness + 0.1).log() * near[:, None]).sum(-1) / count.clamp_min(1)
     alignment = (mean_fit * (count - 2).clamp(0, _INDEPENDENT_POINTS)).repeat(1, 2)
 

@@ -13,6 +13,9 @@ from .geometry import BodyAxes
 
 #: The standard deviation of a road user's length, width and height, as shares of those of its class.
 SIZE_DEVIATIONS = (0.1, 0.07, 0.1)
+#: However precise the sensor, its points scatter about a road user's outline by this variance, in square
+#: metres: they come from bumpers, bonnets, windows and wheels.
+LEAST_ROAD_NOISE = 0.08**2
 # The bounds on the factors by which the linear and the angular acceleration adapt.
 _LEAST_FACTORS, _LEAST_FACTORS_ON_ROAD, _MOST_FACTOR = (0.25, 1.0), (0.25, 0.25), 4.0
 # On a road, the vertical acceleration as a share of the horizontal; and that of roll and pitch.
@@ -196,7 +199,7 @@ class Model:
     ) -> None:
         self.axes, self.settings, self.table, self.projection = axes, settings, table, projection
         self.scales, self.interval = scales, interval
-        self.noise = scales[0]
+        self.noise = scales[0].clamp_min(LEAST_ROAD_NOISE * settings.on_road)
         dim, pose = axes.dim, axes.dim + axes.angles
         self.position, self.angle = slice(0, dim), slice(dim, pose)
         self.velocity, self.spin = slice(pose, pose + dim), slice(pose + dim, 2 * pose)

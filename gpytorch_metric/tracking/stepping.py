@@ -11,7 +11,7 @@ from . import doppler, measurement, motion, recovery, road, shapes, silhouette, 
 from .geometry import BodyAxes
 from .options import Hyperparameters
 from .scans import Layout, PerObject, Scan, Sensing, as_scan, first_columns, result_type, rows_by_label
-from .state import Given, Model, Outcome, Progress, Settings, State, replaced
+from .state import LEAST_ROAD_NOISE, Given, Model, Outcome, Progress, Settings, State, replaced
 
 # In intervals. A longer step is a mistake, and its covariance may overflow.
 _LONGEST = 1e12
@@ -56,6 +56,10 @@ def read(
     objects = setup.objects if labels is None else None
     parts = layout.parts(points, objects, None if progress.model is None else progress.model.table.device)
     scan = as_scan(parts, sensing, layout, noise, objects is not None)
+    if setup.settings.on_road and scan.noise is not None:
+        variances = scan.noise.diagonal(0, -2, -1)
+        lacking = (LEAST_ROAD_NOISE - variances.mean(-1, keepdim=True)).clamp_min(0)
+        scan = scan._replace(noise=scan.noise + lacking.expand_as(variances).diag_embed())
     if progress.dtype is None and scan.points.shape[1]:
         progress = progress._replace(dtype=result_type(parts, noise), columns=first_columns(points))
     if labels is not None:

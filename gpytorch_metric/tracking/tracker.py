@@ -151,7 +151,7 @@ class Tracker(Filter, Estimate):
         >>> round(car.update(rear, sensor=[0, 0]).centroid[0].item())
         12
 
-        :param noise: The variance of each coordinate of a point.
+        :param noise: The variance of each coordinate of a point. Less than ``0.08**2`` counts as that.
         :param size: The ``(length, width)`` or ``(length, width, height)`` of the object's class, or a row
             for each object. By default the class is told from the points, from a pedestrian to a bus.
         :param heading: The first heading in radians, anticlockwise from the x axis, or one for each object.

@@ -172,3 +172,21 @@ def test_a_remnant_of_the_ground_starts_no_track():
     scans = [(np.r_[patch, points], sensor) for points, sensor in street_scans(1)]
     labels = fed(MultiTracker.on_road(street.NOISE), scans).labels
     assert (labels[:100] == -1).all() and (labels[100:] >= 0).any()
+
+
+@pytest.mark.parametrize(
+    ("start", "speed", "own_speed"),
+    [(5 - 3.5j, 12, 12), (-3 + 3j, 7, 5), (5 - 3.5j, 3, 5), (11 + 3j, 9, 8), (14 - 3.5j, 26, 25)],
+    ids=["abreast", "overtaking", "slow", "grazed", "grazed on a motorway"],
+)
+def test_a_long_vehicle_in_the_next_lane(start, speed, own_speed):
+    rng, tracker, errors = np.random.default_rng(0), MultiTracker.on_road(street.NOISE), []
+    times = roads.TIMES[:25]
+    for time, bus in zip(times, street.drive("bus", start, 0, speed, 0, times, rng), strict=True):
+        sensor = np.array([own_speed * time, 0, street.SENSOR_HEIGHT])
+        tracker.step(street.scan(sensor, [bus], rng)[0], 0.1, sensor=sensor)
+        if time > 0.95:
+            (track,) = tracker.tracks.values()
+            errors.append(np.linalg.norm(track.velocity.numpy() - [speed, 0]))
+    assert np.sqrt(np.mean(np.square(errors))) < 0.3
+    assert scenes.area_iou(track.outline(90), bus.corners) > 0.75

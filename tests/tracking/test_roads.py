@@ -250,3 +250,23 @@ def test_a_slow_vehicle_seen_from_the_side_is_not_taken_to_stand(kind, speed):
     for body in roads.street.drive(kind, -3 + 12j, 0, speed, 0, roads.TIMES[:30], rng):
         tracker.step(roads.street.scan(sensor, [body], rng)[0], 0.1, sensor=sensor)
     np.testing.assert_allclose(tracker.velocity, [speed, 0], atol=0.4)
+
+
+@pytest.mark.parametrize("each_scan", [None, 1.0, np.eye(2)])
+def test_a_precise_sensor_does_not_make_a_vehicle_smooth(each_scan):
+    trackers = {noise: ContourTracker.on_road(noise) for noise in (0.01**2, 0.05**2)}
+    for points, sensor, _ in roads.lidar_run("car ahead")[:6]:
+        for noise, tracker in trackers.items():
+            tracker.step(points, 0.1, sensor=sensor, noise=None if each_scan is None else noise * each_scan)
+    torch.testing.assert_close(*(tracker.velocity_covariance for tracker in trackers.values()))
+
+
+def test_radar_follows_a_distant_van_without_swerving(data_folder):
+    scores = roads.radar_scores(ContourTracker.on_road(0.3**2), kitti.radar_path(data_folder))
+    assert scores["velocity_rmse"] < 0.7 and 1 < scores["velocity_nees"] < 4
+
+
+def test_whole_scans_of_a_precise_lidar(data_folder):
+    scores, _ = kitti.scene_scores(data_folder, noise=0.03**2)
+    assert scores["recall"] > 0.9 and scores["switches"] <= 4 and scores["false_movers"] < 0.5
+    assert scores["iou"] > 0.68 and scores["velocity_rmse"] < 0.5
