@@ -183,6 +183,6 @@ class NeighbourModel(StoredReadyMade):
             before = self.train_inputs
             if before is not None:
                 self.train_inputs, self.train_targets = (fn(before[0]),), fn(self.train_targets)
-            if before is None or self.train_inputs[0] is not before[0]:
+            if before is None or (self.train_inputs or ())[0] is not before[0]:
                 self._storage = Storage()
         return self
