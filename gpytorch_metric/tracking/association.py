@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..compute.sizes import chunk_entries, spans
 from . import recovery
-from .measurement import Residuals, is_young, overshoot, position_error, residuals, spread
+from .measurement import Residuals, is_young, overshoot, position_error, residuals, state_variance
 from .scans import densest, padded
 from .state import Model, State
 
@@ -47,7 +47,11 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
 
 def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
     """The likeliest object of each point. A cost is minus twice a log-density."""
-    dim, size, variance = model.axes.dim, state.size, found.variance + spread(found, state.root)
+    dim, size, variance = (
+        model.axes.dim,
+        state.size,
+        found.variance + state_variance(found.design, state.root),
+    )
     surprise = overshoot(model, found).square() / variance
     gated = (surprise <= model.settings.gate**2) & (state.starts > 0)[:, None]
     boundary = 2 * (dim - 1) * math.pi * size ** (dim - 1)

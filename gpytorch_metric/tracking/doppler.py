@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..special.normal import log_normal
 from .geometry import TINY
-from .measurement import explained, noise_along
+from .measurement import explained, noise_along, state_variance
 from .scans import Scan
 from .state import Model, Outcome
 
@@ -55,7 +55,7 @@ def update(model: Model, outcome: Outcome, scan: Scan) -> Outcome:
     updated = state
     stray = _STRAY / _STRAY_RANGE * variance.rsqrt()
     for _ in range(_REWEIGHTINGS):
-        total = variance + torch.linalg.vector_norm(design @ updated.root, dim=-1).square()
+        total = variance + state_variance(design, updated.root)
         squares = (error - explained(design, updated.mean - state.mean)).square()
         # Heavy tails, so that after a sudden change the rates still pull the velocity their way.
         noise = variance * (1 + squares / (4 * total)) / (own + TINY)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..inputs import as_floats, require_finite, require_level
 from . import association, motion, silhouette
-from .measurement import Residuals, residuals, spread
+from .measurement import Residuals, residuals, state_variance
 from .scans import Layout
 from .state import Model, State
 
@@ -302,7 +302,9 @@ def _outline(model: Model, state: State, n: int) -> Tensor:
 
 def _band(model: Model, state: State, n: int, level: float) -> Tensor:
     rays, radius, found = _boundary(model, state, n)
-    variance = found.rest + _BLUR**2 * (found.variance - found.rest) + spread(found, state.root)
+    variance = (
+        found.rest + _BLUR**2 * (found.variance - found.rest) + state_variance(found.design, state.root)
+    )
     if model.settings.on_road:
         variance = variance + _LASTING_ERROR**2 * found.normal.square().sum(-1)
     margin = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt().unsqueeze(-1)
@@ -336,6 +338,4 @@ def _centroid_covariance(model: Model, state: State) -> Tensor:
 
 def _box(model: Model, state: State) -> Tensor:
     """``(B, 2, dim)``, the centre and the size."""
-    ahead, behind = silhouette.extents(model, state, state.mean, 1e-9)[0].tensor_split(2, -1)
-    offset = model.rotation(state) @ ((ahead - behind) / 2).unsqueeze(-1)
-    return torch.stack((state.mean[:, model.position] + offset.squeeze(-1), ahead + behind), 1)
+    return torch.stack(silhouette.bounding_box(model, state, 1e-9), 1)

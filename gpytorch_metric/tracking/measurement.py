@@ -120,9 +120,9 @@ def noise_along(model: Model, directions: Tensor, noise: Tensor | None) -> Tenso
     return (noise * directions.unsqueeze(-1) * directions.unsqueeze(-2)).sum((-2, -1))
 
 
-def spread(found: Residuals, root: Tensor) -> Tensor:
+def state_variance(design: Tensor, root: Tensor) -> Tensor:
     """The variance that an uncertain state adds to each error."""
-    return torch.bmm(found.design, root).square().sum(-1)
+    return torch.linalg.vector_norm(design @ root, dim=-1).square()
 
 
 def explained(design: Tensor, change: Tensor) -> Tensor:

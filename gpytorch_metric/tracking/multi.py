@@ -15,12 +15,14 @@ from ..compute.free_cores import on_free_cores
 from ..inputs import require_choice
 from . import saving, scenes, stepping
 from .base import Filter
-from .clustering import Horizon
 from .estimate import Estimate, Snapshot
 from .geometry import Planar, Spatial
+from .horizon import Horizon
+from .motion_check import Sweep
 from .options import Hyperparameters, as_count, as_number
 from .scans import Sensing
-from .scenes import Grouping, Register, Scene, Sweep
+from .scenes import Register, Scene
+from .segmentation import Grouping
 from .state import Progress
 from .tracker import ContourTracker, SurfaceTracker, Tracker
 

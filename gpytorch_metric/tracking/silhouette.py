@@ -20,7 +20,7 @@ from torch import Tensor
 from ..linalg.filtering import updated_mean
 from ..special.normal import log_normal
 from .geometry import TINY
-from .measurement import explained, log_mixture, noise_along, residuals, with_scan_counted
+from .measurement import explained, log_mixture, noise_along, residuals, state_variance, with_scan_counted
 from .scans import Scan, median
 from .state import Model, Outcome, State, is_person
 
@@ -94,6 +94,13 @@ def extents(
     own_weight = model.identity[model.stretch].repeat(2, 1)
     design = design * stretches[..., None] + own_weight * (unit_extents * slopes)[..., None]
     return unit_extents * stretches, design
+
+
+def bounding_box(model: Model, state: State, smoothing: float = _END_SMOOTHING) -> tuple[Tensor, Tensor]:
+    """The centre and the size, each ``(B, dim)``, of the smallest box along the body's axes."""
+    ahead, behind = extents(model, state, state.mean, smoothing)[0].tensor_split(2, -1)
+    offset = model.rotation(state) @ ((ahead - behind) / 2).unsqueeze(-1)
+    return state.mean[:, model.position] + offset.squeeze(-1), ahead + behind
 
 
 def _outermost(reach: Tensor, deviation: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,7 +220,7 @@ def _middle(model: Model, state: State, scan: Scan, mean: Tensor, members: Tenso
 def _precisions(model: Model, rows: _Rows, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The precision of each row as a measurement and as a violated bound, and the bound's error."""
     variance = rows.noise / rows.number.clamp_min(1) + _common_variance(model, rows.noise) + TINY
-    spread = torch.linalg.vector_norm(rows.design @ root, dim=-1).square()
+    spread = state_variance(rows.design, root)
     total = variance + rows.gap_variance + spread
     surprise = (rows.error + rows.gap).square() / total
     on_boundary = rows.reached * torch.exp(-surprise / 2) * (2 * math.pi * total).rsqrt()
@@ -233,11 +240,7 @@ def _precisions(model: Model, rows: _Rows, root: Tensor) -> tuple[Tensor, Tensor
 def _members(model: Model, scan: Scan, found: _Offsets, root: Tensor) -> Tensor:
     """Which points may be the object's: those inside it, or outside by less than the gate."""
     error, design, variance, _ = found
-    variance = (
-        variance
-        + _common_variance(model, variance)
-        + torch.linalg.vector_norm(design @ root, dim=-1).square()
-    )
+    variance = variance + _common_variance(model, variance) + state_variance(design, root)
     return (scan.present > 0) & (error < 0.75 * model.settings.gate * variance.sqrt())
 
 
