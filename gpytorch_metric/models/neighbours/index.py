@@ -48,13 +48,13 @@ def smallest(pairs: Pairs, queries: Tensor, points: Tensor, count: int) -> tuple
 class Forest:
     """K-d trees over consecutive rows, each several times the size of the next, so that adding is cheap."""
 
-    def __init__(self) -> None:
+    def __init__(self, balls: Balls | None = None) -> None:
         self.trees: list[Any] = []
         #: Forests over the columns of single factors, which are planted when a search first needs them.
         self.factors: defaultdict[int, Forest] = defaultdict(Forest)
         #: Likewise, forests over the points as each term of a sum weights them.
         self.terms: defaultdict[int, Forest] = defaultdict(Forest)
-        self._balls: Balls | None = None
+        self._balls = balls
 
     def balls(self, distance: Pairs, located: Tensor) -> Balls:
         """What stands in for the trees under a metric that is not Euclidean."""
@@ -107,9 +107,14 @@ class MetricIndex:
         self.geometry, self.located, self._forest = geometry, located, forest
         self.has_trees = geometry.flat and located.shape[-1] <= TREE_WIDTH
 
+    def _balls(self) -> Balls | None:
+        if self.geometry.looked_up or len(self.located) < _FEWEST_IN_BALLS:
+            return None
+        return self._forest.balls(self.geometry.distance, self.located)
+
     def followed_by(self, located: Tensor) -> MetricIndex:
         """An index of these points and further ones, which shares this one's trees."""
-        forest = self._forest.branch(self.located) if self.has_trees else Forest()
+        forest = self._forest.branch(self.located) if self.has_trees else Forest(self._balls())
         return MetricIndex(self.geometry, torch.cat((self.located, located)), forest)
 
     def closest(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -117,8 +122,7 @@ class MetricIndex:
         if self.has_trees:
             return self._forest.closest(self.located, queries, count)
         distance, located = self.geometry.distance, self.located
-        scanned = self.geometry.looked_up or len(located) < _FEWEST_IN_BALLS
-        if scanned or not (balls := self._forest.balls(distance, located)).are_apart:
+        if (balls := self._balls()) is None or not balls.are_apart:
             return smallest(distance, queries, located, count)
         distances, rows, unsure = balls.closest(distance, located, queries, count)
         if len(unsure):
