@@ -13,9 +13,7 @@ def without_rounding(values: Tensor, scale: Tensor, rounding: float) -> Tensor:
     :param values: Variances or eigenvalues, as differences of numbers of size ``scale``.
     :param rounding: The relative rounding of those numbers, which a solve amplifies.
     """
-    if not values.numel() or values.min().item() >= 0:
-        return values
-    if (values < scale * -(rounding**0.4)).any():
+    if values.numel() and not values.min().item() >= 0 and (values < scale * -(rounding**0.4)).any():
         raise FactorizationError(
             f"A variance came out as {float(values.detach().min()):.3g}, more negative than rounding "
             "explains. The kernel is not positive definite on these points, or the noise "
