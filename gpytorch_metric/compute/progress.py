@@ -11,3 +11,12 @@ def progress_bar(description: str, total: int | None = None, *, at_once: bool = 
     :param at_once: For work that is known to be long, and that takes no steps at which a bar could appear.
     """
     return tqdm(desc=description, total=total, delay=0 if at_once else _DELAY_SECONDS, leave=False)
+
+
+def optional_bar(shown: bool, description: str, unit: str, total: int | None = None) -> tqdm:
+    """A ``progress_bar`` that counts in ``unit``; or, unless it is ``shown``, one that never appears."""
+    if not shown:
+        return tqdm(disable=True)
+    bar = progress_bar(description, total)
+    bar.unit = f" {unit}"
+    return bar

@@ -9,6 +9,7 @@ from linear_operator.operators import LinearOperator, SumLinearOperator
 from torch import Tensor
 
 from ..compute.batches import concatenate
+from ..inputs.columns import at_columns
 from .covariances import (
     PRODUCT,
     SUM,
@@ -58,7 +59,7 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
         parts = []
         for part in kernel.kernels:
             columns = active_columns(part)
-            parts.append((bind(part, no_points if columns is None else no_points[..., columns]), columns))
+            parts.append((bind(part, at_columns(no_points, columns)), columns))
         return CombinedCovariance(_COMBINERS[kind], parts, no_points)
     own_form: Covariance | None = (
         kernel.as_covariance(points.dtype) if hasattr(kind, "as_covariance") else None

@@ -20,6 +20,7 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, needing_gradients, tiled_pairs
 from ..compute.sizes import tile_entries
+from ..inputs.columns import at_columns
 from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.low_rank import LowRankGram
@@ -243,7 +244,7 @@ class CombinedCovariance(Covariance):
 
     def _prepare_each(self, points: Tensor) -> list[Tensor]:
         return [
-            part.prepare(points if columns is None else points[..., columns])
+            part.prepare(at_columns(points, columns))
             for part, columns in zip(self.parts, self.columns, strict=True)
         ]
 

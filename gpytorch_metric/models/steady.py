@@ -25,6 +25,7 @@ from ..inference.gpytorch_internals import module_tables, overrides_prior, packe
 from ..inference.module_copies import independent_copy
 from ..inference.moments import FEW_POINTS
 from ..inference.protocols import Observations, StoredPosterior
+from ..inputs.columns import at_columns
 from ..inputs.data import Inputs
 from ..inputs.missing import masks_missing
 from ..kernels.theorems import guarantees
@@ -111,7 +112,7 @@ class Process(NamedTuple):
         return Prior(self.mean.expand(x.shape[:-1]), self.covariance, self.sites(x), True, self.columns)
 
     def sites(self, x: Tensor) -> Tensor:
-        return (x if self.columns is None else x[..., self.columns]).to(torch.float64, copy=True)
+        return at_columns(x, self.columns).to(torch.float64, copy=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ...compute.free_cores import on_free_cores
+from ...compute.progress import optional_bar
 from ...inference.module_copies import independent_copy
 from ...inputs import data, paired, require_whole
 from ..latent import LatentGP
@@ -17,7 +18,6 @@ from ..local.base import NeighbourModel
 from ..metric_gp import MetricGP
 from ..neighbours.ordering import scattered
 from ..optimization import FitResult
-from ..progress import optional_bar
 from ..recursive import RecursiveGP
 from ..transaction import change_hyperparameters
 from .chosen_periods import with_best_periods

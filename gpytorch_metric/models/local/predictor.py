@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...compute.progress import optional_bar
 from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory, spans
 from ...compute.workers import share
-from ..progress import optional_bar
 from ..ready_made import require_points
 from . import kriging
 from .kriging import Neighbourhoods
