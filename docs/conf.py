@@ -24,7 +24,7 @@ autodoc_default_options = {
 
 
 # The class attributes by which spaces and models tell the library what they can do.
-TRAITS = {"checkpoint_kind", "settings", "working_dtype", "axes", "inputs"}
+TRAITS = {"checkpoint_kind", "settings", "working_dtype", "axes", "inputs", "batch_shape"}
 
 
 def skip(app, what, name, member, skipped, options):
@@ -41,5 +41,12 @@ def skip(app, what, name, member, skipped, options):
     return True if repeated or foreign else None
 
 
+def drop_alias(app, what, name, member, options, lines):
+    """A named tuple's own text for a field says only where it stands."""
+    if lines and lines[0].startswith("Alias for field"):
+        lines.clear()
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", drop_alias)
     app.connect("autodoc-skip-member", skip)
