@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpytorch_metric.compute import free_cores
+from gpytorch_metric.compute.workers import worker_count
 
 
 @pytest.mark.parametrize(("others", "free"), [(0.2, math.inf), (0.7, 3), (2.1, 2), (4.0, 1)])
@@ -55,5 +56,20 @@ def test_the_limit_covers_a_backward_pass_and_ends_with_it(monkeypatch, fails):
         with pytest.raises(KeyError) if fails else nullcontext():
             loss.backward()
         assert (seen, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a backward pass is limited only without a card")
+def test_cores_that_are_taken_during_a_backward_pass_come_back(monkeypatch):
+    free, before = [2], torch.get_num_threads()
+    monkeypatch.setattr(free_cores, "free_cores", lambda: free[-1])
+    exp = free_cores.on_free_cores(torch.exp)
+    torch.set_num_threads(3)
+    try:
+        inner = 2 * exp(torch.ones(3, requires_grad=True))
+        inner.register_hook(lambda _: free.append(1))
+        exp(inner).sum().backward()
+        assert (torch.get_num_threads(), worker_count()) == (3, 3)
     finally:
         torch.set_num_threads(before)

@@ -7,9 +7,10 @@ would on one thread.
 
 import math
 import os
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -26,6 +27,8 @@ Result = TypeVar("Result")
 _WINDOW_SECONDS = 0.1
 # A core counts as taken once others use this share of it.
 _TAKEN_SHARE = 0.5
+
+_backward = threading.local()
 
 
 class _Reading(NamedTuple):
@@ -63,11 +66,24 @@ def _lower_limit() -> int | None:
     return int(free)
 
 
+@contextmanager
+def _backward_limit(count: int) -> Iterator[None]:
+    _backward.is_limited = True
+    try:
+        with thread_limit(count):
+            yield
+    finally:
+        _backward.is_limited = False
+
+
 def _limit_rest_of_backward(_: object) -> None:
+    # Callbacks run in the order they came, so a second one would put back the first one's limit for good.
+    if getattr(_backward, "is_limited", False):
+        return
     # With a card in use, the pass could end in another thread than this one.
     if (count := _lower_limit()) is not None and not torch.cuda.is_initialized():
         limit = ExitStack()
-        limit.enter_context(thread_limit(count))
+        limit.enter_context(_backward_limit(count))
         # A pass that fails drops its callbacks, and that too ends the limit.
         torch.autograd.Variable._execution_engine.queue_callback(limit.close)
 
