@@ -240,6 +240,21 @@ def test_an_offset_of_values_is_refused():
         gm.Trend(offset=np.ones(5))
 
 
+def test_the_plain_likelihood_is_reported_where_the_data_looks_like_noise():
+    # On these points the signal vanishes, and the fit ends by sharing the variance with it again.
+    generator = torch.Generator().manual_seed(43)
+    x = torch.rand(14, 4, dtype=torch.float64, generator=generator)
+    y = x[:, 2:].sum(-1) + 0.3 * torch.randn(14, dtype=torch.float64, generator=generator)
+    place = gm.ChordalKernel(gm.Euclidean(2), gm.Matern(1.5), active_dims=[0, 1])
+    result = gm.fit(gm.MetricGP(x, y, gpytorch.kernels.ScaleKernel(place), gm.Trend([2, 3])))
+    noise, scale, length, *coefficients = (value for value, _ in result.estimates.values())
+    gaps = 3**0.5 * torch.cdist(x[:, :2], x[:, :2]).numpy() / length
+    level = np.column_stack((np.ones(14), x[:, 2:])) @ coefficients
+    expected = multivariate_normal(level, scale * (1 + gaps) * np.exp(-gaps) + noise * np.eye(14)).logpdf(y)
+    assert scale > 0.005 * noise
+    assert (result.log_likelihood, result.aic) == pytest.approx((expected, 12 - 2 * expected))
+
+
 @pytest.mark.parametrize(("family", "count"), [(gm.MetricGP, 60), (gm.MetricGP, 270), (gm.LocalGP, 270)])
 def test_many_covariates_are_fitted_by_the_likelihood_of_their_contrasts(family, count, device):
     x = torch.randn(count, 16, dtype=torch.float64)

@@ -92,7 +92,8 @@ def fit(
     .. math:: \log p(y) = -\tfrac12 r^\top B^{-1} r - \tfrac12 \log \det B - \tfrac{n}{2} \log 2 \pi.
 
     Models for large data take Vecchia's approximation of it, as in `Guinness (2018)
-    <https://arxiv.org/abs/1609.05372>`__.
+    <https://arxiv.org/abs/1609.05372>`__. Under a ``Trend`` with many covariates for its data, the restricted
+    likelihood is maximised, and this one is reported at its optimum.
 
     >>> x = gm.Sphere(2).random(100)
     >>> y = (3 * x[:, 0]).sin() + 0.1 * torch.randn(100)

@@ -88,12 +88,18 @@ class Procedure:
         floored = [model.likelihood.raw_task_noises] if self.by_task else floored
         signal, noise = map(self.coordinates.places_of, (structure.signal, floored))
         self.problem = Problem(model, self.coordinates, int(present.sum()), signal, noise, bar)
+        #: The likelihood to report, where the search is on another.
+        self._reported: Objective | None = None
 
     def run(self) -> FitResult:
         """Move the hyperparameters to the best optimum."""
         best = self._own_likelihood() if self.linear is None else self._regression(self.linear)
         if not self.nearby:
             best = with_signal_restored(best, axes_of(self.structure.guesses, self.coordinates))
+        if self._reported is not None:
+            value = self._reported.at(best.position, gradient=False, rescale=False).log_likelihood
+            point = best.descent.point._replace(log_likelihood=value)
+            best = best._replace(descent=best.descent._replace(point=point))
         self.coordinates.move_to(best.position)
         result = self._result(best)
         self.ranks.agree_on(self.model.parameters())
@@ -158,18 +164,14 @@ class Procedure:
         )
 
     def _restricted(self, data: Regression, objective: Callable[[Density], Objective], rank: int) -> Optimum:
-        """The optimum of the restricted likelihood, with the plain one there, which can compare means."""
-        alone = Ranks(False, data.points.device)
-        restricted, plain = objective(RestrictedDensity(alone)), objective(DenseDensity(alone))
+        """The optimum of the restricted likelihood. The plain one is reported, since it can compare means."""
+        alone, count = Ranks(False, data.points.device), self.problem.count
+        restricted, self._reported = objective(RestrictedDensity(alone)), objective(DenseDensity(alone))
         restricted.count -= rank
-        few = plain.count <= FEW_OBSERVATIONS
-        if few or not data.suits_blocks() or data.covariance().sparse_precision(plain.count) is not None:
-            best = self._directly(restricted, thorough=few)
-        else:
-            best = self._in_stages(data, objective, restricted)
-        value = plain.at(best.position, gradient=False, rescale=False).log_likelihood
-        point = best.descent.point._replace(log_likelihood=value)
-        return best._replace(descent=best.descent._replace(point=point))
+        few = count <= FEW_OBSERVATIONS
+        if few or not data.suits_blocks() or data.covariance().sparse_precision(count) is not None:
+            return self._directly(restricted, thorough=few)
+        return self._in_stages(data, objective, restricted)
 
     def _regression(self, linear: LinearTerms) -> Optimum:
         model, problem, count, observed = self.model, self.problem, self.problem.count, self.observed
