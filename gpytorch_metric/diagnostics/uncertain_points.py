@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compute.sizes import chunk_entries, spans
 from ..inference.module_copies import independent_copy
-from ..inference.noise import require_variances, training_noise
+from ..inference.noise import require_variances
 from ..inputs import require_rows, require_whole
 from ..linalg.batched import in_batches
 from ..models import MetricGP
@@ -138,10 +138,10 @@ def with_uncertain_points(
         raise TypeError("This is for a model of values alone. Observe its gradients and averages afterwards.")
     require_whole(iterations, "iterations")
     (x,), result = model.train_inputs or (), model
-    own = training_noise(model.likelihood, (x,)).detach()
+    own = model.noise_of_observations().detach()
     kernel, mean = independent_copy(model.covar_module), independent_copy(model.mean_module)
     options: dict[str, Any] = {"window": model.window, "solve_dtype": model.solve_dtype}
     for _ in range(iterations):
         noise = own + input_noise(result, variance, space=space)
-        result = MetricGP(x, model.train_targets, kernel, mean, noise, **options).eval()
+        result = MetricGP(x, model.train_targets, kernel, mean, noise, **options).named_like(model).eval()
     return result

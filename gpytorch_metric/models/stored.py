@@ -137,6 +137,16 @@ class StoredModel(Model):
         """
         return None if self._given_noise is None else ~self._given_noise.isnan()
 
+    def named_like(self, other: StoredModel) -> Self:
+        """This model, with the names of the columns and rows that its data has in another.
+
+        :param other: A model of the same data.
+        :meta private:
+        """
+        self._columns, self._target_columns = other._columns, other._target_columns
+        self._row_labels = other._row_labels
+        return self
+
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -81,6 +82,21 @@ def test_types_and_devices(device, dtype):
         noise = input_noise(model, 0.01)
     assert (noise.device, noise.dtype) == (device, dtype)
     assert with_uncertain_points(model, lambda x: x[:, 0].square()).likelihood.noise.dtype == dtype
+
+
+def test_noise_that_came_with_observations_is_kept():
+    x = points_on(SPHERE, 20)
+    model = gm.MetricGP(x[:15], x[:15, 1], matern(), noise=0.01).observe(x[15:], x[15:, 1], noise=2.0)
+    expected = x.new_tensor([0.01] * 15 + [2.0] * 5) + input_noise(model, 0.01)
+    assert_close(with_uncertain_points(model, 0.01, iterations=1).likelihood.noise, expected)
+
+
+@pytest.mark.parametrize("mean", [None, gm.Trend(["x"], offset="y")])
+def test_the_new_model_reads_tables_by_name(mean):
+    x = points_on(SPHERE, 20)
+    table = pd.DataFrame(x.numpy(), columns=["x", "y", "z"])
+    model = gm.MetricGP(table, x[:, 2], matern(), mean, noise=0.01).eval()
+    assert_close(with_uncertain_points(model, 0.0)(table[["z", "x", "y"]]).mean, model(x).mean)
 
 
 def test_refusals():
