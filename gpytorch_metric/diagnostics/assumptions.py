@@ -22,6 +22,7 @@ from ..kernels.theorems import child_kernels, guarantees
 from ..models import ExactGP, RecursiveGP
 from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
+from ..models.stored import StoredModel
 from ..profiles import Profile
 from ..spaces import Space, SquareRoot
 from ..spaces.base import point_set
@@ -224,8 +225,10 @@ def _of_noise(model: GP, samples: Tensor | None, points: Tensor | None) -> tuple
         values = [likelihood.noise]
     else:
         values = []
+    given = model.rows_with_given_noise() if isinstance(model, StoredModel) else None
+    values += [] if given is None else [model.noise_of_observations()]
     least = min((float(own.min()) for own in values if own.numel()), default=None)
-    constant = isinstance(likelihood, (GaussianLikelihood, FixedNoise))
+    constant = given is None and isinstance(likelihood, (GaussianLikelihood, FixedNoise))
     known = Assumption(HOLDS, f"The variance is the constant {least:.3g}") if constant else None
     seen = "" if least is None else f"; the least that was seen is {least:.3g}"
     varying = Assumption(OPEN, f"The variance is known only at finitely many points{seen}")

@@ -224,6 +224,14 @@ def common_batch(*shapes: Sequence[int]) -> torch.Size:
         ) from None
 
 
+def in_output_rows(values: Any, x: Tensor, outputs: Callable[[], torch.Size], name: str) -> Any:
+    """One point may come with one number for each output of a batch. Any other ``values`` stay as given."""
+    if x.shape[:-1] != (1,):
+        return values
+    each = as_tensor(values, name, x.device)
+    return each.unsqueeze(-1) if each.numel() > 1 and each.shape == outputs() else values
+
+
 def as_observations(
     x: Any,
     y: Any,
@@ -243,10 +251,7 @@ def as_observations(
     if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)
-    if tasks is None and inputs[0].shape[:-1] == (1,):
-        # One point may come with one number for each output.
-        each = as_tensor(y, "y", inputs[0].device)
-        y = each.unsqueeze(-1) if each.numel() > 1 and each.shape == outputs() else y
+    y = in_output_rows(y, inputs[0], outputs, "y") if tasks is None else y
     return inputs, as_targets(y, inputs[0], tasks=tasks, batch_of_one=batch_of_one)
 
 

@@ -234,7 +234,9 @@ class Model(gpytorch.models.GP):
             self._columns,
             self._output_batch,
         )
-        noise = None if noise is None else data.as_noise(noise, inputs[0])
+        if noise is not None:
+            noise = data.in_output_rows(noise, inputs[0], self._output_batch, "noise")
+            noise = data.as_noise(noise, inputs[0])
         return Dataset(inputs, targets, noise, tasks, labels=row_labels(x, y, inputs[0].shape[-2]))
 
     def _ask(

@@ -112,3 +112,26 @@ def test_inducing_points_refuse_it():
     )
     with pytest.raises(ValueError, match="would be ignored"):
         gm.MetricGP(x[:8], y[:8], kernel).observe(x[8:], y[8:], noise=0.1)
+
+
+def test_one_point_comes_with_a_variance_for_each_output(device):
+    x, y = sphere_data(8, device=device)
+    kernel = gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5), batch_shape=[2]).to(device)
+    targets, noise = torch.stack((y, -y)), y.new_tensor([[0.1] * 7 + [2.0], [0.1] * 7 + [0.5]])
+    model = gm.MetricGP(x[:7], targets[:, :7], kernel, 0.0, 0.1).observe(x[7], targets[:, 7], [2.0, 0.5])
+    gram = kernel(x).to_dense()
+    weights = torch.linalg.solve(gram + noise.diag_embed(), targets.unsqueeze(-1))
+    assert_close(model(x).mean, (gram @ weights).squeeze(-1))
+
+
+def test_a_fit_says_why_it_cannot_learn_the_noise():
+    model = gm.MetricGP(None, None, our_kernel()).observe(*sphere_data(20), noise=0.1)
+    assert "came with its noise, so the data does not determine noise" in gm.fit(model).message
+
+
+@pytest.mark.parametrize(("noise", "status"), [(0.0, "fails"), (0.5, "cannot be checked")])
+def test_the_theorems_assumptions_see_it(noise, status):
+    x, y = sphere_data(8)
+    model = gm.MetricGP(x[:7], y[:7], our_kernel(), noise=0.1).observe(x[7], y[7], noise=noise)
+    report = str(gm.diagnostics.check_assumptions(model))
+    assert f"positive noise: {status}" in report and "continuous noise: cannot be checked" in report

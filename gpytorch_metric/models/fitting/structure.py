@@ -199,7 +199,8 @@ class Structure:
             held |= {*map(id, self.signal), *(id(own.parameter) for own in trained if not own.starts_at_zero)}
         if not held and self._noises:
             unused = [module for module, own in self._noises if not own.any()]
-            return [own for own in trained if own.module in unused], "a kind of observation is absent"
+            why = "a kind of observation is absent" if self.rows else "each observation came with its noise"
+            return [own for own in trained if own.module in unused], why
         return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"
 
     def require_scale(self) -> None:
