@@ -1,11 +1,12 @@
 """Tell whether a model's prior depends on nothing but its modules, without calling its ``forward``.
 
-Most users' ``forward`` passes the points to a mean and a kernel. The names and constants that its code refers
-to show this in any version of Python.
+Most users' ``forward`` passes the points to a mean and a kernel. The names, constants and operators in its
+code show this in any version of Python.
 """
 
 from __future__ import annotations
 
+from opcode import opmap
 from types import FunctionType
 
 import gpytorch
@@ -20,6 +21,8 @@ from .means import FixedMean
 CONSTANT_MEANS = (ConstantMean, FixedMean, ZeroMean)
 _GLOBALS = {"gpytorch": gpytorch, "MultivariateNormal": MultivariateNormal}
 _ATTRIBUTES = {"distributions", *_GLOBALS}
+# Arithmetic needs no name, and may leave the points at hand as they are, as `x * x` does zeros and ones.
+_OPERATORS = {number for name, number in opmap.items() if name.startswith(("BINARY_", "UNARY_", "COMPARE_"))}
 
 
 def uses_only_modules(model: nn.Module) -> bool:
@@ -39,6 +42,7 @@ def uses_only_modules(model: nn.Module) -> bool:
 
     return (
         (code.co_argcount, code.co_kwonlyargcount, code.co_freevars) == (2, 0, ())
+        and _OPERATORS.isdisjoint(code.co_code[::2])
         and all(constant is None or constant is forward.__doc__ for constant in code.co_consts)
         and all(map(is_plain, code.co_names))
     )

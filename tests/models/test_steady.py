@@ -177,6 +177,20 @@ def test_a_forward_with_other_names_is_called_every_time(monkeypatch):
 
 
 @torch.no_grad()
+def test_a_forward_that_happens_to_keep_the_first_points_is_called_for_others():
+    class Squared(Plain):
+        def forward(self, x):
+            return MultivariateNormal(self.mean_module(x), self.covar_module(x * x))
+
+    x = torch.tensor([[0.0, 1], [1, 1], [1, 0], [0.5, 0.3]], dtype=torch.float64)
+    kernel = gm.ChordalKernel(gm.Euclidean(2), gm.Matern(1.5), active_dims=[0, 1])
+    model = Squared(x[:2], x[:2, 0], kernel).double().eval().observe(x[2], x[2, 0])
+    gram = kernel(x * x).to_dense()
+    weights = torch.linalg.solve(gram[:3, :3] + model.likelihood.noise * torch.eye(3), x[:3, 0])
+    torch.testing.assert_close(model(x[3:]).mean, gram[3:, :3] @ weights)
+
+
+@torch.no_grad()
 def test_a_batch_of_one_in_the_mean_stays_in_the_result():
     x, y = data(45)
     model = build(Plain, x[:40], y[:40])
