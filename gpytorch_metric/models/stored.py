@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gpytorch.likelihoods import MultitaskGaussianLikelihood
+from gpytorch.models import ExactGP as StockExactGP
 from torch import Tensor
 
 from ..compute.batches import fits_in
 from ..compute.free_cores import on_free_cores
 from ..inference.binding import is_pointwise
-from ..inference.gpytorch_internals import task_noise
+from ..inference.gpytorch_internals import overrides_prior, task_noise
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
 from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, data, require_whole
@@ -171,10 +172,14 @@ class StoredModel(Model):
     def _check_new_noise(self, noise: Tensor | None) -> None:
         """Refuse the ``noise`` of new observations, or its absence, unless the model can keep to it."""
         shared = type(self.likelihood) in (LearnedNoise, FixedNoise, NoiseFunction)
-        if noise is not None and shared and not task_count(self.likelihood) and is_pointwise(self):
+        if noise is not None and shared and not task_count(self.likelihood) and self._solves_itself():
             require_variances(noise, "noise")
         else:
             check_new_noise(self.likelihood, noise)
+
+    def _solves_itself(self) -> bool:
+        """Whether no prediction is left to GPyTorch, which would ask the likelihood for the noise."""
+        return is_pointwise(self) and not (isinstance(self, StockExactGP) and overrides_prior(self))
 
     def _store_noise(self, noise: Tensor | None) -> None:
         if per_point_noise(self.likelihood) is None:

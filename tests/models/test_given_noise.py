@@ -135,3 +135,13 @@ def test_the_theorems_assumptions_see_it(noise, status):
     model = gm.MetricGP(x[:7], y[:7], our_kernel(), noise=0.1).observe(x[7], y[7], noise=noise)
     report = str(gm.diagnostics.check_assumptions(model))
     assert f"positive noise: {status}" in report and "continuous noise: cannot be checked" in report
+
+
+def test_it_is_refused_where_gpytorch_predicts():
+    class Hooked(gm.MetricGP):
+        def _get_train_prior_distribution(self, *arguments, **options):
+            return super()._get_train_prior_distribution(*arguments, **options)
+
+    x, y = sphere_data(8)
+    with pytest.raises(ValueError, match="would be ignored"):
+        Hooked(x[:7], y[:7], our_kernel()).observe(x[7], y[7], noise=2.0)
