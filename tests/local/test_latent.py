@@ -342,6 +342,8 @@ def test_other_refusals(monkeypatch):
     for name in ("bernoulli", "softmax"):
         with pytest.raises(ValueError, match="only one class"):
             true_model(name, x, 0 * y + 1)
+    with pytest.raises(ValueError, match="use MetricGP or VecchiaGP with KnownNoise"):
+        true_model("bernoulli", x, y).observe(x[:1], y[:1], noise=0.1)
     with pytest.raises(ValueError, match="Every target is 0"):
         gm.fit(true_model("poisson", x, 0 * y))
     for likelihood, remedy in (

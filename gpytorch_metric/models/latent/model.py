@@ -292,6 +292,13 @@ class LatentGP(JointNeighbourModel):
         super()._likelihood_for(kernel, None)
         return noise
 
+    def _check_new_noise(self, noise: Tensor | None) -> None:
+        if noise is not None:
+            raise ValueError(
+                "A LatentGP's likelihood says how its targets scatter, so noise= would be ignored. Leave it "
+                "out; for Gaussian targets with error bars, use MetricGP or VecchiaGP with KnownNoise."
+            )
+
     def _usable(self, new: Dataset) -> Dataset:
         if new.targets.dim() == 1:
             require_targets(self.likelihood, new.targets)
