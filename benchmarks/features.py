@@ -1,4 +1,4 @@
-"""Each kind of model through each of its calls, on spaces and designs that no default was chosen on.
+"""Each kind of model through each of its calls, on many spaces and designs.
 
 Cells are milliseconds of processor time on one thread; on a GPU, of the clock. Each feature has a process of
 its own, and the peak is the rise in its size. A call that passes the cap ends its feature.

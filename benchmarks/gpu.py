@@ -1,6 +1,6 @@
 """Run the CUDA tests and the large benchmarks, and print one table of targets.
 
-With `--device cpu --scale 0.02` it is a dry run of the same code.
+With `--device cpu --scale 0.01` it is a dry run of the same code.
 """
 
 import subprocess
