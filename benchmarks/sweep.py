@@ -1,6 +1,7 @@
 """Every interface against its stock equivalent with Cholesky forced, at several sizes, types and batches."""
 
 import itertools
+import statistics
 
 import gpytorch
 import harness as h
@@ -76,11 +77,13 @@ def ratio(job, n, dtype, batch, device, budget):
         gm.ChordalKernel(h.SPHERE, gm.Matern(1.5), batch_shape=batch),
         MaternKernel(1.5, batch_shape=batch),
     )
-    times = []
-    for kind, base in zip(kinds, bases, strict=True):
-        model = h.build(kind, x, y, ScaleKernel(base, batch_shape=batch))
-        times.append(h.median_ms(make_work(model, x, y, test), device, budget))
-    return f"{times[1] / times[0]:.1f}"
+    works = [
+        make_work(h.build(kind, x, y, ScaleKernel(base, batch_shape=batch)), x, y, test)
+        for kind, base in zip(kinds, bases, strict=True)
+    ]
+    # The two take turns, since the machine's speed drifts by more than most of these ratios differ from one.
+    rounds = [[h.median_ms(work, device, budget) for work in works] for _ in range(5 if n <= 1000 else 1)]
+    return f"{statistics.median(stock / ours for ours, stock in rounds):.2f}"
 
 
 def main():
@@ -97,7 +100,7 @@ def main():
         for job in JOBS:
             cells = (
                 " / ".join(
-                    ratio(job, n, *setting, options.device, budget=0.1)
+                    ratio(job, n, *setting, options.device, budget=0.05)
                     for setting in itertools.islice(settings, 3 if n <= 1000 else 2)
                 )
                 for n in options.sizes

@@ -1,5 +1,6 @@
 """How work is cut up on each device, and whether it fits there."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -44,6 +45,12 @@ def memory_streams(matrix: torch.Tensor) -> int:
     """Into how many batches to cut the product of a row and a matrix, which a CPU's BLAS gives one core."""
     large = matrix.numel() > 2**21 and matrix.device.type == "cpu"
     return min(torch.get_num_threads(), len(matrix)) if large else 1
+
+
+def column_streams(matrix: torch.Tensor) -> int:
+    """The same for the product of a matrix and a column, in equal batches of rows."""
+    large = matrix.numel() > 3 * 2**16 and matrix.is_cpu
+    return math.gcd(torch.get_num_threads(), matrix.shape[0]) if large else 1
 
 
 @cache

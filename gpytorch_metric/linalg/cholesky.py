@@ -11,7 +11,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from ..compute.batches import as_columns, concatenate
-from ..compute.sizes import memory_streams, panel_rows, require_memory, spans
+from ..compute.sizes import column_streams, memory_streams, panel_rows, require_memory, spans
 from .symmetric import SymmetricMatrix, tiles_above
 
 # A pivot within this many roundings of zero has about two correct digits left.
@@ -109,6 +109,11 @@ def _less_product(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def _add_product(target: Tensor, left: Tensor, right: Tensor, sign: int) -> None:
     if target.dim() != 2:
         target.add_(left @ right, alpha=sign)
+        return
+    if right.shape[1] == 1 and (parts := column_streams(left)) > 1:
+        # MKL is fast at this only with the vector on the left.
+        target, left = (rows.unflatten(0, (parts, -1)).mT for rows in (target, left))
+        target.baddbmm_(right.mT.expand(parts, -1, -1), left, alpha=sign)
         return
     if left.shape[0] == 1 and (parts := memory_streams(right)) > 1:
         shared = len(right) // parts * parts

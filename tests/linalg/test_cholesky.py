@@ -46,3 +46,12 @@ def test_the_first_failing_row_is_named(entry, device):
     matrix[417, 417] = entry
     with pytest.raises(gm.FactorizationError, match="row 417"):
         CholeskyFactor(torch.Size()).extended(leading_block(matrix, 500))
+
+
+@pytest.mark.parametrize("threads", [2, 5, 6])
+def test_one_column_is_solved_alike_in_any_number_of_streams(threads, monkeypatch):
+    root = torch.randn(1350, 20, dtype=torch.float64)
+    matrix, column = root @ root.mT + torch.eye(1350), torch.randn(1350, 1, dtype=torch.float64)
+    factor = CholeskyFactor(torch.Size()).extended(WholeMatrix(matrix))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_close(matrix @ factor.solve_transposed(factor.solve(column)), column)
