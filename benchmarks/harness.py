@@ -12,6 +12,7 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 import gpytorch_metric as gm
+from gpytorch_metric.compute.sizes import keep_freed_tiles
 
 LENGTHSCALE, OUTPUTSCALE, NOISE = 0.5, 1.0, 0.01
 SPHERE = gm.Sphere(2)
@@ -33,6 +34,8 @@ def arguments(description, sizes=None, data=False, parts=None, device="cpu", sca
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device; pass --device cpu")
+    # The library does this at its first large job. A peer that is timed before that must gain from it too.
+    keep_freed_tiles()
     print(f"{machine(options.device)}; torch {torch.__version__}, GPyTorch {gpytorch.__version__}\n")
     return options
 
