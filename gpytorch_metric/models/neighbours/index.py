@@ -21,6 +21,8 @@ from .geometry import CovarianceGeometry
 _MERGE_RATIO = 4
 # Fewer points than this are scanned.
 _FEWEST_IN_BALLS = 2048
+# SciPy starts its threads anew in each call, which takes as long as about this many queries.
+_QUERIES_PER_WORKER = 1024
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -88,7 +90,8 @@ class Forest:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
         for tree in self.covering(located, moved):
-            own = tree.query(on_host, min(count, tree.n), workers=worker_count())
+            workers = min(worker_count(), 1 + len(on_host) // _QUERIES_PER_WORKER)
+            own = tree.query(on_host, min(count, tree.n), workers=workers)
             found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
             start += tree.n
         distances, rows = (
