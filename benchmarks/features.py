@@ -40,7 +40,7 @@ def clustered(space, n):
     cluster = torch.randint(20, (n,))
     x = (
         even(space, 20)[cluster]
-        + torch.logspace(-2.5, -0.5, 20)[cluster, None] * torch.randn(n, 1 + 2)[:, : even(space, 1).shape[-1]]
+        + torch.logspace(-2.5, -0.5, 20)[cluster, None] * torch.randn(n, 3)[:, : even(space, 1).shape[-1]]
     )
     return x / x.norm(dim=-1, keepdim=True) if space is SPHERE else x
 

@@ -79,7 +79,7 @@ class DudleyMetric(Metric):
 
     def distances(self, keys: Tensor) -> Tensor:
         squares = without_rounding(keys, self.process.scale, self.process.moments.rounding)
-        return squares.masked_fill(squares <= self.resolution, 0).sqrt_()
+        return squares.masked_fill_(squares <= self.resolution, 0).sqrt_()
 
 
 def metric_of(source: Any, points: Any) -> Metric:

@@ -22,6 +22,7 @@ from ..inference.protocols import Posterior
 from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
 from ..inputs.columns import in_output_order
+from ..inputs.containers import device_of
 from ..inputs.data import Inputs
 from ..inputs.labels import axes_of
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
@@ -129,8 +130,8 @@ class Model(gpytorch.models.GP):
 
         :meta private:
         """
-        tensors = self._known_inputs() or (*self.parameters(), *self.buffers())
-        return next((tensor.device for tensor in tensors), None)
+        known = self._known_inputs()
+        return known[0].device if known else device_of(self)
 
     def model_inputs(self, inputs: Any) -> Any:
         """Points as a call takes them, for a subclass whose users give others.

@@ -219,7 +219,7 @@ class ExactGP(SteadyGP):
         return 1 if len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL else None
 
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
-        if not options and new.noise is None and self._extend_steadily(old, new):
+        if not options and self._extend_steadily(old, new):
             return
         self._store(old.followed_by(new))
         try:
@@ -228,9 +228,6 @@ class ExactGP(SteadyGP):
             # Name the row among the new points, not among all of them.
             self._check_points(data.like_inputs(new.inputs, old.inputs), options)
             raise
-
-    def _is_simple(self) -> bool:
-        return self._given_noise is None and super()._is_simple()
 
     def _drop(self, dataset: Dataset, rows: list[int]) -> None:
         if rows and self._cache is not None:

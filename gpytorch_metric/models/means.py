@@ -111,6 +111,7 @@ class Trend(Mean):
 
         :meta private:
         """
+        # Older pickles of a Trend have no offset.
         if (offset := getattr(self, "offset", None)) is None:
             return x.new_zeros(()).expand(x.shape[:-1])
         if callable(offset):

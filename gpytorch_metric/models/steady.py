@@ -8,7 +8,6 @@ observations wait, where they cannot make the factorisation fail, and share one 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple, Self
@@ -63,7 +62,9 @@ class Parts(NamedTuple):
         """``None`` if a module might compute its values from something else."""
         tables, tensor_tables = [module_tables(model)[0]], []
         modules = list(tables[0].values())
-        for module in filter(_is_given, modules):
+        for module in modules:
+            if module is None:
+                continue
             if not type(module).__module__.startswith(_KNOWN_PACKAGES):
                 return None
             children, *own = module_tables(module)
@@ -86,10 +87,6 @@ class Parts(NamedTuple):
         except (RuntimeError, ValueError):
             # A tensor or an array has taken the place of another, and their comparison has no truth value.
             return False
-
-
-def _is_given(value: object) -> bool:
-    return value is not None
 
 
 def _tensors_in(tables: list[dict[str, Tensor]]) -> list[Tensor]:
@@ -124,6 +121,8 @@ class SteadyCache(DenseCache):
     parts: Parts
     #: The hyperparameters and the data in one vector.
     values: Tensor
+    #: The number of observations, with those that wait.
+    size: int
     #: The prepared points of the observations that the posterior still lacks.
     waiting: tuple[Tensor, ...] = ()
 
@@ -135,10 +134,6 @@ class SteadyCache(DenseCache):
         if not (sound and x.device == y.device == self.values.device):
             return False
         return len(y) == self.size and packed([*self.parts.tensors, x, y]).equal(self.values)
-
-    @cached_property
-    def size(self) -> int:
-        return self.posterior.size + sum(points.shape[0] for points in self.waiting)
 
     def changed(self, **changes: Any) -> SteadyCache:
         """As ``dataclasses.replace``, in a fifth of its time."""
@@ -164,7 +159,7 @@ class SteadyGP(FunctionalGP):
 
     def _is_simple(self) -> bool:
         plain = self._fork is None and self.train_functionals is None and self.solve_dtype == torch.float64
-        return plain and not masks_missing()
+        return plain and self._given_noise is None and not masks_missing()
 
     def _steady(self) -> SteadyCache | None:
         """The last posterior, if its values still hold."""
@@ -217,7 +212,12 @@ class SteadyGP(FunctionalGP):
             values = packed([*parts.tensors, x, self.train_targets]).detach()
             self._remember(
                 SteadyCache(
-                    posterior.solution, posterior=posterior, process=process, parts=parts, values=values
+                    posterior.solution,
+                    posterior=posterior,
+                    process=process,
+                    parts=parts,
+                    values=values,
+                    size=posterior.size,
                 )
             )
         return posterior
@@ -246,7 +246,7 @@ class SteadyGP(FunctionalGP):
 
     def _extend_steadily(self, old: Dataset, new: Dataset) -> bool:
         """Store a few observations without a call of ``forward``, and say whether that was possible."""
-        few = 0 < new.size <= FEW_POINTS and not (new.functionals or new.batch_shape)
+        few = 0 < new.size <= FEW_POINTS and new.noise is None and not (new.functionals or new.batch_shape)
         if not few or (steady := self._steady()) is None:
             return False
         joined, process = old.followed_by(new), steady.process
@@ -264,8 +264,9 @@ class SteadyGP(FunctionalGP):
 
     def _twin(self) -> Self:
         """A copy that shares the data and the factor, which nothing writes to."""
-        # Each of many copies would otherwise add the waiting rows again.
-        steady = (steady := self._steady()) and self._settle(steady)
+        if steady := self._steady():
+            # Each of many copies would otherwise add the waiting rows again.
+            steady = self._settle(steady)
         held = self.train_inputs, self.train_targets, self.train_functionals, self._row_labels
         twin = independent_copy(self, (self._cache, self._fork, *held))
         if steady and (parts := Parts.of(twin)):

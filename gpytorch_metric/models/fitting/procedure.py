@@ -182,10 +182,10 @@ class Procedure:
         sites, columns = structure.sites()[observed], (linear.columns, linear.varies)
         data = Regression(structure.covariance, sites, lambda: structure.noise()[observed], *columns, groups)
         objective = partial(RegressionObjective, problem, data, scalable=self._is_scalable(data))
-        exact = not isinstance(model, NeighbourModel) or model.is_exact()
-        density: Density = DenseDensity(Ranks(False, data.points.device))
         if self._has_many_coefficients(linear):
             return self._restricted(data, objective, linear.rank)
+        exact = not isinstance(model, NeighbourModel) or model.is_exact()
+        density: Density = DenseDensity(Ranks(False, data.points.device))
         covariance = data.covariance()
         if isinstance(covariance, FunctionalCovariance) and (
             len(covariance.terms.points) or count <= _FEW_SLOPES
