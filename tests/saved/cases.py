@@ -676,6 +676,63 @@ for name in ("InvalidKernelError", "FactorizationError", "UnresolvedLengthscaleE
     )
 
 
+def with_given_noise(count):
+    x, y = sphere_data(count)
+    model = gm.MetricGP(frame(x), y, matern()).observe(x[:2], y[:2], noise=0.3)
+    return model.observe(gm.Gradient(x[:2]), x[:2].cross(x[1:3], -1), noise=0.2).observe(
+        gm.Average(x), 0.1, 0.4
+    )
+
+
+def with_tasks(kind, count):
+    x, y = sphere_data(count)
+    return kind(x, torch.stack((y, x[:, 1]), -1), gpytorch.kernels.MultitaskKernel(matern(), 2))
+
+
+def with_classes(count):
+    x, likelihood = sphere_data(count)[0], gpytorch.likelihoods.SoftmaxLikelihood
+    return gm.LatentGP(x, torch.arange(count) % 3, matern(), likelihood(num_classes=3, mixing_weights=False))
+
+
+def ask_roughly(prediction, *_):
+    return {name: Roughly(value, 0.05) for name, value in moments(prediction).items()}
+
+
+def predicted(build, count, query=lambda x: x):
+    with torch.no_grad():
+        return (trained(build(count).double()).eval()(query(sphere_data(4)[0])),)
+
+
+def vecchia(count):
+    return gm.VecchiaGP(*sphere_data(count), matern())
+
+
+add_model("MetricGP, given noise", with_given_noise)
+add_model("LocalGP, given noise", lambda n: local(n).observe(*sphere_data(2), noise=0.3))
+for name, build in {
+    "MetricGP, tasks": partial(with_tasks, gm.MetricGP),
+    "LocalGP, tasks": partial(with_tasks, gm.LocalGP),
+    "LatentGP, classes": with_classes,
+}.items():
+    CASES[name] = Case(
+        lambda build=build: used(build(12), sphere_data(3)[0]), ask_prediction, partial(build, 3)
+    )
+for name, arguments in {
+    "a trend": (lambda n: gm.MetricGP(*sphere_data(n), matern(), gm.Trend([2])), 12),
+    "a gradient": (with_functionals, 12, gm.Gradient),
+    "an average": (with_functionals, 12, gm.Average),
+    "a vector field": (field_model, 12),
+    "a grid": (exact, 12, lambda x: SPHERE.from_latlon(lat=x[:2, :1], lon=x[:1])),
+    "many tasks": (partial(with_tasks, gm.MetricGP), 150),
+    "a linear kernel": (lambda n: gm.MetricGP(*sphere_data(n), gpytorch.kernels.LinearKernel()), 300),
+    "VecchiaGP": (vecchia, 12),
+    "LatentGP": (latent, 12),
+    "classes": (with_classes, 12),
+}.items():
+    CASES[f"prediction of {name}"] = Case(partial(predicted, *arguments), ask_normal)
+CASES["prediction of a large VecchiaGP"] = Case(partial(predicted, vecchia, 1100), ask_roughly)
+
+
 # Tracking
 
 

@@ -14,7 +14,9 @@ from .case import FOLDER, record
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=FOLDER.parent.parent, help="the checkout to run")
-    source = parser.parse_args().source.resolve()
+    parser.add_argument("--commit", help="joins the archive's name, where its version has one already")
+    arguments = parser.parse_args()
+    source = arguments.source.resolve()
     sys.path.insert(0, str(source))
     import gpytorch_metric as gm
 
@@ -22,7 +24,7 @@ def main():
 
     if not Path(gm.__file__).is_relative_to(source):
         parser.error(f"{source} holds no gpytorch_metric.")
-    path = FOLDER / f"{gm.__version__}.zip"
+    path = FOLDER / f"{'-'.join(filter(None, (gm.__version__, arguments.commit)))}.zip"
     if path.exists():
         parser.error(f"{path} exists. If that release is not published yet, delete it first.")
     files = {
