@@ -9,7 +9,6 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from .compute.batches import concatenate
-from .compute.free_cores import on_free_cores
 from .compute.recompute import needing_gradients
 from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.moments import Blocks
@@ -114,7 +113,6 @@ class _Problem:
         return Selection(indices, self.candidates[indices], gains.to(self.dtype))
 
 
-@on_free_cores
 def variance_reduction(
     model: GP, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
 ) -> Tensor:
@@ -149,7 +147,6 @@ def variance_reduction(
 
 
 @torch.no_grad()
-@on_free_cores
 def by_variance_reduction(
     model: GP,
     candidates: Any,
@@ -182,7 +179,6 @@ def by_variance_reduction(
 
 
 @torch.no_grad()
-@on_free_cores
 def by_largest_variance(
     model: GP, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
 ) -> Selection:

@@ -6,9 +6,9 @@ from botorch.sampling.pathwise.features.generators import GenKernelFeatures
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
 from torch import Tensor
 
+from ..inference.binding import bound_at
 from ..inputs.columns import at_columns
 from ..kernels.base import CovarianceKernel
-from ..models.priors import bound_at
 
 
 class KernelFeatures(FeatureMap):

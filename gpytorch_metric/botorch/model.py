@@ -11,10 +11,11 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
+from ..fitting import fit
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_matching_floats, data, paired
 from ..inputs.pairs import row_labels
-from ..models import ExactGP, fit
+from ..models import ExactGP
 from ..models.dataset import Dataset
 from ..models.metric_gp import check_training_points
 from ..models.transaction import change_data

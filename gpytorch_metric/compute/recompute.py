@@ -14,11 +14,9 @@ import torch
 from torch import Tensor
 
 from .batches import broadcast
-from .free_cores import on_free_cores
 from .sizes import keep_freed_tiles, require_memory, spans, tile_entries_like
 
 
-@on_free_cores
 def accumulate_gradients(
     pieces: Iterable[tuple[Callable[[], Tensor], Tensor]], sources: Sequence[Tensor]
 ) -> list[Tensor | None]:

@@ -12,7 +12,6 @@ from gpytorch.means import ConstantMean, ZeroMean
 from gpytorch.models import GP
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..inference.noise import training_noise
 from ..inputs import device_of
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
@@ -324,7 +323,6 @@ def _evidence_points(model: GP, space: Space | None) -> tuple[Tensor | None, boo
 
 
 @torch.no_grad()
-@on_free_cores
 def check_assumptions(
     model: GP, points: Any = None, *, function: Any = None, recurrently_dense: bool | None = None
 ) -> AssumptionReport:

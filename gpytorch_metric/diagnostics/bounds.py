@@ -11,13 +11,12 @@ import torch
 from gpytorch.models import GP
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, require_memory, spans
-from ..inference.dense import DensePosterior
 from ..inference.protocols import StoredPosterior
 from ..inputs import require_level, require_whole
 from ..linalg.semidefinite import square_root, without_rounding
+from ..solvers.dense.posterior import DensePosterior
 from .covering import DEFAULT_CENTRES, covering_in
 from .process import Process
 from .rkhs import NormGrowth, exact_posterior
@@ -138,7 +137,6 @@ def _union_tail(stddev: Tensor, risk: float) -> float:
 
 
 @torch.no_grad()
-@on_free_cores
 def uniform_bounds(
     source: Any, points: Any, level: float = 0.95, *, centres: int | None = DEFAULT_CENTRES
 ) -> UniformBounds:
@@ -184,7 +182,6 @@ def _simulated_multiplier(
 
 
 @torch.no_grad()
-@on_free_cores
 def credible_band(
     source: Any,
     points: Any,
@@ -232,7 +229,6 @@ def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-@on_free_cores
 def pointwise_bound(
     model: GP, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
 ) -> FixedFunctionBand:

@@ -7,14 +7,13 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor
 
-from ..inference.binding import NotPointwiseError
+from ..inference.binding import NotPointwiseError, bound_at
 from ..inference.functionals import VALUE
 from ..inference.moments import Moments, OperatorMoments, PriorMoments
 from ..inputs import as_floats, data, device_of, require_finite
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.predictions import moments_of, predict
-from ..models.priors import bound_at
 from ..spaces import Space
 
 

@@ -8,7 +8,6 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..inference.moments import Moments
 from ..inference.protocols import StoredPosterior
 from ..linalg.cholesky import CholeskyFactor, FactorizationError, require_factor_memory
@@ -65,7 +64,6 @@ def exact_posterior(model: GP) -> StoredPosterior | None:
 
 
 @torch.no_grad()
-@on_free_cores
 def posterior_mean_norm(model: GP) -> float:
     """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``.
 
@@ -93,7 +91,6 @@ def centred_values(function: Any, mean: Any, points: Tensor) -> tuple[Tensor, Te
 
 
 @torch.no_grad()
-@on_free_cores
 def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) -> NormGrowth:
     """Lower bounds on the RKHS norm of ``function - mean``, as the points are added in order.
 

@@ -10,7 +10,6 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, spans
 from ..inference.noise import require_variances
@@ -158,7 +157,6 @@ def _studies(
     return [Study(*curves) for curves in torch.stack(found, -2).to(dtype)]
 
 
-@on_free_cores
 def convergence_study(
     space: Any,
     kernel: Kernel,
@@ -200,7 +198,6 @@ def convergence_study(
     return _studies(space, kernel, function, sampler, noise, assumptions, n, runs, points, mean, generator)[0]
 
 
-@on_free_cores
 def wrong_noise_study(
     space: Any,
     kernel: Kernel,

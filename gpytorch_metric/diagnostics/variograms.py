@@ -23,9 +23,9 @@ from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
 from ..models.means import Trend, mean_for
-from ..models.neighbours.ordering import scattered
 from ..models.predictions import require_gaussian_noise
 from ..models.stored import StoredModel
+from ..solvers.neighbours.ordering import scattered
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import point_set
 from .process import as_points, observed_values

@@ -1,1 +1,1 @@
-"""The exact posterior and likelihood, behind GPyTorch's hooks."""
+"""Covariances, sites, their moments, and the hooks into GPyTorch."""

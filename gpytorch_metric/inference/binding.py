@@ -73,6 +73,20 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
     return ForeignCovariance(kernel, points.dtype)
 
 
+def kernel_inputs(kernel: kernels.Kernel, x: Tensor) -> Tensor:
+    """What calling the kernel on ``x`` passes to its ``forward``."""
+    return at_columns(x, active_columns(kernel))
+
+
+def bound_at(
+    kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype
+) -> tuple[Covariance, Tensor, list[int] | None]:
+    """The covariance of ``kernel(x)``, its points, and the columns of ``x`` that they are."""
+    columns = active_columns(kernel)
+    points = at_columns(x, columns).to(dtype, copy=True)
+    return bind(kernel, points), points, columns
+
+
 def gram_terms(operator: LinearOperator) -> list[Any] | None:
     """The unevaluated Gram matrices whose sum ``operator`` is, if it is such a sum."""
     terms = operator.linear_ops if type(operator) is SumLinearOperator else (operator,)

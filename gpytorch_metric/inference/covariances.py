@@ -21,11 +21,8 @@ from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, needing_gradients, tiled_pairs
 from ..compute.sizes import tile_entries
 from ..inputs.columns import at_columns
-from ..linalg.gaussian import log_density
 from ..linalg.kronecker import KroneckerGram
-from ..linalg.low_rank import LowRankGram
-from ..linalg.sparse_gram import SparseGram, sparse_gram
-from ..linalg.sparse_precision import SparsePrecision
+from ..linalg.sparse.precision import SparsePrecision
 from ..special.jets import Jet, Tangents
 from ..special.tangent_frames import Frame
 from .envelopes import Envelope
@@ -135,11 +132,6 @@ class Covariance(ABC):
         """Features ``(..., N, rank)`` whose inner products are ``between`` exactly."""
         raise NotImplementedError
 
-    def is_low_rank(self, noise: Tensor) -> bool:
-        """Whether observations with this noise are faster solved for through ``root``."""
-        many = self.rank is not None and noise.shape[-1] > max(4 * self.rank, STRUCTURED_ROWS)
-        return many and bool((noise > 0).all())
-
     def sparse_precision(self, observations: int | None) -> SparsePrecision | None:
         """The precision of the nodes that prepared points are weighted sums of, where that is sparse.
 
@@ -151,8 +143,8 @@ class Covariance(ABC):
         """What multiplies ``matrix(x, y)`` with ``count`` columns, if that is faster than its entries are."""
         return None
 
-    def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
-        """The noisy Gram matrix in two factors, if it has that form and solves are faster with it."""
+    def kronecker(self, matrix: "NoisyGram") -> Callable[[], KroneckerGram] | None:
+        """What gives its noisy Gram matrix in two factors, if it has that form and is solved faster so."""
         return None
 
     def envelope(self) -> Envelope | None:
@@ -378,37 +370,40 @@ class NoisyGram:
     """
 
     def __init__(self, covariance: Covariance, points: Tensor, noise: Tensor) -> None:
-        self.covariance, self.points, self.noise = covariance, points, noise
-        self.size = points.shape[-2]
-        self.batch_shape = broadcast(covariance.batch_shape, points.shape[:-2], noise.shape[:-1])
-        self.like = points
-        self.sources: Sequence[Tensor] = (*covariance.sources, points, noise)
-        self.stored = covariance.stored
+        self.points = points
+        self._describe(covariance, points, noise)
+        # Which tensors an opaque covariance depends on shows only while autograd is as it is now.
+        self.sources  # noqa: B018
+
+    @classmethod
+    def at_sites(cls, covariance: Covariance, sites: Tensor, noise: Tensor) -> "NoisyGram":
+        """The matrix at sites that are prepared only if a solver reads ``points``."""
+        matrix = object.__new__(cls)
+        matrix._describe(covariance, sites, noise)
+        return matrix
+
+    def _describe(self, covariance: Covariance, like: Tensor, noise: Tensor) -> None:
+        self.covariance, self.like, self.noise, self.stored = covariance, like, noise, covariance.stored
+        self.size = like.shape[-2]
+        self.batch_shape = broadcast(covariance.batch_shape, like.shape[:-2], noise.shape[:-1])
+
+    @cached_property
+    def points(self) -> Tensor:
+        return self.covariance.prepare(self.like)
+
+    @cached_property
+    def sources(self) -> Sequence[Tensor]:
+        covariance = self.covariance
+        known = (*covariance.sources, self.points, self.noise)
         if covariance.opaque and not covariance.stored and self.size and torch.is_grad_enabled():
-            self.sources = (*self.sources, *hidden_sources(covariance.sample(points), self.sources))
+            return (*known, *hidden_sources(covariance.sample(self.points), known))
+        return known
 
     def among(self, rows: Tensor | None) -> "NoisyGram":
         """The matrix of some rows, or of all for ``None``."""
         if rows is None:
             return self
         return NoisyGram(self.covariance, self.points[..., rows, :], self.noise[..., rows])
-
-    def sparse(self) -> SparseGram | None:
-        """The same matrix through a sparse precision, if there is one and its density is the faster."""
-        prior = self.covariance.sparse_precision(self.size)
-        return None if prior is None else sparse_gram(prior, self.points, self.noise)
-
-    def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
-        """``gaussian.log_density``, through any structure that the matrix has."""
-        covariance, points, noise = self.covariance, self.points, self.noise
-        if covariance.is_low_rank(noise):
-            return LowRankGram(covariance.root(points), noise).log_density(residual, features)
-        if (sparse := self.sparse()) is not None:
-            return sparse.log_density(residual, features).to(residual.dtype)
-        plain = features is None and residual.dim() == 1
-        if plain and (kronecker := covariance.kronecker(points, noise)) is not None:
-            return kronecker.log_density(residual)
-        return log_density(self, residual, features)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
         return self.covariance.between(self.points[..., rows, :], self.points[..., columns, :])

@@ -74,9 +74,11 @@ class Moments(ABC):
         stored = StoredCovariance(self.covariance())
         return NoisyGram(stored, stored.all_points(), noise)
 
-    def log_density(self, noise: Tensor, residual: Tensor, observed: Tensor | None = None) -> Tensor:
-        """The log-density of the process plus ``noise``, at all points or at the ``observed`` ones."""
-        return self.with_noise(noise).among(observed).log_density(residual)
+    def density_terms(
+        self, noise: Tensor, residual: Tensor, observed: Tensor | None = None
+    ) -> tuple[NoisyGram, Tensor, Tensor | None]:
+        """The matrix, residual and trend's features of a density at all points, or the ``observed`` ones."""
+        return self.with_noise(noise).among(observed), residual, None
 
     def require_room_for_blocks(self) -> None:  # noqa: B027
         """Refuse now if ``blocks`` would not fit in memory."""

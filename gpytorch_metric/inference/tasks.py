@@ -10,7 +10,7 @@ from torch import Tensor
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.semidefinite import square_root
 from .binding import bind, bind_terms, gram_terms
-from .covariances import PRODUCT, STRUCTURED_ROWS, SUM, CombinedCovariance, Covariance, Features
+from .covariances import PRODUCT, STRUCTURED_ROWS, SUM, CombinedCovariance, Covariance, Features, NoisyGram
 
 # Up to this many tasks are prepared as rows of indicators, whose products are faster than look-ups.
 _FEW_TASKS = 32
@@ -57,20 +57,18 @@ class TaskCovariance(Covariance):
 class SeparableTasks(CombinedCovariance):
     """The product of a covariance of the points and a ``TaskCovariance``."""
 
-    def kronecker(self, x: Tensor, noise: Tensor) -> KroneckerGram | None:
-        (base, tasks), rows = self.parts, x.shape[-2]
+    def kronecker(self, matrix: NoisyGram) -> Callable[[], KroneckerGram] | None:
+        (base, tasks), rows = self.parts, matrix.size
         count = tasks.count
-        if count < _KRONECKER_TASKS or rows <= STRUCTURED_ROWS or rows % count:
+        if count < _KRONECKER_TASKS or rows <= STRUCTURED_ROWS or rows % count or matrix.batch_shape:
             return None
-        if self.batch_shape or x.dim() > 2 or noise.dim() > 1:
-            return None
-        points, own = (part.unflatten(0, (-1, count)) for part in x.split(self.widths, -1))
-        noises = noise.unflatten(0, (-1, count))
-        every_task = (tasks.numbers(own) == torch.arange(count, device=x.device)).all()
+        points, task_rows = (part.unflatten(0, (-1, count)) for part in matrix.points.split(self.widths, -1))
+        noises = matrix.noise.unflatten(0, (-1, count))
+        every_task = (tasks.numbers(task_rows) == torch.arange(count, device=points.device)).all()
         if not every_task & (points == points[:, :1]).all() & ((noises == noises[0]) & (noises > 0)).all():
             return None
         first = points[:, 0]
-        return KroneckerGram(base.matrix(first, first), tasks.values, noises[0])
+        return lambda: KroneckerGram(base.matrix(first, first), tasks.values, noises[0])
 
 
 class IndependentTasks(Covariance):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast, column_squares, concatenate, inner
-from .covariances import Covariance
+from .covariances import Covariance, NoisyGram
 from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
 from .protocols import LeftOut, StoredPosterior
 
@@ -64,11 +64,13 @@ class TrendPriorMoments(PriorMoments):
         points, features = self.points[..., rows, :], self.features[..., rows, :]
         return TrendPriorMoments(self.function, points, features, self.names)
 
-    def log_density(self, noise: Tensor, residual: Tensor, observed: Tensor | None = None) -> Tensor:
+    def density_terms(
+        self, noise: Tensor, residual: Tensor, observed: Tensor | None = None
+    ) -> tuple[NoisyGram, Tensor, Tensor]:
         features = self.features if observed is None else self.features[..., observed, :]
         features = features @ standardizer(features, self.names)
         rest = _detrended(features, residual.unsqueeze(-1))[0].squeeze(-1)
-        return self.with_noise(noise).among(observed).log_density(rest, features)
+        return self.with_noise(noise).among(observed), rest, features
 
 
 def _detrended(features: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,13 +14,12 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..compute.batches import broadcast
-from ..compute.free_cores import on_free_cores
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
-from ..inference.strategy import prediction_strategy
 from ..inputs import as_floats
+from ..predictions.strategy import prediction_strategy
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
 
@@ -109,7 +108,6 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """False: GPyTorch takes it to mean a function of ``x - y``, with Toeplitz structure on grids."""
         return False
 
-    @on_free_cores
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
     ) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope
-from ..linalg.sparse_precision import SparsePrecision
+from ..linalg.sparse.precision import SparsePrecision
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
 from ..spaces.spectra.base import Matern, MaternWeights, Spectrum, UnresolvedLengthscaleError

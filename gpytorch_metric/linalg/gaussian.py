@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import fold_into_columns
-from ..compute.free_cores import on_free_cores
 from ..compute.recompute import needing_gradients
 from ..compute.sizes import keep_freed_tiles, tile_entries
 from .cholesky import CholeskyFactor, require_factor_memory
@@ -80,7 +79,6 @@ class LogDensity(torch.autograd.Function):
         return whitened_log_density(whitened, factor.log_determinant())
 
     @staticmethod
-    @on_free_cores
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         residual, features, coefficients, whitened, *panel_tensors = ctx.saved_tensors
         matrix = ctx.matrix

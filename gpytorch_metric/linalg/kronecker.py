@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import as_columns
-from ..compute.free_cores import on_free_cores
 from ..compute.sizes import require_memory
 from .cholesky import PIVOT_ROUNDINGS, require_sound
 from .gaussian import whitened_log_density
@@ -98,7 +97,6 @@ class _UnitNoiseDensity(torch.autograd.Function):
         return whitened_log_density(root.whiten(table).reshape(-1, 1), root.log_determinant())
 
     @staticmethod
-    @on_free_cores
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (points, tasks, table), root = ctx.saved_tensors, ctx.root
         if torch.is_grad_enabled():

@@ -37,6 +37,9 @@ class LowRankGram:
         whitened = self.regress(residual.unsqueeze(-1))[1]
         if features is not None:
             whitened = less_trend(whitened, self.regress(features)[1])[0]
+        return whitened_log_density(whitened, self.log_determinant(), self.noise.shape[-1])
+
+    def log_determinant(self) -> Tensor:
+        """The logarithm of the matrix's determinant."""
         pivots = self.upper.diagonal(dim1=-2, dim2=-1)
-        log_determinant = self.noise.log().sum(-1) + pivots.square().log().sum(-1)
-        return whitened_log_density(whitened, log_determinant, self.noise.shape[-1])
+        return self.noise.log().sum(-1) + pivots.square().log().sum(-1)

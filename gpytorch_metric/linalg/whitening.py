@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast, fold_into_columns
-from ..compute.free_cores import on_free_cores
 from ..compute.recompute import needing_gradients
 from ..compute.sizes import panel_rows, spans
 from .cholesky import Root
@@ -34,7 +33,6 @@ class MatrixChange(torch.autograd.Function):
         return matrix.like.new_zeros(()).expand(shape)
 
     @staticmethod
-    @on_free_cores
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(
@@ -62,7 +60,6 @@ class TriangularSolve(torch.autograd.Function):
         return value.view_as(value)
 
     @staticmethod
-    @on_free_cores
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         adjoint = ctx.whitener.whiten if ctx.transposed else ctx.whitener.unwhiten
         return None, None, None, adjoint(gradient)

@@ -1,23 +1,21 @@
 """Gaussian-process models for any pointwise GPyTorch kernel."""
 
+from ..predictions.marginals import MarginalNormal
+from .counts import LogNegativeBinomial, LogPoisson
 from .exact import ExactGP
-from .fitting import ConvergenceWarning, fit
-from .latent import LatentGP, LatentLeaveOneOut, LogNegativeBinomial, LogPoisson
+from .latent import LatentGP, LatentLeaveOneOut
 from .leave_one_out import LeaveOneOut
 from .likelihoods import KnownNoise
-from .local import LocalDesigns, LocalGP, MarginalNormal
+from .local import LocalDesigns, LocalGP
 from .means import Trend
 from .metric_gp import MetricGP
-from .optimization import FitResult
 from .paths import SamplePaths
 from .recursive import RecursiveGP
 from .vecchia import VecchiaGP
 from .watch import Watch
 
 __all__ = [
-    "ConvergenceWarning",
     "ExactGP",
-    "FitResult",
     "KnownNoise",
     "LatentGP",
     "LatentLeaveOneOut",
@@ -33,5 +31,4 @@ __all__ = [
     "Trend",
     "VecchiaGP",
     "Watch",
-    "fit",
 ]

@@ -14,18 +14,17 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
-from ..compute.free_cores import on_free_cores
-from ..inference.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..inference.module_copies import independent_copy
 from ..inference.moments import Moments
 from ..inference.protocols import Posterior
-from ..inference.tangent_distribution import tangent_normal
 from ..inputs import data, paired
 from ..inputs.columns import in_output_order
 from ..inputs.containers import device_of
 from ..inputs.data import Inputs
 from ..inputs.labels import axes_of
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
+from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
+from ..predictions.tangent import tangent_normal
 from . import checkpoints
 from .dataset import Dataset
 from .likelihoods import NoiseFunction, task_count
@@ -73,7 +72,6 @@ class Model(gpytorch.models.GP):
     #: The same for targets with several outputs, or for gradients.
     _target_columns: list[str] | None = None
 
-    @on_free_cores
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The posterior of the latent function, or its prior under ``gpytorch.settings.prior_mode``.
 

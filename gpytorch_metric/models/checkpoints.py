@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inputs.data import Inputs
+from ..saved.first_release import has_doubled_faces, keep_variances, revert_kernels
 from .dataset import Dataset
-from .first_release import has_doubled_faces, keep_variances, revert_kernels
 from .likelihoods import task_count
 from .means import Trend
 

@@ -15,18 +15,18 @@ from torch import Tensor
 from ..compute.batches import broadcast, concatenate, unexpand
 from ..compute.precision import safe_dtype
 from ..inference.binding import is_pointwise
-from ..inference.conditioning import condition
 from ..inference.covariances import Covariance
-from ..inference.distribution import Prediction
-from ..inference.forks import Fork, without_repeats
 from ..inference.gpytorch_internals import overrides_prior, training_prior_of
 from ..inference.protocols import Cache, Observations, StoredPosterior
-from ..inference.solution import Slack, agree, leading
-from ..inference.strategy import prediction_strategy
 from ..inference.trend import TrendPosterior
 from ..inputs import data
 from ..inputs.data import Inputs
 from ..inputs.missing import observed_rows
+from ..predictions.distribution import Prediction
+from ..predictions.strategy import prediction_strategy
+from ..solvers.choice import condition
+from ..solvers.dense.forks import Fork, without_repeats
+from ..solvers.dense.solution import Slack, agree, leading
 from .base import Model, Query
 from .dataset import Dataset
 from .likelihoods import task_count

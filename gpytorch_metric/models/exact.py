@@ -11,9 +11,6 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import InterpolatedPredictionStrategy
 
-from ..compute.free_cores import on_free_cores
-from ..inference.dense import DenseCache
-from ..inference.forks import next_fork
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise
 from ..inputs import data, paired
@@ -21,6 +18,8 @@ from ..inputs.data import Inputs
 from ..inputs.labels import at_rows
 from ..inputs.missing import observed_rows
 from ..inputs.pairs import row_labels
+from ..solvers.dense.forks import next_fork
+from ..solvers.dense.posterior import DenseCache
 from .conditioned import ConditionedGP
 from .dataset import Dataset
 from .likelihoods import PerPointNoise, task_count
@@ -92,7 +91,6 @@ class ExactGP(SteadyGP):
         self._set_window(window)
         self._slide(0)
 
-    @on_free_cores
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
         """A new model with more observations, which shares this one's factor and leaves it unchanged.
 

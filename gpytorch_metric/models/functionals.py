@@ -13,9 +13,6 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
 from ..compute.batches import concatenate, unexpand
-from ..compute.free_cores import on_free_cores
-from ..inference.dense import DenseCache
-from ..inference.distribution import Prediction
 from ..inference.functionals import SLOPE, FunctionalCovariance, Functionals, Terms
 from ..inference.gpytorch_internals import overrides_prior
 from ..inference.noise import check_new_noise, per_point_noise
@@ -23,6 +20,8 @@ from ..inputs import Average, Gradient, data
 from ..inputs.data import Inputs
 from ..inputs.pairs import paired_vectors
 from ..kernels.invariant import InvariantKernel
+from ..predictions.distribution import Prediction
+from ..solvers.dense.posterior import DenseCache
 from ..special.followed import require_followed
 from ..special.jets import Tangents
 from ..special.tangent_frames import Frame
@@ -57,7 +56,6 @@ class FunctionalGP(KindNoises):
             return super().__call__(*inputs, **options)
         return self._predict_functional(inputs[0], options)
 
-    @on_free_cores
     def _predict_functional(self, functional: Gradient | Average, options: dict[str, Any]) -> Prediction:
         with lock_of(self):
             if isinstance(functional, Gradient):

@@ -10,10 +10,10 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor
 
 from ..compute.batches import unexpand
-from ..inference.distribution import OwnNoise, Prediction
 from ..inference.functionals import SLOPE, VALUE, Functionals
 from ..inference.gpytorch_internals import replace_child
 from ..inference.noise import per_point_noise
+from ..predictions.distribution import OwnNoise, Prediction
 from .base import Query
 from .conditioned import ConditionedGP
 from .dataset import Dataset

@@ -18,12 +18,12 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
 from ..compute.batches import unexpand
-from ..inference.distribution import ExactCovariance
 from ..inference.gpytorch_internals import NoiseHook
 from ..inference.noise import as_variances, require_variances
 from ..inputs import as_floats
 from ..inputs.data import values_at
 from ..inputs.labels import aligned
+from ..predictions.distribution import ExactCovariance
 
 
 def _one_variance(value: Any, like: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..inference.binding import NotPointwiseError
+from ..inference.binding import NotPointwiseError, bound_at
 from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
 from .exact import ExactGP
 from .likelihoods import task_count
 from .plain_forward import CONSTANT_MEANS
-from .priors import Prior, UnsupportedPriorError, bound_at
+from .priors import Prior, UnsupportedPriorError
 from .ready_made import ReadyMade, StoredReadyMade
 
 

@@ -12,7 +12,7 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from ..compute.batches import unexpand
-from ..inference.binding import active_columns, bind
+from ..inference.binding import active_columns, bind, kernel_inputs
 from ..inference.tasks import bind_tasks
 from ..inputs import as_floats, require_finite
 from ..kernels.vector_field import VectorFieldKernel, field_sites
@@ -20,7 +20,7 @@ from ..spaces import Space
 from ..special.tangent_frames import Frame
 from .likelihoods import likelihood_for
 from .means import Trend
-from .priors import Prior, Tangent, kernel_inputs
+from .priors import Prior, Tangent
 
 
 class OutputMean(Mean):

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast, inner
-from ..compute.free_cores import on_free_cores
 from ..compute.random import drawn_seed, standard_normal
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries
@@ -79,7 +78,6 @@ class SamplePaths:
         """The functions' values ``(n, ..., m)`` at the points ``inputs``, as a model's call takes them."""
         return self.model.user_outputs(self._values(self.model.model_inputs(inputs)))[0]
 
-    @on_free_cores
     def _values(self, inputs: Any) -> Tensor:
         if overrides_prior(self.model):
             raise UnsupportedPriorError(None)

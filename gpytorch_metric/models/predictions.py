@@ -4,9 +4,9 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.models import GP
 from torch import Tensor
 
-from ..inference.distribution import ExactNormal
 from ..inference.gpytorch_internals import is_gaussian
 from ..inference.moments import Moments
+from ..predictions.distribution import ExactNormal
 
 
 def require_evaluation_mode(model: GP) -> None:

@@ -13,7 +13,14 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from ..compute.batches import concatenate
-from ..inference.binding import NotPointwiseError, active_columns, bind, bind_terms, gram_terms, is_pointwise
+from ..inference.binding import (
+    NotPointwiseError,
+    active_columns,
+    bind_terms,
+    bound_at,
+    gram_terms,
+    is_pointwise,
+)
 from ..inference.covariances import Covariance, StoredCovariance
 from ..inference.gpytorch_internals import is_interleaved, prior_of, task_noise
 from ..inference.module_copies import snapshot
@@ -134,18 +141,6 @@ def _selects(features: Tensor, x: Tensor, columns: list[int] | None) -> bool:
         return features is x
     picked_at_once = features.grad_fn is None or features.grad_fn.next_functions[0][0] is x.grad_fn
     return picked_at_once and max(columns) < x.shape[-1] and features.equal(x[..., columns])
-
-
-def kernel_inputs(kernel: Kernel, x: Tensor) -> Tensor:
-    """What calling the kernel on ``x`` passes to its ``forward``."""
-    return at_columns(x, active_columns(kernel))
-
-
-def bound_at(kernel: Kernel, x: Tensor, dtype: torch.dtype) -> tuple[Covariance, Tensor, list[int] | None]:
-    """The covariance of ``kernel(x)``, its points, and the columns of ``x`` that they are."""
-    columns = active_columns(kernel)
-    points = at_columns(x, columns).to(dtype, copy=True)
-    return bind(kernel, points), points, columns
 
 
 def pointwise_prior(mean: Mean, kernel: Kernel, x: Tensor, dtype: torch.dtype) -> Prior:

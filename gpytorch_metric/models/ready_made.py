@@ -13,8 +13,8 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from ..compute.precision import safe_dtype
-from ..compute.sizes import chunk_entries
-from ..inference.binding import active_columns, is_pointwise
+from ..inference.binding import active_columns, bound_at, is_pointwise
+from ..inference.chunks import in_chunks, require_points
 from ..inference.covariances import Covariance
 from ..inference.module_copies import independent_copy, snapshot
 from ..inference.noise import check_new_noise, per_point_noise, training_noise
@@ -37,7 +37,7 @@ from .outputs import (
     output_likelihood,
     output_mean,
 )
-from .priors import Prior, Rows, bound_at, pointwise_prior
+from .priors import Prior, Rows, pointwise_prior
 from .stored import StoredModel
 from .transaction import change_hyperparameters
 
@@ -282,24 +282,3 @@ class StoredReadyMade(ReadyMade, StoredModel):
         x, targets = as_matching_floats(x=new.inputs[0], y=new.targets)
         first = new._replace(inputs=(x,), targets=targets)
         return self._adopt(x, lambda: StoredModel._append(self, first, options))
-
-
-def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """One number for each row of ``x``, from a function whose memory may grow with the rows that it gets."""
-    parts = x.flatten(0, -2).split(max(chunk_entries(x.device) // (32 * x.shape[-1]), 1))
-    try:
-        values = [function(part) for part in parts]
-    except ValueError:
-        # Name the row among all the points, not within a chunk.
-        function(x)
-        raise
-    if values[0].dim() > 1:
-        raise ValueError("This model takes a mean and a noise without batches: one number for each point.")
-    whole = [own.expand(len(part)) for own, part in zip(values, parts, strict=True)]
-    return torch.cat(whole).view(x.shape[:-1])
-
-
-@torch.no_grad()
-def require_points(covariance: Covariance, points: Tensor) -> None:
-    """Refuse what the covariance does not take, in little memory."""
-    in_chunks(lambda part: covariance.prepare(part.double()).new_zeros((), dtype=torch.bool), points)

@@ -12,18 +12,19 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..compute.sizes import spans
-from ..inference.basis import BasisPosterior, WhitenedBasis
+from ..inference.binding import bound_at, kernel_inputs
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
 from ..inference.protocols import Observations
 from ..inputs import as_floats, data, device_of, require_rows
 from ..inputs.data import Inputs
 from ..linalg.filtering import RootGaussian, relaxed
+from ..solvers.basis import BasisPosterior, WhitenedBasis
+from ..solvers.neighbours.ordering import scattered
 from . import checkpoints
 from .dataset import Dataset
 from .means import Trend
-from .neighbours.ordering import scattered
-from .priors import Prior, bound_at, kernel_inputs
+from .priors import Prior
 from .ready_made import ReadyMade
 from .transaction import change_data, change_hyperparameters, claim_values, lock_of
 

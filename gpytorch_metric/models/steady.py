@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from ..compute.recompute import needing_gradients
 from ..inference.covariances import Covariance
-from ..inference.dense import DenseCache, DensePosterior
 from ..inference.gpytorch_internals import module_tables, overrides_prior, packed
 from ..inference.module_copies import independent_copy
 from ..inference.moments import FEW_POINTS
@@ -29,6 +28,7 @@ from ..inputs.data import Inputs
 from ..inputs.missing import masks_missing
 from ..kernels.theorems import guarantees
 from ..linalg.cholesky import CholeskyFactor
+from ..solvers.dense.posterior import DenseCache, DensePosterior
 from .dataset import Dataset
 from .functionals import FunctionalGP
 from .likelihoods import FixedNoise, LearnedNoise

@@ -12,7 +12,6 @@ from gpytorch.models import ExactGP as StockExactGP
 from torch import Tensor
 
 from ..compute.batches import fits_in
-from ..compute.free_cores import on_free_cores
 from ..inference.binding import is_pointwise
 from ..inference.gpytorch_internals import overrides_prior, task_noise
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
@@ -88,7 +87,6 @@ class StoredModel(Model):
         change_data(self, change)
         return self
 
-    @on_free_cores
     def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
         """Predict each observation from all the others, at the current hyperparameters and without a graph.
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compute.free_cores import on_free_cores
 from ..inference.gpytorch_internals import module_tables
 from ..inference.module_copies import independent_copy
 
@@ -31,7 +30,6 @@ def _put_back(table: dict, content: dict) -> None:
     table.update(content)
 
 
-@on_free_cores
 def change_data(model: nn.Module, change: Callable[[], Result]) -> Result:
     """Run a ``change`` that only assigns attributes of the model and of its likelihood's noise.
 

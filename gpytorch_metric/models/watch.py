@@ -5,10 +5,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..inference.moments import ConditionalMoments
 from ..inference.protocols import StoredPosterior
-from ..inference.solution import Slack
+from ..solvers.dense.solution import Slack
 from .priors import UnsupportedPriorError
 from .stored import StoredModel
 from .transaction import lock_of
@@ -47,7 +46,6 @@ class Watch:
         return {**self.__dict__, "_last": None}
 
     @torch.no_grad()
-    @on_free_cores
     def _marginals(self) -> tuple[Tensor, Tensor]:
         model = self.model
         with lock_of(model):

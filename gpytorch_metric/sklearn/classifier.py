@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..models import LatentGP, fit
+from ..fitting import fit
+from ..models import LatentGP
 from .arguments import own_kernel, unmasked
 
 

@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ..fitting import fit
 from ..inputs import require_whole
-from ..models import KnownNoise, LocalGP, MetricGP, VecchiaGP, fit
+from ..models import KnownNoise, LocalGP, MetricGP, VecchiaGP
 from .arguments import own_kernel, unmasked
 
 

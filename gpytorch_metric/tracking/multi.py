@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..inputs import require_choice
 from . import saving, scenes, stepping
 from .base import Filter
@@ -125,7 +124,6 @@ class MultiTracker(Filter):
         """``(M,)``, the identity of the track, confirmed or not, of each point of the last scan; or -1."""
         return torch.tensor(self._scene.labels, device=self._device() or "cpu")
 
-    @on_free_cores
     def step(
         self,
         points: ArrayLike,

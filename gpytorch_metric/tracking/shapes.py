@@ -12,13 +12,12 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inference.basis import WhitenedBasis
-from ..inference.binding import is_pointwise
+from ..inference.binding import bound_at, is_pointwise
 from ..inputs import as_floats, require_finite, require_rows
 from ..inputs.columns import at_columns
 from ..kernels import ChordalKernel, InvariantKernel
-from ..models.priors import bound_at
 from ..profiles import Matern
+from ..solvers.basis import WhitenedBasis
 from ..spaces import Circle, Sphere
 from .geometry import BodyAxes
 

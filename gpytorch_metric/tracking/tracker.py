@@ -11,7 +11,6 @@ from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..compute.free_cores import on_free_cores
 from ..inference.module_copies import independent_copy
 from ..inputs import require_choice
 from . import learning, motion, road, saving, shapes, starting, stepping
@@ -353,7 +352,6 @@ class Tracker(Filter, Estimate):
         dtype = progress.dtype or torch.float64
         return Snapshot(progress.model, progress.state, dtype, progress.time, None, progress.columns)
 
-    @on_free_cores
     def _advance(
         self, dt: float, points: PerObject, sensing: Sensing | None, labels: ArrayLike | None = None
     ) -> Self:

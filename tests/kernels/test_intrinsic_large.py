@@ -15,9 +15,10 @@ from scipy import sparse
 
 import gpytorch_metric as gm
 from gpytorch_metric.compute import progress
-from gpytorch_metric.inference.dense import DensePosterior
-from gpytorch_metric.inference.sparse import SparsePosterior
-from gpytorch_metric.linalg import sparse_entries, sparse_operator
+from gpytorch_metric.linalg.sparse import entries as sparse_entries
+from gpytorch_metric.linalg.sparse import operator as sparse_operator
+from gpytorch_metric.solvers.dense.posterior import DensePosterior
+from gpytorch_metric.solvers.sparse import SparsePosterior
 from gpytorch_metric.spaces.spectra import finite
 
 from ..spaces.metric_catalogue import globe, lattice
@@ -216,7 +217,7 @@ def test_a_precision_that_float64_cannot_hold_gives_way_to_the_covariance(large)
 @pytest.mark.parametrize(("nu", "scaled"), [(1, True), (2, True), (1.5, True), (1, False)])
 def test_samples_have_the_posterior_moments(nu, scaled, large, monkeypatch, device):
     large()
-    monkeypatch.setattr("gpytorch_metric.inference.sparse._FEW_POINTS", 0)
+    monkeypatch.setattr("gpytorch_metric.solvers.sparse._FEW_POINTS", 0)
     space = bumpy_mesh()
     kernel = (
         ScaleKernel(intrinsic(space, nu, 1.3))

@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy import sparse
 
-from gpytorch_metric.linalg import sparse_pattern
 from gpytorch_metric.linalg.cholesky import FactorizationError
-from gpytorch_metric.linalg.sparse_autograd import FactoredMatrix
-from gpytorch_metric.linalg.sparse_factor import SparseFactor
-from gpytorch_metric.linalg.sparse_pattern import SparsePattern
+from gpytorch_metric.linalg.sparse import pattern as sparse_pattern
+from gpytorch_metric.linalg.sparse.autograd import FactoredMatrix
+from gpytorch_metric.linalg.sparse.factor import SparseFactor
+from gpytorch_metric.linalg.sparse.pattern import SparsePattern
 
 
 def path(size):

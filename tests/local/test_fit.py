@@ -6,12 +6,12 @@ from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
 from gpytorch_metric.compute.ranks import Ranks
+from gpytorch_metric.fitting import surrogates
+from gpytorch_metric.inference.binding import bound_at
 from gpytorch_metric.inference.covariances import NoisyGram
-from gpytorch_metric.models.fitting import surrogates
-from gpytorch_metric.models.neighbours import vecchia
-from gpytorch_metric.models.neighbours.blocks import grouped_terms, sampled, term_count
-from gpytorch_metric.models.neighbours.ordering import max_min_order
-from gpytorch_metric.models.priors import bound_at
+from gpytorch_metric.solvers.neighbours import vecchia
+from gpytorch_metric.solvers.neighbours.blocks import grouped_terms, sampled, term_count
+from gpytorch_metric.solvers.neighbours.ordering import max_min_order
 
 from ..devices import strict_devices
 from ..oracle import SPHERE, assert_close, covariance_of, dense_log_likelihood, our_kernel, sphere_data

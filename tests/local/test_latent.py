@@ -14,10 +14,10 @@ from scipy.special import softmax
 from scipy.stats import nbinom, poisson
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.fitting import latent as latent_fit
-from gpytorch_metric.models.latent import propagation
-from gpytorch_metric.models.latent.evidence import log_evidence
-from gpytorch_metric.models.vecchia import posterior
+from gpytorch_metric.fitting import latent as latent_fit
+from gpytorch_metric.solvers.neighbours import solver
+from gpytorch_metric.solvers.propagation import sweeps as propagation
+from gpytorch_metric.solvers.propagation.evidence import log_evidence
 
 from ..oracle import assert_close
 from .problems import PLANE, matern, plane_kernel
@@ -140,7 +140,7 @@ def test_the_local_path_is_near_the_exact_one(name, monkeypatch, device):
     x, y, _ = (part.to(device) for part in simulated(name, 330))
     exact = true_model(name, x[30:], y[30:])
     expected, scores = exact(x[:30]), exact.leave_one_out().log_probability
-    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 0)
+    monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", 0)
     model = true_model(name, x[30:], y[30:])
     found = model(x[:30])
     errors = (found.mean - expected.mean) / expected.stddev
@@ -171,7 +171,7 @@ def test_a_fit_predicts_as_the_true_model_does(name):
 
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_trend_in_counts(exact, monkeypatch):
-    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 1000 * exact)
+    monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", 1000 * exact)
     x, _, latent = simulated("log poisson", 250)
     x = torch.column_stack((x, 1e3 * torch.randn(250)))
     y = torch.poisson((latent + 1 + 5e-4 * x[:, 2]).exp())
@@ -243,7 +243,7 @@ def test_a_fit_that_starts_on_patches_equals_the_exact_one(rare_covariate, monke
     covariate = torch.isin(torch.arange(260), y[:200].topk(2).indices) if rare_covariate else torch.randn(260)
     x, scores = torch.column_stack((x, covariate)), []
     for limit in (0, 1000):
-        monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", limit)
+        monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", limit)
         kernel = ScaleKernel(gm.ChordalKernel(PLANE, gm.Matern(1.5), active_dims=[0, 1]))
         model = gm.LatentGP(x[:200], y[:200], kernel, LogPoisson(), gm.Trend([2]))
         result = gm.fit(model)
@@ -374,5 +374,5 @@ def test_sharp_classes_of_long_range_settle_in_few_sweeps_from_neighbours(monkey
 
     monkeypatch.setattr(propagation, "_MOST_SWEEPS", 40)
     found = probabilities()
-    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 2000)
+    monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", 2000)
     assert (found - probabilities()).abs().mean() < 0.02

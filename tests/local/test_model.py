@@ -10,8 +10,8 @@ from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
 from gpytorch_metric.compute import progress
-from gpytorch_metric.models.local.searches import SEARCHES
-from gpytorch_metric.models.neighbours.cells import Cells
+from gpytorch_metric.solvers.neighbours.cells import Cells
+from gpytorch_metric.solvers.neighbours.searches import SEARCHES
 
 from ..devices import strict_devices
 from ..memory import PeakMemory

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local import training
-from gpytorch_metric.models.neighbours.cells import merged_cells
+from gpytorch_metric.solvers.neighbours import training
+from gpytorch_metric.solvers.neighbours.cells import merged_cells
 
 from ..oracle import assert_close, our_kernel, sphere_data
 from .problems import NAMES, plane_kernel, problem

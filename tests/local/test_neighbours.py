@@ -6,8 +6,8 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.neighbours import index as index_module
-from gpytorch_metric.models.neighbours import pool as pool_module
+from gpytorch_metric.solvers.neighbours import index as index_module
+from gpytorch_metric.solvers.neighbours import pool as pool_module
 
 from ..oracle import SPHERE, assert_close, sphere_data
 from ..spaces.manifold_catalogue import MANIFOLDS

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.neighbours.ordering import max_min_order
-from gpytorch_metric.models.neighbours.predecessors import predecessors
+from gpytorch_metric.solvers.neighbours.ordering import max_min_order
+from gpytorch_metric.solvers.neighbours.predecessors import predecessors
 
 from ..devices import strict_devices
 

@@ -3,7 +3,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.local.max_distance import GainBound
+from gpytorch_metric.solvers.neighbours.max_distance import GainBound
 
 from ..oracle import SPHERE, our_kernel, sphere_data
 from ..spaces.metric_catalogue import manhattan

@@ -8,7 +8,7 @@ import torch
 
 import gpytorch_metric as gm
 from gpytorch_metric.linalg import autoregression
-from gpytorch_metric.models.vecchia import posterior
+from gpytorch_metric.solvers.neighbours import solver
 
 from ..oracle import SPHERE, assert_close, our_kernel, sphere_data
 from .problems import NAMES, matern, plane_kernel, problem
@@ -16,8 +16,8 @@ from .problems import NAMES, matern, plane_kernel, problem
 
 @pytest.fixture
 def never_exact(monkeypatch):
-    monkeypatch.setattr(posterior, "_EXACT_OBSERVATIONS", 0)
-    monkeypatch.setattr(posterior, "_EXACT_WITHOUT_TREES", 0)
+    monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", 0)
+    monkeypatch.setattr(solver, "_DENSE_WITHOUT_TREES", 0)
 
 
 @pytest.mark.parametrize("name", NAMES)

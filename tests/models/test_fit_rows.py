@@ -5,9 +5,9 @@ import torch
 from gpytorch.kernels import LCMKernel, MultitaskKernel, ScaleKernel
 
 import gpytorch_metric as gm
+from gpytorch_metric.fitting import procedure
+from gpytorch_metric.fitting.coordinates import FactorCoordinate
 from gpytorch_metric.models import ready_made
-from gpytorch_metric.models.fitting import procedure
-from gpytorch_metric.models.fitting.coordinates import FactorCoordinate
 
 from ..oracle import assert_close, log_likelihood
 

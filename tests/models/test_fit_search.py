@@ -12,8 +12,8 @@ from gpytorch import kernels
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.models.fitting.newton import Descent
-from gpytorch_metric.models.fitting.search import Search
+from gpytorch_metric.fitting.newton import Descent
+from gpytorch_metric.fitting.search import Search
 
 from ..oracle import SPHERE, StockGP, SubclassGP, log_likelihood, sphere_data
 from .test_fit import fitted, fresh_kernel

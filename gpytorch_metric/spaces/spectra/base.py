@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...linalg.cholesky import FactorizationError
-from ...linalg.sparse_precision import SparsePrecision
+from ...linalg.sparse.precision import SparsePrecision
 from ...special.jets import Jet, Tangents
 from ..search import SearchMetric
 

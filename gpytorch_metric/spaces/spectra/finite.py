@@ -21,7 +21,7 @@ from .finite_matern import Basis, EigenMatern, ExpandedMatern
 from .given import lengthscales_between
 
 if TYPE_CHECKING:
-    from ...linalg.sparse_operator import SparseOperator
+    from ...linalg.sparse.operator import SparseOperator
 
 # Up to these sizes all eigenvectors are found: of any graph, and of one whose sparse factor would fill.
 DENSE_NODES, _DENSE_WIDE_NODES = 2000, 6000
@@ -49,7 +49,7 @@ class Discretization:
     def __init__(self, laplacian: Laplacian, surface: bool) -> None:
         from scipy import sparse
 
-        from ...linalg.sparse_operator import SparseOperator
+        from ...linalg.sparse.operator import SparseOperator
 
         stiffness, self.masses, self.nodes, null_vector, neighbours = laplacian
         self.size, self.total = len(self.masses), int(self.nodes.max()) + 1

@@ -19,15 +19,15 @@ from ...compute.batches import concatenate
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries, require_host_memory
 from ...linalg.host_autograd import from_host, linear_on_host
-from ...linalg.sparse_precision import SparsePrecision, at_nodes, stencils, values_at
+from ...linalg.sparse.precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
 from .base import Features, Matern, MaternWeights, UnresolvedLengthscaleError, on_device, on_host
 from .given import weighted_products
 
 if TYPE_CHECKING:
-    from ...linalg.sparse_entries import Entries
-    from ...linalg.sparse_expansions import Function
-    from ...linalg.sparse_operator import SparseOperator
+    from ...linalg.sparse.entries import Entries
+    from ...linalg.sparse.expansions import Function
+    from ...linalg.sparse.operator import SparseOperator
 
 # A higher power of the Laplacian is neither sparse nor well conditioned.
 _HIGHEST_POWER = 3

@@ -1,0 +1,141 @@
+"""Maximum likelihood, or maximum a posteriori where there are priors."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import gpytorch
+import torch
+from tqdm.auto import tqdm
+
+from ..compute.progress import optional_bar
+from ..inference.module_copies import independent_copy
+from ..inputs import data, paired, require_whole
+from ..models.latent import LatentGP
+from ..models.likelihoods import task_count
+from ..models.metric_gp import MetricGP
+from ..models.neighbour_model import NeighbourModel
+from ..models.recursive import RecursiveGP
+from ..models.transaction import change_hyperparameters
+from ..solvers.neighbours.ordering import scattered
+from .chosen_periods import with_best_periods
+from .coordinates import is_on_manifold
+from .copies import without_copies
+from .latent import fit_latent
+from .members import fit_members, has_independent_members
+from .procedure import Procedure
+from .result import FitResult
+
+_RECURSIVE_FIT_POINTS = 3000
+_MANIFOLD_RESTARTS, _RESTART_GAIN = 10, 0.01
+
+
+class ConvergenceWarning(UserWarning):
+    """``fit`` stopped before it reached an optimum."""
+
+
+def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
+    if model.train_inputs is None or model.train_targets.numel() == 0:
+        raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
+    data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
+    if isinstance(model, LatentGP):
+        return fit_latent(model, bar, max_steps)
+    if has_independent_members(model):
+        return fit_members(model, lambda member: _fit(member, bar, max_steps))
+    result = Procedure(model, bar, max_steps).run()
+    # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
+    on_manifold = any(is_on_manifold(own) and own.requires_grad for own in model.parameters())
+    for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):
+        if not result.converged:
+            break
+        before, result = result, Procedure(model, bar, max_steps).run()
+        result = replace(result, iterations=before.iterations + result.iterations)
+        if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
+            break
+    result = with_best_periods(model, result, lambda own: Procedure(own, bar, max_steps).run())
+    return without_copies(model, result, lambda own, nearby: Procedure(own, bar, max_steps, nearby).run())
+
+
+def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int) -> FitResult:
+    if model.count:
+        raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
+    if x is None or y is None:
+        raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
+    x, y, _ = paired(x, y)
+    (points,) = model.read_points(x)
+    targets = data.as_targets(y, points)
+    rows = scattered(len(points), points.device)[:_RECURSIVE_FIT_POINTS].sort().values
+    dtype = model.basis.dtype if len(model.basis) else torch.result_type(points, targets)
+    trial = independent_copy(model.to(points.device))
+    exact = MetricGP(points[rows].to(dtype), targets[rows].to(dtype), trial.covar_module, trial.mean_module)
+    exact.likelihood = trial.likelihood.to(dtype)
+    result = _fit(exact, bar, max_steps)
+    model.load_checkpoint(trial.observe(x, y).checkpoint())
+    if coarseness := model.coarseness(x):
+        warnings.warn(f"The {coarseness}.", stacklevel=6)
+        return replace(result, message=f"{result.message}; the {coarseness}")
+    return result
+
+
+def fit(
+    model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
+) -> FitResult:
+    r"""Fit the trainable hyperparameters of a GP, and leave it in evaluation mode.
+
+    It maximises the marginal likelihood, plus any priors. Every lengthscale is tried over all the scales in
+    the data, so neither starting values nor units matter. If it raises, the model is as it was.
+
+    With the residuals :math:`r = y - m(X)` and their covariance :math:`B = K + \Sigma`, the likelihood is
+
+    .. math:: \log p(y) = -\tfrac12 r^\top B^{-1} r - \tfrac12 \log \det B - \tfrac{n}{2} \log 2 \pi.
+
+    Models for large data take Vecchia's approximation of it, as in `Guinness (2018)
+    <https://arxiv.org/abs/1609.05372>`__. Under a ``Trend`` with many covariates for its data, the restricted
+    likelihood is maximised, and this one is reported at its optimum.
+
+    >>> x = gm.Sphere(2).random(100)
+    >>> y = (3 * x[:, 0]).sin() + 0.1 * torch.randn(100)
+    >>> model = gm.MetricGP(x, y, ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(2.5))))
+    >>> result = gm.fit(model)  # print it for a table
+    >>> value, error = result.estimates["lengthscale"]
+    >>> result.converged
+    True
+
+    :param model: Any model of this library, or any ``ExactGP`` of GPyTorch's. A ``RecursiveGP`` must not have
+        streamed yet.
+    :param x: With ``y``, the first data of a ``RecursiveGP``, ``(n, D)``. The exact likelihood of up to 3,000
+        of these points is maximised, and then the model observes them all.
+    :param y: Their targets, ``(n,)``.
+    :param max_iterations: The most steps of each local search.
+    :param progress: Whether to show a progress bar once the fit has taken two seconds.
+    :return: The likelihood, the estimates with their standard errors, and how the search ended. One that has
+        not converged also gives a ``ConvergenceWarning``.
+    :raises ValueError: For a model without data, collinear covariates, or a kernel that needs a
+        ``ScaleKernel``.
+    :raises FactorizationError: If the covariance is singular at every trial, as for duplicates without noise.
+    :raises TypeError: For another kind of model, or for ``x`` and ``y`` beside a model that holds its own
+        data.
+    """
+    require_whole(max_iterations, "max_iterations", smallest=0)
+    if not isinstance(model, RecursiveGP) and (x is not None or y is not None):
+        raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
+    if not isinstance(model, (gpytorch.models.ExactGP, NeighbourModel, RecursiveGP)):
+        raise TypeError(
+            f"fit takes an ExactGP or a model of this library, not a {type(model).__name__}. Train it "
+            "with a torch optimiser."
+        )
+    bar = optional_bar(progress, "Fitting", "steps")
+
+    def search() -> FitResult:
+        if isinstance(model, RecursiveGP):
+            result = _fit_recursive(model, x, y, bar, max_iterations)
+        else:
+            result = _fit(model, bar, max_iterations)
+        model.eval()
+        return result
+
+    with bar:
+        result = change_hyperparameters(model, search)
+    if not result.converged:
+        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=3)
+    return result

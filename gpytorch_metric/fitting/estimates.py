@@ -1,0 +1,144 @@
+"""The fitted values in the user's units, with their standard errors and readable names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from torch import Tensor, nn
+
+from ..models.means import Trend
+from .coordinates import Coordinate, Coordinates, LogCoordinate, ManifoldCoordinate
+from .newton import Descent
+from .objectives import Objective
+from .result import Estimate, FitResult
+
+# Larger tensors are the weights of a network, or inducing points, which nobody reads in a table.
+_MOST_LISTED = 256
+# A scale whose logarithm has a larger standard error is on a plateau, where that means nothing.
+_LARGEST_LOG_ERROR = 5.0
+_FLAT_CURVATURE = 1e-9
+_NEAR_BOUND = 1e-3
+# Parts of a parameter's path that tell a reader nothing.
+_WRAPPERS = re.compile(r"\b(covar_module|base_kernel|likelihood|noise_covar|function|profile)\.|\braw_")
+
+
+def parameter_names(model: nn.Module) -> dict[int, str]:
+    """For each parameter, by ``id``, the shortest readable name that tells it from the others."""
+    paths = {id(own): path for path, own in model.named_parameters()}
+    names = {}
+    for key, path in paths.items():
+        name = re.sub(r"\.(\d+)\b", r"[\1]", _WRAPPERS.sub("", path)).replace("mean_module", "mean")
+        names[key] = name.replace("mean.constant", "mean")
+    likelihood = getattr(model, "likelihood", None)
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is not None:
+        names[id(likelihood.second_noise_covar.raw_noise)] = "nugget"
+    counts = Counter(names.values())
+    return {key: name if counts[name] == 1 else paths[key] for key, name in names.items()}
+
+
+def _element_names(name: str, values: Tensor) -> list[str]:
+    """A name for each number of a tensor."""
+    shape = values.squeeze().shape
+    return [f"{name}[{', '.join(map(str, at))}]" if at else name for at in np.ndindex(*shape)]
+
+
+def entries(name: str, values: Tensor, errors: Sequence[float]) -> Iterator[tuple[str, Estimate]]:
+    """An entry for each number of a tensor."""
+    pairs = map(Estimate, values.flatten().tolist(), errors)
+    return zip(_element_names(name, values), pairs, strict=True)
+
+
+def listed(name: str, values: Tensor, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
+    """The same, unless there are very many."""
+    if values.numel() <= _MOST_LISTED:
+        yield from entries(name, values, errors.tolist())
+
+
+def trend_estimates(model: gpytorch.models.GP) -> Iterator[tuple[str, Estimate]]:
+    """The coefficients of a model that solves for its trend itself."""
+    if not isinstance(trend := getattr(model, "mean_module", None), Trend):
+        return
+    with torch.no_grad():
+        values, covariance = model.eval().current_posterior().coefficients()
+    names = trend.with_columns(model.column_names()).names(values.shape[-1])
+    errors = covariance.diagonal(dim1=-2, dim2=-1).sqrt().expand_as(values)
+    for name, value, error in zip(names, values.unbind(-1), errors.unbind(-1), strict=True):
+        yield from entries(name, value, error.flatten().tolist())
+
+
+def bound_sides(coordinates: Coordinates, position: np.ndarray) -> np.ndarray:
+    """For each coordinate, -1 on its lower bound, 1 on its upper one, and else 0."""
+    return 1 * (position > coordinates.upper - _NEAR_BOUND) - 1 * (position < coordinates.lower + _NEAR_BOUND)
+
+
+def _position_errors(hessian: np.ndarray | None, free: np.ndarray) -> np.ndarray:
+    """Standard errors from the observed information, with the coordinates that are not free held."""
+    errors = np.full(len(free), math.nan)
+    if hessian is not None and free.any():
+        values, vectors = np.linalg.eigh(hessian[free][:, free])
+        # Differences leave a flat direction a little curvature of either sign.
+        errors[free] = np.sqrt(np.square(vectors) @ (1 / np.maximum(np.abs(values), _FLAT_CURVATURE)))
+    return errors
+
+
+def _estimates_of(part: Coordinate, name: str, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
+    """A coordinate's current values. Its errors go from positions to values by the delta method."""
+    raw = part.parameter.detach().double().requires_grad_()
+    value = part.value(raw)
+    if isinstance(part, LogCoordinate):
+        slopes, errors = part.slope(value.detach()), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
+    else:
+        slopes = torch.autograd.grad(value.sum(), raw)[0] * (
+            math.nan if isinstance(part, ManifoldCoordinate) else part.rate()
+        )
+    return listed(name, value.detach(), slopes.abs().flatten().cpu().numpy() * errors)
+
+
+def tabulate(
+    model: nn.Module, coordinates: Coordinates, hessian: np.ndarray | None, sides: np.ndarray
+) -> tuple[dict[str, Estimate], list[str]]:
+    """The estimates at the model's current values, and remarks on those that need one.
+
+    :param hessian: That of minus the log-likelihood in the coordinates.
+    :param sides: As ``bound_sides`` gives them.
+    """
+    errors, names, estimates = _position_errors(hessian, sides == 0), parameter_names(model), {}
+    remarked: dict[int, list[str]] = {-1: [], 1: [], 0: []}
+    for part in coordinates.parts:
+        estimates.update(own := dict(_estimates_of(part, names[id(part.parameter)], errors[part.places])))
+        for (label, estimate), side in zip(own.items(), sides[part.places], strict=False):
+            if side or estimate.standard_error == math.inf:
+                remarked[side].append(label)
+    notes = []
+    for side, labels in remarked.items():
+        if labels and side:
+            verb = "is on its" if len(labels) == 1 else "are on their"
+            notes.append(f"{', '.join(labels)} {verb} {'upper' if side > 0 else 'lower'} bound")
+        elif labels:
+            notes.append(f"the data does not determine {', '.join(labels)}")
+    return estimates, notes
+
+
+def fit_result(
+    objective: Objective, descent: Descent, estimates: dict[str, Estimate], notes: Sequence[str], count: int
+) -> FitResult:
+    """What a fit of ``count`` parameters reports. The model is at the end of the descent."""
+    (point, steps, trouble), problem = descent, objective.problem
+    return FitResult(
+        converged=not trouble,
+        log_likelihood=point.log_likelihood,
+        iterations=steps,
+        evaluations=objective.evaluations,
+        failed_evaluations=problem.failures,
+        message="; ".join([trouble or ("converged" if count else "nothing to fit"), *notes]),
+        estimates=estimates,
+        aic=2 * (count - point.log_likelihood + problem.log_prior_value()),
+        surrogate_evaluations=problem.evaluations - objective.evaluations,
+    )

@@ -1,0 +1,1 @@
+"""Sparse precision matrices: their analysis, factors, selected inverses and derivatives."""

@@ -1,1 +1,0 @@
-"""Trees and orderings, shared by all that need a point's neighbours."""

@@ -1,0 +1,1 @@
+"""All that only files of earlier releases need: old module paths, and migrations."""

@@ -1,0 +1,72 @@
+"""The one place where a solver is chosen."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from ..inference.covariances import Covariance, NoisyGram
+from ..inference.protocols import Cache, Observations, StoredPosterior
+from .base import Solver
+from .dense.forks import Fork
+from .dense.solution import Slack
+from .dense.solver import DenseSolver
+from .kronecker import KroneckerSolver
+from .low_rank import LowRankSolver
+from .sparse import SparseSolver
+
+# The exact solvers that need a structure, the cheapest first.
+_STRUCTURED: tuple[type[Solver], ...] = (LowRankSolver, SparseSolver, KroneckerSolver)
+
+
+class Approximation(Protocol):
+    """What a model for large data allows in place of the dense solver."""
+
+    #: Whether the user has asked for it, so that it runs even where a structure gives the exact answer.
+    is_required: bool
+
+    def solver(self, matrix: NoisyGram, previous: Cache | None) -> Solver:
+        """Its solver, which is a dense one where that is about as fast."""
+
+
+def choose_solver(
+    matrix: NoisyGram,
+    previous: Cache | None = None,
+    approximation: Approximation | None = None,
+    for_density: bool = False,
+) -> Solver:
+    """The cheapest exact solver, or an ``approximation`` that is allowed where only the dense one is exact.
+
+    :param previous: What an earlier posterior left.
+    :param for_density: Whether the density and its gradient are wanted, or else a posterior.
+    """
+    if approximation is None or not approximation.is_required:
+        for kind in _STRUCTURED:
+            if (solver := kind.of(matrix, previous, for_density)) is not None:
+                return solver
+    return DenseSolver(matrix, previous) if approximation is None else approximation.solver(matrix, previous)
+
+
+def log_density(matrix: NoisyGram, residual: Tensor, features: Tensor | None = None) -> Tensor:
+    """``Solver.log_density``, exactly."""
+    return choose_solver(matrix, for_density=True).log_density(residual, features)
+
+
+def condition(
+    covariance: Covariance,
+    observations: Observations,
+    previous: Cache | None = None,
+    slack: Slack = Slack(),  # noqa: B008
+    fork: Fork | None = None,
+    observed: Tensor | None = None,
+) -> StoredPosterior:
+    """Condition a process exactly on observations, or raise if they have no density.
+
+    :param previous: The cache of any earlier posterior. Whatever still holds in it is used again.
+    :param observed: The rows to condition on, if not all.
+    """
+    if observed is not None:
+        observations, fork = observations.rows(observed), fork and fork.among(observed)
+    solver = choose_solver(NoisyGram.at_sites(covariance, observations.sites, observations.noise), previous)
+    if isinstance(solver, DenseSolver):
+        return solver.condition(observations, slack, fork)
+    return solver.condition(observations)

@@ -1,0 +1,116 @@
+"""Neighbours as a solver, and the two ways in which a model allows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ...inference.covariances import NoisyGram
+from ...inference.protocols import Cache, Observations, StoredPosterior
+from ..base import Solver, Whitened
+from ..choice import Approximation, choose_solver
+from ..dense.solver import DenseSolver
+from .joint import VecchiaPosterior
+from .lengthscales import LocalLengthscales
+from .local import DesignSettings, LocalPosterior
+from .training import TrainingPoints, vecchia_density
+
+# Up to this many observations, the dense solver is about as fast as a joint posterior from neighbours.
+_DENSE_OBSERVATIONS = 1000
+# The same where neighbours take a scan or, as under a sum across spaces, tell less.
+_DENSE_WITHOUT_TREES = 2000
+
+
+class NeighbourSolver(Solver):
+    """Vecchia's likelihood, and a ``posterior`` from neighbours."""
+
+    name, is_exact = "neighbours", False
+
+    def __init__(
+        self,
+        matrix: NoisyGram,
+        training: TrainingPoints,
+        posterior: Callable[[Observations], StoredPosterior],
+    ) -> None:
+        super().__init__(matrix)
+        self.training, self._posterior = training, posterior
+
+    def whiten(self, columns: Tensor) -> Whitened:
+        training = self.training
+        return vecchia_density(training.pool, training.neighbours, training.ranks()).whiten(
+            self.matrix, columns
+        )
+
+    def condition(self, observations: Observations) -> StoredPosterior:
+        return self._posterior(observations)
+
+
+class _DenseMarginals(DenseSolver):
+    """The exact posterior, whose joint draws at very many sites still come from neighbours."""
+
+    def __init__(self, matrix: NoisyGram, previous: Cache | None, allowed: JointNeighbours) -> None:
+        super().__init__(matrix, previous)
+        self.allowed = allowed
+
+    def condition(self, observations: Observations) -> StoredPosterior:  # type: ignore[override]
+        exact = super().condition(observations)
+        return VecchiaPosterior(self.allowed.training, observations, self.allowed.neighbours, exact)
+
+
+@dataclass
+class Neighbours(Approximation):
+    """Training points whose neighbours may stand in for the dense solver."""
+
+    training: TrainingPoints
+
+    def chosen_solver(self) -> Solver:
+        """The solver for these points, as ``choose_solver`` finds it."""
+        pool, memory = self.training.pool, self.training.memory
+        return choose_solver(NoisyGram(pool.covariance, pool.points, pool.noise), memory.last_cache(), self)
+
+    def condition(self, observations: Observations) -> StoredPosterior:
+        """The posterior by that solver."""
+        solver = self.chosen_solver()
+        if solver.is_exact:
+            # An exact solver keeps the tensors that it is given, to compare the next ones with.
+            observations = Observations(*(part.clone() for part in observations))
+        posterior = solver.condition(observations)
+        self.training.memory.keep_cache(posterior.cache)
+        return posterior
+
+
+@dataclass
+class JointNeighbours(Neighbours):
+    """One joint posterior, in which each latent value has this many ``neighbours``."""
+
+    neighbours: int
+    is_required: bool = False
+
+    def solver(self, matrix: NoisyGram, previous: Cache | None) -> Solver:
+        index = self.training.pool.index
+        suited = index is not None and index.has_trees and not index.geometry.additive
+        if matrix.size <= (_DENSE_OBSERVATIONS if suited else _DENSE_WITHOUT_TREES):
+            return _DenseMarginals(matrix, previous, self)
+        return NeighbourSolver(
+            matrix, self.training, lambda rows: VecchiaPosterior(self.training, rows, self.neighbours)
+        )
+
+
+@dataclass
+class LocalNeighbours(Neighbours):
+    """A design for each query, and marginal predictions."""
+
+    settings: DesignSettings
+    refit: LocalLengthscales | None = None
+    is_required: bool = False
+
+    def solver(self, matrix: NoisyGram, previous: Cache | None) -> Solver:
+        if matrix.size <= self.settings.size and self.refit is None:
+            return DenseSolver(matrix, previous)
+        return NeighbourSolver(matrix, self.training, self.local_posterior)
+
+    def local_posterior(self, observations: Observations) -> LocalPosterior:
+        """The posterior from designs, whichever solver is the cheapest."""
+        return LocalPosterior(self.training, observations, self.settings, self.refit)

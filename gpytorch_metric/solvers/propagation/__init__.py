@@ -1,0 +1,1 @@
+"""Expectation propagation: Gaussian pseudo-observations in place of other targets."""
