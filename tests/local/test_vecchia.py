@@ -8,7 +8,7 @@ import torch
 
 import gpytorch_metric as gm
 from gpytorch_metric.linalg import autoregression
-from gpytorch_metric.solvers.neighbours import solver
+from gpytorch_metric.solvers.neighbours import joint, solver
 
 from ..oracle import SPHERE, assert_close, our_kernel, sphere_data
 from .problems import NAMES, matern, plane_kernel, problem
@@ -174,7 +174,7 @@ def test_a_prediction_can_be_pickled_and_rescaled(monkeypatch):
     case = problem("noisy")
     found = case.model(gm.VecchiaGP)(case.queries)
     assert pickle.loads(pickle.dumps(found)).variance.equal(found.variance)
-    monkeypatch.delattr(posterior.VecchiaMoments, "covariance")
+    monkeypatch.delattr(joint.VecchiaMoments, "covariance")
     torch.manual_seed(1)
     draws = found.sample()
     torch.manual_seed(1)
