@@ -2,8 +2,12 @@ import threading
 
 import pytest
 import torch
+from threadpoolctl import ThreadpoolController
 
+from gpytorch_metric.compute import workers
 from gpytorch_metric.compute.workers import one_thread, share, worker_count
+
+from .interruptions import press_ctrl_c, run_until
 
 CPU = torch.device("cpu")
 
@@ -46,3 +50,30 @@ def test_an_error_ends_the_work():
 
 def test_code_that_is_not_thread_safe_stays_in_the_calling_thread():
     assert set(share(lambda _: threading.get_ident(), range(9), CPU, False)) == {threading.get_ident()}
+
+
+def test_the_openmp_of_another_package_is_left_alone():
+    pytest.importorskip("sklearn")
+    loaded = ThreadpoolController().select(user_api="openmp")
+    foreign = loaded.select(
+        filepath=[row["filepath"] for row in loaded.info() if "scikit" in row["filepath"]]
+    )
+    if not foreign.info():
+        pytest.skip("scikit-learn shares torch's OpenMP here")
+    workers._setters.cache_clear()
+    with foreign.limit(limits=2), one_thread():
+        assert torch.get_num_threads() == 1 and foreign.info()[0]["num_threads"] == 2
+
+
+def test_ctrl_c_at_any_line_leaves_the_threads_as_they_were():
+    def action():
+        with one_thread():
+            list(share(abs, range(2), CPU, False))
+        list(share(abs, range(2), CPU, False))
+
+    action()
+    before = torch.__config__.parallel_info()
+    for stop in range(1, run_until(action) + 1):
+        with pytest.raises(KeyboardInterrupt):
+            run_until(action, stop, press_ctrl_c)
+        assert torch.__config__.parallel_info() == before and worker_count() == 2

@@ -11,8 +11,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -24,50 +25,52 @@ Result = TypeVar("Result")
 # Chunks that are handed out ahead, for each worker. It bounds the results that wait for a slow chunk.
 _CHUNKS_AHEAD = 4
 
-_own = threading.local()
+_thread_state = threading.local()
 
 
 @cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
+def _setters() -> list[Callable[[int], object]]:
+    """The functions that set the calling thread's limit in torch's OpenMP, and in its MKL if it has one.
+
+    Other packages bring an OpenMP of their own, and Microsoft's has one limit for the whole process.
+    """
+    loaded = ThreadpoolController().select(user_api="openmp").lib_controllers
+    package = Path(torch.__file__).resolve().parent
+    folders = package / "lib", package.with_suffix(".libs")
+    bundled = [library for library in loaded if Path(library.filepath).parent in folders]
+    # A torch that is not from a wheel uses the OpenMP of its environment.
+    openmp = bundled or [library for library in loaded if library.prefix != "vcomp"]
+    mkl = getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
+    return [library.set_num_threads for library in openmp] + ([] if mkl is None else [mkl])
 
 
-@cache
-def _mkl_limit() -> Callable[[int], int]:
-    """Sets this thread's limit in the MKL that is linked into torch, if any, and returns the one before."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda limit: 0)
+def _set_limits(threads: int, workers: int | None) -> None:
+    _thread_state.workers = workers
+    for setter in _setters():
+        setter(threads)
 
 
 def worker_count() -> int:
     """How many workers the calling thread may use: torch's number of threads, and one inside a worker."""
-    return getattr(_own, "workers", None) or torch.get_num_threads()
+    return getattr(_thread_state, "workers", None) or torch.get_num_threads()
 
 
 @contextmanager
-def thread_limit(count: int) -> Iterator[None]:
-    """Keep the calling thread's own operations to ``count`` cores. ``share`` still uses all the workers."""
-    # Torch sets a thread's limits when they are first read, which would undo these.
-    workers, outer, threads = worker_count(), getattr(_own, "workers", None), torch.get_num_threads()
-    if threads <= count:
+def one_thread() -> Iterator[None]:
+    """Keep the calling thread's own operations to one core. ``share`` still uses all the workers."""
+    # Torch sets a thread's limits when they are first read, which would undo ours.
+    threads, outer_workers = torch.get_num_threads(), getattr(_thread_state, "workers", None)
+    if threads == 1:
         yield
         return
-    libraries = [(library, library.get_num_threads()) for library in _openmp().lib_controllers]
-    previous = _mkl_limit()(count)
     try:
-        for library, _ in libraries:
-            library.set_num_threads(count)
-        _own.workers = workers
+        _set_limits(1, worker_count())
         yield
-    finally:
-        _own.workers = outer
-        _mkl_limit()(previous)
-        for library, before in libraries:
-            library.set_num_threads(before)
-
-
-def one_thread() -> AbstractContextManager[None]:
-    """``thread_limit(1)``, for operations that are too small to split."""
-    return thread_limit(1)
+        _set_limits(threads, outer_workers)
+    except BaseException:
+        # Unlike a `finally`, this also covers a Ctrl-C that strikes while the limits are put back.
+        _set_limits(threads, outer_workers)
+        raise
 
 
 def share(
@@ -94,7 +97,7 @@ def share(
 
     def in_worker(part: Part) -> Result:
         with one_thread(), torch.inference_mode(inference), torch.set_grad_enabled(tracked):
-            _own.workers = 1
+            _thread_state.workers = 1
             return work(part)
 
     pool = ThreadPoolExecutor(workers, "gpytorch_metric")
