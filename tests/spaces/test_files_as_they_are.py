@@ -54,6 +54,16 @@ def test_nodes_of_any_name(labels):
         assert graph.points(graph.nodes).equal(graph.all_points())
 
 
+@pytest.mark.parametrize("kind", [nx.DiGraph, nx.MultiDiGraph])
+@pytest.mark.parametrize("order", [[1, 2, 3], [3, 2, 1]])
+def test_opposite_edges_are_one_street(kind, order):
+    streets = kind()
+    streets.add_nodes_from(order)
+    streets.add_weighted_edges_from([(1, 2, 100.0), (2, 1, 900.0), (3, 2, 50.0)], "length")
+    town = gm.Graph(streets)
+    assert town.edge_lengths.tolist() == [100, 50] and town.edge_weights.tolist() == [0.01, 0.02]
+
+
 def test_whole_numbers_are_points_themselves():
     network = nx.relabel_nodes(nx.cycle_graph(40), lambda node: 10**10 - 7 * node)
     ids, y = np.array(network), np.sin(np.arange(40) * np.pi / 20)

@@ -93,3 +93,13 @@ def merged_edges(
     shortest = np.full(len(keys), np.inf)
     np.minimum.at(shortest, places, lengths)
     return np.stack(np.divmod(keys, size), 1), shortest, np.bincount(places, weights)
+
+
+def merged_directions(
+    edges: np.ndarray, lengths: np.ndarray, size: int, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """``merged_edges`` for directed edges. A street's two directions are one, so the larger total counts."""
+    rising = edges[:, 0] < edges[:, 1]
+    pairs, shortest, upward = merged_edges(edges, lengths, size, np.where(rising, weights, 0))
+    downward = merged_edges(edges, lengths, size, np.where(rising, 0, weights))[2]
+    return pairs, shortest, np.maximum(upward, downward)

@@ -16,7 +16,7 @@ from ...inputs import require_rows, require_whole
 from ...validity import Validity
 from ..base import Space
 from ..spectra.finite import GraphSpectrum
-from .adjacency import merged_edges, require_entries, symmetric_matrix, upper_triangle
+from .adjacency import merged_directions, merged_edges, require_entries, symmetric_matrix, upper_triangle
 from .indexed import TabulatedSpace, host_floats
 from .networks import is_network, read_network
 from .node_labels import Labels, listed, numbering, numbers_of, read_edges
@@ -41,7 +41,7 @@ class Graph(TabulatedSpace):
     >>> roads.distance(roads.points(["mill"]), roads.points(["inn"])).item()
     460.0
 
-    :param network: A networkx graph. Directions are ignored.
+    :param network: A networkx graph. Of two opposite edges, the shorter length and the larger weight count.
     :param weights: How strongly each edge connects: its conductance. By default, one over its length. It is
         a symmetric matrix, dense or sparse, with 0 for no edge; with a ``network``, the name of an attribute
         of its edges, by default ``"weight"`` if they have that.
@@ -64,7 +64,9 @@ class Graph(TabulatedSpace):
         if network is None and is_network(weights) and lengths is None:
             network, weights = weights, None
         if is_network(network):
-            self._define(**vars(Graph.from_edges(**read_network(network, weights, lengths))))
+            self._define(
+                **_read_list(**read_network(network, weights, lengths), directed=network.is_directed())
+            )
             return
         if network is not None or (weights is None and lengths is None):
             raise TypeError(
@@ -104,17 +106,8 @@ class Graph(TabulatedSpace):
         if size is not None:
             require_whole(size, "size")
             require_host_memory(_NUMBERS_PER_NODE * size, f"A graph of {size:,} nodes", "Leave out size=.")
-        pairs, size, labels = read_edges(edges, nodes, size)
-        long = None if lengths is None else _edge_values(lengths, "lengths", len(pairs), allowed=True)
-        if weights is None and long is not None:
-            strong = _reciprocal(long)
-        else:
-            shorted = False if long is None else long == 0
-            strong = _edge_values(1.0 if weights is None else weights, "weights", len(pairs), shorted)
-        real = pairs[:, 0] != pairs[:, 1]
-        merged = merged_edges(pairs[real], (1 / strong if long is None else long)[real], size, strong[real])
         graph = cls.__new__(cls)
-        graph._define(size=size, labels=labels, **_tensors(*merged))
+        graph._define(**_read_list(edges, nodes, weights, lengths, size))
         return graph
 
     @property
@@ -227,6 +220,23 @@ def _tensors(edges: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> dic
         "edge_weights": torch.from_numpy(weights.astype(float)),
         "edge_lengths": torch.from_numpy(lengths),
     }
+
+
+def _read_list(
+    edges: Any, nodes: Any, weights: Any, lengths: Any, size: int | None = None, directed: bool = False
+) -> dict[str, Any]:
+    """The fields of a graph, from a list of its edges."""
+    pairs, size, labels = read_edges(edges, nodes, size)
+    long = None if lengths is None else _edge_values(lengths, "lengths", len(pairs), allowed=True)
+    if weights is None and long is not None:
+        strong = _reciprocal(long)
+    else:
+        shorted = False if long is None else long == 0
+        strong = _edge_values(1.0 if weights is None else weights, "weights", len(pairs), shorted)
+    real = pairs[:, 0] != pairs[:, 1]
+    merge = merged_directions if directed else merged_edges
+    merged = merge(pairs[real], (1 / strong if long is None else long)[real], size, strong[real])
+    return {"size": size, "labels": labels, **_tensors(*merged)}
 
 
 def _read_matrices(weights: Any, lengths: Any) -> dict[str, Any]:

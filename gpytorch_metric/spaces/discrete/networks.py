@@ -4,7 +4,7 @@ from typing import Any
 
 
 def is_network(value: Any) -> bool:
-    return all(hasattr(value, name) for name in ("adj", "edges", "is_directed", "to_undirected"))
+    return all(hasattr(value, name) for name in ("adj", "edges", "is_directed"))
 
 
 def read_network(network: Any, weights: Any, lengths: Any) -> dict[str, Any]:
@@ -13,7 +13,7 @@ def read_network(network: Any, weights: Any, lengths: Any) -> dict[str, Any]:
     :param weights: The name of an attribute of the edges, or ``None`` for ``"weight"`` if any has that.
     :param lengths: Likewise, with ``"length"``.
     """
-    edges = list((network.to_undirected() if network.is_directed() else network).edges(data=True))
+    edges = list(network.edges(data=True))
 
     def column(name: Any, usual: str) -> list[Any] | None:
         if name is None:
