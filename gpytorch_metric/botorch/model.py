@@ -58,7 +58,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             check_training_points(covar_module, x, self.solve_dtype)
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
         self._columns = data.column_names(train_X)
-        self._row_labels = row_labels(train_X, train_Y, x.shape[-2])
+        self._assign(labels=row_labels(train_X, train_Y, x.shape[-2]))
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
         """``condition_on_observations`` in place. Like that method, it leaves the model in evaluation mode.
@@ -70,9 +70,9 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         :return: This model.
         :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
         """
-        return change_data(self, lambda: self._observe(*paired(x, y, noise), options))
+        return change_data(self, lambda: self._condition_in_place(*paired(x, y, noise), options))
 
-    def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
+    def _condition_in_place(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
         (points,) = self._read_queries((x,))[1]
         outcomes, known = self._as_outcomes(y, points, "y"), {}
         model = independent_copy(self).eval()

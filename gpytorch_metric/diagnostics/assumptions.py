@@ -19,9 +19,9 @@ from ..kernels.base import SpaceKernel
 from ..kernels.counterexamples import KernelUnderTest
 from ..kernels.theorems import child_kernels, guarantees
 from ..models import ExactGP, RecursiveGP
+from ..models.base import Model
 from ..models.likelihoods import FixedNoise, NoiseFunction
 from ..models.means import FixedMean
-from ..models.stored import StoredModel
 from ..profiles import Profile
 from ..spaces import Space, SquareRoot
 from ..spaces.base import point_set
@@ -224,7 +224,7 @@ def _of_noise(model: GP, samples: Tensor | None, points: Tensor | None) -> tuple
         values = [likelihood.noise]
     else:
         values = []
-    given = model.rows_with_given_noise() if isinstance(model, StoredModel) else None
+    given = model.rows_with_given_noise() if isinstance(model, Model) else None
     values += [] if given is None else [model.noise_of_observations()]
     least = min((float(own.min()) for own in values if own.numel()), default=None)
     constant = given is None and isinstance(likelihood, (GaussianLikelihood, FixedNoise))

@@ -24,7 +24,6 @@ from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
 from ..models.means import Trend, mean_for
 from ..models.predictions import require_gaussian_noise
-from ..models.stored import StoredModel
 from ..solvers.neighbours.ordering import scattered
 from ..spaces import Euclidean, Space, as_space
 from ..spaces.base import point_set
@@ -241,7 +240,7 @@ def _pairs_in_groups(shuffled: np.ndarray, reach: float, most: int) -> np.ndarra
 def _expected(model: GP, x: Tensor, present: Tensor, samples: list[Tensor], pairs: list[Tensor]) -> Tensor:
     """For each bin, the kernel's semivariance on a sample of its pairs, plus the noise of all of them."""
     kernel = snapshot(model.covar_module, torch.float64)[0]
-    stored = isinstance(model, StoredModel)
+    stored = isinstance(model, Model)
     noise = model.noise_of_observations() if stored else training_noise(model.likelihood, model.train_inputs)
     noise = noise.double()[present]
     found = []

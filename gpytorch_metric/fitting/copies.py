@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..inference.hyperparameters import set_raw_values
 from ..inference.module_copies import independent_copy
-from ..models.stored import StoredModel
+from ..models.base import Model
 from .result import FitResult
 
 # The optimum of all records is the same one if it keeps this share of the distinct ones' noise.
@@ -49,7 +49,7 @@ def without_copies(
     ):
         return result
     distinct = independent_copy(model)
-    if isinstance(distinct, StoredModel):
+    if isinstance(distinct, Model):
         distinct.forget(copies)
     else:
         distinct.set_train_data([x[~copies] for x in model.train_inputs], model.train_targets[~copies], False)

@@ -34,8 +34,8 @@ def has_independent_members(model: object) -> bool:
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.reads_columns_alone()))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()
-        and model.rows_with_given_noise() is None
-        and (held is None or (held.velocities.dim(), held.kinds.dim(), held.noise.dim()) == (2, 1, 1))
+        and ((given := model.rows_with_given_noise()) is None or given.dim() == 1)
+        and (held is None or (held.velocities.dim(), held.kinds.dim()) == (2, 1))
     )
 
 
@@ -48,8 +48,7 @@ def _member(model: MetricGP, index: tuple[int, ...]) -> MetricGP:
         )
     for parameter in member.parameters():
         parameter.data = parameter.data[index]
-    member.set_train_data(x[index] if x.dim() > 2 else x, y[index], strict=False)
-    member.train_functionals = model.train_functionals
+    member.train_inputs, member.train_targets = (x[index] if x.dim() > 2 else x,), y[index]
     return member
 
 

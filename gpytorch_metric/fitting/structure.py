@@ -24,7 +24,6 @@ from ..models.means import Trend
 from ..models.neighbour_model import NeighbourModel
 from ..models.outputs import field_space
 from ..models.ready_made import ReadyMade
-from ..models.stored import StoredModel
 from ..solvers.low_rank import has_few_features
 from .mean_parameters import MeanParameters
 from .starting_values import (
@@ -53,8 +52,8 @@ class Structure:
     def __init__(self, model: gpytorch.models.GP) -> None:
         self.model, self.inputs = model, tuple(model.train_inputs)
         #: The data, where it is not one value at each point.
-        self.rows = rows = model.training_rows() if isinstance(model, StoredModel) else None
-        self._given = model.rows_with_given_noise() if isinstance(model, StoredModel) else None
+        self.rows = rows = model.training_rows() if isinstance(model, Model) else None
+        self._given = model.rows_with_given_noise() if isinstance(model, Model) else None
         #: Each learned noise with its rows, unless there is one for all.
         self._noises = rows.noises if rows else ()
         if rows is None and self._given is not None and isinstance(model.likelihood, LearnedNoise):

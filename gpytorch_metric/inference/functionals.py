@@ -29,8 +29,10 @@ class Terms(NamedTuple):
     weights: Tensor
     owners: Tensor
 
+    is_copied_by_field = True
+
     def of(self, averages: Tensor) -> Terms:
-        """Those of some ``averages``, which are numbered anew by their places."""
+        """The terms of some ``averages``, which are numbered anew by their places."""
         first, last = (torch.searchsorted(self.owners, averages, right=right) for right in (False, True))
         counts = last - first
         owners = torch.repeat_interleave(counts)
@@ -44,94 +46,23 @@ class Terms(NamedTuple):
         return total.index_add(-1, self.owners, values * self.weights.to(values.dtype)).movedim(-1, dim)
 
 
-class Functionals(NamedTuple):
-    """What each of some rows measures at or around its point."""
-
-    #: ``(..., n, D)``, and zero but for slopes.
-    velocities: Tensor
-    #: Whole numbers, ``(..., n)``.
-    kinds: Tensor
-    terms: Terms
-    #: The noise variances that came with the rows, ``(..., n)``; NaN where the model sets them.
-    noise: Tensor
-
-    @staticmethod
-    def values(x: Tensor) -> Functionals:
-        """The values at the points ``x``."""
-        count, width = x.shape[-2:]
-        zeros, whole = x.new_zeros(count, width, dtype=torch.float64), x.new_zeros(count, dtype=torch.long)
-        return Functionals(zeros, whole, Terms(zeros[:0], zeros[:0, 0], whole[:0]), zeros[:, 0] + torch.nan)
-
-    @staticmethod
-    def slopes(x: Tensor, velocities: Tensor) -> tuple[Tensor, Functionals]:
-        """Each row's point, and the slopes along ``velocities`` ``(..., n, d, D)``, point by point."""
-        rows = x.repeat_interleave(velocities.shape[-2], -2)
-        blank = Functionals.values(rows)
-        return rows, blank._replace(velocities=velocities.flatten(-3, -2), kinds=blank.kinds + SLOPE)
-
-    @staticmethod
-    def averages(x: Tensor, weights: Tensor) -> tuple[Tensor, Functionals]:
-        """Each row's heaviest point, and the averages of ``x`` ``(..., k, m, D)`` that ``weights`` give."""
-        rows = x.take_along_dim(weights.abs().argmax(-1)[..., None, None], -2).squeeze(-2)
-        kinds = torch.arange(1, rows.shape[:-1].numel() + 1, device=x.device).view(rows.shape[:-1])
-        used = weights != 0
-        terms = Terms(x[used].double(), weights[used], kinds.unsqueeze(-1).expand_as(used)[used])
-        return rows, Functionals.values(rows)._replace(kinds=unexpand(kinds, 1), terms=terms)
-
-    def after(self, earlier: Functionals) -> Functionals:
-        """The same rows, with the ``earlier`` terms in front of their own."""
-        shift = earlier.terms.owners[-1:].sum()
-        own = self.terms._replace(owners=self.terms.owners + shift)
-        terms = Terms(*map(torch.cat, zip(earlier.terms, own, strict=True)))
-        return self._replace(kinds=self.kinds + shift * (self.kinds > VALUE), terms=terms)
-
-    def followed_by(self, new: Functionals) -> Functionals:
-        new = new.after(self)
-        kinds, noise = (
-            concatenate(pair, -1, 1) for pair in ((self.kinds, new.kinds), (self.noise, new.noise))
-        )
-        return Functionals(concatenate((self.velocities, new.velocities), -2, 2), kinds, new.terms, noise)
-
-    def select(self, rows: slice | Tensor) -> Functionals | None:
-        """Some of the rows, or ``None`` if those are all values."""
-        kinds = self.kinds[..., rows]
-        if not kinds.any():
-            return None
-        kept = torch.isin(self.terms.owners, kinds)
-        terms = Terms(*(own[kept] for own in self.terms))
-        return Functionals(self.velocities[..., rows, :], kinds, terms, self.noise[..., rows])
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> Functionals:
-        """The same with every tensor passed through ``function``."""
-        terms = Terms(*map(function, self.terms))
-        return Functionals(function(self.velocities), function(self.kinds), terms, function(self.noise))
-
-    def on_columns(self, columns: list[int] | None) -> Functionals:
-        """As a kernel with these ``active_dims`` sees them."""
-        if columns is None:
-            return self
-        terms = self.terms._replace(points=self.terms.points[:, columns])
-        return self._replace(velocities=self.velocities[..., columns], terms=terms)
-
-    def sites(self, points: Tensor) -> Tensor:
-        parts = points, self.velocities.to(points.dtype), self.kinds.unsqueeze(-1).to(points.dtype)
-        return concatenate(parts, -1, 2)
-
-    def of(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """What each row measures of a ``function`` from points ``(..., n, D)`` to numbers ``(..., n, c)``."""
-        kinds = self.kinds.unsqueeze(-1)
-        if (kinds == SLOPE).any():
-            moving = Tangents(*torch.broadcast_tensors(x, self.velocities.to(x.dtype)))
-            values, slopes = moving.pushed(function)
-            values = slopes.where(kinds == SLOPE, values)
-        else:
-            values = function(x)
-        if not (kinds > 0).any():
-            return values
-        averages, places = self.kinds.unique(return_inverse=True)
-        terms = self.terms.of(averages)
-        sums = terms.sums(function(terms.points.to(x.dtype)), len(averages), -2)
-        return _taken(sums, places.unsqueeze(-1), -2).where(kinds > 0, values)
+def measured(
+    function: Callable[[Tensor], Tensor], x: Tensor, velocities: Tensor, kinds: Tensor, terms: Terms
+) -> Tensor:
+    """What each row measures of a ``function`` from points ``(..., n, D)`` to numbers ``(..., n, c)``."""
+    column = kinds.unsqueeze(-1)
+    if (column == SLOPE).any():
+        moving = Tangents(*torch.broadcast_tensors(x, velocities.to(x.dtype)))
+        values, slopes = moving.pushed(function)
+        values = slopes.where(column == SLOPE, values)
+    else:
+        values = function(x)
+    if not (column > 0).any():
+        return values
+    averages, places = kinds.unique(return_inverse=True)
+    terms = terms.of(averages)
+    sums = terms.sums(function(terms.points.to(x.dtype)), len(averages), -2)
+    return _taken(sums, places.unsqueeze(-1), -2).where(column > 0, values)
 
 
 def _taken(values: Tensor, places: Tensor, dim: int) -> Tensor:
@@ -257,7 +188,7 @@ class FunctionalCovariance(Covariance):
         def features(x: Tensor) -> Tensor:
             rows = self._rows(x)
             (points, velocities), kinds = rows.tangents, rows.kinds.squeeze(-1).long()
-            return Functionals(velocities, kinds, self.terms, points.new_zeros(0)).of(base, points)
+            return measured(base, points, velocities, kinds, self.terms)
 
         return features
 

@@ -46,11 +46,6 @@ def replace_child(module: torch.nn.Module, name: str, child: torch.nn.Module) ->
     vars(module)["_modules"] = {**module._modules, name: child}
 
 
-def packed(tensors: list[Tensor]) -> Tensor:
-    """All their numbers in one new vector, in a single call. There must be at least two."""
-    return torch._utils._flatten_dense_tensors(tensors)
-
-
 def own_batch_shape(kernel: Module) -> torch.Size:
     """A kernel's batch shape, without those of its parts."""
     return kernel._batch_shape
@@ -120,7 +115,7 @@ def prior_of(model: Module, inputs: Iterable[Tensor], options: dict[str, Any]) -
 def overrides_prior(model: Module) -> bool:
     """Whether a model computes its prior at training or test points in another way than by ``forward``."""
     kind = type(model)
-    return (
+    return issubclass(kind, ExactGP) and (
         kind._get_test_prior_mean_and_covariances is not ExactGP._get_test_prior_mean_and_covariances
         or kind._get_train_prior_distribution is not ExactGP._get_train_prior_distribution
     )

@@ -197,10 +197,6 @@ class PosteriorMoments(ConditionalMoments):
     def rounding(self) -> float:
         return self.prior.rounding
 
-    def know(self, mean: Tensor, roots: list[Tensor]) -> None:
-        """Take what ``Factored.explain`` would give."""
-        self._whole, self.at_once = (mean, roots), True
-
     def _in_chunks(self, function: Callable[[Factored, Sequence[Tensor]], Tensor], dim: int = -1) -> Tensor:
         # The graph keeps `piece`, and `self` keeps the graph, so `piece` must not keep `self`.
         posterior, source, crosses = self.posterior, self.source, self.crosses

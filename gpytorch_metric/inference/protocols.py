@@ -38,16 +38,6 @@ class Posterior(Protocol):
         """The mean, the variances and, where they are known, the covariances at ``sites``."""
 
 
-class JointPosterior(Posterior, Protocol):
-    """One Gaussian process, as opposed to a prediction for each site on its own."""
-
-    def extend(self, observations: Observations) -> JointPosterior:
-        """The posterior given these observations too. This one is unchanged."""
-
-    def log_likelihood(self) -> Tensor:
-        """The log-density of the observations, without a graph."""
-
-
 class Regression(Protocol):
     """The posterior means that other residuals ``(..., n, k)`` would give at the same sites and noise."""
 

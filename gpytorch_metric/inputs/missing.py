@@ -9,9 +9,17 @@ def masks_missing() -> bool:
     return gpytorch.settings.observation_nan_policy.value() != "ignore"
 
 
-def observed_rows(targets: Tensor) -> Tensor | None:
-    """The places of the flat targets that are present in every batch, if missing ones are to be skipped."""
-    if not masks_missing():
+def has_missing(targets: Tensor) -> bool:
+    """Whether some of these new targets are missing, under a policy that allows it."""
+    return masks_missing() and bool(targets.isnan().any())
+
+
+def observed_rows(targets: Tensor, has_gaps: bool = False) -> Tensor | None:
+    """The places of the flat targets that are present in every batch, if missing ones are to be skipped.
+
+    :param has_gaps: Whether they came under a policy that skips them, which then holds for good.
+    """
+    if not (has_gaps or masks_missing()):
         return None
     missing = targets.isnan().reshape(-1, targets.shape[-1])
     per_batch = gpytorch.settings.observation_nan_policy.value() == "fill"

@@ -55,10 +55,6 @@ class Panel(NamedTuple):
         left = torch.cat((self.left[..., cut:, :], self.corner[..., cut:, :cut]), -1)
         return Panel(row, self.stop, left, self.corner[..., cut:, cut:])
 
-    def solve(self, rows: Tensor, above: Tensor) -> Tensor:
-        """The panel's rows of ``L^-1 columns``, from its ``rows`` of the columns and the result ``above``."""
-        return torch.linalg.solve_triangular(self.corner, _less_product(rows, self.left, above), upper=False)
-
 
 def require_factor_memory(size: int, batch_shape: torch.Size, like: Tensor, triangles: float = 1) -> None:
     """Refuse a matrix when ``triangles`` triangles of its size do not fit in memory."""
@@ -191,22 +187,6 @@ class CholeskyFactor:
         complement = _less_product(block, left, above) if rows.start else block
         corner, sound = factor_corner(complement, block.diagonal(dim1=-2, dim2=-1))
         return Panel(rows.start, rows.stop, left, corner), sound
-
-    def border(self, rows: Tensor) -> tuple[Panel, Tensor]:
-        """The next panel, and solves with the factor that it completes, from one pass over this one.
-
-        :param rows: The matrix's last rows, and below them any columns to solve for, transposed. They have no
-            batches, and are overwritten.
-        """
-        count = rows.shape[1] - self.size
-        left, block = rows.split_with_sizes((self.size, count), 1)
-        self._substitute_forward(left.mT)
-        own = left[:count]
-        complement, rest = _less_product(block, left, own.mT).tensor_split((count,))
-        corner, sound = factor_corner(complement, block.diagonal())
-        require_sound(sound, self.size, rows.dtype)
-        torch.linalg.solve_triangular(corner.mT, rest, upper=True, left=False, out=block[count:])
-        return Panel(self.size, self.size + count, own, corner), rows[count:].mT
 
     def with_panel(self, panel: Panel) -> CholeskyFactor:
         """Append a panel. Merging like a binary counter keeps panels few and copies each row rarely."""

@@ -1,11 +1,11 @@
-"""What all models share: how they read points, answer a call, take observations and are saved."""
+"""What all models share: their data, the call, observing, forgetting, fantasies and checkpoints."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import gpytorch
 import torch
@@ -13,76 +13,111 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from ..compute.batches import broadcast, unexpand
+from ..compute.batches import broadcast, fits_in, unexpand
+from ..compute.recompute import needing_gradients
 from ..inference.module_copies import independent_copy
-from ..inference.moments import Moments
-from ..inference.protocols import Posterior
-from ..inputs import data, paired
+from ..inference.moments import ConditionalMoments, Moments
+from ..inference.noise import check_new_noise, per_point_noise, require_variances
+from ..inference.protocols import Posterior, StoredPosterior
+from ..inference.rows import Functionals
+from ..inputs import Average, Gradient, data, paired, require_whole
 from ..inputs.columns import in_output_order
 from ..inputs.containers import device_of
 from ..inputs.data import Inputs
-from ..inputs.labels import axes_of
+from ..inputs.labels import at_rows, axes_of
+from ..inputs.missing import has_missing
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..predictions.tangent import tangent_normal
+from ..saved.models import with_one_dataset
 from . import checkpoints
 from .dataset import Dataset
-from .likelihoods import NoiseFunction, task_count
+from .functionals import averages_of_values
+from .leave_one_out import LeaveOneOut, leave_one_out
+from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, task_count
 from .means import Trend
-from .priors import Prior
-from .transaction import change_hyperparameters, lock_of
+from .paths import SamplePaths
+from .priors import Prior, Query, Rows
+from .row_noise import given_noise, match_kind_likelihoods, row_noise
+from .transaction import change_data, change_hyperparameters, lock_of
+from .watch import Watch
 
 # Results keep the type of the queries unless it would round the mean by this share of the prior's spread.
 _RESULT_ROUNDING = 1e-3
-
-
-class Query(NamedTuple):
-    """A model at some points."""
-
-    #: The prior at those points.
-    prior: Prior
-    #: ``None`` where the model has no data, or is asked for its prior.
-    posterior: Posterior | None
-    #: That of the results.
-    dtype: torch.dtype
-
-    def moments(self) -> tuple[Tensor, Moments]:
-        """The mean and the second moments."""
-        if self.posterior is None:
-            return self.prior.mean, self.prior.moments()
-        moments = self.posterior.moments(self.prior.sites)
-        return self.prior.mean + moments.mean(), moments
+_NO_DATA = Dataset(None, None)  # type: ignore[arg-type]
+_UNSAVED = ("_cache", "_fork", "_strategy_stamp")
 
 
 def _moments_along(components: Prior, posterior: Posterior | None, weights: Tensor) -> Moments:
-    """Those of weighted sums of tangent vectors' ``components``."""
+    """The moments of weighted sums of tangent vectors' ``components``."""
     prior = components.combined(weights)
     return prior.moments() if posterior is None else posterior.moments(prior.sites)
 
 
 class Model(gpytorch.models.GP):
-    """The base of every model. A family says how it is conditioned, and what it keeps of its data."""
+    """The base of every model. A family says how its prior is made, and which solvers it allows."""
 
     #: What checkpoints call the family.
     checkpoint_kind: ClassVar[str]
+    #: Whether it keeps its observations, and so can drop them or leave them out.
+    keeps_data: ClassVar[bool] = True
     likelihood: Likelihood
     # Defaults on the class serve subclasses that call GPyTorch's constructor directly, as BoTorch's do.
     solve_dtype = torch.float64
+    #: The most observations to keep.
+    window: int | None = None
     _columns: list[str] | None = None
-    #: The same for targets with several outputs, or for gradients.
+    #: The names of the targets' columns, for several outputs or for gradients.
     _target_columns: list[str] | None = None
+    #: GPyTorch's users assign inputs and targets one at a time, so read this through ``_dataset``.
+    _held_data = _NO_DATA
+    #: What the solver has left for the next call. It checks for itself how much of that still holds.
+    _cache: Any = None
+
+    @property
+    def train_inputs(self) -> Inputs | None:
+        """The points of the observations, ``(..., n, D)`` for each input of ``forward``."""
+        return self._held_data.inputs
+
+    @train_inputs.setter
+    def train_inputs(self, inputs: Inputs | None) -> None:
+        self._assign(inputs=None if inputs is None else tuple(inputs))
+
+    @property
+    def train_targets(self) -> Tensor:
+        """Their targets, ``(..., n)`` or ``(..., n, tasks)``."""
+        return self._held_data.targets
+
+    @train_targets.setter
+    def train_targets(self, targets: Tensor | None) -> None:
+        self._assign(targets=targets)
+
+    @property
+    def train_functionals(self) -> Functionals | None:
+        """What the rows measure, or ``None`` while all are values.
+
+        :meta private:
+        """
+        return self._held_data.functionals
+
+    @train_functionals.setter
+    def train_functionals(self, functionals: Functionals | None) -> None:
+        self._assign(functionals=functionals)
 
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The posterior of the latent function, or its prior under ``gpytorch.settings.prior_mode``.
 
-        :param inputs: Points ``(..., m, D)``; one argument for each input of ``forward``.
+        :param inputs: Points ``(..., m, D)``, one argument for each input of ``forward``; or a ``Gradient``
+            or an ``Average``, where the model takes those.
         :param options: Further arguments of ``forward``.
-        :return: A distribution of event shape ``(m,)``, or ``(m, tasks)``.
+        :return: A distribution of event shape ``(m,)``; ``(m, tasks)``; or ``(m, D)`` for vectors.
         :raises ValueError: For a point off its space, one that is not finite, or a wrong width.
         """
         with lock_of(self):
-            given, test = self._read_queries(inputs)
             conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
+            if len(inputs) == 1 and isinstance(inputs[0], (Gradient, Average)):
+                return self._predict_functional(inputs[0], options, conditioned)
+            given, test = self._read_queries(inputs)
             on_grid = self._is_grid(inputs)
             query, known = self._ask(given, test, options, conditioned, True), self._known_inputs() or ()
             whole_grid = self._whole_grid(given[0], test[0], options, query) if on_grid else None
@@ -96,6 +131,94 @@ class Model(gpytorch.models.GP):
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
         return prediction
 
+    def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
+        """Add observations in place, without a refit. They are kept as data, without their graph.
+
+        :param x: One point, or points ``(..., m, D)``.
+        :param y: Their targets ``(..., m)``.
+        :param noise: Their noise variances, in place of the model's; under ``KnownNoise``, the known part.
+            A model with one for each point needs them.
+        :param options: Further arguments of ``forward``.
+        :return: This model.
+        :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
+        """
+        change_data(self, partial(self._observe, x, y, noise, options))
+        return self
+
+    def forget(self, indices: Any) -> Self:
+        """Drop observations in place, without a refit.
+
+        :param indices: Their current rows in ``train_targets``: a number, a list, a slice or a mask.
+        :return: This model.
+        :raises IndexError: If there is no such row.
+        """
+
+        def change() -> None:
+            if (dataset := self._kept_data()) is None:
+                raise IndexError("The model holds no observations.")
+            self._drop(dataset, dataset.positions(indices))
+
+        change_data(self, change)
+        return self
+
+    def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
+        """A new model with more observations. This one is unchanged.
+
+        :param inputs: One point, or points ``(m, D)``.
+        :param targets: Their targets ``(m,)``.
+        :param noise: Their noise variances, as for ``observe``.
+        :param options: Further arguments of ``observe``.
+        :return: A model of this class.
+        :raises NotImplementedError: If gradients would have to reach the new data, which takes ``MetricGP``.
+        """
+        if needing_gradients(part for part in (inputs, targets, noise) if isinstance(part, Tensor)):
+            raise NotImplementedError(
+                f"The fantasies of a {type(self).__name__} are not differentiable in their data. Detach it, "
+                "or use MetricGP."
+            )
+        with lock_of(self):
+            twin = self._twin()
+        return twin.observe(inputs, targets, noise, **options)
+
+    def watch(self, *points: Any, **options: Any) -> Watch:
+        """A handle whose ``mean`` and ``variance`` follow the model; an exact one at O(n m) per change.
+
+        :param points: The points ``(..., m, D)``, as for a call.
+        :param options: Further arguments of ``forward``.
+        :return: A :class:`Watch`, with results ``(..., m)``.
+        """
+        return Watch(self, points, options)
+
+    def sample_paths(
+        self, n: int, *, features: int = 4096, generator: torch.Generator | None = None
+    ) -> SamplePaths:
+        """``n`` functions drawn from the current posterior, which can be evaluated anywhere.
+
+        :param n: How many functions.
+        :param features: About how many random features carry the prior; its error falls as their root.
+        :param generator: The source of randomness; by default torch's own.
+        :return: A :class:`SamplePaths`, which maps points ``(..., m, D)`` to values ``(n, ..., m)``.
+        :raises NotImplementedError: If the kernel has no random features, as a geodesic one on a curved
+            space.
+        """
+        return SamplePaths(self, n, features, generator)
+
+    def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
+        """Predict each observation from all the others, at the current hyperparameters and without a graph.
+
+        :param groups: A label for each observation, such as its station or block. Each group is then left
+            out as a whole, which is the honest test where observations come in clusters. A pandas
+            Series is paired by its index, if the data came with one.
+        :param options: Further arguments of ``forward``.
+        :return: Means and variances of the targets' shape, with the scores ``rmse``, ``crps``, ``coverage``.
+        :raises ValueError: If the model has no data, or there is not one label for each observation.
+        """
+        with lock_of(self), torch.no_grad():
+            dataset, posterior = self._kept_data(), self.current_posterior(**options)
+        if dataset is None or posterior is None:
+            raise ValueError("The model holds no observations to leave out. Add some with observe.")
+        return self._leave_out(posterior, dataset, at_rows(groups, dataset.labels, "groups"))
+
     def query_at(self, *inputs: Any, conditioned: bool = True, **options: Any) -> Query:
         """What a call rests on, in any mode. Features of models build on this, and on ``read_points``.
 
@@ -106,6 +229,60 @@ class Model(gpytorch.models.GP):
         """
         with lock_of(self):
             return self._ask(*self._read_queries(inputs), options, conditioned and self._has_data(), False)
+
+    def current_posterior(self, **options: Any) -> StoredPosterior | None:
+        """The posterior of the function less its prior mean, or ``None`` if the model holds no data.
+
+        :param options: Further arguments of ``forward``.
+        :meta private:
+        """
+        with lock_of(self):
+            return self._training_posterior(options) if self._has_data() else None
+
+    def marginals_at(
+        self, inputs: Any, options: dict[str, Any], earlier: ConditionalMoments | None
+    ) -> tuple[Tensor, Tensor, ConditionalMoments | None]:
+        """The mean and the variance in any mode, and what makes the next call at these points cheaper.
+
+        :param inputs: Points, as for a call.
+        :param options: Further arguments of ``forward``.
+        :param earlier: The last such result, which this call may use up.
+        :meta private:
+        """
+        prediction = self._prediction(self.query_at(*inputs, **options), torch.Size())
+        return prediction.mean.clone(), prediction.variance, None
+
+    def training_rows(self) -> Rows | None:
+        """The data as ``fit`` reads it, or ``None`` where that is ``train_targets`` under ``forward``.
+
+        :meta private:
+        """
+        return None
+
+    def noise_of_observations(self) -> Tensor:
+        """The variance of each observation, ``(..., n)``, for a model with one output.
+
+        :meta private:
+        """
+        return row_noise(self, self._dataset() or self._held_data)
+
+    def rows_with_given_noise(self) -> Tensor | None:
+        """Which observations came with a variance in place of the likelihood's, if any did.
+
+        :meta private:
+        """
+        given = given_noise(self, self._held_data)
+        return None if given is None else ~given.isnan()
+
+    def named_like(self, other: Model) -> Self:
+        """This model, with the names of the columns and rows that its data has in another.
+
+        :param other: A model of the same data.
+        :meta private:
+        """
+        self._columns, self._target_columns = other._columns, other._target_columns
+        self._assign(labels=other._held_data.labels)
+        return self
 
     def read_points(self, *inputs: Any) -> Inputs:
         """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name.
@@ -190,14 +367,99 @@ class Model(gpytorch.models.GP):
         """A model with these very hyperparameters and its own data, of which the likelihood holds a part."""
         return copy.deepcopy(self, {id(parameter): parameter for parameter in self.parameters()})
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A saved model holds its data, from which the solver starts again, and none of the solver's classes.
+        state = {name: value for name, value in super().__getstate__().items() if name not in _UNSAVED}
+        return state | {"_held_data": self._held_data._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = with_one_dataset(state)
+        super().__setstate__(state | {"_held_data": Dataset(**state["_held_data"])})
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         with lock_of(self):
-            self._require_sharp_cast(fn)
-            return super()._apply(fn, *arguments, **options)
+            known, dataset = self._known_inputs() or (), self._dataset()
+            for x in known:
+                data.like_inputs((x,), (fn(x[..., :0, :]),))
+            if dataset is not None:
+                data.like_targets(dataset.targets, fn(dataset.targets.new_empty(0)))
+            # BoTorch's analytic acquisition functions cast their model, to what it is, at every call.
+            probes = (tensor.new_empty(0) for tensor in (*known, *self.parameters(), *self.buffers()))
+            if any(fn(probe) is not probe for probe in probes):
+                vars(self)["_cache"] = None
+                self._clear_cache()
+            super()._apply(fn, *arguments, **options)
+            if dataset is not None:
+                # Velocities and weights keep their precision, and only follow the device.
+                cast = dataset._replace(functionals=None).mapped(fn)
+                rows = dataset.functionals and dataset.functionals.mapped(
+                    lambda part: part.to(cast.targets.device)
+                )
+                vars(self)["_held_data"] = cast._replace(functionals=rows)
+        return self
 
-    def _require_sharp_cast(self, cast: Callable[[Tensor], Tensor]) -> None:
-        for x in self._known_inputs() or ():
-            data.like_inputs((x,), (cast(x[..., :0, :]),))
+    def _assign(self, **fields: Any) -> None:
+        vars(self)["_held_data"] = self._held_data._replace(**fields)
+
+    def _dataset(self) -> Dataset | None:
+        """The observations, with whatever the user has assigned to them or to the likelihood."""
+        held = self._held_data
+        if held.inputs is None:
+            return None
+        noise, tasks = per_point_noise(likelihood := self.likelihood), task_count(likelihood)
+        if held.tasks != tasks or (noise is not None and noise is not held.noise):
+            held = held._replace(noise=held.noise if noise is None else noise, tasks=tasks)
+        return held if held.labels is None or len(held.labels) == held.size else held._replace(labels=None)
+
+    def _kept_data(self) -> Dataset | None:
+        if not self.keeps_data:
+            raise TypeError(
+                f"A {type(self).__name__} keeps no observations to drop or to leave out. Use a MetricGP or "
+                "a LocalGP, with window= to bound their number."
+            )
+        return self._dataset()
+
+    def _store(self, dataset: Dataset) -> None:
+        if per_point_noise(self.likelihood) is not None:
+            if dataset.noise is not None:
+                self.likelihood.noise_covar.noise = dataset.noise
+        elif dataset.noise is not None and dataset.noise.isnan().all():
+            dataset = dataset._replace(noise=None)
+        vars(self)["_held_data"] = dataset
+
+    def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
+        old, new = self._dataset(), self._read_observations(x, y, noise)
+        if old is not None and new.batch_shape:
+            if not fits_in(new.batch_shape, old.batch_shape):
+                raise ValueError(
+                    f"Data of batch shape {tuple(new.batch_shape)} would add batches to a model of batch "
+                    f"shape {tuple(old.batch_shape)}. For that, use get_fantasy_model."
+                )
+            if len(new.batch_shape) > len(old.batch_shape):
+                new = new.with_batch_dims(len(old.batch_shape))
+        table = x.x if isinstance(x, (Average, Gradient)) else x
+        if self._columns is None and (names := data.column_names(table)) is not None:
+            self._columns = names
+        self._name_targets(y, isinstance(x, Gradient))
+        self._append(new.mapped(Tensor.detach), options)
+        self._observed()
+
+    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
+        self._slide(new.size)
+        if self.window is not None and new.size > self.window:
+            self._check_points(new.inputs, options)
+            new = new.select(slice(-self.window, None))
+        self._extend(self._dataset() or new.select(slice(0)), new, options)
+
+    def _slide(self, room: int) -> None:
+        """Drop the oldest observations until the window has ``room`` for more."""
+        if self.window is not None and (dataset := self._dataset()) is not None:
+            self._drop(dataset, list(range(min(dataset.size, dataset.size + room - self.window))))
+
+    def _set_window(self, window: int | None) -> None:
+        if window is not None:
+            require_whole(window, "window")
+        self.window = window
 
     def _read_queries(self, inputs: Any) -> tuple[Inputs, Inputs]:
         """The points as they were given, and in the model's float types."""
@@ -236,7 +498,9 @@ class Model(gpytorch.models.GP):
         if noise is not None:
             noise = data.in_output_rows(noise, inputs[0], self._output_batch, "noise")
             noise = data.as_noise(noise, inputs[0])
-        return Dataset(inputs, targets, noise, tasks, labels=row_labels(x, y, inputs[0].shape[-2]))
+        self._check_new_noise(noise)
+        labels, has_gaps = row_labels(x, y, inputs[0].shape[-2]), has_missing(targets)
+        return Dataset(inputs, targets, noise, tasks, None, labels, has_gaps)
 
     def _ask(
         self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
@@ -253,7 +517,7 @@ class Model(gpytorch.models.GP):
         """
         if len(inputs) != 1 or not isinstance(x := inputs[0], Tensor) or x.dim() < 3 or not axes_of(x):
             return False
-        if any(unexpand(own, 2).shape[:-2].numel() > 1 for own in self._known_inputs() or ()):
+        if any(unexpand(known, 2).shape[:-2].numel() > 1 for known in self._known_inputs() or ()):
             return False
         batch = self._batch_shape()
         if batch[2 - x.dim() :].numel() > 1:
@@ -264,33 +528,34 @@ class Model(gpytorch.models.GP):
         return batch.numel() == 1
 
     def _whole_grid(
-        self, given: Tensor, own: Tensor, options: dict[str, Any], rows: Query
+        self, given: Tensor, test: Tensor, options: dict[str, Any], rows: Query
     ) -> Callable[[], ExactCovariance]:
         """Gives the covariance of all points of a grid, under the model as it is now."""
-        flat = (given.flatten(0, -2),), (own.flatten(0, -2),), options, rows.posterior is not None, True
+        flat = (given.flatten(0, -2),), (test.flatten(0, -2),), options, rows.posterior is not None, True
         if rows.prior.covariance.stored:
             # Such a query forms the whole matrix, so it waits until that is wanted.
-            twin = independent_copy(self, shared=(getattr(rows.posterior, "cache", None),))
+            twin = self._twin()
             return lambda: twin._covariance_of(twin._ask(*flat))
         return partial(self._covariance_of, self._ask(*flat))
 
     def _covariance_of(self, query: Query) -> ExactCovariance:
         return self._prediction(query, torch.Size()).lazy_covariance_matrix
 
-    def _result_dtype(self, given: Tensor, own: Tensor, prior: Prior) -> torch.dtype:
+    def _result_dtype(self, given: Tensor, test: Tensor, prior: Prior) -> torch.dtype:
         if not given.is_floating_point():
-            return own.dtype if own.is_floating_point() else next(self.parameters(), prior.points).dtype
-        if given.element_size() < own.element_size() and own.numel():
+            return test.dtype if test.is_floating_point() else next(self.parameters(), prior.points).dtype
+        if given.element_size() < test.element_size() and test.numel():
             with torch.no_grad():
                 sample = prior.covariance.prepare(prior.points[..., :16, :].to(self.solve_dtype))
                 spread = prior.covariance.variance(sample).max().sqrt()
                 if self._level(prior) * torch.finfo(given.dtype).eps > _RESULT_ROUNDING * spread:
-                    return own.dtype
+                    return test.dtype
         return given.dtype
 
     def _level(self, prior: Prior) -> Tensor:
         """About how large predicted means are."""
-        return prior.mean.abs().max()
+        has_targets = self.keeps_data and self._has_data()
+        return (self.train_targets.nan_to_num() if has_targets else prior.mean).abs().max()
 
     def _with_trend(self, prior: Prior, x: Tensor) -> Prior:
         trend = getattr(self, "mean_module", None)
@@ -303,13 +568,6 @@ class Model(gpytorch.models.GP):
 
     # What a family supplies, or may change.
 
-    def _known_inputs(self) -> Inputs | None:
-        """Points that show the width, float type and device of each input."""
-        raise NotImplementedError
-
-    def _has_data(self) -> bool:
-        raise NotImplementedError
-
     def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
         raise NotImplementedError
 
@@ -320,11 +578,76 @@ class Model(gpytorch.models.GP):
         """
         raise NotImplementedError
 
-    def _saved_state(self) -> dict[str, Any]:
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         raise NotImplementedError
 
-    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+    def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
+        """Store both, or raise if the new observations cannot be conditioned on."""
         raise NotImplementedError
+
+    def _drop(self, dataset: Dataset, rows: list[int]) -> None:
+        if rows:
+            self._store(dataset.without(rows))
+
+    def _observed(self) -> None:
+        """The last step of ``observe``."""
+
+    def _twin(self) -> Self:
+        """A copy that shares the data and the solver's cache, which nothing writes to."""
+        return independent_copy(self, (self._held_data, self._cache))
+
+    def _predict_functional(
+        self, functional: Gradient | Average, options: dict[str, Any], conditioned: bool
+    ) -> Prediction:
+        if isinstance(functional, Gradient):
+            raise TypeError(
+                f"A {type(self).__name__} takes no Gradient. Use MetricGP, or differentiate the mean of a "
+                "prediction in its points."
+            )
+        query_at = partial(self.query_at, conditioned=conditioned, **options)
+        return averages_of_values(query_at, *functional.read(lambda x: self.read_points(x)[0]))
+
+    def _leave_out(self, posterior: StoredPosterior, dataset: Dataset, groups: Any) -> LeaveOneOut:
+        return leave_one_out(posterior, dataset, groups, self.user_outputs)
+
+    def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
+        self._prior(inputs, options).moments()
+
+    def _check_new_noise(self, noise: Tensor | None) -> None:
+        """Refuse the ``noise`` of new observations, or its absence, unless the model can keep to it."""
+        shared = type(self.likelihood) in (LearnedNoise, FixedNoise, NoiseFunction)
+        if noise is not None and shared and not task_count(self.likelihood) and self._solves_itself():
+            require_variances(noise, "noise")
+        else:
+            check_new_noise(self.likelihood, noise)
+
+    def _solves_itself(self) -> bool:
+        """Whether no prediction is left to GPyTorch, which would ask the likelihood for the noise."""
+        return True
+
+    def _in_components(self, dataset: Dataset) -> Dataset:
+        """The data with the targets that are conditioned on: for tangent vectors, their components."""
+        return dataset
+
+    def _known_inputs(self) -> Inputs | None:
+        """Points that show the width, float type and device of each input."""
+        return self._held_data.inputs
+
+    def _has_data(self) -> bool:
+        return self._held_data.inputs is not None and self._held_data.size > 0
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {**checkpoints.stored_data(self._dataset(), self.likelihood), "window": self.window}
+
+    def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
+        dataset, window = checkpoints.loaded_data(state, self.likelihood, device), state.get("window")
+        if self.window not in (None, window):
+            raise ValueError(f"its window is {window}, and the model's {self.window}")
+        match_kind_likelihoods(self, state["state_dict"])
+        checkpoints.load_hyperparameters(self, state)
+        vars(self).update(window=window, _cache=None)
+        noise = per_point_noise(self.likelihood)
+        self._store(dataset or _NO_DATA._replace(noise=None if noise is None else noise.new_empty(0)))
 
     def _fingerprint_inputs(self) -> Inputs | None:
         return self._known_inputs() if self._has_data() else None
@@ -342,7 +665,8 @@ class Model(gpytorch.models.GP):
         return torch.Size()
 
     def _batch_shape(self) -> torch.Size:
-        return self._output_batch()
+        dataset = self._dataset()
+        return data.common_batch(self._output_batch(), () if dataset is None else dataset.batch_shape)
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
         if (tangent := query.prior.tangent) is None:

@@ -8,10 +8,13 @@ import torch
 from gpytorch.models import GP
 from torch import Tensor, nn
 
+from ..inference.functionals import Terms
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
-from ..inputs.data import Inputs
+from ..inference.rows import Functionals
+from ..inputs.data import Inputs, as_targets
 from ..saved.first_release import has_doubled_faces, keep_variances, revert_kernels
+from ..saved.models import one_noise_column
 from .dataset import Dataset
 from .likelihoods import task_count
 from .means import Trend
@@ -43,12 +46,40 @@ def header(kind: str, model: nn.Module) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "kind": kind, "state_dict": state, "training": model.training}
 
 
-def stored_data(dataset: Dataset | None) -> dict[str, Any]:
+def stored_data(dataset: Dataset | None, likelihood: nn.Module) -> dict[str, Any]:
     """The keys that hold a model's observations."""
     if dataset is None:
         return {"inputs": None, "targets": None, "noise": None}
-    noise = None if dataset.noise is None else stored(dataset.noise)
-    return {"inputs": [stored(x) for x in dataset.inputs], "targets": stored(dataset.targets), "noise": noise}
+    inputs, targets, noise, _, rows, *_ = dataset.mapped(stored)
+    state = {"inputs": list(inputs), "targets": targets, "noise": noise}
+    if noise is not None and per_point_noise(likelihood) is None:
+        state |= {"noise": None, "given_noise": noise}
+    return (
+        state if rows is None else state | {"functionals": rows._asdict() | {"terms": rows.terms._asdict()}}
+    )
+
+
+def loaded_data(
+    state: Mapping[str, Any], likelihood: nn.Module, device: torch.device | None
+) -> Dataset | None:
+    """The observations of a checkpoint, in tensors of their own."""
+    if state["inputs"] is None:
+        return None
+    noise, rows, tasks = state["noise"], state.get("functionals"), task_count(likelihood)
+    if (per_point_noise(likelihood) is None) != (noise is None):
+        raise ValueError(
+            "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
+            "and the other has not"
+        )
+    if noise is None:
+        noise = one_noise_column(state.get("given_noise"), rows and rows.get("noise"))
+    rows = rows and Functionals(rows["velocities"], rows["kinds"], Terms(**rows["terms"]))
+    inputs, targets = tuple(state["inputs"]), state["targets"]
+    as_targets(targets, inputs[0], tasks=tasks, allow_missing=True)
+    if noise is not None and noise.shape[-1] != inputs[0].shape[-2]:
+        raise ValueError(f"it holds {noise.shape[-1]} noise variances for {inputs[0].shape[-2]} points")
+    dataset = Dataset(inputs, targets, noise, tasks, rows, has_gaps=bool(targets.isnan().any()))
+    return dataset.mapped(lambda tensor: tensor.to(device, copy=True))
 
 
 def _checksum(value: Any, start: int = 0) -> int:

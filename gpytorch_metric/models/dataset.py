@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,24 +10,31 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import concatenate, unexpand
-from ..inference.functionals import Functionals
+from ..inference.rows import Functionals
 from ..inputs import data
 from ..inputs.data import Inputs
 from ..inputs.labels import at_rows
+from ..inputs.missing import observed_rows
 
 
 class Dataset(NamedTuple):
-    """Inputs ``(..., n, D)``, targets ``(..., n)`` or ``(..., n, tasks)``, and per-point noise if any."""
+    """Each row has a site, a kind, a target, a known variance or none, and a label."""
 
+    #: ``(..., n, D)`` each.
     inputs: Inputs
+    #: ``(..., n)``, or ``(..., n, tasks)``.
     targets: Tensor
-    #: NaN for an observation that has the likelihood's.
-    noise: Tensor | None
-    tasks: int | None
+    #: The known variances; NaN for a row that has the likelihood's.
+    noise: Tensor | None = None
+    tasks: int | None = None
     #: What the rows measure, unless all are values.
     functionals: Functionals | None = None
     #: The index that the rows had in the user's tables, if all had one.
     labels: np.ndarray | None = None
+    #: Whether a NaN target is a missing one, because it came under GPyTorch's policy to skip those.
+    has_gaps: bool = False
+
+    is_copied_by_field = True
 
     @property
     def size(self) -> int:
@@ -49,11 +56,20 @@ class Dataset(NamedTuple):
         """The per-point noise, also where no point has any."""
         return self.targets.new_full((self.size,), torch.nan) if self.noise is None else self.noise
 
-    def detached(self) -> Dataset:
-        noise = None if self.noise is None else self.noise.detach()
-        inputs, functionals = tuple(x.detach() for x in self.inputs), self.functionals
-        functionals = functionals and functionals.mapped(Tensor.detach)
-        return Dataset(inputs, self.targets.detach(), noise, self.tasks, functionals, self.labels)
+    def observed(self) -> Tensor | None:
+        """The places of the flat targets that are present, if missing ones are to be skipped."""
+        return observed_rows(self.targets.flatten(-self.event_dims), self.has_gaps)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Dataset:
+        """This dataset with every tensor passed through ``function``."""
+        inputs, noise = (
+            tuple(map(function, self.inputs)),
+            None if self.noise is None else function(self.noise),
+        )
+        functionals = self.functionals and self.functionals.mapped(function)
+        return self._replace(
+            inputs=inputs, targets=function(self.targets), noise=noise, functionals=functionals
+        )
 
     def with_batch_dims(self, dims: int) -> Dataset:
         """Without the leading batch dimensions beyond ``dims``, which must have size one."""
@@ -80,7 +96,8 @@ class Dataset(NamedTuple):
             noise = concatenate((noise, new.all_noise().to(noise.dtype)), -1, 1)
         plain = self.functionals is None and new.functionals is None
         functionals = None if plain else self.measures().followed_by(new.measures())
-        return Dataset(inputs, targets, noise, self.tasks, functionals, self.labels_with(new))
+        has_gaps = self.has_gaps or new.has_gaps
+        return Dataset(inputs, targets, noise, self.tasks, functionals, self.labels_with(new), has_gaps)
 
     def labels_with(self, new: Dataset) -> np.ndarray | None:
         """The labels of both sets, if they are of one kind."""
@@ -97,7 +114,7 @@ class Dataset(NamedTuple):
         functionals, labels = self.functionals and self.functionals.select(rows), self.labels
         if labels is not None:
             labels = labels[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
-        return Dataset(inputs, targets, noise, self.tasks, functionals, labels)
+        return Dataset(inputs, targets, noise, self.tasks, functionals, labels, self.has_gaps)
 
     def without(self, rows: Sequence[int]) -> Dataset:
         kept = torch.ones(self.size, dtype=torch.bool, device=self.targets.device)

@@ -5,31 +5,66 @@ from __future__ import annotations
 import inspect
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
+import gpytorch
 import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.likelihoods import Likelihood
-from gpytorch.models.exact_prediction_strategies import InterpolatedPredictionStrategy
+from gpytorch.models.exact_prediction_strategies import (
+    DefaultPredictionStrategy,
+    InterpolatedPredictionStrategy,
+)
+from torch import Tensor
 
+from ..compute.batches import concatenate
+from ..compute.precision import safe_dtype
+from ..compute.stamp import Stamp
+from ..inference.binding import is_pointwise
+from ..inference.covariances import Covariance
+from ..inference.functionals import SLOPE
+from ..inference.gpytorch_internals import overrides_prior, training_prior_of
 from ..inference.module_copies import independent_copy
-from ..inference.noise import check_new_noise
-from ..inputs import data, paired
+from ..inference.moments import ConditionalMoments
+from ..inference.noise import check_new_noise, per_point_noise
+from ..inference.protocols import Cache, StoredPosterior
+from ..inference.rows import Functionals
+from ..inputs import Average, Gradient, data, paired
 from ..inputs.data import Inputs
 from ..inputs.labels import at_rows
-from ..inputs.missing import observed_rows
-from ..inputs.pairs import row_labels
-from ..solvers.dense.forks import next_fork
+from ..inputs.missing import has_missing
+from ..inputs.pairs import paired_vectors, row_labels
+from ..predictions.distribution import Prediction
+from ..predictions.strategy import prediction_strategy
+from ..solvers.dense.forks import Fork, next_fork
 from ..solvers.dense.posterior import DenseCache
-from .conditioned import ConditionedGP
+from ..solvers.dense.solution import Slack
+from .base import Model
+from .conditioning import conditioned_on
 from .dataset import Dataset
-from .likelihoods import PerPointNoise, task_count
-from .paths import SamplePaths
-from .steady import SteadyGP
+from .functionals import FunctionalPriors
+from .likelihoods import NoiseFunction, PerPointNoise, task_count
+from .measurements import average_data, gradient_data
+from .priors import Prior, Query, Rows, UnsupportedPriorError, read_prior
+from .row_noise import (
+    KIND_LIKELIHOODS,
+    add_kind_likelihoods,
+    noise_groups,
+    noise_of_kind,
+    noise_of_training_rows,
+    row_noise,
+)
 from .transaction import change_data, lock_of
-from .watch import Watch
+
+_INDIRECT = (
+    "Gradients and averages need a model with one output, whose forward calls one pointwise kernel on x as "
+    "it is. Put a transform of the points in an ExtrinsicKernel, and add or multiply kernels, not matrices."
+)
 
 
-class ExactGP(SteadyGP):
+class ExactGP(Model, gpytorch.models.ExactGP):
     r"""Subclass this in place of ``gpytorch.models.ExactGP``; ``forward`` and training stay as they are.
 
     Its posterior is that of :class:`MetricGP`, with the mean
@@ -62,6 +97,11 @@ class ExactGP(SteadyGP):
     """
 
     checkpoint_kind = "exact"
+    prediction_strategy: DefaultPredictionStrategy | None
+    _cache: Cache | None
+    _fork: Fork | None = None
+    #: What GPyTorch's ``prediction_strategy`` was made from, where the model needs one.
+    _strategy_stamp: Stamp | None = None
 
     def __init__(
         self,
@@ -86,10 +126,34 @@ class ExactGP(SteadyGP):
             targets = data.as_targets(targets, inputs[0], tasks=task_count(likelihood), allow_missing=True)
         super().__init__(inputs, targets, likelihood, **aliases)
         self.solve_dtype, self._columns = solve_dtype, columns
-        self._row_labels = None if inputs is None else row_labels(*tables, inputs[0].shape[-2])
+        if inputs is not None:
+            self._assign(labels=row_labels(*tables, inputs[0].shape[-2]), has_gaps=has_missing(targets))
         self._name_targets(tables[1])
         self._set_window(window)
         self._slide(0)
+
+    def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
+        """The prior in training mode; in evaluation mode, the posterior of the latent function.
+
+        :param inputs: Points ``(..., m, D)``, one argument for each input of ``forward``; or a ``Gradient``
+            or an ``Average``.
+        :param options: Further arguments of ``forward``.
+        :return: A distribution of event shape ``(m,)``; ``(m, tasks)``; or ``(m, D)`` for vectors.
+        :raises RuntimeError: In training mode, for other points than the training inputs.
+        """
+        if self.training and not any(isinstance(x, (Gradient, Average)) for x in inputs):
+            self._require_training_inputs(inputs)
+            # Training changes the hyperparameters, and needs the factor's memory.
+            self._remember(None)
+        try:
+            return super().__call__(*inputs, **options)
+        except UnsupportedPriorError as unsupported:
+            if not self._is_conditioned() or gpytorch.settings.prior_mode.on():
+                return unsupported.prior
+        with lock_of(self):
+            if overrides_prior(self):
+                self._renew_strategy(options)
+            return super(Model, self).__call__(*self._read_queries(inputs)[1], **options)
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
         """A new model with more observations, which shares this one's factor and leaves it unchanged.
@@ -107,7 +171,7 @@ class ExactGP(SteadyGP):
                 # GPyTorch updates a grid in constant time, but ruins the model that it copies if that fails.
                 twin = independent_copy(self, shared=(self.prediction_strategy,))
                 known_noise = {} if new.noise is None else {"noise": new.noise}
-                stock = super(ConditionedGP, twin).get_fantasy_model
+                stock = super(Model, twin).get_fantasy_model
                 return stock(list(new.inputs), new.targets, **known_noise, **options)
             if self._cache is None:
                 self._factorize(options)
@@ -127,29 +191,6 @@ class ExactGP(SteadyGP):
                 self._factorize(options)
             return model
 
-    def watch(self, *points: Any, **options: Any) -> Watch:
-        """A handle whose ``mean`` and ``variance`` follow the model, at O(n m) per change.
-
-        :param points: The points ``(..., m, D)``, as for a call.
-        :param options: Further arguments of ``forward``.
-        :return: A :class:`Watch`, with results ``(..., m)``.
-        """
-        return Watch(self, points, options)
-
-    def sample_paths(
-        self, n: int, *, features: int = 4096, generator: torch.Generator | None = None
-    ) -> SamplePaths:
-        """``n`` functions drawn from the current posterior, which can be evaluated anywhere.
-
-        :param n: How many functions.
-        :param features: About how many random features carry the prior; its error falls as their root.
-        :param generator: The source of randomness; by default torch's own.
-        :return: A :class:`SamplePaths`, which maps points ``(..., m, D)`` to values ``(n, ..., m)``.
-        :raises NotImplementedError: If the kernel has no random features, as a geodesic one on a curved
-            space.
-        """
-        return SamplePaths(self, n, features, generator)
-
     def set_train_data(
         self, inputs: Any = None, targets: Any = None, strict: bool = True, noise: Any = None
     ) -> None:
@@ -162,14 +203,71 @@ class ExactGP(SteadyGP):
         """
         change_data(self, lambda: self._replace_data(*self._paired(inputs, targets, noise), strict))
 
+    def marginals_at(
+        self, inputs: Any, options: dict[str, Any], earlier: ConditionalMoments | None
+    ) -> tuple[Tensor, Tensor, ConditionalMoments | None]:
+        try:
+            prior, posterior, dtype = self.query_at(*inputs, **options)
+        except UnsupportedPriorError:
+            found = self(*inputs, **options)
+            return found.mean, found.variance, None
+        moments = None
+        if posterior is None:
+            mean, variance = prior.mean.clone(), prior.moments().variance()
+        else:
+            slack = 0.0 if prior.direct or prior.exact_points else Slack.of(prior.mean.dtype)
+            moments = cast(StoredPosterior, posterior).followed(prior.sites, earlier, slack)
+            mean, variance = prior.mean + moments.mean(), moments.variance()
+        both = (moment.to(dtype) for moment in torch.broadcast_tensors(mean, variance))
+        mean, variance = (
+            moment.unflatten(-1, (-1, prior.tasks)) if prior.tasks else moment for moment in both
+        )
+        return mean, variance, moments
+
+    def training_rows(self) -> Rows | None:
+        dataset = self._dataset()
+        if dataset is None or not (
+            dataset.functionals or any(hasattr(self, name) for name in KIND_LIKELIHOODS)
+        ):
+            return None
+        prior = partial(self._training_prior, {})
+        slopes = dataset.functionals and dataset.functionals.kinds == SLOPE
+        noise, groups = self.noise_of_observations, noise_groups(self, dataset)
+        return Rows(dataset.targets, prior, lambda: prior().covariance, noise, slopes=slopes, noises=groups)
+
+    # The data.
+
+    def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        if isinstance(x, Gradient):
+            points, y, noise = paired_vectors(x.x, self._in_output_order(x.x, y, True), noise)
+            (given,), (points,) = self._read_queries((points,))
+            held = self.train_functionals
+            earlier = None if held is None else self.train_targets.masked_select(held.kinds == SLOPE)
+            new = gradient_data(given, self._functional_priors({}).frame(given, points), y, noise, earlier)
+        elif isinstance(x, Average):
+            new = average_data(*x.read(lambda part: self.read_points(part)[0]), y, noise)
+        else:
+            return super()._read_observations(x, y, noise, batch_of_one)
+        if per_point_noise(self.likelihood) is not None:
+            check_new_noise(self.likelihood, new.noise)
+        elif new.noise is None and isinstance(x, Average) and isinstance(self.likelihood, NoiseFunction):
+            raise ValueError("This model's noise is a function of one point. Pass noise= for an Average.")
+        return new._replace(has_gaps=has_missing(new.targets)) if new.size else new.select(slice(0))
+
+    def _store(self, dataset: Dataset) -> None:
+        if dataset.functionals is not None:
+            add_kind_likelihoods(self, dataset)
+        if (wide := dataset.functionals is not None) != (self.train_functionals is not None):
+            self._remember(self._cache.relaid(wide) if isinstance(self._cache, DenseCache) else None)
+        vars(self)["prediction_strategy"] = None
+        super()._store(dataset)
+
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
         strict, columns = strict and self._has_data(), data.column_names(inputs)
         tables = inputs, targets
         if inputs is None:
-            targets, noise = (
-                at_rows(targets, self._row_labels, "y"),
-                at_rows(noise, self._row_labels, "noise"),
-            )
+            labels = (self._dataset() or self._held_data).labels
+            targets, noise = at_rows(targets, labels, "y"), at_rows(noise, labels, "noise")
         else:
             given = data.separate_inputs(inputs, self._input_count())
             inputs = data.as_inputs(
@@ -194,11 +292,13 @@ class ExactGP(SteadyGP):
         ):
             check_new_noise(self.likelihood, None)
         super().set_train_data(inputs, targets, strict)
+        if targets is not None:
+            self._assign(has_gaps=has_missing(targets))
         if noise is not None or inputs is not None:
-            self._store_noise(noise)
+            self._store(self._held_data._replace(noise=noise))
         if inputs is not None:
-            self._fork = self.train_functionals = None
-            self._row_labels = row_labels(*tables, inputs[0].shape[-2])
+            self._fork = None
+            self._assign(functionals=None, labels=row_labels(*tables, inputs[0].shape[-2]))
             known = self._columns or []
             if len(known) != inputs[0].shape[-1] or (columns and set(columns) != set(known)):
                 self._columns = columns
@@ -210,15 +310,13 @@ class ExactGP(SteadyGP):
 
     def _input_count(self) -> int | None:
         """How many inputs ``forward`` takes, which tells a list of inputs from a list of rows."""
-        if getattr(self, "train_inputs", None) is not None:
-            return len(self.train_inputs or ())
+        if self.train_inputs is not None:
+            return len(self.train_inputs)
         parameters = inspect.signature(self.forward).parameters.values()
         positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         return 1 if len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL else None
 
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
-        if not options and self._extend_steadily(old, new):
-            return
         self._store(old.followed_by(new))
         try:
             self._factorize(options)
@@ -235,15 +333,180 @@ class ExactGP(SteadyGP):
         super()._drop(dataset, rows)
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
-        self.__dict__.update(_cache=None, _fork=None)
+        vars(self)["_fork"] = None
         super(ExactGP, self.train())._load_state(state, device)
+
+    def _solves_itself(self) -> bool:
+        return is_pointwise(self) and not overrides_prior(self)
+
+    # Priors.
+
+    def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
+        """The prior at ``inputs``, of which the first ``noisy_points`` are to be conditioned on."""
+        prior = read_prior(
+            self, inputs, safe_dtype(self.solve_dtype, inputs[0].device), options, noisy_points
+        )
+        return self._with_trend(prior, inputs[0])
+
+    def _training_prior(self, options: dict[str, Any]) -> Prior:
+        inputs, _, _, _, functionals, *_ = self._held_data
+        if functionals is not None:
+            return self._functional_priors(options).of_rows(inputs[0], functionals)
+        return self._prior(inputs, options, inputs[0].shape[-2])
+
+    def _functional_priors(self, options: dict[str, Any]) -> FunctionalPriors:
+        def of_values(x: Tensor) -> Prior:
+            if task_count(self.likelihood) or self._input_count() not in (None, 1) or overrides_prior(self):
+                raise TypeError(_INDIRECT)
+            tracking = torch.is_grad_enabled()
+            try:
+                # Derivatives in the points may take autograd, which cannot use what inference mode has made.
+                with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+                    prior = self._prior((x.view_as(x),), options)
+            except UnsupportedPriorError:
+                raise TypeError(_INDIRECT) from None
+            if not prior.direct:
+                raise TypeError(_INDIRECT)
+            return prior
+
+        return FunctionalPriors(self, of_values, self.train_functionals)
+
+    # Posteriors.
+
+    def _is_conditioned(self) -> bool:
+        return not self.training and self._has_data()
+
+    def _ask(
+        self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
+    ) -> Query:
+        if self.train_functionals is None:
+            return super()._ask(given, test, options, conditioned, forked)
+        # Only a call forks, and one in training mode is on the training rows.
+        if self.training and forked and test[0].shape[-2] == self.train_targets.shape[-1]:
+            prior = self._training_prior(options)
+        else:
+            prior = self._functional_priors(options).of_rows(test[0], Functionals.values(test[0]))
+        posterior = self._posterior_under(prior.covariance, options, forked) if conditioned else None
+        return Query(prior, posterior, self._result_dtype(given[0], test[0], prior))
+
+    def _predict_functional(
+        self, functional: Gradient | Average, options: dict[str, Any], conditioned: bool
+    ) -> Prediction:
+        priors = self._functional_priors(options)
+        if isinstance(functional, Gradient):
+            (given,), (x,) = self._read_queries((functional.x,))
+            prior, rows, asked = priors.of_gradient(x)
+        else:
+            given, weights = functional.read(lambda part: self.read_points(part)[0])
+            (x,) = data.like_inputs((given,), self._known_inputs() or (given,))
+            rows, asked = Functionals.averages(x, weights)
+            prior = priors.of_rows(rows, asked)
+        if self.training and gpytorch.settings.prior_mode.off():
+            self._require_training_inputs((rows,))
+        posterior = self._posterior_under(prior.covariance, options, True) if conditioned else None
+        batches = [part.shape[:-2] for part in (rows, *(self.train_inputs or ()))] if conditioned else []
+        query = Query(prior, posterior, self._result_dtype(given, x, prior))
+        prediction = self._prediction(query, data.common_batch(*batches), asked)
+        # No one point stands for an average in a noise function.
+        prediction.inputs = (x.clone(),) if isinstance(functional, Gradient) else None
+        return prediction
+
+    def _prediction(
+        self, query: Query, batch_shape: torch.Size, asked: Functionals | None = None
+    ) -> Prediction:
+        prediction = super()._prediction(query, batch_shape)
+        prediction.at_training_inputs = self.training
+        dataset = self._dataset() if self.training else None
+        if noise := (dataset and noise_of_training_rows(self, dataset)) or (
+            asked and noise_of_kind(self, asked)
+        ):
+            prediction.lazy_covariance_matrix.in_components().own_noise = noise
+        return prediction
+
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
+        if overrides_prior(self):
+            raise UnsupportedPriorError(None)
+        train = self.train_inputs or ()
+        count = train[0].shape[-2]
+        data.common_batch(train[0].shape[:-2], test[0].shape[:-2])
+        joint = tuple(concatenate(pair, -2, 2) for pair in zip(train, test, strict=True))
+        prior = self._prior(joint, options, count)
+        rows = count * (prior.tasks or 1)
+        at_test = prior._replace(
+            mean=prior.mean[..., rows:],
+            points=prior.points_of(test[0]) if prior.direct else prior.points[..., rows:, :],
+            features=None if prior.features is None else prior.features[..., rows:, :].to(prior.points.dtype),
+        )
+        return at_test, self._posterior(prior, forked)
+
+    def _posterior_under(
+        self, covariance: Covariance, options: dict[str, Any], forked: bool
+    ) -> StoredPosterior:
+        """The posterior for queries whose prior was made apart from that of the training data."""
+        return self._posterior(self._training_prior(options)._replace(covariance=covariance), forked)
+
+    def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
+        return self._posterior(self._training_prior(options), forked=False)
+
+    def _posterior(self, prior: Prior, forked: bool = True) -> StoredPosterior:
+        """Condition on the training data a prior whose first rows are at the training inputs."""
+        dataset = self._in_components(self._dataset() or self._held_data)
+        noise = row_noise(self, dataset, prior.tasks)
+        posterior = conditioned_on(prior, dataset, noise, self._cache, self._fork if forked else None)
+        self._remember(posterior.cache)
+        return posterior
+
+    @torch.no_grad()
+    def _factorize(self, options: dict[str, Any]) -> None:
+        """Bring the factor up to date with the data and the hyperparameters."""
+        if self._has_data():
+            try:
+                self._posterior(self._training_prior(options))
+            except UnsupportedPriorError:
+                self._remember(None)
+
+    def _remember(self, cache: Cache | None) -> None:
+        vars(self)["_cache"] = cache
+
+    def _twin(self) -> Self:
+        return independent_copy(self, (self._held_data, self._cache, self._fork, self._strategy_stamp))
+
+    # GPyTorch's own path.
+
+    def _renew_strategy(self, options: dict[str, Any]) -> None:
+        """Have GPyTorch's own call use an exact solve of the current values, where the kernel allows it."""
+        inputs, stamp = list(self.train_inputs or ()), self._strategy_stamp
+        noise = getattr(self.likelihood, "noise", self.train_targets)
+        values = [*inputs, self.train_targets, noise, *self.parameters(), *self.buffers()]
+        if self.prediction_strategy and stamp and stamp.holds(values):
+            return
+        self.prediction_strategy, self._strategy_stamp = None, Stamp(values)
+        if not is_pointwise(self):
+            return
+        prior = training_prior_of(self, inputs, options)
+        if type(prior.lazy_covariance_matrix) is LazyEvaluatedKernelTensor:
+            strategy = prediction_strategy(inputs, prior, self.train_targets, self.likelihood, self._cache)
+            self.prediction_strategy = strategy
+            self._remember(getattr(strategy, "cache", None))
+
+    def _require_training_inputs(self, inputs: Any) -> None:
+        known = self.train_inputs
+        if known is not None and (
+            gpytorch.settings.debug.off() or list(map(id, inputs)) == list(map(id, known))
+        ):
+            return
+        if known is None or not all(map(torch.equal, self._read_queries(inputs)[1], known)):
+            raise RuntimeError(
+                "You must train on the training inputs! The model is in training mode; to predict, call "
+                "model.eval() first."
+            )
 
 
 def _factor_rows(dataset: Dataset, points: list[int]) -> list[int]:
     """The rows of the factor that belong to some observations: one for each task that is not missing."""
     tasks = dataset.tasks or 1
     rows = [point * tasks + task for point in points for task in range(tasks)]
-    observed = observed_rows(dataset.targets.flatten(-dataset.event_dims))
+    observed = dataset.observed()
     if observed is None:
         return rows
     places = {row: place for place, row in enumerate(observed.tolist())}

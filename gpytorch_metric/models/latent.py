@@ -18,6 +18,8 @@ from ..inputs.data import Inputs
 from ..predictions.classes import ClassMoments, ClassPosteriors
 from ..predictions.distribution import Prediction, exact_normal
 from ..solvers.neighbours.pool import Pool
+from ..solvers.neighbours.solver import JointNeighbours
+from ..solvers.neighbours.training import TrainingPoints
 from ..solvers.propagation.approximation import Approximation, LatentData
 from ..solvers.propagation.evidence import log_evidence
 from ..solvers.propagation.sweeps import Normals
@@ -29,11 +31,10 @@ from ..solvers.propagation.targets import (
     require_targets,
     require_variety,
 )
-from .base import Query
 from .dataset import Dataset
-from .joint_model import JointNeighbourModel
 from .means import Trend
-from .priors import Prior
+from .neighbour_model import NeighbourModel
+from .priors import Prior, Query
 from .transaction import lock_of
 from .vecchia import VecchiaGP
 
@@ -57,7 +58,7 @@ class LatentLeaveOneOut(NamedTuple):
     log_probability: Tensor
 
 
-class LatentGP(JointNeighbourModel):
+class LatentGP(NeighbourModel):
     r"""A GP whose targets follow a GPyTorch likelihood, :math:`y_i \sim p(y \mid f(x_i))`, at any size.
 
     Expectation propagation replaces each target by a Gaussian pseudo-observation: see section 3.6 of
@@ -120,7 +121,7 @@ class LatentGP(JointNeighbourModel):
 
     @property
     def fit_neighbours(self) -> int:  # type: ignore[override]
-        """Those of each term of the likelihood in ``fit``: the same as ``neighbours``.
+        """The neighbours of each term of the likelihood in ``fit``: the same as ``neighbours``.
 
         :meta private:
         """
@@ -288,10 +289,8 @@ class LatentGP(JointNeighbourModel):
         moments = query.posterior.moments(prior.sites)
         return exact_normal(mean + moments.mean(), moments, batch_shape, query.dtype, count)
 
-    def _averages(self, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if function_count(self.likelihood) > 1:
-            raise TypeError("An Average is of one latent function. Average the samples of model(x) instead.")
-        return super()._averages(points, weights)
+    def _neighbours(self, training: TrainingPoints) -> JointNeighbours:
+        return JointNeighbours(training, self.neighbours)
 
     def _likelihood_for(self, kernel: Kernel, noise: Any) -> Likelihood:
         super()._likelihood_for(kernel, None)

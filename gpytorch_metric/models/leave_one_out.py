@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..inference.protocols import StoredPosterior
-from ..inputs.missing import observed_rows
 from ..linalg.semidefinite import without_rounding
 from ..special.tangent_frames import Frame
 from .dataset import Dataset
@@ -64,7 +63,7 @@ class LeaveOneOut(_Predictions):
 
 
 class VectorsLeftOut(LeaveOneOut):
-    """The same for tangent vectors, which are scored by their independent ``components``."""
+    """Tangent vectors, which are scored by their independent ``components``."""
 
     components: LeaveOneOut
 
@@ -103,9 +102,9 @@ def leave_one_out(
     groups: Any,
     user_outputs: Callable[..., tuple[Tensor, Tensor]],
 ) -> LeaveOneOut:
-    """See ``StoredModel.leave_one_out``."""
+    """See ``Model.leave_one_out``."""
     targets = dataset.targets.flatten(-dataset.event_dims)
-    observed = observed_rows(targets)
+    observed = dataset.observed()
     rows = slice(None) if observed is None else observed
     _, noise, residual = posterior.observations
     numbers = None if groups is None else _group_numbers(groups, dataset, rows)

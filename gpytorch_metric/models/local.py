@@ -17,9 +17,10 @@ from ..solvers.neighbours.local import DesignSettings, LocalPosterior
 from ..solvers.neighbours.searches import check_search
 from ..solvers.neighbours.solver import LocalNeighbours
 from ..solvers.neighbours.training import TrainingPoints
-from .base import Query
 from .likelihoods import task_count
-from .local_outputs import SeveralOutputs, several_outputs
+from .local_outputs import several_outputs
+from .neighbour_model import NeighbourModel
+from .priors import Query
 from .transaction import lock_of
 
 
@@ -35,7 +36,7 @@ class LocalDesigns(NamedTuple):
     lengthscale_factors: Tensor
 
 
-class LocalGP(SeveralOutputs):
+class LocalGP(NeighbourModel):
     r"""A GP for 10^4 to 10^7 points, which conditions each query on ``size`` of them.
 
     Its predictions are marginal: for covariances and samples, use ``VecchiaGP``. The arguments from ``size``
@@ -77,7 +78,7 @@ class LocalGP(SeveralOutputs):
     :raises TypeError: For a kernel with batches.
     """
 
-    checkpoint_kind = "local"
+    checkpoint_kind, takes_outputs = "local", True
     settings = (*DesignSettings._fields, "local_lengthscale", "fit_neighbours", "fit_terms")
 
     def __init__(
@@ -135,7 +136,8 @@ class LocalGP(SeveralOutputs):
                     "Several outputs are predicted from the nearest points. Leave out search= and "
                     "local_lengthscale=."
                 )
-            settings = DesignSettings("nearest", self.size * self._rows_per_point())
+            rows_per_point = len(training.pool) // len(self.train_targets)
+            settings = DesignSettings("nearest", self.size * rows_per_point)
         (x,) = self.train_inputs or ()
         refit = LocalLengthscales(self.covar_module, x[:1]) if self.local_lengthscale else None
         return LocalNeighbours(training, settings, refit, is_required=True)

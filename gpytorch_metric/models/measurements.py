@@ -8,8 +8,8 @@ from torch import Tensor
 from ..compute.batches import unexpand
 from ..compute.sizes import require_memory
 from ..inference.covariances import Covariance, picked
-from ..inference.functionals import Functionals
 from ..inference.noise import as_variances
+from ..inference.rows import Functionals
 from ..inputs import as_floats, data, require_rows
 from ..spaces.sphere import TOLERANCE
 from ..special.tangent_frames import Frame
@@ -32,10 +32,10 @@ def frame_at(covariance: Covariance, columns: list[int] | None, x: Tensor) -> Fr
         "Pass fewer points at a time.",
     )
     parts, flat = [], set(every)
-    for own, space in covariance.factors(picked(every, columns)):
-        if not space.is_flat and flat.issuperset(own):
-            parts.append((own, space.tangent_frame(x[..., own])))
-            flat -= set(own)
+    for factor, space in covariance.factors(picked(every, columns)):
+        if not space.is_flat and flat.issuperset(factor):
+            parts.append((factor, space.tangent_frame(x[..., factor])))
+            flat -= set(factor)
     if flat:
         parts.append((sorted(flat), Frame.flat(x[..., sorted(flat)])))
     return Frame.of_product(parts, len(every))

@@ -15,12 +15,11 @@ from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
 from .exact import ExactGP
 from .likelihoods import task_count
-from .plain_forward import CONSTANT_MEANS
 from .priors import Prior, UnsupportedPriorError
-from .ready_made import ReadyMade, StoredReadyMade
+from .ready_made import ReadyMade
 
 
-class MetricGP(StoredReadyMade, ExactGP):
+class MetricGP(ReadyMade, ExactGP):
     r"""An exact GP with a ``mean_module``, a ``covar_module`` and a ``likelihood``.
 
     The model takes the float type and the device of its data, and moves ``kernel`` and ``mean`` there.
@@ -89,16 +88,9 @@ class MetricGP(StoredReadyMade, ExactGP):
                 return ReadyMade._prior(self, inputs, options)
         return ExactGP._prior(self, inputs, options, noisy_points)
 
-    def _has_plain_forward(self) -> bool:
-        if type(self).forward is not ReadyMade.forward:
-            return super()._has_plain_forward()
-        return type(self.mean_module) in CONSTANT_MEANS and not task_count(self.likelihood)
-
-    def _query_afresh(
-        self, test: Inputs, options: dict[str, Any], forked: bool
-    ) -> tuple[Prior, StoredPosterior]:
+    def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
         if not self._is_field():
-            return super()._query_afresh(test, options, forked)
+            return super()._query(test, options, forked)
         prior = self._prior(test, options)
         return prior, self._posterior_under(prior.covariance, options, forked)
 
@@ -106,11 +98,6 @@ class MetricGP(StoredReadyMade, ExactGP):
         if self._is_field() and not options:
             return self._component_prior((self.train_inputs or ())[0])
         return super()._training_prior(options)
-
-    def _flat_targets(self, tasks: int | None) -> Tensor:
-        if not self._is_field() or (dataset := self._dataset()) is None:
-            return super()._flat_targets(tasks)
-        return self._in_components(dataset).targets.flatten(-2)
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
         super()._replace_data(inputs, targets, noise, strict)

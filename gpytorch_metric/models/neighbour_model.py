@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +16,8 @@ from ..compute.ranks import Ranks
 from ..compute.sizes import keep_freed_tiles
 from ..inference.binding import bound_at, kernel_inputs
 from ..inference.chunks import in_chunks
-from ..inference.noise import per_point_noise, training_noise
+from ..inference.module_copies import snapshot
+from ..inference.noise import training_noise
 from ..inference.protocols import Observations, StoredPosterior
 from ..inference.trend import TrendPosterior
 from ..inputs import data, require_whole
@@ -28,15 +29,16 @@ from ..solvers.neighbours.training import TrainingPoints
 from .dataset import Dataset
 from .likelihoods import NoiseFunction, task_count
 from .means import FixedMean, Trend
+from .outputs import component_prior
 from .priors import Prior
-from .ready_made import StoredReadyMade
-from .transaction import lock_of
+from .ready_made import ReadyMade
+from .row_noise import row_noise, with_given_noise
 
 # These give one number for all points, so they need no chunks.
 _LEVEL_MEANS = ConstantMean, FixedMean, Trend
 
 
-class NeighbourModel(StoredReadyMade):
+class NeighbourModel(ReadyMade):
     """A model that conditions on neighbours, and is fitted by Vecchia's likelihood."""
 
     #: The attributes that checkpoints hold and ranks must agree on.
@@ -46,12 +48,16 @@ class NeighbourModel(StoredReadyMade):
     distributed: bool
     progress: bool
 
+    @property
+    def _storage(self) -> Storage:
+        if self._cache is None:
+            vars(self)["_cache"] = Storage()
+        return self._cache
+
     def _build(self, x: Any, y: Any, kernel: Kernel, mean: Any, noise: Any, window: int | None) -> None:
         """The end of a constructor, once the settings are in place."""
         self._check_settings()
         self._set_window(window)
-        self.train_inputs = self.train_targets = None  # type: ignore[assignment]
-        self._storage = Storage()
         with torch.inference_mode(False):
             self.likelihood = self._likelihood_for(kernel, noise)
             self._assemble(kernel, mean)
@@ -68,6 +74,13 @@ class NeighbourModel(StoredReadyMade):
         if not self._has_data():
             raise ValueError("The model holds no observations. Add some with observe.")
         (x,) = self.train_inputs or ()
+        if task_count(self.likelihood):
+            # With several outputs, the pool has a row for each task or component of each point.
+            first = self._component_prior(x[:1])
+            noise = row_noise(self, self._dataset() or self._held_data, first.tasks).double()
+            return self._storage.pool(
+                first.covariance, None, x, lambda: noise, lambda points: self._component_prior(points).points
+            )
         covariance, _, columns = bound_at(self.covar_module, x[:1], torch.float64)
         return self._storage.pool(covariance, columns, x, lambda: self._noise(x))
 
@@ -80,8 +93,8 @@ class NeighbourModel(StoredReadyMade):
         self._check_settings()
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in queries)
         ranks = Ranks(self.distributed and not tracked, self.train_targets.device)
-        noise = [] if (known := per_point_noise(self.likelihood)) is None else [known]
-        noise += [] if self._given_noise is None else [self._given_noise.nan_to_num(-1.0)]
+        known = (self._dataset() or self._held_data).noise
+        noise = [] if known is None else [known.nan_to_num(-1.0)]
         held = (*(self.train_inputs or ()), self.train_targets, *noise, *self.state_dict().values())
         ranks.require_same((*queries, *held), [getattr(self, name) for name in self.settings])
         return ranks
@@ -96,6 +109,8 @@ class NeighbourModel(StoredReadyMade):
         return self._neighbours(training).chosen_solver().is_exact
 
     def _check_settings(self) -> None:
+        if "neighbours" in self.settings:
+            require_whole(self.neighbours, "neighbours")
         require_whole(self.fit_neighbours, "fit_neighbours")
         if self.fit_terms is not None:
             require_whole(self.fit_terms, "fit_terms, unless it is None,")
@@ -106,7 +121,11 @@ class NeighbourModel(StoredReadyMade):
             noise = in_chunks(lambda part: training_noise(self.likelihood, (part,)), x)
         else:
             noise = training_noise(self.likelihood, (x,))
-        return unexpand(self._with_given_noise(noise), 0).to(torch.float64, copy=True).expand(len(x))
+        return (
+            unexpand(with_given_noise(self, self._held_data, noise), 0)
+            .to(torch.float64, copy=True)
+            .expand(len(x))
+        )
 
     def _training_points(self, pool: Pool) -> TrainingPoints:
         return TrainingPoints(
@@ -121,11 +140,21 @@ class NeighbourModel(StoredReadyMade):
         """The data as it is now, which no later change of the model reaches."""
         self._check_settings()
         pool, (x,) = self.pool(), self.train_inputs or ()
-        mean = self.mean_module
+        mean, training = self.mean_module, self._training_points(pool)
+        if task_count(self.likelihood):
+            known = [x, self.train_targets, mean(x)]
+            sites, residual = training.memory.recall("outputs", None, known, self._component_residuals)
+            return training, Observations(sites, pool.noise, residual)
         residual = self.train_targets.double() - (
             mean(x) if type(mean) in _LEVEL_MEANS else in_chunks(mean, x)
         )
-        return self._training_points(pool), Observations(self._sites(), pool.noise, residual)
+        return training, Observations(self._sites(), pool.noise, residual)
+
+    def _component_residuals(self) -> tuple[Tensor, Tensor]:
+        """The site and the residual of each task or component of each point."""
+        prior, targets = self._component_prior(self._held_data.inputs[0]), self.train_targets.double()
+        components = targets if prior.tangent is None else prior.tangent.frame.components(targets)
+        return prior.points, components.flatten() - prior.mean
 
     def _neighbours(self, training: TrainingPoints) -> Neighbours:
         """What the family allows in place of the dense solver."""
@@ -136,7 +165,7 @@ class NeighbourModel(StoredReadyMade):
         return self._neighbours(training).condition(observations)
 
     def _features(self) -> tuple[Tensor, list[str]] | None:
-        """Those of a trend at the training points, and their names."""
+        """The features of a trend at the training points, and their names."""
         if not isinstance(trend := self.mean_module, Trend):
             return None
         features = trend.with_columns(self._columns).features(*self.train_inputs or ()).detach()
@@ -149,8 +178,15 @@ class NeighbourModel(StoredReadyMade):
         return self._with_own_trend(self._condition(*self._held()))
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
-        posterior = self._training_posterior(options)
-        return self._fixed_prior(test[0], posterior.covariance), posterior
+        posterior, (x,) = self._training_posterior(options), test
+        if not task_count(self.likelihood):
+            return self._fixed_prior(x, posterior.covariance), posterior
+        with torch.no_grad():
+            # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
+            mean = snapshot(self.mean_module, x.dtype)[0]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            prior = component_prior(mean, self.covar_module, x, torch.float64)
+        return prior._replace(covariance=posterior.covariance), posterior
 
     @torch.no_grad()
     def _check_noise_and_mean(self, x: Tensor) -> None:
@@ -182,16 +218,10 @@ class NeighbourModel(StoredReadyMade):
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
         super()._load_state(state, device)
-        self._storage = Storage()
         for name in self.settings:
             setattr(self, name, state["settings"][name])
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
-        with lock_of(self):
-            super()._apply(fn, *arguments, **options)
-            before = self.train_inputs
-            if before is not None:
-                self.train_inputs, self.train_targets = (fn(before[0]),), fn(self.train_targets)
-            if before is None or (self.train_inputs or ())[0] is not before[0]:
-                self._storage = Storage()
-        return self
+    def _twin(self) -> Self:
+        twin = super()._twin()
+        vars(twin)["_cache"] = self._storage.branched()
+        return twin

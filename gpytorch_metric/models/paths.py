@@ -1,8 +1,10 @@
 """Posterior functions by Matheron's rule: a prior draw, plus the posterior mean of its misfit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from gpytorch.models import GP
 from torch import Tensor
 
 from ..compute.batches import broadcast, inner
@@ -12,12 +14,14 @@ from ..compute.sizes import chunk_entries
 from ..inference.covariances import Covariance, Features
 from ..inference.gpytorch_internals import overrides_prior
 from ..inference.module_copies import independent_copy
-from ..inference.protocols import Regression
 from ..inputs import require_whole
+from ..solvers.basis import BasisPosterior
 from .priors import UnsupportedPriorError
-from .stored import StoredModel
 
 _EXAMPLE_POINTS = 64
+
+#: From sites to what the data adds to each prior draw, ``(..., m, n)``.
+Correction = Callable[[Tensor], Tensor]
 
 
 class SamplePaths:
@@ -33,19 +37,18 @@ class SamplePaths:
     :raises ValueError: If ``count`` or ``features`` is not a whole number above zero.
     """
 
-    def __init__(
-        self, model: StoredModel, count: int, features: int, generator: torch.Generator | None
-    ) -> None:
+    def __init__(self, model: GP, count: int, features: int, generator: torch.Generator | None) -> None:
         require_whole(count, "n")
         require_whole(features, "features")
         self.count, self.feature_count = count, features
         self.model = independent_copy(model).eval().requires_grad_(False)
         # All draws come from one seed, so that the paths can be copied and saved.
         self.seed = drawn_seed(generator)
-        self._drawn: tuple[Features, Tensor, Regression | None] | None = None
+        self._drawn: tuple[Features, Tensor, Correction | None] | None = None
         # The features are suited to the first points that they meet, so those belong with the seed.
         self._example: Tensor | None = None
-        if (known := self.model.train_inputs) and known[0].shape[-2]:
+        known = self.model.train_inputs if model.keeps_data else (self.model.basis,)
+        if known and known[0].shape[-2]:
             self._values([x[..., :_EXAMPLE_POINTS, :] for x in known])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,10 +57,10 @@ class SamplePaths:
     @torch.no_grad()
     def _draw(
         self, covariance: Covariance, example: Tensor, columns: int
-    ) -> tuple[Features, Tensor, Regression | None]:
+    ) -> tuple[Features, Tensor, Correction | None]:
         generator = torch.Generator(example.device).manual_seed(self.seed)
         batch, posterior = covariance.batch_shape, self.model.current_posterior()
-        if posterior is not None:
+        if posterior is not None and not isinstance(posterior, BasisPosterior):
             sites, noise, residual = posterior.observations
             batch = broadcast(batch, sites.shape[:-2], noise.shape[:-1], residual.shape[:-1])
         if covariance.features_are_draws and not batch and self.count <= self.feature_count:
@@ -69,6 +72,9 @@ class SamplePaths:
             weights = standard_normal((*batch, width, self.count), example, generator)
         if posterior is None:
             return features, weights, None
+        if isinstance(posterior, BasisPosterior):
+            at_basis = _prior_values(features, weights, posterior.basis.points)
+            return features, weights, posterior.correction(at_basis, generator)
         points = covariance.prepare(sites[..., :columns])
         errors = standard_normal((*batch, sites.shape[-2], self.count), example, generator)
         misfit = residual.unsqueeze(-1) - _prior_values(features, weights, points)

@@ -25,6 +25,7 @@ from ..inference.covariances import Covariance, StoredCovariance
 from ..inference.gpytorch_internals import is_interleaved, prior_of, task_noise
 from ..inference.module_copies import snapshot
 from ..inference.moments import Moments, PriorMoments
+from ..inference.protocols import Posterior
 from ..inference.tasks import bind_tasks
 from ..inference.trend import TrendPriorMoments
 from ..inputs.columns import at_columns
@@ -45,7 +46,7 @@ class Prior(NamedTuple):
     tasks: int | None = None
     #: Whether the points are free of rounding, although they are not direct.
     exact_points: bool = False
-    #: Those of a ``Trend``, ``(..., n, p)``.
+    #: The features of a ``Trend``, ``(..., n, p)``.
     features: Tensor | None = None
     feature_names: Sequence[str] = ()
     #: For a tangent vector at each input.
@@ -94,6 +95,24 @@ class Tangent(NamedTuple):
 
     frame: Frame
     components: Prior
+
+
+class Query(NamedTuple):
+    """A model at some points."""
+
+    #: The prior at those points.
+    prior: Prior
+    #: ``None`` where the model has no data, or is asked for its prior.
+    posterior: Posterior | None
+    #: The float type of the results.
+    dtype: torch.dtype
+
+    def moments(self) -> tuple[Tensor, Moments]:
+        """The mean and the second moments."""
+        if self.posterior is None:
+            return self.prior.mean, self.prior.moments()
+        moments = self.posterior.moments(self.prior.sites)
+        return self.prior.mean + moments.mean(), moments
 
 
 class Rows(NamedTuple):

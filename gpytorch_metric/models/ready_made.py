@@ -22,6 +22,7 @@ from ..inference.protocols import StoredPosterior
 from ..inputs import Average, Gradient, as_matching_floats, data, device_of, require_rows
 from ..inputs.columns import at_columns
 from ..inputs.data import Inputs
+from ..inputs.missing import has_missing
 from ..inputs.pairs import row_labels
 from .base import Model
 from .dataset import Dataset
@@ -38,7 +39,7 @@ from .outputs import (
     output_mean,
 )
 from .priors import Prior, Rows, pointwise_prior
-from .stored import StoredModel
+from .row_noise import row_noise
 from .transaction import change_hyperparameters
 
 # A block of neighbours grows with the square of the tasks, and the eigenvectors of the points do not.
@@ -46,7 +47,10 @@ _MOST_TASKS_IN_BLOCKS, _POINTS_PER_TASK = 8, 250
 
 
 class ReadyMade(Model):
-    """A model with a ``mean_module``, a ``covar_module`` and a ``likelihood``."""
+    """A model with a ``mean_module``, a ``covar_module`` and a ``likelihood``.
+
+    Its first data decides the float type and the device.
+    """
 
     #: Whether the family takes batches, and kernels that are not pointwise.
     general: ClassVar[bool] = False
@@ -99,8 +103,8 @@ class ReadyMade(Model):
                 then()
 
         tracking, tensors = torch.is_grad_enabled(), (*self.parameters(), *self.buffers())
-        own = (*tensors, *(self._known_inputs() or ()))
-        if any(t.is_floating_point() and (t.dtype, t.device) != (x.dtype, x.device) for t in own):
+        held = (*tensors, *(self._known_inputs() or ()))
+        if any(t.is_floating_point() and (t.dtype, t.device) != (x.dtype, x.device) for t in held):
             change_hyperparameters(self, change, claim=False)
         else:
             then()
@@ -192,10 +196,6 @@ class ReadyMade(Model):
             missing = missing.any(-1)
         return new.select((~missing).nonzero().squeeze(-1)) if missing.any() else new
 
-
-class StoredReadyMade(ReadyMade, StoredModel):
-    """A ready-made model that keeps its data. The first of it decides the float type and the device."""
-
     def _observed(self) -> None:
         if self.training:
             self.eval()
@@ -212,7 +212,7 @@ class StoredReadyMade(ReadyMade, StoredModel):
             targets.flatten(-2),
             partial(self._component_prior, x),
             lambda: self._component_prior(x[..., :1, :]).covariance,
-            partial(self._training_noise, tasks),
+            partial(row_noise, self, dataset, tasks),
             targets.shape[-1],
         )
 
@@ -224,7 +224,7 @@ class StoredReadyMade(ReadyMade, StoredModel):
             tasks <= _MOST_TASKS_IN_BLOCKS
             and dataset.size >= _POINTS_PER_TASK * tasks
             and x.dim() == dataset.targets.dim() == 2
-            and all(type(own) is MultitaskKernel and not own.batch_shape for own in parts)
+            and all(type(part) is MultitaskKernel and not part.batch_shape for part in parts)
             and is_pointwise(kernel)
             and not getattr(self.likelihood, "rank", 0)
             and type(self).forward is ReadyMade.forward
@@ -261,11 +261,11 @@ class StoredReadyMade(ReadyMade, StoredModel):
         check_new_noise(self.likelihood, variances)
         tasks = task_count(self.likelihood)
         targets, labels = data.as_targets(y, x, tasks=tasks), row_labels(*tables, x.shape[-2])
-        first = self._usable(Dataset((x,), targets, variances, tasks, labels=labels))
+        first = self._usable(Dataset((x,), targets, variances, tasks, None, labels, has_missing(targets)))
 
         def keep() -> None:
             self._check_points(first.inputs, {})
-            self._store(first if self.general else first.detached())
+            self._store(first if self.general else first.mapped(Tensor.detach))
             self._slide(0)
             self._check_noise_and_mean(x)
 
@@ -281,4 +281,4 @@ class StoredReadyMade(ReadyMade, StoredModel):
             return super()._append(new, options)
         x, targets = as_matching_floats(x=new.inputs[0], y=new.targets)
         first = new._replace(inputs=(x,), targets=targets)
-        return self._adopt(x, lambda: StoredModel._append(self, first, options))
+        return self._adopt(x, lambda: Model._append(self, first, options))

@@ -12,6 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..compute.sizes import spans
+from ..compute.stamp import Stamp
 from ..inference.binding import bound_at, kernel_inputs
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
@@ -41,7 +42,7 @@ class _Stream(NamedTuple):
     log_likelihood: Tensor
     observed: int
     #: The model's parameters and buffers when it began to stream.
-    hyperparameters: list[Tensor]
+    stamp: Stamp
 
 
 _TENSORS = _Stream._fields[1:6]
@@ -84,7 +85,7 @@ class RecursiveGP(ReadyMade):
     """
 
     checkpoint_kind = "recursive"
-    _chooses_basis = False
+    keeps_data = _chooses_basis = False
 
     def __init__(
         self,
@@ -195,11 +196,11 @@ class RecursiveGP(ReadyMade):
         basis, added = _posterior(stream).basis, [x[:0]]
         order = scattered(len(x), x.device)
         for part in spans(0, len(x), _CANDIDATES_AT_ONCE):
-            own, room = x[order[part]], _LARGEST_BASIS - len(basis.points)
+            candidates, room = x[order[part]], _LARGEST_BASIS - len(basis.points)
             if room > 0:
-                points = self._prepared(basis, own)
+                points = self._prepared(basis, candidates)
                 basis, rows = basis.extended(points, _allowed_rest(basis, points, noise[order[part]]), room)
-                added.append(own[rows])
+                added.append(candidates[rows])
         if not (count := len(new := torch.cat(added))):
             return stream
         self.basis = torch.cat((self.basis, new))
@@ -213,7 +214,7 @@ class RecursiveGP(ReadyMade):
             projection=basis.projection,
             weights_mean=torch.nn.functional.pad(stream.weights_mean, (0, count)),
             weights_root=torch.block_diag(stream.weights_root, torch.eye(count, device=x.device).double()),
-            hyperparameters=[tensor.clone() for tensor in self._hyperparameters()],
+            stamp=Stamp(self._hyperparameters()),
         )
 
     @torch.no_grad()
@@ -231,7 +232,7 @@ class RecursiveGP(ReadyMade):
         posterior = _posterior(stream)
         aged = relaxed(posterior.weights, self.forgetting * _duration(0.0 if dt is None else dt, "dt"))
         sites, residual = kernel_inputs(self.covar_module, x), new.targets.double() - self.mean_module(x)
-        posterior = BasisPosterior(posterior.basis, aged, posterior.log_likelihood())
+        posterior = BasisPosterior(posterior.basis, aged, posterior.log_density)
         posterior = posterior.extend(Observations(sites, noise, residual))
         if dt is None and self.forgetting and self.count:
             raise ValueError("The model forgets with time. Pass dt=, the time since the last observations.")
@@ -241,7 +242,7 @@ class RecursiveGP(ReadyMade):
             self._stream = stream._replace(
                 weights_mean=posterior.weights.mean,
                 weights_root=posterior.weights.root,
-                log_likelihood=posterior.log_likelihood(),
+                log_likelihood=posterior.log_density,
                 observed=stream.observed + new.size,
             )
         if self.training:
@@ -255,22 +256,6 @@ class RecursiveGP(ReadyMade):
         :raises ValueError: If ``dt`` is negative or not finite.
         """
         return self.observe(self.basis[:0], self.basis[:0, 0], dt=dt) if len(self.basis) else self
-
-    def get_fantasy_model(
-        self, inputs: Any, targets: Any, noise: Any = None, *, dt: float | None = None
-    ) -> Self:
-        """A new model with more observations; this one is unchanged.
-
-        :param inputs: The points, as for ``observe``.
-        :param targets: Their targets.
-        :param noise: Their noise variances, in place of the model's.
-        :param dt: The time since the last observations.
-        :return: The new model.
-        :raises ValueError: As ``observe`` does.
-        """
-        with lock_of(self):
-            twin = independent_copy(self, shared=(self._stream,))
-        return twin.observe(inputs, targets, noise, dt=dt)
 
     def reset(self) -> Self:
         """Drop all observations, after which the hyperparameters may change again.
@@ -294,9 +279,7 @@ class RecursiveGP(ReadyMade):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
         # As the posterior has none, the prior has no gradient in the hyperparameters.
-        return ReadyMade._prior(
-            independent_copy(self, (self._stream,)).requires_grad_(False), inputs, options
-        )
+        return ReadyMade._prior(self._twin().requires_grad_(False), inputs, options)
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, BasisPosterior]:
         posterior = _posterior(self._current())
@@ -319,10 +302,24 @@ class RecursiveGP(ReadyMade):
 
     def __getstate__(self) -> dict[str, Any]:
         stream = self._stream and self._stream._asdict()
+        if stream:
+            stream["hyperparameters"] = stream.pop("stamp").tensors
         return {**super().__getstate__(), "_stream": stream}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_stream": state["_stream"] and _Stream(**state["_stream"])})
+        if stream := state["_stream"]:
+            fields = {name: value for name, value in stream.items() if name != "hyperparameters"}
+            stream = _Stream(**fields, stamp=Stamp(stream["hyperparameters"], copy=False))
+        super().__setstate__({**state, "_stream": stream})
+
+    def _twin(self) -> Self:
+        return independent_copy(self, (self._stream,))
+
+    def _check_new_noise(self, noise: Tensor | None) -> None:
+        """Any observation may bring its variance; ``_stream_in`` checks it."""
+
+    def _training_posterior(self, options: dict[str, Any]) -> Any:
+        return _posterior(self._current())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         with lock_of(self):
@@ -343,16 +340,16 @@ class RecursiveGP(ReadyMade):
             kernel = self._frozen_kernel()
             kernel.load_state_dict(saved["kernel"])
             tensors = {name: saved[name].to(self.basis.device, copy=True) for name in _TENSORS}
-            values = [tensor.detach().clone() for tensor in self._hyperparameters()]
-            self._stream = _Stream(kernel, observed=saved["count"], hyperparameters=values, **tensors)
+            self._stream = _Stream(
+                kernel, observed=saved["count"], stamp=Stamp(self._hyperparameters()), **tensors
+            )
 
     @torch.no_grad()
     def _current(self) -> _Stream:
         """The stream so far, or the prior if there is none."""
         values = self._hyperparameters()
         if self._stream is not None:
-            known = self._stream.hyperparameters
-            if len(known) != len(values) or not all(map(torch.equal, known, values)):
+            if not self._stream.stamp.holds(values):
                 raise RuntimeError(
                     "A hyperparameter has changed, and a RecursiveGP keeps no data to apply that to. Set it "
                     "back, or call reset() and observe again."
@@ -363,8 +360,10 @@ class RecursiveGP(ReadyMade):
         projection = WhitenedBasis(covariance, covariance.prepare(points)).projection
         size = projection.shape[-1]
         identity = torch.eye(size, dtype=points.dtype, device=points.device)
-        zeros, copies = points.new_zeros(size), [tensor.clone() for tensor in values]
-        return _Stream(kernel, basis_points, projection, zeros, identity, points.new_zeros(()), 0, copies)
+        zeros = points.new_zeros(size)
+        return _Stream(
+            kernel, basis_points, projection, zeros, identity, points.new_zeros(()), 0, Stamp(values)
+        )
 
 
 def _allowed_rest(basis: WhitenedBasis, points: Tensor, noise: Tensor) -> Tensor:

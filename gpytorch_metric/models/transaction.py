@@ -56,7 +56,9 @@ def change_hyperparameters(model: nn.Module, change: Callable[[], Result], claim
         _replace_inference_tensors(model)
         tables = [table for module in model.modules() for table in (vars(module), *module_tables(module))]
         saved = [(table, dict(table)) for table in tables]
-        tensors = [(own, own.data, own.clone(), own.grad) for own in (*model.parameters(), *model.buffers())]
+        tensors = [
+            (each, each.data, each.clone(), each.grad) for each in (*model.parameters(), *model.buffers())
+        ]
         try:
             with torch.enable_grad():
                 result = change()
@@ -104,6 +106,8 @@ def _replace_inference_tensors(model: nn.Module) -> None:
     def ordinary(value: object) -> object:
         if type(value) is tuple:
             return tuple(map(ordinary, value))
+        if isinstance(value, tuple) and getattr(value, "is_copied_by_field", False):
+            return type(value)(*map(ordinary, value))
         if not (isinstance(value, Tensor) and value.is_inference()):
             return value
         if id(value) not in twins:

@@ -6,10 +6,12 @@ from typing import Any
 
 from gpytorch.kernels import Kernel
 
-from .joint_model import JointNeighbourModel
+from ..solvers.neighbours.solver import JointNeighbours
+from ..solvers.neighbours.training import TrainingPoints
+from .neighbour_model import NeighbourModel
 
 
-class VecchiaGP(JointNeighbourModel):
+class VecchiaGP(NeighbourModel):
     r"""A GP for 10^4 to 10^6 points with a joint posterior: it simulates maps, and takes ``gm.Average``.
 
     The latent values are put in max-min order, and each is conditioned on its most correlated predecessors,
@@ -63,3 +65,6 @@ class VecchiaGP(JointNeighbourModel):
         self.neighbours, self.fit_neighbours, self.fit_terms = neighbours, fit_neighbours, fit_terms
         self.distributed, self.progress = distributed, progress
         self._build(x, y, kernel, mean, noise, window)
+
+    def _neighbours(self, training: TrainingPoints) -> JointNeighbours:
+        return JointNeighbours(training, self.neighbours)

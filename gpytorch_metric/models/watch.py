@@ -1,15 +1,12 @@
-"""The posterior at fixed points, kept current at O(n m) per observation."""
+"""The posterior at fixed points, kept current."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
+from gpytorch.models import GP
 from torch import Tensor
 
 from ..inference.moments import ConditionalMoments
-from ..inference.protocols import StoredPosterior
-from ..solvers.dense.solution import Slack
-from .priors import UnsupportedPriorError
-from .stored import StoredModel
 from .transaction import lock_of
 
 
@@ -26,7 +23,7 @@ class Watch:
 
     _last: ConditionalMoments | None = None
 
-    def __init__(self, model: StoredModel, points: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def __init__(self, model: GP, points: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.model, self.options = model, options
         with torch.inference_mode(False):
             self.points = tuple(x.detach().clone() for x in model.read_points(*points))
@@ -50,21 +47,7 @@ class Watch:
         model = self.model
         with lock_of(model):
             inputs = model.model_inputs([x.to(model.data_device()) for x in self.points])
-            try:
-                prior, posterior, dtype = model.query_at(*inputs, **self.options)
-            except UnsupportedPriorError:
-                found = model(*inputs, **self.options)
-                return model.user_outputs(found.mean, found.variance)
-            if posterior is None:
-                mean, variance = prior.mean.clone(), prior.moments().variance()
-            else:
-                slack = 0.0 if prior.direct or prior.exact_points else Slack.of(prior.mean.dtype)
-                # Until it has caught up, an interruption must not leave a half-updated state behind.
-                last, self._last = self._last, None
-                self._last = moments = cast(StoredPosterior, posterior).followed(prior.sites, last, slack)
-                mean, variance = prior.mean + moments.mean(), moments.variance()
-        both = (moment.to(dtype) for moment in torch.broadcast_tensors(mean, variance))
-        mean, variance = (
-            moment.unflatten(-1, (-1, prior.tasks)) if prior.tasks else moment for moment in both
-        )
+            # Until it has caught up, an interruption must not leave a half-updated state behind.
+            last, self._last = self._last, None
+            mean, variance, self._last = model.marginals_at(inputs, self.options, last)
         return model.user_outputs(mean, variance)

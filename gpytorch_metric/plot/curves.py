@@ -131,7 +131,7 @@ def smallest_eigenvalue(
 def _errors_and_variances(model: GP, x: Any, y: Any, noise: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if noise is None:
         require_gaussian_noise(model, "Score it with leave_one_out or log_predictive instead.")
-    if x is None and y is None and noise is None and hasattr(model, "leave_one_out"):
+    if x is None and y is None and noise is None and getattr(model, "keeps_data", False):
         left_out = model.leave_one_out()
         if left_out.mean.dim() > 1:
             raise ValueError("This is for one model with one output. Pass a model without batches or tasks.")

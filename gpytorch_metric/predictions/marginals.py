@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
 from linear_operator.operators import DiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
@@ -89,3 +90,11 @@ class MarginalNormal(Prediction):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_moments, (self.mean, self.variance), {"inputs": self.inputs}
+
+
+class MarginalTasks(MultitaskMultivariateNormal, MarginalNormal):
+    """A ``MarginalNormal`` of event shape ``(m, tasks)``."""
+
+    @classmethod
+    def from_moments(cls, mean: Tensor, variance: Tensor) -> MarginalTasks:
+        return cls(mean, UnknownCovariance(variance.flatten(-2)))

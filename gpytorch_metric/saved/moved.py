@@ -14,6 +14,7 @@ MOVED = {
     "inference.dense": "solvers.dense.posterior",
     "inference.distribution": "predictions.distribution",
     "inference.forks": "solvers.dense.forks",
+    "inference.functionals:Functionals": "saved.models:FunctionalsWithNoise",
     "inference.low_rank": "solvers.low_rank",
     "inference.posterior": "solvers.dense.posterior",
     "inference.posterior:Cache": "solvers.dense.posterior:DenseCache",

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from ..compute.random import standard_normal
 from ..compute.recompute import in_pieces
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..inference.covariances import Covariance
 from ..inference.moments import Blocks, ConditionalMoments, Moments, PriorMoments
-from ..inference.protocols import JointPosterior, Observations
+from ..inference.protocols import Observations, Posterior
 from ..linalg.filtering import RootGaussian, information_update
 from ..linalg.selection import GreedySelection
 from ..linalg.semidefinite import without_rounding
@@ -71,9 +74,9 @@ class WhitenedBasis:
             search.pick(worst.indices, unexplained[worst.indices].squeeze(0))
         chosen = torch.cat(picks)
         identity = torch.eye(len(picks), dtype=points.dtype, device=points.device)
-        own = torch.linalg.solve_triangular(search.rows[: len(picks), chosen], identity, upper=True)
-        projection = torch.block_diag(self.projection, own)
-        projection[: -len(picks), -len(picks) :] = -self.projection @ (features[chosen].mT @ own)
+        inverse = torch.linalg.solve_triangular(search.rows[: len(picks), chosen], identity, upper=True)
+        projection = torch.block_diag(self.projection, inverse)
+        projection[: -len(picks), -len(picks) :] = -self.projection @ (features[chosen].mT @ inverse)
         grown = WhitenedBasis(self.covariance, torch.cat((self.points, points[chosen])), projection)
         return grown, rows[chosen]
 
@@ -82,7 +85,7 @@ class WhitenedBasis:
         return chunk_entries(points.device) // max(len(self.points) * points.shape[:-2].numel(), 1)
 
 
-class BasisPosterior(JointPosterior):
+class BasisPosterior(Posterior):
     """A Gaussian over the basis's weights, and no observations.
 
     What the basis cannot represent counts as independent noise in each observation.
@@ -98,6 +101,7 @@ class BasisPosterior(JointPosterior):
         )
 
     def extend(self, observations: Observations) -> BasisPosterior:
+        """The posterior given these observations too. This one is unchanged."""
         basis, weights, total = self.basis, self.weights, self.log_density
         points = self.covariance.prepare(observations.sites.to(basis.points.dtype))
         for rows in spans(0, len(points), basis.chunk_rows(points)):
@@ -108,8 +112,12 @@ class BasisPosterior(JointPosterior):
             total = total + log_density
         return BasisPosterior(basis, weights, total)
 
-    def log_likelihood(self) -> Tensor:
-        return self.log_density
+    def correction(self, draws: Tensor, generator: torch.Generator | None) -> Callable[[Tensor], Tensor]:
+        """What turns prior functions with these ``draws`` at the basis, ``(N, k)``, into posterior ones."""
+        basis, (mean, root) = self.basis, self.weights
+        white = standard_normal((root.shape[-1], draws.shape[-1]), draws, generator)
+        change = mean.unsqueeze(-1) + root @ white - basis.projection.mT @ draws
+        return lambda sites: basis.features(self.covariance.prepare(sites.to(draws.dtype))) @ change
 
 
 class BasisMoments(ConditionalMoments):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..models.base import Model
-from ..models.stored import StoredModel
 
 #: From points and targets to a new model of them.
 Build = Callable[[Tensor, Tensor], Model]
@@ -60,7 +59,7 @@ def observing_equals_building(trial: _Trial) -> None:
 
 def forgetting_equals_building(trial: _Trial) -> None:
     model = trial.finish(trial.used())
-    if isinstance(model, StoredModel):
+    if model.keeps_data:
         trial.answer(model)
         trial.require_fresh(model.forget([0, -1]), slice(1, -1))
         trial.require_fresh(model.forget(slice(None)).observe(trial.x, trial.y))
@@ -70,7 +69,7 @@ def a_changed_hyperparameter_is_used_or_refused(trial: _Trial) -> None:
     model, fresh = trial.used(), trial.build(slice(trial.half))
     for parameter in (*model.parameters(), *fresh.parameters()):
         parameter.data.add_(0.1)
-    if isinstance(model, StoredModel):
+    if model.keeps_data:
         trial.require_equal(trial.answer(model), trial.answer(fresh))
     else:
         _require_error(RuntimeError, lambda: trial.answer(model))

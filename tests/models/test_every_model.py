@@ -12,7 +12,6 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.inference.protocols import Observations
 from gpytorch_metric.models.base import Model
 
 from ..interruptions import press_ctrl_c, run_until, stops
@@ -20,7 +19,6 @@ from ..oracle import (
     SPHERE,
     SubclassGP,
     assert_close,
-    dense_log_likelihood,
     dense_posterior,
     metric_gp,
     our_kernel,
@@ -263,12 +261,3 @@ def test_float32_never_rounds_away_a_signal(family):
         assert model.train_targets.dtype == model.covar_module.outputscale.dtype == torch.float64
         with pytest.raises(ValueError, match="float32 would round"):
             fixed(family, X.float(), torch.full((24,), 5e6)).observe(X, Y + 5e6)
-
-
-def test_joint_posteriors_extend_and_give_their_likelihood():
-    expected = 24 * dense_log_likelihood(fixed(gm.MetricGP, X, Y))
-    more = Observations(X[18:], torch.full_like(Y[18:], 0.01), Y[18:] - 0.2)
-    for family in (gm.MetricGP, recursive):
-        posterior = fixed(family).query_at(X).posterior.extend(more)
-        assert_close(posterior.moments(X).mean() + 0.2, exact_answer(slice(None))[0], 1e-7)
-        assert_close(posterior.log_likelihood(), expected, 1e-7)

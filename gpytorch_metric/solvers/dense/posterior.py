@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...compute.batches import broadcast, concatenate, inner
 from ...compute.recompute import in_pieces, needing_gradients
 from ...compute.sizes import chunk_entries
 from ...inference.covariances import Covariance, NoisyGram
 from ...inference.moments import ConditionalMoments, PosteriorMoments, PriorMoments
-from ...inference.protocols import Cache, JointPosterior, LeftOut, Observations, StoredPosterior
+from ...inference.protocols import Cache, LeftOut, Observations, StoredPosterior
 from ...linalg.cholesky import factor_corner, require_sound
-from ...linalg.gaussian import whitened_log_density
 from ...linalg.held_out import held_out_errors
 from ...linalg.whitening import Whitener
 from .following import FollowedMoments
@@ -38,21 +37,25 @@ class DenseCache(Cache):
         solution = self.solution.without(factored) if factored else self.solution
         return DenseCache(solution) if solution and solution.factor.size and not solution.stored else None
 
+    def relaid(self, wide: bool) -> DenseCache:
+        """This factor of values, whose sites gain or lose the zero velocity and kind of functionals."""
 
-class _Answer(NamedTuple):
-    """Sites, their prepared points and their whitened cross-covariance."""
+        def relaid(rows: Tensor) -> Tensor:
+            width = rows.shape[-1]
+            return pad(rows, (0, width + 1)) if wide else rows[..., : width // 2].contiguous()
 
-    sites: Tensor
-    points: Tensor
-    root: Tensor
+        solution = self.solution
+        observations = solution.observations._replace(sites=relaid(solution.observations.sites))
+        return DenseCache(
+            replace(solution, observations=observations, prepared_points=relaid(solution.prepared_points))
+        )
 
 
-class DensePosterior(JointPosterior, StoredPosterior):
+class DensePosterior(StoredPosterior):
     """The posterior under any covariance. ``condition`` has the arguments."""
 
     cache: DenseCache
     sources: list[Tensor]
-    _answer: _Answer | None = None
 
     def __init__(
         self,
@@ -66,11 +69,18 @@ class DensePosterior(JointPosterior, StoredPosterior):
         self.covariance, self.slack = covariance, slack
         known = previous if isinstance(previous, DenseCache) else None
         trunk, branch = split_at(observations, fork, slack)
-        self._rest_on(
-            solve(covariance, trunk, known.solution if known else None, slack, structured),
-            trunk,
-            observations,
+        self.solution = solution = solve(covariance, trunk, known and known.solution, slack, structured)
+        self.cache, self.observations, self.residual = DenseCache(solution), observations, trunk.residual
+        tracked = needing_gradients([trunk.sites])
+        self.points = covariance.prepare(trunk.sites) if tracked else solution.prepared_points
+        self.matrix = NoisyGram(covariance, self.points, trunk.noise)
+        self.whitener = Whitener(solution.factor, self.matrix)
+        self.sources = [*self.matrix.sources, self.residual]
+        sites, noise, residual = observations
+        self.batch_shape = broadcast(
+            self.matrix.batch_shape, noise.shape[:-1], residual.shape[:-1], sites.shape[:-2]
         )
+        self.size = sites.shape[-2]
         self.branch: Observations | None = None
         if branch is not None:
             self.branch = branch._replace(sites=covariance.prepare(branch.sites))
@@ -79,57 +89,12 @@ class DensePosterior(JointPosterior, StoredPosterior):
             with torch.no_grad():
                 self._branch_rows(self.branch)
 
-    def _rest_on(self, solution: Solution, trunk: Observations, observations: Observations) -> None:
-        self.solution, self.cache, self.observations = solution, DenseCache(solution), observations
-        tracked = needing_gradients([trunk.sites])
-        self.points = self.covariance.prepare(trunk.sites) if tracked else solution.prepared_points
-        self.residual = trunk.residual
-        self.matrix = NoisyGram(self.covariance, self.points, trunk.noise)
-        self.whitener = Whitener(solution.factor, self.matrix)
-        self.sources = [*self.matrix.sources, self.residual]
-        sites, noise, residual = observations
-        self.batch_shape = broadcast(
-            self.matrix.batch_shape, noise.shape[:-1], residual.shape[:-1], sites.shape[:-2]
-        )
-        self.size = sites.shape[-2]
-
     def moments(self, sites: Tensor) -> PosteriorMoments:
-        answer = self._answer if self._answer and self._answer.sites is sites else None
-        points = answer.points if answer else self.covariance.prepare(sites)
-        moments = PosteriorMoments(
-            self, PriorMoments(self.covariance, points), points, self.cross_covariances
-        )
-        if answer:
-            moments.know(inner(answer.root, self.solution.whitened).squeeze(-1), [answer.root])
-        return moments
+        points = self.covariance.prepare(sites)
+        return PosteriorMoments(self, PriorMoments(self.covariance, points), points, self.cross_covariances)
 
     def followed(self, sites: Tensor, earlier: ConditionalMoments | None, slack: float) -> FollowedMoments:
         return FollowedMoments(self.moments(sites), self.covariance, self._whole(), earlier, slack)
-
-    def extend(self, observations: Observations) -> DensePosterior:
-        sides = zip(self.observations, observations, (2, 1, 1), strict=True)
-        joined = Observations(*(concatenate((old, new), -dims, dims) for old, new, dims in sides))
-        return DensePosterior(self.covariance, joined, self.cache, self.slack)
-
-    def bordered(
-        self, observations: Observations, added: Sequence[Tensor], sites: Tensor | None
-    ) -> DensePosterior:
-        """``extend`` by a few rows, with no batch, branch or graph, and be ready for some ``sites``.
-
-        :param observations: All of them, of which the first are this posterior's. Nothing is compared.
-        :param added: The prepared points of the others.
-        """
-        asked = [] if sites is None else [self.covariance.prepare(sites)]
-        solution, root = self.solution.bordered(self.covariance, observations, [*added, *asked])
-        twin = object.__new__(DensePosterior)
-        twin.covariance, twin.slack, twin.branch = self.covariance, self.slack, None
-        twin._rest_on(solution, observations, observations)
-        twin._answer = None if sites is None else _Answer(sites, asked[0], root)
-        return twin
-
-    def log_likelihood(self) -> Tensor:
-        solution = self._whole()
-        return whitened_log_density(solution.whitened, solution.factor.log_determinant())
 
     def regression(self, residuals: Tensor) -> DenseRegression:
         return DenseRegression(self, residuals)
@@ -169,8 +134,8 @@ class DensePosterior(JointPosterior, StoredPosterior):
 
     def cross_covariances(self, points: Tensor) -> list[Tensor]:
         """The prior covariances of the trunk, and of the branch if there is one, with prepared points."""
-        own = [self.points] if self.branch is None else [self.points, self.branch.sites]
-        return [self.covariance.matrix(rows, points) for rows in own]
+        parts = [self.points] if self.branch is None else [self.points, self.branch.sites]
+        return [self.covariance.matrix(rows, points) for rows in parts]
 
     def split_rows(self, columns: Tensor) -> list[Tensor]:
         """The trunk's rows of ``(..., n, k)``, and the branch's if there is one."""

@@ -120,28 +120,6 @@ class Solution:
             and (self.sample is None or _same_sample(covariance, *self.sample))
         )
 
-    def bordered(
-        self, covariance: Covariance, observations: Observations, points: Sequence[Tensor]
-    ) -> tuple[Solution, Tensor]:
-        """The solution with a few more rows, for the very covariance that it was made with.
-
-        Call it with gradients switched off, and without batches.
-
-        :param observations: All of them, of which the first are these. Nothing is compared.
-        :param points: The prepared points of the others, and then any further ones.
-        :return: That solution, and the whitened covariance of its points with the further ones.
-        """
-        assert isinstance(self.factor, CholeskyFactor)
-        known, size = self.factor.size, observations.sites.shape[0]
-        joint = torch.cat((self.prepared_points, *points))
-        prepared = joint[:size]
-        rows = covariance.matrix(joint[known:], prepared)
-        rows.diagonal(known).add_(observations.noise[known:])
-        panel, root = self.factor.border(rows)
-        whitened = torch.cat((self.whitened, panel.solve(observations.residual[known:, None], self.whitened)))
-        grown = observations, prepared, self.factor.with_panel(panel), whitened
-        return Solution(self.stamp, self.sample, *grown, self.lineage, self.stored), root
-
     @torch.no_grad()
     def without(self, rows: Sequence[int]) -> Solution | None:
         """The solution for the other rows, or for those before the first if refactoring is faster."""

@@ -74,6 +74,13 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, ()
 
+    def branched(self) -> Storage:
+        """What a copy of the model starts with. It shares the results so far, and no room to append to."""
+        twin = Storage()
+        twin._points, twin._located, twin._kept = self._points, self._located, dict(self._kept)
+        twin._forest.trees = list(self._forest.trees)
+        return twin
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def appended(self, name: str, old: Tensor, new: Tensor) -> Tensor:

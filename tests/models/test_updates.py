@@ -1,4 +1,4 @@
-"""Updates of plain models, which skip ``forward`` and let observations wait for the next prediction."""
+"""Updates stay exact in any order of calls and modes, and a user's ``forward`` runs at every call."""
 
 import gpytorch
 import pytest
@@ -7,8 +7,6 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.linalg.cholesky import CholeskyFactor
-from gpytorch_metric.models.plain_forward import uses_only_modules
 
 SPHERE, SHIFT = gm.Sphere(2), 0.0
 
@@ -22,11 +20,6 @@ class Plain(gm.ExactGP):
         """The prior."""
         mean = self.mean_module(x)
         return gpytorch.distributions.MultivariateNormal(mean, self.covar_module(x))
-
-
-class Imported(Plain):
-    def forward(self, x):
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
 class WithGlobal(Plain):
@@ -80,9 +73,15 @@ def assert_exact(model, test):
     torch.testing.assert_close(found.covariance_matrix, covariance, **close)
 
 
-@pytest.mark.parametrize("kind", [Plain, Imported, WithGlobal, WithAttribute, WithNumbers, Inherited])
-def test_only_a_forward_of_modules_alone_is_plain(kind):
-    assert uses_only_modules(build(kind, *data(5))) == (kind in (Plain, Imported))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_forward_runs_at_every_call(mode):
+    x, y = data(45)
+    model, calls = build(Plain, x[:40], y[:40]), []
+    model.mean_module.forward = lambda x, plain=model.mean_module.forward: calls.append(1) or plain(x)
+    with mode():
+        for row in range(40, 45):
+            model.observe(x[row], y[row])(x[:1])
+    assert len(calls) == 10
 
 
 @pytest.mark.parametrize("kind", [gm.MetricGP, Plain, WithNumbers])
@@ -111,21 +110,7 @@ def test_any_order_of_calls_is_exact(kind, seed, device):
 
 
 @pytest.mark.parametrize("kind", [gm.MetricGP, Plain])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_observations_and_a_prediction_read_the_factor_once(kind, mode, monkeypatch):
-    x, y = data(60)
-    model, passes, substitute = build(kind, x[:40], y[:40]), [], CholeskyFactor._substitute_forward
-    monkeypatch.setattr(CholeskyFactor, "_substitute_forward", lambda *a: passes.append(1) or substitute(*a))
-    for start in (40, 45, 50):
-        for row in range(start, start + 5):
-            model.observe(x[row], y[row])
-        with mode():
-            assert (model(x[-2:]).variance > 0).all()
-    assert len(passes) == 3
-
-
-@pytest.mark.parametrize("kind", [gm.MetricGP, Plain])
-def test_gradients_after_waiting_observations(kind):
+def test_gradients_after_observations(kind):
     x, y = data(45)
     grown, fresh = build(kind, x[:40], y[:40]).observe(x[40:43], y[40:43]), build(kind, x[:43], y[:43])
 
@@ -157,7 +142,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_changes_reach_waiting_observations(change):
+def test_changes_reach_a_grown_factor(change):
     x, y = data(45)
     model = build(Plain, x[:40], y[:40]).observe(x[40], y[40])
     CHANGES[change](model)
