@@ -1,16 +1,30 @@
 """The one rule for when a stored result may be used again: it was made from equal values."""
 
-from collections.abc import Iterable
-from functools import reduce
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from .batches import unexpand
 
+# Tensors up to this size are compared in one piece: each comparison is a call, and on a card a wait.
+_LARGEST_PACKED = 2**16
+
 
 def _layout(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def _packed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The large tensors, and then a new vector for all small ones of each type and device."""
+    large, small = [], defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel() > _LARGEST_PACKED:
+            large.append(tensor)
+        else:
+            small[tensor.dtype, tensor.device].append(tensor.reshape(-1))
+    return [*large, *map(torch.cat, small.values())]
 
 
 class Stamp:
@@ -22,20 +36,14 @@ class Stamp:
     """
 
     def __init__(self, tensors: Iterable[Tensor], settings: object = None, copy: bool = True) -> None:
-        self.settings = settings
-        self.tensors = [
-            unexpand(tensor.detach(), 0).clone().expand_as(tensor) if copy else tensor.detach()
-            for tensor in tensors
-        ]
-        self._layouts = list(map(_layout, self.tensors))
+        self.settings, self.tensors = settings, [tensor.detach() for tensor in tensors]
+        if copy:
+            self.tensors = [unexpand(tensor, 0).clone().expand_as(tensor) for tensor in self.tensors]
+        self._layouts, self._values = list(map(_layout, self.tensors)), _packed(self.tensors)
 
     def holds(self, tensors: Iterable[Tensor], settings: object = None) -> bool:
         """Whether these are the same values, in the same shapes and types and on the same devices."""
         tensors = list(tensors)
         if settings != self.settings or list(map(_layout, tensors)) != self._layouts:
             return False
-        if all(tensor.is_cpu for tensor in tensors):
-            return all(map(torch.equal, self.tensors, tensors))
-        # Each verdict that is read from a card waits for it, so they are read together.
-        verdicts = ((old == new).all() for old, new in zip(self.tensors, tensors, strict=True))
-        return bool(reduce(torch.logical_and, verdicts))
+        return all(map(torch.equal, self._values, _packed(tensors)))

@@ -72,7 +72,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
     result = _fit(exact, bar, max_steps)
     model.load_checkpoint(trial.observe(x, y).checkpoint())
     if coarseness := model.coarseness(x):
-        warnings.warn(f"The {coarseness}.", stacklevel=6)
+        warnings.warn(f"The {coarseness}.", stacklevel=5)
         return replace(result, message=f"{result.message}; the {coarseness}")
     return result
 
@@ -137,5 +137,5 @@ def fit(
     with bar:
         result = change_hyperparameters(model, search)
     if not result.converged:
-        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=3)
+        warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)
     return result

@@ -1,6 +1,5 @@
 """Data frames whose columns move, and numbers that a float32 model cannot hold."""
 
-import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
@@ -98,7 +97,7 @@ def test_a_batch_of_outputs_takes_one_point_with_a_number_for_each():
 def test_gaps_outside_the_masking_policy_name_that_policy():
     x, y = sphere_data(6)
     y[2] = torch.nan
-    with gpytorch.settings.observation_nan_policy("mask"):
-        model = gm.MetricGP(x, y, gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5))).eval()
+    model = gm.MetricGP(x, y.nan_to_num(), gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5))).eval()
+    model.train_targets = y
     with pytest.raises(ValueError, match=r"Row 2 of y.*observation_nan_policy"):
         model(x)
