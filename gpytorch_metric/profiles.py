@@ -131,13 +131,14 @@ class _Descent:
         return values if self.factor == 1 else values * self.factor
 
 
-def _descending(own: _Descent) -> Radial:
+def _descending(term: _Descent) -> Radial:
     """A built-in profile's derivative in ``r^2`` is a multiple of a rougher one: Matheron's descente."""
-    step = own.profile._descent()
+    step = term.profile._descent()
     if step is None:
-        return Radial(own)
-    factor = own.factor * step.factor * own.stretch**2 / 2
-    return Radial(own, partial(_descending, _Descent(factor, own.stretch * step.stretch, step.profile)))
+        return Radial(term)
+    factor = term.factor * step.factor * term.stretch**2 / 2
+    derivative = partial(_descending, _Descent(factor, term.stretch * step.stretch, step.profile))
+    return Radial(term, derivative, is_spline=isinstance(term.profile, Matern) and term.profile._is_spline)
 
 
 def _slope_by_autograd(profile: Profile, r: Tensor) -> Tensor:
@@ -236,12 +237,16 @@ class Matern(Profile):
         ratio = 1 / (1 - 1 / self.nu)
         return _Descent(-ratio, math.sqrt(ratio), Matern(self.nu - 1))
 
+    @property
+    def _is_spline(self) -> bool:
+        return self.nu < math.inf and (self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU)
+
     def __call__(self, r: Tensor) -> Tensor:
         if self.nu == math.inf:
             return Gaussian()(r)
         if self.nu == 0.5:
             return Exponential()(r)
-        if self.nu % 1 != 0.5 or self.nu > _LARGEST_CLOSED_FORM_NU:
+        if self._is_spline:
             return matern_correlation(self.nu, r)
         if self.nu > 1.5:
             # Where the exponential has underflowed, the polynomial must not overflow: inf * 0 is NaN.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .sizes import tile_entries
+from .transforms import is_traced, is_transformed
 
 
 def broadcast(*shapes: Sequence[int]) -> torch.Size:
@@ -19,7 +20,7 @@ def broadcast(*shapes: Sequence[int]) -> torch.Size:
             found = shape
         elif shape and shape != found:
             # NumPy's takes a tenth of the time of torch's.
-            return torch.Size(np.broadcast_shapes(*map(tuple, shapes)))
+            return torch.Size((torch if is_traced() else np).broadcast_shapes(*map(tuple, shapes)))
     return torch.Size(found)
 
 
@@ -31,8 +32,8 @@ def fits_in(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def concatenate(parts: Sequence[Tensor], dim: int, event_dims: int) -> Tensor:
     """Concatenate along one of the last ``event_dims`` dimensions, broadcasting those before them."""
-    batches = {part.shape[:-event_dims] for part in parts}
-    if len(batches) > 1:
+    batches = [part.shape[:-event_dims] for part in parts]
+    if any(batch != batches[0] for batch in batches):
         batch = broadcast(*batches)
         parts = [part.expand(*batch, *part.shape[-event_dims:]) for part in parts]
     return torch.cat(tuple(parts), dim)
@@ -74,6 +75,8 @@ def along_rows(pairs: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, 
 
 def column_squares(matrix: Tensor) -> Tensor:
     """``matrix.square().sum(-2)``, without a second matrix of that size."""
+    if is_transformed():
+        return matrix.square().sum(-2)
     if matrix.stride(-2) == 1 or matrix.numel() == 0:
         return (
             matrix.square().sum(-2)

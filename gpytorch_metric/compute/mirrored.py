@@ -12,6 +12,7 @@ from torch import Tensor
 from .batches import broadcast
 from .recompute import accumulate_gradients, needing_gradients
 from .sizes import keep_freed_tiles, require_memory, spans, tile_entries_like
+from .transforms import is_transformed
 
 #: Rows, columns, and a function that gives the values there.
 Tile = tuple[slice, slice, Callable[[], Tensor]]
@@ -36,8 +37,8 @@ class Mirrored(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         def weight(rows: slice, columns: slice) -> Tensor:
-            own = gradient[..., rows, columns]
-            return own if rows == columns else own + gradient[..., columns, rows].mT
+            upper = gradient[..., rows, columns]
+            return upper if rows == columns else upper + gradient[..., columns, rows].mT
 
         pieces = ((tile, weight(rows, columns)) for rows, columns, tile in ctx.tiles)
         return None, None, *accumulate_gradients(pieces, ctx.sources)
@@ -61,6 +62,8 @@ def mirrored_pairs(
     def whole_tile(first: Tensor, second: Tensor) -> Tensor:
         return pairs(first, second) if then is None else then(pairs(first, second))
 
+    if is_transformed():
+        return whole_tile(x, x)
     size, batch = x.shape[-2], broadcast(x.shape[:-2], batch_shape).numel()
     side = max(math.isqrt(tile_entries_like(x) // max(batch, 1)), 1)
     if side >= size:

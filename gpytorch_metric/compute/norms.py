@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .sizes import spans, tile_entries
+from .transforms import is_transformed, may_differentiate
 
 # A matrix product pays from this many coordinates, points on each side, and multiplications.
 _PRODUCT_WIDTH, _PRODUCT_SIDE, _PRODUCT_WORK = 32, 4, 2**19
@@ -112,6 +113,8 @@ def _distances(x: Tensor, y: Tensor) -> Tensor:
 
 def pairwise_l2(x: Tensor, y: Tensor) -> Tensor:
     """Distances between all rows of ``x``, ``(..., N, D)``, and of ``y``, ``(..., M, D)``."""
+    if is_transformed():
+        return masked_power(pairwise_squares(x, y), 0.5)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
         return PairwiseDistance.apply(x, y)
     return _distances(x, y)
@@ -119,6 +122,8 @@ def pairwise_l2(x: Tensor, y: Tensor) -> Tensor:
 
 def pairwise_squares(x: Tensor, y: Tensor) -> Tensor:
     """The squares of :func:`pairwise_l2`, with their derivatives at equal points."""
+    if is_transformed():
+        return rowwise_squares(x.unsqueeze(-2), y.unsqueeze(-3))
     return PairwiseSquares.apply(x, y)
 
 
@@ -134,6 +139,8 @@ def smooth_square(distances: Tensor, chord_squares: Tensor) -> Tensor:
 
 def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:
     """Distances between matching rows, with broadcasting."""
+    if is_transformed():
+        return masked_power(rowwise_squares(x, y), 0.5)
     steps = x - y
     # The norm's second derivative at zero is NaN, and the mask keeps that from the points.
     return torch.linalg.vector_norm(
@@ -143,7 +150,7 @@ def rowwise_l2(x: Tensor, y: Tensor) -> Tensor:
 
 def masked_power(values: Tensor, power: float) -> Tensor:
     """``values ** power`` for values of at least zero, with gradient zero at zero."""
-    if not values.requires_grad and power > 0:
+    if power > 0 and not may_differentiate(values):
         return values.relu().pow(power)
     zero = values <= 0
     return values.masked_fill(zero, 1).pow(power).masked_fill(zero, 0)
@@ -152,4 +159,4 @@ def masked_power(values: Tensor, power: float) -> Tensor:
 def signed_arc(x: Tensor, y: Tensor, period: float) -> Tensor:
     """``x - y``, wound to within half a period of zero."""
     gap = x - y
-    return gap.sub((gap.detach() / period).round_(), alpha=period)
+    return gap.sub((gap.detach() / period).round(), alpha=period)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .batches import broadcast
 from .sizes import keep_freed_tiles, require_memory, spans, tile_entries_like
+from .transforms import is_traced, is_transformed
 
 
 def accumulate_gradients(
@@ -43,7 +44,9 @@ def accumulate_gradients(
 
 
 def needing_gradients(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors that autograd would track in the current mode."""
+    """The tensors that autograd would track in the current mode. Under a transform, any of them may be."""
+    if is_transformed():
+        return list(tensors)
     return [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
 
 
@@ -101,7 +104,11 @@ def in_pieces(
     piece: Callable[[slice], Tensor], length: int, step: int, dim: int, sources: Iterable[Tensor]
 ) -> Tensor:
     """Concatenate ``piece`` along ``dim`` over slices of ``0:length``, differentiably in ``sources``."""
+    if is_traced():
+        return piece(slice(0, length))
     parts = list(spans(0, length, step)) or [slice(0, 0)]
+    if is_transformed():
+        return torch.cat([piece(part) for part in parts], dim)
     tracked = needing_gradients(sources)
     return Recomputed.apply(piece, parts, dim, *tracked) if tracked else _assemble(piece, parts, dim)
 
@@ -120,6 +127,8 @@ def tiled_pairs(
     :param depth: How many numbers ``pairs`` holds at once for each pair of points.
     :param sources: What else ``pairs`` is differentiable in; by default, a trial call finds out.
     """
+    if is_traced():
+        return pairs(x, y)
     row_entries = broadcast(x.shape[:-2], y.shape[:-2], batch_shape).numel() * y.shape[-2]
     step = max(tile_entries_like(x) // max(row_entries * depth, 1), 1)
     if step >= x.shape[-2]:

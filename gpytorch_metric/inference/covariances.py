@@ -20,6 +20,7 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, needing_gradients, tiled_pairs
 from ..compute.sizes import tile_entries
+from ..compute.transforms import is_traced
 from ..inputs.columns import at_columns
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.sparse.precision import SparsePrecision
@@ -104,7 +105,7 @@ class Covariance(ABC):
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
         """The covariances of all pairs, for any number of points."""
-        if self._keeps_graph(x, y):
+        if is_traced() or self._keeps_graph(x, y):
             return self.between(x, y)
         if y is x and not self.opaque:
             return mirrored_pairs(self.between, x, None, self.batch_shape, self.sources)

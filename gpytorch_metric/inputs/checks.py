@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_readable
+
 #: What netCDF writes into a cell that has no value, and what NumPy's masked arrays and CMIP's files do.
 _FILL_VALUES = (9.969209968386869e36, 1e20)
 
@@ -35,7 +37,7 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
     :param good: One truth value per row, after any batch dimensions.
     :param describe: Gives the cause and the remedy for the row at an index.
     """
-    if good.all():
+    if not is_readable(good) or good.all():
         return
     bad = (~good).nonzero()
     index = tuple(bad[0].tolist())
@@ -49,7 +51,7 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
 def require_finite(values: Tensor, name: str, row_dims: int = 0) -> None:
     """Refuse NaN, infinity and the usual fill values. A row is made of the last ``row_dims`` dimensions."""
     # One sum is much cheaper than a mask, and is this small only if no term is one of those.
-    if abs(values.sum().item()) < min(_FILL_VALUES) / 2:
+    if not is_readable(values) or abs(values.sum().item()) < min(_FILL_VALUES) / 2:
         return
 
     def require(good: Tensor, fault: str, remedy: str) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
+from ..compute.transforms import may_differentiate
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
 from ..inputs import as_floats
@@ -26,7 +27,7 @@ _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).para
 
 def _are_same_points(x: Tensor, y: Tensor) -> bool:
     """GPyTorch cuts its rows and columns from one tensor separately, so equal sides are rarely one object."""
-    return x is y or (not (x.requires_grad or y.requires_grad) and x.dtype == y.dtype and x.is_set_to(y))
+    return x is y or (not (may_differentiate(x) or y.requires_grad) and x.dtype == y.dtype and x.is_set_to(y))
 
 
 def _read(name: str, kernel: gpytorch.kernels.Kernel) -> Tensor:

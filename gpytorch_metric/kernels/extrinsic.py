@@ -85,7 +85,7 @@ class ExtrinsicCovariance(Covariance):
 
     def __init__(self, embedding: Embedding, profile: Profile, lengthscale: Tensor) -> None:
         self.embedding, weights = embedding.frozen(lengthscale.dtype)
-        self.flat = metric_covariance(Euclidean(lengthscale.shape[-1]), profile, lengthscale)
+        self.flat = metric_covariance(Euclidean(int(lengthscale.shape[-1])), profile, lengthscale)
         self.parameters = [*self.flat.parameters, *weights]
         self.definition = ("extrinsic", self.flat.definition)
         self.batch_shape = self.flat.batch_shape

@@ -8,6 +8,7 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
+from ..compute.transforms import is_readable
 from ..inference.binding import active_columns, bind
 from ..inference.covariances import Covariance, Factors, Features, ForeignCovariance, picked
 from ..inputs import as_floats
@@ -68,7 +69,7 @@ class InvariantCovariance(Covariance):
 
     def prepare(self, points: Tensor) -> Tensor:
         orbit = self._orbit(points)
-        if self.needs_check and points.shape[-2] > 1:
+        if self.needs_check and is_readable(points) and points.shape[-2] > 1:
             self._require_invariance(points[..., :_CHECKED_POINTS, :], orbit[..., :_CHECKED_POINTS, :])
         return orbit
 

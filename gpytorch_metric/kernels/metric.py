@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.mirrored import mirrored_pairs
 from ..compute.recompute import hidden_sources, needing_gradients
+from ..compute.transforms import is_transformed, may_differentiate
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
@@ -90,6 +91,8 @@ class MetricCovariance(Covariance):
         return self.radial(pairing.squared(self.space, x, y) * self._rate(pairing).square())
 
     def _values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        if is_transformed() and not self._why_rough():
+            return self._smooth(x, y, pairing)
         distances = self._distances(x, y, pairing)
         values = self.profile(distances)
         if not needing_gradients((x, y)):
@@ -143,7 +146,7 @@ class MetricCovariance(Covariance):
         return self.profile(distances * self.inverse_lengthscale)
 
     def matrix(self, x: Tensor, y: Tensor) -> Tensor:
-        general = y is not x or x.requires_grad or self.opaque or type(self) is not MetricCovariance
+        general = y is not x or may_differentiate(x) or self.opaque or type(self) is not MetricCovariance
         if general or self._keeps_graph(x, y):
             return super().matrix(x, y)
         distances = self.space.prepared_pairwise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..compute.recompute import needing_gradients
+from ..compute.transforms import kept_constants
 from ..profiles import Matern, Profile
 from ..special.matern_mixture import GRID, LARGEST_NU, SMALLEST_NU, mixture_table, mixture_weights
 from ..special.sampling import directions, tail_shares
@@ -50,14 +51,15 @@ class LearnedMatern(Profile):
         return look_up(r, self.tables[0], GRID)
 
     def of_square(self, tensors: Sequence[Tensor] = ()) -> Radial:
-        return Radial(self, partial(self._derivative, 1) if self.nu.min() > 1 else None, self.tables)
+        return Radial(self, partial(self._derivative, 1) if self.nu.min() > 1 else None, self.tables, True)
 
     def _derivative(self, order: int) -> Radial:
         def function(r: Tensor) -> Tensor:
             return look_up(r, mixture_table(self.tables[1], order).to(r.dtype), GRID)
 
         smooth = self.nu.min() > order + 1
-        return Radial(function, partial(self._derivative, order + 1) if smooth else None, self.tables[1:])
+        derivative = partial(self._derivative, order + 1) if smooth else None
+        return Radial(function, derivative, self.tables[1:], True)
 
     def waves(self, count: int, dim: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         tails, amplitudes = tail_shares(count, rng)
@@ -70,13 +72,12 @@ class LearnedMatern(Profile):
         return f"Matern with the learned nu = {self.nu.min().item():.3g}"
 
 
-@lru_cache(maxsize=8)
+@kept_constants(8)
 def _remembered(
     values: tuple[float, ...], shape: torch.Size, device: torch.device, dtype: torch.dtype
 ) -> Profile:
     """Between fits ``nu`` rests, and mixing its table would be much of a small update."""
-    with torch.inference_mode(False):
-        return LearnedMatern.at(torch.tensor(values, dtype=torch.float64, device=device).view(shape), dtype)
+    return LearnedMatern.at(torch.tensor(values, dtype=torch.float64, device=device).view(shape), dtype)
 
 
 class ProfileKernel(SpaceKernel):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import derivative_order, is_transformed
+
 
 class NoSecondDerivative(torch.autograd.Function):
     """Zeros that refuse to be differentiated. With ``once_differentiable``, a Hessian is silently zero."""
@@ -19,6 +21,13 @@ class NoSecondDerivative(torch.autograd.Function):
         raise NotImplementedError(
             "Matrix logarithms and roots have only first derivatives here. LogCholeskySPD has all of them."
         )
+
+
+def _change(step: Tensor, axes: Tensor, roots: Tensor, slope: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The function's derivative along a ``step`` of the matrices. The map is its own adjoint."""
+    rows, columns = roots.unsqueeze(-1), roots.unsqueeze(-2)
+    slopes = slope(torch.minimum(rows, columns), torch.maximum(rows, columns))
+    return axes @ (slopes * (axes.mT @ step @ axes)) @ axes.mT
 
 
 class SpectralFunction(torch.autograd.Function):
@@ -44,10 +53,28 @@ class SpectralFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         matrices, axes, roots = ctx.saved_tensors
-        rows, columns = roots.unsqueeze(-1), roots.unsqueeze(-2)
-        slopes = ctx.slope(torch.minimum(rows, columns), torch.maximum(rows, columns))
-        pulled = axes @ (slopes * (axes.mT @ gradient @ axes)) @ axes.mT
-        return pulled + NoSecondDerivative.apply(matrices), None, None, None
+        pulled = _change(gradient, axes, roots, ctx.slope)
+        # As a factor, the refusal also reaches a derivative of this result in the gradient.
+        return pulled.addcmul(pulled, NoSecondDerivative.apply(matrices)), None, None, None
+
+
+def _apply(
+    matrices: Tensor,
+    factors: Tensor,
+    function: Callable[[Tensor], Tensor],
+    slope: Callable[[Tensor, Tensor], Tensor],
+    inverse: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """:class:`SpectralFunction`; or under a transform, Newton's steps of length zero on its ``inverse``."""
+    if not is_transformed():
+        return SpectralFunction.apply(matrices, factors.detach(), function, slope)
+    axes, roots, _ = torch.linalg.svd(factors.detach())
+    result = (axes * function(roots).unsqueeze(-2)) @ axes.mT
+    # Each step makes one more derivative right. Ordinary autograd may add two to those of the transforms.
+    for _ in range(derivative_order() + 2):
+        misfit = matrices - inverse(result)
+        result = result + _change(misfit - misfit.detach(), axes, roots, slope)
+    return result
 
 
 def _log_slope(low: Tensor, high: Tensor) -> Tensor:
@@ -57,9 +84,9 @@ def _log_slope(low: Tensor, high: Tensor) -> Tensor:
 
 def symmetric_log(matrices: Tensor, factors: Tensor) -> Tensor:
     """The logarithms of positive definite matrices, given their Cholesky factors too."""
-    return SpectralFunction.apply(matrices, factors.detach(), lambda roots: 2 * roots.log(), _log_slope)
+    return _apply(matrices, factors, lambda roots: 2 * roots.log(), _log_slope, torch.linalg.matrix_exp)
 
 
 def symmetric_root(matrices: Tensor, factors: Tensor) -> Tensor:
     """The symmetric square roots of positive definite matrices, given their Cholesky factors too."""
-    return SpectralFunction.apply(matrices, factors.detach(), lambda roots: roots, lambda a, b: 1 / (a + b))
+    return _apply(matrices, factors, lambda roots: roots, lambda a, b: 1 / (a + b), lambda root: root @ root)

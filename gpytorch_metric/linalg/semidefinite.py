@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_readable
 from .batched import eigh
 from .cholesky import FactorizationError
 
@@ -13,7 +14,8 @@ def without_rounding(values: Tensor, scale: Tensor, rounding: float) -> Tensor:
     :param values: Variances or eigenvalues, as differences of numbers of size ``scale``.
     :param rounding: The relative rounding of those numbers, which a solve amplifies.
     """
-    if values.numel() and not values.min().item() >= 0 and (values < scale * -(rounding**0.4)).any():
+    checked = is_readable(values) and values.numel()
+    if checked and not values.min().item() >= 0 and (values < scale * -(rounding**0.4)).any():
         raise FactorizationError(
             f"A variance came out as {float(values.detach().min()):.3g}, more negative than rounding "
             "explains. The kernel is not positive definite on these points, or the noise "

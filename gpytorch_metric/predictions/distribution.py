@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, fits_in
 from ..compute.norms import masked_power
+from ..compute.transforms import may_differentiate
 from ..inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
 from ..inference.moments import Moments, OperatorMoments
 from ..inputs import as_floats, require_finite
@@ -168,7 +169,7 @@ class Prediction(MultivariateNormal):
     def stddev(self) -> Tensor:
         """The root of the variance. Where that is zero, so is the gradient."""
         variance = self.variance
-        return masked_power(variance, 0.5) if variance.requires_grad else variance.sqrt()
+        return masked_power(variance, 0.5) if may_differentiate(variance) else variance.sqrt()
 
     def confidence_region(self) -> tuple[Tensor, Tensor]:
         """Two standard deviations either side. GPyTorch's doubles them in place, which breaks gradients."""

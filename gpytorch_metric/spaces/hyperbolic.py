@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.norms import masked_power, rowwise_squares, smooth_square
+from ..compute.transforms import is_readable
 from ..inputs import as_floats, keeps_labels, require_finite, require_rows
 from ..special.tangent_frames import Frame
 from ..validity import Validity
@@ -106,7 +107,7 @@ class Hyperbolic(PairedSpace):
     def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
         times = x[..., 0].detach()
         near, on_sheet = times <= largest, (times / expected - 1).abs() <= TOLERANCE
-        if (near & on_sheet).all():
+        if not is_readable(x) or (near & on_sheet).all():
             return
         require_finite(x, "the points", row_dims=1)
         require_rows(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_readable
 from ..inputs import as_floats, require_finite, require_rows
 from .sphere import TOLERANCE
 
@@ -29,8 +30,7 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
     matrices = x.contiguous().unflatten(-1, (-1, columns))
     identity = torch.eye(columns, dtype=x.dtype, device=x.device)
     excess = matrices.mH @ matrices - identity
-    errors = excess.detach().abs().amax((-2, -1))
-    if not (errors <= 2 * TOLERANCE).all():
+    if is_readable(x) and not ((errors := excess.detach().abs().amax((-2, -1))) <= 2 * TOLERANCE).all():
         require_finite(x, "the points", row_dims=1)
         require_rows(
             errors <= 2 * TOLERANCE,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import derivative_order
 from ..inputs import as_floats, require_rows
 from ..linalg.batched import eigh, polar_factors
 from ..linalg.matrix_functions import symmetric_log, symmetric_root
@@ -231,6 +232,11 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
         return symmetric_root(*self._factorise(x)).flatten(-2).to(x.dtype)
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        if derivative_order() > 1:
+            raise NotImplementedError(
+                "The Bures-Wasserstein distance has only first derivatives here. Use ChordalKernel."
+            )
+
         def procrustes(x: Tensor, y: Tensor) -> Tensor:
             """The least ``|X - Y Q|`` over orthogonal ``Q``. The usual traces cancel between close points."""
             x, y = pairing.align(x, y)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compute.batches import fits_in
 from ..compute.norms import pairwise_l2, rowwise_l2
+from ..compute.transforms import is_readable
 from ..inputs import as_floats, as_matching_floats, require_finite, require_rows
 from ..inputs.grids import broadcast_by_label, grid_axes
 from ..inputs.labels import aligned, axes_of, labelled
@@ -33,7 +34,8 @@ def unit_vectors(x: Tensor, name: str, remedy: str) -> Tensor:
     x = x.contiguous()
     lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     # These two operations clear nearly all points, at half the cost of the test itself.
-    if lengths.numel() and not torch.linalg.vector_norm(lengths.log(), math.inf).item() <= TOLERANCE / 2:
+    checked = is_readable(lengths) and lengths.numel()
+    if checked and not torch.linalg.vector_norm(lengths.log(), math.inf).item() <= TOLERANCE / 2:
         require_finite(x, name, row_dims=1)
         require_rows(
             ((lengths - 1).abs() <= TOLERANCE).squeeze(-1),

@@ -31,9 +31,9 @@ def as_rows(matrices: Tensor) -> Tensor:
 
 def without_phase(matrices: Tensor) -> Tensor:
     """The nearest multiples of unitary matrices that have determinant one."""
-    return (
-        matrices * torch.exp(torch.linalg.det(matrices).angle() * (-1j / matrices.shape[-1]))[..., None, None]
-    )
+    # The second derivatives of `det` are NaN where singular values repeat, as all do here.
+    phases = torch.linalg.slogdet(matrices).sign.angle()
+    return matrices * torch.exp(phases * (-1j / matrices.shape[-1]))[..., None, None]
 
 
 @dataclass(frozen=True)

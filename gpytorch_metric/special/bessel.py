@@ -1,12 +1,12 @@
 """The Matern correlation at any smoothness, from a table: torch has no Bessel function of general order."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute.transforms import kept_constants
 from .gamma_mixture import gamma_nodes
 from .spline import STEP, Grid, b_spline_weights, correlation_table, look_up
 
@@ -24,12 +24,12 @@ def _correlation(nu: float, r: np.ndarray) -> np.ndarray:
     return 2 * (z / 2) ** nu * kve(nu, z) * np.exp(-z) / math.gamma(nu)
 
 
-@lru_cache(maxsize=32)
+@kept_constants(32)
 def _table(nu: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Grid]:
     # The correlation falls like r^(2 nu), and the first cell must be so short that it hardly does.
     offset = min(max(1e-10 ** (1 / (2 * min(nu, 1.5))) / STEP, 1e-30), 0.1)
     grid = Grid(offset, 42 / math.sqrt(2 * nu) + 9)
-    with torch.inference_mode(False), np.errstate(under="ignore"):
+    with np.errstate(under="ignore"):
         values = np.append(1, _correlation(nu, grid.knots()[1:]))
         table = correlation_table(torch.as_tensor(b_spline_weights(values), device=device))
         table[:, -1] = 0

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_transformed
+
 # Below this size a custom backward pass costs more than it saves.
 _FUSED_ENTRIES = 2**12
 
@@ -50,13 +52,13 @@ class DampedPolynomial(torch.autograd.Function):
         if torch.is_grad_enabled():
             damping = decay(r, rate)
         pairs = zip(ctx.coefficients, (*ctx.coefficients[1:], 0), strict=True)
-        slopes = [power * higher - rate * own for power, (own, higher) in enumerate(pairs, 2)]
+        slopes = [power * higher - rate * lower for power, (lower, higher) in enumerate(pairs, 2)]
         return _add_terms(r.new_zeros(()), slopes, r, gradient * damping), None
 
 
 def damped_polynomial(r: Tensor, coefficients: Sequence[float]) -> Tensor:
     """``(1 + c[0] r + c[1] r^2 + ...) exp(-c[0] r)``, which is flat at zero."""
-    if r.requires_grad and r.numel() >= _FUSED_ENTRIES:
+    if r.requires_grad and not is_transformed() and r.numel() >= _FUSED_ENTRIES:
         return DampedPolynomial.apply(r, coefficients)
     damping = decay(r, coefficients[0])
     return _add_terms(damping, coefficients, r, damping)

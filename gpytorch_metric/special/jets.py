@@ -13,6 +13,7 @@ from ..compute.batches import broadcast
 from ..compute.norms import pairwise_squares
 from ..compute.recompute import hidden_sources
 from ..compute.rows import run_length
+from ..compute.transforms import is_transformed, may_differentiate
 from .squares import OfPairs, Radial
 
 # With fewer pairs, looking for equal points costs more than it saves.
@@ -33,6 +34,11 @@ class Tangents(NamedTuple):
 
     def pushed(self, function: Callable[[Tensor], Tensor]) -> Tangents:
         """The images under a function of each row, and their velocities."""
+        if is_transformed():
+            points, velocities = torch.broadcast_tensors(*self)
+            images, pull = torch.func.vjp(function, points)[:2]
+            push = torch.func.vjp(lambda probe: pull(probe)[0], torch.zeros_like(images))[1]
+            return Tangents(images, push(velocities)[0])
         tracking = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(tracking):
             points, velocities = self.points.clone(), self.velocities.clone()
@@ -54,6 +60,11 @@ def _derivative(values: Tensor, variable: Tensor, tracking: bool) -> Tensor:
         values.sum(), variable, retain_graph=True, create_graph=tracking, allow_unused=True
     )
     return torch.zeros_like(variable) if found is None else found
+
+
+def _slopes(function: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
+    """The derivative of each value in its own entry of one argument, in a way that transforms follow."""
+    return torch.func.grad(lambda *arguments: function(*arguments).sum(), place)
 
 
 class _Once:
@@ -136,7 +147,7 @@ class Runs(NamedTuple):
     def of(x: Tensor, y: Tensor, batch_dims: int) -> Runs:
         """For a function of the points ``x`` and ``y`` that has ``batch_dims`` of its own."""
         # Equal points may have gradients of their own, and a GPU would wait for its host in every tile.
-        if x.requires_grad or y.requires_grad or not x.is_cpu:
+        if may_differentiate(x) or y.requires_grad or not x.is_cpu:
             return Runs()
         if min(x.shape[-2], y.shape[-2]) < 2 or x.shape[:-1].numel() * y.shape[-2] < _FEWEST_PAIRS:
             return Runs()
@@ -204,16 +215,24 @@ def autograd_jet(matching: OfPairs, x: Tangents, y: Tangents, batch_shape: tuple
     tracking = torch.is_grad_enabled()
     pairs = x.points.shape[-2], y.points.shape[-2]
     shape = (*broadcast(x.points.shape[:-2], y.points.shape[:-2], batch_shape), *pairs)
+
+    # Each pair has two times of its own, so that one backward pass serves all pairs.
+    def after(*times: Tensor) -> Tensor:
+        moved = (
+            torch.addcmul(side.points.unsqueeze(dim), time.unsqueeze(-1), side.velocities.unsqueeze(dim))
+            for time, side, dim in zip(times, (x, y), (-2, -3), strict=True)
+        )
+        return matching(*(points.flatten(-3, -2) for points in moved)).unflatten(-1, pairs)
+
+    if is_transformed():
+        start = x.points.new_zeros(shape)
+        left_at, right_at = (_slopes(after, place) for place in range(2))
+        return Jet(*(partial(part, start, start) for part in (after, left_at, right_at, _slopes(left_at, 1))))
     with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-        rows, columns = [part.clone().unsqueeze(-2) for part in x], [part.clone().unsqueeze(-3) for part in y]
+        x, y = (Tangents(*map(torch.clone, side)) for side in (x, y))
         with torch.enable_grad():
-            # Each pair has two times of its own, so that one backward pass serves all pairs.
             times = [x.points.new_zeros(shape, requires_grad=True) for _ in range(2)]
-            moved = (
-                torch.addcmul(points, own.unsqueeze(-1), velocities).flatten(-3, -2)
-                for own, (points, velocities) in zip(times, (rows, columns), strict=True)
-            )
-            value = matching(*moved).unflatten(-1, pairs)
+            value = after(*times)
             tracking = tracking and bool(hidden_sources(value, times))
             left = _derivative(value, times[0], True)
             parts = value, left, _derivative(value, times[1], tracking), _derivative(left, times[1], tracking)

@@ -5,12 +5,13 @@ nodes only the weights depend on ``nu``, so a table is one product of the weight
 """
 
 import math
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute.transforms import kept_constants
 from .spline import Grid, b_spline_weights, polynomial_table
 
 #: The range in which the nodes give the correlation to about 1e-9.
@@ -22,7 +23,7 @@ _WIDE_STEP, _NARROW_STEP = 0.3, 0.12
 _FIRST_NODE, _LAST_NODE, _TURN = -125, 88, 3.0
 
 
-@cache
+@kept_constants(16)
 def _gaussians(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The nodes ``log u``, the logarithms of their steps, and the spline weights of each one's Gaussian."""
     places = np.arange(_FIRST_NODE, _LAST_NODE) / _TURN
@@ -33,9 +34,8 @@ def _gaussians(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         splines = b_spline_weights(np.exp(-(GRID.knots() ** 2) / (2 * np.exp(nodes)[:, None])))
     # Products with subnormal numbers are slow, and past the grid the correlation is to be zero.
     splines[abs(splines) < 1e-60] = splines[:, -4:] = 0
-    with torch.inference_mode(False):
-        on_device = partial(torch.as_tensor, device=device)
-        return on_device(nodes), on_device(np.log(steps)), on_device(splines).contiguous()
+    on_device = partial(torch.as_tensor, device=device)
+    return on_device(nodes), on_device(np.log(steps)), on_device(splines).contiguous()
 
 
 def mixture_weights(nu: Tensor) -> Tensor:

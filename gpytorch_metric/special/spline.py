@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_transformed
+
 # The spacing of knots in log(offset + distance). The error falls with its fourth power, and is about 1e-10.
 STEP = 0.005
 # Row p holds the coefficients of fraction^p in the four B-splines that overlap a cell.
@@ -67,7 +69,7 @@ def _locate(distances: Tensor, table: Tensor, grid: Grid) -> tuple[Tensor, Tenso
     cells = table.shape[-1]
     scaled = torch.add(distances.new_ones(()), distances.clamp_max(grid.end), alpha=1 / grid.offset)
     position = scaled.log() * grid.density
-    cell = position.detach().floor().clamp_max_(cells - 1)
+    cell = position.detach().floor().clamp_max(cells - 1)
     column, fraction = cell.long(), position - cell
     if table.dim() > 2:
         starts = torch.arange(0, table.numel() // 4, cells, device=table.device)
@@ -108,7 +110,7 @@ class SplineLookup(torch.autograd.Function):
             columns, sums = column.flatten(), []
             for power in range(4):
                 gradient = gradient * fraction if power else gradient
-                sums.append(table.new_zeros(table.numel() // 4).scatter_add_(0, columns, gradient.flatten()))
+                sums.append(table.new_zeros(table.numel() // 4).scatter_add(0, columns, gradient.reshape(-1)))
             in_table = torch.stack(sums).view(4, *table.shape[:-2], -1).movedim(0, -2)
         return in_distances, in_table, None
 
@@ -118,4 +120,8 @@ def look_up(distances: Tensor, table: Tensor, grid: Grid) -> Tensor:
 
     :param table: ``(*batch, 4, cells)``. If it has batches, they broadcast with those of ``(..., N, M)``.
     """
-    return SplineLookup.apply(distances, table, grid)
+    if not is_transformed():
+        return SplineLookup.apply(distances, table, grid)
+    column, fraction = _locate(distances, table, grid)
+    constant, linear, square, cube = _gather(table, column)
+    return constant.addcmul(linear.addcmul(square.addcmul(cube, fraction), fraction), fraction)

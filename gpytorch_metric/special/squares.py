@@ -16,12 +16,15 @@ from torch import Tensor
 
 from ..compute.norms import masked_power
 from ..compute.recompute import accumulate_gradients, hidden_sources, needing_gradients
+from ..compute.transforms import derivative_order, has_tangent, is_readable, is_transformed
 
 #: A function of the pairs of points in two sets, or of their matching rows.
 OfPairs = Callable[[Tensor, Tensor], Tensor]
 
 # Two passes through the same operations differ by no more than this many roundings.
 _ROUNDINGS = 1000
+# Gauss's rule on these nodes gives the first four derivatives exactly.
+_GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 
 
 class NoDerivativeError(ValueError, NanError):
@@ -33,6 +36,7 @@ class Radial:
 
     :param derivative: Makes the derivative in ``r^2``, if that is finite at zero.
     :param tables: What else the function and its derivative are differentiable in.
+    :param is_spline: Whether the function is a spline, whose own derivatives are noise near zero.
     """
 
     def __init__(
@@ -40,9 +44,10 @@ class Radial:
         function: Callable[[Tensor], Tensor],
         derivative: Callable[[], Radial] | None = None,
         tables: Sequence[Tensor] = (),
+        is_spline: bool = False,
     ) -> None:
         self.function, self._derivative, self.tables = function, derivative, tables
-        self.is_smooth = derivative is not None
+        self.is_smooth, self.is_spline = derivative is not None, is_spline
 
     @cached_property
     def derivative(self) -> Radial:
@@ -52,8 +57,23 @@ class Radial:
     def through_root(self, squares: Tensor) -> Tensor:
         return self.function(masked_power(squares, 0.5))
 
+    def _linear_at_zero(self, squares: Tensor) -> Tensor:
+        """Torch's own operations, with the tangent at zero where the root's derivatives would cancel."""
+        clear = squares.clamp_min(torch.finfo(squares.dtype).eps)
+        slope = self.derivative.function(squares.new_zeros((1,) * squares.dim()))
+        return torch.addcmul(self.function(clear.sqrt()), squares - clear, slope)
+
+    def _by_quadrature(self, squares: Tensor) -> Tensor:
+        """Torch's own operations: the value, plus the derivative's integral over a step of length zero."""
+        start = squares.detach()
+        step = squares - start
+        first, second = (self.derivative.through_root(start + step * node) for node in _GAUSS_NODES)
+        return torch.addcmul(self.function(start.sqrt()), step, first + second, value=0.5)
+
     def __call__(self, squares: Tensor, roots: Tensor | None = None) -> Tensor:
         """The values. Pass the ``roots`` of the squares, without a graph, if they are at hand."""
+        if self.is_smooth and is_transformed():
+            return self._by_quadrature(squares) if self.is_spline else self._linear_at_zero(squares)
         tracked = needing_gradients([squares])
         if tracked and not self.is_smooth:
             return self.through_root(squares)
@@ -65,12 +85,15 @@ class Radial:
 
 def slope_in_square(function: Callable[[Tensor], Tensor], r: Tensor) -> Tensor:
     """``function'(r) / (2 r)`` by autograd, and zero at zero."""
-    tracking = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        own = r.clone().requires_grad_()
-        values = function(own)
-        tracking = tracking and (r.requires_grad or bool(hidden_sources(values, [own])))
-        (slopes,) = torch.autograd.grad(values.sum(), own, create_graph=tracking)
+    if is_transformed():
+        slopes = torch.func.grad(lambda roots: function(roots).sum())(r)
+    else:
+        tracking = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            roots = r.clone().requires_grad_()
+            values = function(roots)
+            tracking = tracking and (r.requires_grad or bool(hidden_sources(values, [roots])))
+            (slopes,) = torch.autograd.grad(values.sum(), roots, create_graph=tracking)
     return slopes / (2 * r).masked_fill(r == 0, torch.inf)
 
 
@@ -167,4 +190,17 @@ def once_differentiable(
     :param l2: The Euclidean distance within the same pairs.
     """
     message = f"A second derivative was asked for at equal points, but {reason}"
-    return OnceDifferentiable.apply(values, distances.detach(), x, y, l2, message)
+    if not is_transformed():
+        return OnceDifferentiable.apply(values, distances.detach(), x, y, l2, message)
+    if derivative_order() > 1 and is_readable(distances) and _are_parted(distances == 0, x, y):
+        raise NoDerivativeError(message)
+    return values
+
+
+def _are_parted(equal: Tensor, x: Tensor, y: Tensor) -> bool:
+    """Whether the innermost transform may move some ``equal`` points apart."""
+    moving = [side.requires_grad or has_tangent(side) for side in (x, y)]
+    if all(moving) and x.shape == y.shape and x.equal(y):
+        # A point is paired with itself once, and stays equal to itself.
+        return bool(equal.sum() > equal.numel() // (equal.shape[-1] if equal.dim() >= x.dim() else 1))
+    return any(moving) and bool(equal.any())

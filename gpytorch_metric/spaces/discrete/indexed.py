@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.transforms import host_values, refuse_trace
 from ...inputs import as_floats, require_finite, require_rows
 from ...validity import Validity
 from ..base import BuiltinSpace
@@ -49,7 +50,8 @@ def host_floats(values: Any, name: str) -> Tensor:
 
 def host_indices(x: Tensor) -> np.ndarray:
     """Points ``(..., 1)`` as an integer array ``(...)``."""
-    return x.detach()[..., 0].long().cpu().numpy()
+    refuse_trace("this space's distances")
+    return host_values(x[..., 0].long())
 
 
 def _far(dtype: torch.dtype) -> float:

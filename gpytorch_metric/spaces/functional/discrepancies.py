@@ -13,7 +13,7 @@ from ...compute.norms import masked_power, pairwise_l2
 from ...compute.sizes import require_memory
 from ...validity import Validity
 from ..arguments import require_count, require_length
-from .exponential_integral import ExponentialIntegral
+from .exponential_integral import exponential_integral
 from .samples import SampleSpace, all_pairs, matching_pairs
 
 # A squared distance is a difference of three sums. Below this share of them, only rounding is left.
@@ -141,5 +141,5 @@ class CramerVonMises(Discrepancy):
     def _variogram(self, r: Tensor) -> Tensor:
         u = (r / (2 * self.max_width)) ** 2
         # 1 - E_2(u) as a sum of positive terms; u E_1(u) is zero at zero.
-        complement = u * ExponentialIntegral.apply(u.masked_fill(u == 0, 1)) - torch.expm1(-u)
+        complement = u * exponential_integral(u.masked_fill(u == 0, 1)) - torch.expm1(-u)
         return complement * (math.pi ** (self.dim / 2) * self.max_width**2 / 2)

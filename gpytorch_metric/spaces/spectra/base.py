@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.transforms import host_values
 from ...linalg.cholesky import FactorizationError
 from ...linalg.sparse.precision import SparsePrecision
 from ...special.jets import Jet, Tangents
@@ -144,4 +145,4 @@ def on_device(array: np.ndarray, like: Tensor | torch.device) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()
+    return host_values(tensor)

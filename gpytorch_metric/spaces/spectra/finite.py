@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import require_host_memory
+from ...compute.transforms import may_differentiate, outside_transforms, refuse_trace
 from ...linalg.eigenpairs import lowest_eigenpairs, peak_entries, remaining_eigenvalues
 from .base import Features, MaternWeights, Spectrum, on_device, on_host
 from .finite_matern import Basis, EigenMatern, ExpandedMatern
@@ -63,6 +64,17 @@ class Discretization:
         #: What gives an eigenvector of the matrix a mean square of one, at each node.
         self.scales = np.append(np.sqrt(self.masses.sum() / self.masses), np.ones(self.total - self.size))
         self.bases: dict[tuple[int | None, torch.device], Basis] = {}
+        self._by_index: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def by_index(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The node of each of the space's indices, and that node's scale."""
+        if device not in self._by_index:
+            with outside_transforms():
+                self._by_index[device] = (
+                    on_device(self.nodes, device),
+                    on_device(self.scales[self.nodes], device),
+                )
+        return self._by_index[device]
 
     @cached_property
     def is_small(self) -> bool:
@@ -104,7 +116,7 @@ class FiniteSpectrum(Spectrum):
         indices = self.space.prepare(x)
         return indices, torch.ones_like(indices)
 
-    @property
+    @cached_property
     def discretization(self) -> Discretization:
         owner, kind = self._owner()
         with _LOCK:
@@ -117,9 +129,11 @@ class FiniteSpectrum(Spectrum):
 
     def prepare(self, x: Tensor) -> Tensor:
         (indices, weights), shared = self._stencils(x), self.discretization
-        nodes = shared.nodes[on_host(indices.long())]
-        shared.operator.node_sets.add(np.where(nodes < shared.size, nodes, 0))
-        return torch.cat((x.new_tensor(nodes), weights * x.new_tensor(shared.scales[nodes])), -1)
+        nodes, scales = (table[indices.long()].to(x.dtype) for table in shared.by_index(x.device))
+        if not self._has_basis:
+            refuse_trace("the solves on a large graph or mesh")
+            shared.operator.node_sets.add(on_host(nodes.long() * (nodes < shared.size)))
+        return torch.cat((nodes, weights * scales), -1)
 
     @property
     def _has_basis(self) -> bool:
@@ -127,7 +141,7 @@ class FiniteSpectrum(Spectrum):
 
     def basis(self, like: Tensor) -> Basis:
         known = self.discretization.bases
-        with _LOCK:
+        with _LOCK, outside_transforms():
             if (self.eigenpairs, like.device) not in known:
                 twin = next((basis for (count, _), basis in known.items() if count == self.eigenpairs), None)
                 arrays = self._solve() if twin is None else map(on_host, twin)
@@ -223,7 +237,7 @@ class SurfaceSpectrum(MeshSpectrum):
 
     def _stencils(self, x: Tensor) -> tuple[Tensor, Tensor]:
         corners, weights = self.space.prepare(x).chunk(2, -1)
-        if not weights.requires_grad:
+        if not may_differentiate(weights):
             # A corner without weight would cost a solve for nothing.
             corners = corners.where(weights != 0, corners.gather(-1, weights.argmax(-1, keepdim=True)))
         return corners, weights

@@ -6,7 +6,7 @@ Jacobian: the first term of the Poisson sum of Weyl's character formula. Later, 
 
 import math
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries
+from ...compute.transforms import kept_constants
 from ...linalg.minors import SumOfMinors, pivots
 from ...special import sampling
 from ...special.spline import polynomial_table
@@ -100,7 +101,7 @@ def _fitted_powers(group: RootSystem, count: int) -> np.ndarray:
     return np.linalg.lstsq(basis * weights, wanted * weights, rcond=1e-14)[0].T
 
 
-@lru_cache(maxsize=8)
+@kept_constants(8)
 def _constants(group: RootSystem, device: torch.device) -> Constants:
     from scipy.special import zeta
 
@@ -110,14 +111,13 @@ def _constants(group: RootSystem, device: torch.device) -> Constants:
         orders, factor = np.arange(power + 1), zeta(power) / (power / 2 * (2 * math.pi) ** power)
         jacobian[orders, power - orders] = factor * group.root_powers(power)
     count = int(degrees.max()) + 1
-    with torch.inference_mode(False):
-        characters = SumOfMinors.of(degrees[:, -group.rank :], device)
+    characters = SumOfMinors.of(degrees[:, -group.rank :], device)
     return Constants(
         count, on_device(_fitted_powers(group, count), device), on_device(jacobian, device), characters
     )
 
 
-@lru_cache(maxsize=8)
+@kept_constants(8)
 def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: torch.device) -> Tensor:
     """The weights of the determinants in those rows of a heat table that lie after the round trip."""
     times = np.exp(first + step * np.arange(rows))

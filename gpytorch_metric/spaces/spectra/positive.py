@@ -6,7 +6,7 @@ kernel is then a short sum of products: a mixture of Gaussians, and a polynomial
 """
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from numpy.polynomial.chebyshev import chebvander
 from torch import Tensor
 
+from ...compute.transforms import kept_constants
 from ...special.spline import polynomial_table
 from .. import affine_invariant
 from ..pairing import Pairing
@@ -100,7 +101,7 @@ def _coefficients(n: int) -> np.ndarray:
     return np.vstack((np.column_stack((constants, terms)), stretch))
 
 
-@lru_cache(maxsize=8)
+@kept_constants(8)
 def _coefficients_on(n: int, device: torch.device) -> Tensor:
     return on_device(_coefficients(n), device)
 

@@ -5,7 +5,6 @@ A weighted sum of their products is positive definite whichever of them it holds
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries, require_memory
+from ...compute.transforms import kept_constants
 from ...inputs import require_rows
 from ...linalg.minors import pivots
 from ...special import sampling
@@ -105,7 +105,7 @@ def random_features(n: int, weights: MaternWeights, count: int, rng: np.random.G
     return lambda x: _weighted(waves.at(x), roots)
 
 
-@lru_cache(maxsize=4)
+@kept_constants(4)
 def _fixed_waves(n: int, device: torch.device) -> Waves:
     return Waves.drawn(n, WAVES, _MIDDLE, 0.5 / WAVES, torch.empty(0, device=device))
 

@@ -10,7 +10,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ...compute.recompute import needing_gradients
+from ...compute.transforms import is_transformed, kept_constants
 from ...special.gamma_mixture import gamma_nodes
 from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import STEP, Grid, b_spline_weights, correlation_table, look_up, polynomial_table
@@ -109,7 +110,7 @@ def _row_weights(table: HeatTable, weights: MaternWeights, dimension: int, slope
     return spread.new_zeros(*spread.shape[:-1], len(diagonal)).scatter(-1, rows, spread).sum(-2)
 
 
-@lru_cache(maxsize=12)
+@kept_constants(12)
 def _heat_table(geometry: HomogeneousSpace, shortest: float, device: torch.device, slope: bool) -> HeatTable:
     """The heat kernels, or with ``slope`` their derivatives in the squared distance."""
     grid = Grid(shortest * _OFFSET_SHARE, geometry.reach)
@@ -173,7 +174,7 @@ class RadialMatern(Matern):
         smooth = self.weights.nu is None or bool((self.weights.nu > 1).all())
         # A bound method would keep this object, and its graph, in a reference cycle.
         slope = partial(_slope, self.spectrum, self.weights, self.tables[0].dtype) if smooth else None
-        return Radial(partial(look_up, table=self.tables[0], grid=self.grid), slope, self.tables[:1])
+        return Radial(partial(look_up, table=self.tables[0], grid=self.grid), slope, self.tables[:1], True)
 
     def values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         def tabulated(function: Callable[[Tensor], Tensor], pairs: Tensor) -> Tensor:
@@ -182,6 +183,8 @@ class RadialMatern(Matern):
         def smooth(x: Tensor, y: Tensor) -> Tensor:
             return tabulated(self._radial, self.spectrum.squared(x, y, pairing))
 
+        if is_transformed() and self._radial.is_smooth:
+            return smooth(x, y)
         distances = self.spectrum.measure(x, y, pairing)
         values = tabulated(partial(look_up, table=self.tables[0], grid=self.grid), distances)
         if not needing_gradients((x, y)):
@@ -265,7 +268,7 @@ class RadialSpectrum(MixedSpectrum):
         )
 
 
-@lru_cache(maxsize=8)
+@kept_constants(8)
 def _remembered(
     spectrum: MixedSpectrum,
     values: tuple[float, ...],
@@ -274,6 +277,5 @@ def _remembered(
     dtype: torch.dtype,
 ) -> Matern:
     """Between fits the hyperparameters rest, and mixing their table would be most of a small update."""
-    with torch.inference_mode(False):
-        lengthscale, *nu = torch.tensor(values, dtype=torch.float64, device=device).view(shape)
-        return spectrum.tabulate(MaternWeights(lengthscale, nu[0] if nu else None), dtype)
+    lengthscale, *nu = torch.tensor(values, dtype=torch.float64, device=device).view(shape)
+    return spectrum.tabulate(MaternWeights(lengthscale, nu[0] if nu else None), dtype)
