@@ -4,11 +4,16 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .recompute import needing_gradients
+from .stamp import Stamp
+
+Result = TypeVar("Result")
 
 # 256 MB in float64: one triangle of a matrix of 8,000 points.
 _BUDGET = 2**25
@@ -46,4 +51,20 @@ class PairMemo:
                 self._entries += result.numel() + _OVERHEAD
             while self._entries > _BUDGET:
                 self._entries -= self._results.popitem(last=False)[1].numel() + _OVERHEAD
+        return result
+
+
+class TensorMemo(Generic[Result]):
+    """The last result for each tensor, for as long as that tensor lives: a fit asks at every step."""
+
+    def __init__(self) -> None:
+        self._last = WeakTensorKeyDictionary()
+
+    def __call__(self, find: Callable[[], Result], tensor: Tensor, settings: object) -> Result:
+        """``find()``, which depends only on the values of ``tensor`` and on ``settings``."""
+        stamp, result = self._last.get(tensor, (None, None))
+        settings = settings, torch.is_inference_mode_enabled()
+        if stamp is None or not stamp.holds([tensor], settings):
+            result = find()
+            self._last[tensor] = Stamp([tensor], settings), result
         return result

@@ -17,6 +17,7 @@ from .covariances import (
     Covariance,
     ForeignCovariance,
     LinearCovariance,
+    LineMaternCovariance,
     ScaledCovariance,
 )
 from .gpytorch_internals import adds_loss_terms
@@ -68,6 +69,8 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
         return own_form
     if kind is kernels.LinearKernel:
         return LinearCovariance(kernel, points.dtype, points.shape[-1])
+    if kind is kernels.MaternKernel and points.shape[-1] == 1:
+        return LineMaternCovariance(kernel, points.dtype)
     if not is_pointwise(kernel):
         raise NotPointwiseError
     return ForeignCovariance(kernel, points.dtype)

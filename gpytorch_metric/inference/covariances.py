@@ -148,6 +148,14 @@ class Covariance(ABC):
         """What gives its noisy Gram matrix in two factors, if it has that form and is solved faster so."""
         return None
 
+    def markov_order(self) -> int | None:
+        """``nu + 1/2``, if this is a half-integer Matern of one number, with unit variance."""
+        return None
+
+    def inverse_range(self) -> Tensor:
+        """One over the lengthscale, where there is a ``markov_order``."""
+        raise NotImplementedError
+
     def envelope(self) -> Envelope | None:
         """How the covariance falls with distance, if that is known. Without it, neighbours take a scan."""
         return None
@@ -324,6 +332,16 @@ class ForeignCovariance(Covariance):
         return self._jets(x, y)
 
 
+class LineMaternCovariance(ForeignCovariance):
+    """GPyTorch's ``MaternKernel`` on points of one column."""
+
+    def markov_order(self) -> int:
+        return round(self.kernel.nu + 0.5)
+
+    def inverse_range(self) -> Tensor:
+        return self.kernel.lengthscale.reciprocal().reshape(())
+
+
 class LinearCovariance(ForeignCovariance):
     """GPyTorch's ``LinearKernel`` on points of this ``width``."""
 
@@ -391,6 +409,12 @@ class NoisyGram:
     @cached_property
     def points(self) -> Tensor:
         return self.covariance.prepare(self.like)
+
+    def points_at(self, rows: slice) -> Tensor:
+        """Some rows of ``points``, without preparing the others."""
+        if "points" in vars(self):
+            return self.points[..., rows, :]
+        return self.covariance.prepare(self.like[..., rows, :])
 
     @cached_property
     def sources(self) -> Sequence[Tensor]:

@@ -18,7 +18,7 @@ from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
 from ..inference.module_copies import snapshot
 from ..inference.stock_derivatives import CLOSED_FORMS
-from ..profiles import Matern, Profile
+from ..profiles import Exponential, Matern, Profile
 from ..spaces import Euclidean, Space, SpecialEuclidean, Sphere, as_space
 from ..spaces.base import BuiltinSpace, point_set
 from ..spaces.euclidean import EmbeddedSpace
@@ -28,6 +28,9 @@ from ..special.sampling import host_generator, plane_waves, wave_count
 from ..special.squares import NoDerivativeError, Radial, once_differentiable, twice_differentiable
 from . import rules
 from .smoothness import LearnedMatern, ProfileKernel
+
+# A Kalman filter of a smoother Matern loses digits to its many states.
+_SMOOTHEST_MARKOV = 7.5
 
 
 class MetricCovariance(Covariance):
@@ -154,6 +157,15 @@ class MetricCovariance(Covariance):
 
     def variance(self, x: Tensor) -> Tensor:
         return self.along(x, x) if self.opaque else x.new_ones(1)
+
+    def markov_order(self) -> int | None:
+        if self.opaque or not (isinstance(self.space, Euclidean) and self.space.dim == 1):
+            return None
+        nu = 0.5 if type(self.profile) is Exponential else type(self.profile) is Matern and self.profile.nu
+        return round(nu + 0.5) if nu % 1 == 0.5 and nu <= _SMOOTHEST_MARKOV else None
+
+    def inverse_range(self) -> Tensor:
+        return self.inverse_lengthscale.reshape(())
 
     def envelope(self) -> Envelope | None:
         # Only the built-in profiles are known to fall with distance.

@@ -10,9 +10,11 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..inference.binding import NotPointwiseError, bound_at
+from ..inference.covariances import NoisyGram
 from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
+from ..solvers.choice import is_table
 from .exact import ExactGP
 from .likelihoods import task_count
 from .priors import Prior, UnsupportedPriorError
@@ -120,6 +122,10 @@ def check_training_points(kernel: Kernel, x: Tensor, dtype: torch.dtype, window:
     """Refuse points that the kernel does not take, or too many of them for an exact GP."""
     with suppress(NotPointwiseError):
         covariance, points, _ = bound_at(kernel, x, dtype)
-        covariance.prepare(points)
-        if covariance.rank is None:
-            require_factor_memory(min(x.shape[-2], window or x.shape[-2]), x.shape[:-2], points)
+        prepared = covariance.prepare(points)[..., -(window or 0) :, :]
+        try:
+            require_factor_memory(prepared.shape[-2], x.shape[:-2], points)
+        except MemoryError:
+            matrix = NoisyGram(covariance, prepared, prepared.new_ones(prepared.shape[:-1]))
+            if covariance.rank is None and not is_table(matrix):
+                raise

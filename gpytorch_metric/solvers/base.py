@@ -47,6 +47,8 @@ class Solver(ABC):
     #: What ``FitResult.solver`` calls it.
     name: ClassVar[str]
     is_exact: ClassVar[bool] = True
+    #: With fewer rows, a dense posterior is worth its factor: it answers single queries and grows faster.
+    fewest_rows: ClassVar[int] = 0
 
     def __init__(self, matrix: NoisyGram, previous: Cache | None = None) -> None:
         self.matrix, self.previous = matrix, previous
@@ -61,6 +63,11 @@ class Solver(ABC):
         :param for_density: Whether the density and its gradient are wanted, or else a posterior.
         """
         raise NotImplementedError
+
+    @property
+    def is_affordable(self) -> bool:
+        """Whether a model for large data should take it in place of its approximation."""
+        return True
 
     @abstractmethod
     def whiten(self, columns: Tensor) -> Whitened:

@@ -13,9 +13,17 @@ from .dense.solver import DenseSolver
 from .kronecker import KroneckerSolver
 from .low_rank import LowRankSolver
 from .sparse import SparseSolver
+from .state_space.solver import StateSpaceSolver
+from .table import TableSolver
 
 # The exact solvers that need a structure, the cheapest first.
-_STRUCTURED: tuple[type[Solver], ...] = (LowRankSolver, SparseSolver, KroneckerSolver)
+_STRUCTURED: tuple[type[Solver], ...] = (
+    LowRankSolver,
+    SparseSolver,
+    KroneckerSolver,
+    TableSolver,
+    StateSpaceSolver,
+)
 
 
 class Approximation(Protocol):
@@ -41,9 +49,17 @@ def choose_solver(
     """
     if approximation is None or not approximation.is_required:
         for kind in _STRUCTURED:
-            if (solver := kind.of(matrix, previous, for_density)) is not None:
+            if approximation is None and not for_density and matrix.size < kind.fewest_rows:
+                continue
+            solver = kind.of(matrix, previous, for_density)
+            if solver is not None and (approximation is None or solver.is_affordable):
                 return solver
     return DenseSolver(matrix, previous) if approximation is None else approximation.solver(matrix, previous)
+
+
+def is_table(matrix: NoisyGram) -> bool:
+    """Whether the points are sites by times, or a complete table, that need no dense factor."""
+    return any(kind.of(matrix, None, False) for kind in (TableSolver, StateSpaceSolver))
 
 
 def log_density(matrix: NoisyGram, residual: Tensor, features: Tensor | None = None) -> Tensor:

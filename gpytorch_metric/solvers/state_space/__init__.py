@@ -1,0 +1,1 @@
+"""The exact solver for fixed sites by times, and for plain series."""
