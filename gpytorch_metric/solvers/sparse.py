@@ -74,7 +74,7 @@ class SparseRegression:
 
 
 class SparsePosterior(StoredPosterior):
-    """One sparse factor gives the mean and the variance at every node. Any change factorises anew."""
+    """One sparse factor gives the mean and the variance at every node."""
 
     def __init__(self, covariance: Covariance, observations: Observations, gram: SparseGram) -> None:
         require_finite(observations.residual, "the targets minus the prior mean")
@@ -93,6 +93,9 @@ class SparsePosterior(StoredPosterior):
         """By blocks of ``B^-1 = W - W C W``, where ``C`` is the posterior covariance at the observations."""
         gram = self.gram
         points, noise = gram.points, gram.noise
+        if gram.matrix.is_updated:
+            # The differences below need every digit of the variances.
+            gram = SparseGram(gram.prior, points, noise)
         weights = (residuals - values_at(points, gram.fields(residuals))) / noise.unsqueeze(-1)
 
         def precision(rows: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def test_gradients_match_dense_autograd(device):
     pairs = rows[::7], columns[::7]
     for found, expected in (
         (factored.log_determinant(), dense.logdet()),
-        (factored.solve(rhs), torch.linalg.solve(dense, rhs)),
+        (factored.solve(rhs, dense.matmul), torch.linalg.solve(dense, rhs)),
         (factored.selected_inverse(*pairs), dense.inverse()[pairs[0].tolist(), pairs[1].tolist()]),
     ):
         torch.testing.assert_close(found, expected)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -13,6 +15,10 @@ from ...compute.stamp import Stamp
 from ..host_autograd import from_host, host_array
 from .factor import COMPLEX_STEP, SparseFactor
 from .pattern import SparsePattern
+from .updates import UpdatedFactor
+
+# A solution is refined until the bound on its relative error is below this.
+_REFINED = 1e-8
 
 
 def entries(rows: np.ndarray, columns: np.ndarray, values: Tensor) -> list[Tensor]:
@@ -35,7 +41,7 @@ class FactoredMatrix:
         columns: np.ndarray,
         values: Tensor,
         pattern: SparsePattern,
-        factor: SparseFactor | None = None,
+        factor: SparseFactor | UpdatedFactor | None = None,
     ) -> None:
         self.rows, self.columns, self.values = rows, columns, values
         self.factor = factor or SparseFactor(self._matrix(pattern.size), pattern)
@@ -43,18 +49,17 @@ class FactoredMatrix:
     def _matrix(self, size: int) -> sparse.coo_array:
         return sparse.coo_array((host_array(self.values), (self.rows, self.columns)), (size, size))
 
+    @property
+    def is_updated(self) -> bool:
+        """Whether the factor is an earlier one with updates."""
+        return isinstance(self.factor, UpdatedFactor)
+
     def detached(self) -> FactoredMatrix:
         return FactoredMatrix(self.rows, self.columns, self.values.detach(), self.factor.pattern, self.factor)
 
     def stamp(self) -> Stamp:
         """What the factor was made from; compare it with ``entries`` of another matrix."""
         return Stamp(entries(self.rows, self.columns, self.values), copy=False)
-
-    def rounding(self) -> float:
-        """About how far rounding the entries moves the log-determinant, from one draw of the inverse."""
-        size = self.factor.pattern.size
-        draw = self.factor.sample(np.random.default_rng(0).standard_normal(size))
-        return float(np.finfo(float).eps * self._matrix(size).diagonal() @ draw**2)
 
     def sample(self, white: Tensor) -> Tensor:
         """Draws with the inverse as their covariance, from standard normal ones ``(N, ...)``."""
@@ -74,10 +79,17 @@ class FactoredMatrix:
             self.values,
         )
 
-    def solve(self, rhs: Tensor) -> Tensor:
-        """``matrix^-1 rhs``, for ``rhs`` of shape ``(N, k)``."""
+    def solve(self, rhs: Tensor, times: Callable[[Tensor], Tensor]) -> Tensor:
+        """``matrix^-1 rhs``, for ``rhs`` of shape ``(N, k)``.
+
+        :param times: Multiplies by the matrix without the rounding of its entries, to refine the solution.
+        """
         factor, rows, columns = self.factor, self.rows, self.columns
-        solution = factor.solve(host_array(rhs))
+        solution, error = factor.solve(host_array(rhs)), factor.rounding
+        while error > _REFINED:
+            with torch.no_grad():
+                solution += factor.solve(host_array(rhs - times(rhs.new_tensor(solution))))
+            error *= factor.rounding
 
         def pullback(gradient: np.ndarray) -> list[np.ndarray]:
             adjoint = factor.solve(gradient)

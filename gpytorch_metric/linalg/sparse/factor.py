@@ -40,6 +40,7 @@ class SparseFactor:
             f"The sparse factor of {pattern.size:,} unknowns",
             "Use a smaller graph or a coarser mesh.",
         )
+        self._diagonal = matrix.diagonal()
         with progress_bar(f"Factorising {pattern.size:,} unknowns", at_once=pattern.work > _SLOW_WORK):
             lower, self.pivots = _unit_lower(sparse.csc_array(matrix)[pattern.order][:, pattern.order])
         #: For each supernode ``[I; -L_later] L_own^-1``, which eliminates it in one product.
@@ -60,6 +61,15 @@ class SparseFactor:
     @property
     def log_determinant(self) -> float:
         return float(np.log(abs(self.pivots)).sum())
+
+    @cached_property
+    def rounding(self) -> float:
+        """About how far rounding the entries moves the log-determinant, from one draw of the inverse.
+
+        It also bounds the relative error of a solve.
+        """
+        draw = self.sample(np.random.default_rng(0).standard_normal(self.pattern.size))
+        return float(np.finfo(float).eps * self._diagonal @ draw**2)
 
     def _backward(self, values: np.ndarray, numbers: list[int] | range) -> None:
         """Replace ``values`` by ``L'^-1 values``, in these supernodes."""

@@ -37,7 +37,7 @@ class SparseGram:
 
     :param points: ``(n, 2 S)``, as ``stencils`` reads them.
     :param noise: ``(n,)``, above zero.
-    :param previous: An earlier ``matrix``, whose factor is used again if it is the same.
+    :param previous: An earlier ``matrix``, whose factor is used again if this one only adds rows to it.
     :raises FactorizationError: If float64 cannot hold the precision, as with few observations of a very
         smooth field. The covariance then can.
     """
@@ -47,32 +47,43 @@ class SparseGram:
     ) -> None:
         # SciPy's sparse solvers take a while to import, and few models need them.
         from .autograd import FactoredMatrix, entries
+        from .updates import UpdatedFactor
 
         self.prior, self.points, self.noise = prior, points.double(), noise.double()
         rows, columns, products = _pairs(self.points)
         rows, columns = np.concatenate((prior.rows, rows)), np.concatenate((prior.columns, columns))
         values = torch.cat((prior.values, (products / self.noise.unsqueeze(-1)).flatten()))
-        known = None
-        if previous is not None and previous.stamp().holds(entries(rows, columns, values)):
+        known, count = None, 0 if previous is None else len(previous.rows)
+        if previous is not None and previous.stamp().holds(
+            entries(rows[:count], columns[:count], values[:count])
+        ):
             known = previous.factor
+            if added := (len(rows) - count) // products.shape[-1]:
+                readings = *stencils(self.points[-added:]), self.noise[-added:]
+                known = UpdatedFactor.of(known, *(part.detach().cpu().numpy() for part in readings))
         self.matrix = FactoredMatrix(rows, columns, values, prior.pattern, known)
-        if known is None and not self.matrix.rounding() < _ROUNDING_ALLOWED:
+        if not self.matrix.factor.rounding < _ROUNDING_ALLOWED:
             raise FactorizationError("The sparse precision matrix is too ill-conditioned for float64.")
+
+    def _pulls(self, columns: Tensor) -> Tensor:
+        return at_nodes(self.points, columns.double() / self.noise.unsqueeze(-1), self.prior.pattern.size)
+
+    def _times(self, fields: Tensor) -> Tensor:
+        return self.prior.times(fields) + self._pulls(values_at(self.points, fields))
 
     def fields(self, columns: Tensor) -> Tensor:
         """The posterior means at all nodes ``(..., nodes, k)``, for residuals ``(..., n, k)``."""
-        pulls = at_nodes(self.points, columns.double() / self.noise.unsqueeze(-1), self.prior.pattern.size)
-        return self.matrix.solve(pulls.flatten(1)).view_as(pulls).movedim(0, -2)
+        pulls = self._pulls(columns)
+        return self.matrix.solve(pulls.flatten(1), self._times).view_as(pulls).movedim(0, -2)
 
     def information(self, columns: Tensor, fields: Tensor) -> Tensor:
         """``columns' B^-1 columns``, as the sum of two squares that the columns' ``fields`` minimise."""
         # At a minimum, the fields' own derivative does not count.
-        fields, prior = fields.detach(), self.prior
-        misfit = columns - values_at(self.points, fields)
-        left, right = (fields[..., torch.as_tensor(side, device=fields.device), :] for side in prior[:2])
-        return misfit.mT @ (misfit / self.noise.unsqueeze(-1)) + left.mT @ (
-            right * prior.values.unsqueeze(-1)
-        )
+        fields = fields.detach()
+        misfit, by_node = columns - values_at(self.points, fields), fields.movedim(-2, 0)
+        pushed = self.prior.times(by_node.flatten(1)).view(by_node.shape).movedim(0, -2)
+        products = misfit.mT @ (misfit / self.noise.unsqueeze(-1)) + fields.mT @ pushed
+        return (products + products.mT) / 2
 
     def log_determinant(self) -> Tensor:
         """Of ``B``."""

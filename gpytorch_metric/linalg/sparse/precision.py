@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -23,11 +24,18 @@ class SparsePrecision(NamedTuple):
     log_determinant: Tensor
     #: It also holds each pair of nodes that one point is made of.
     pattern: SparsePattern
+    #: Multiplies fields ``(nodes, k)`` by it, one factor at a time. On a smooth field the entries of a power
+    #: of a Laplacian cancel to less than their own rounding.
+    times: Callable[[Tensor], Tensor]
 
     def scaled(self, variance: Tensor) -> SparsePrecision:
         """The precision of the field with ``variance`` times the covariance."""
         log_determinant = self.log_determinant - self.pattern.size * variance.double().log()
-        return self._replace(values=self.values / variance, log_determinant=log_determinant)
+        return self._replace(
+            values=self.values / variance,
+            log_determinant=log_determinant,
+            times=lambda fields: self.times(fields) / variance,
+        )
 
 
 def stencils(points: Tensor) -> tuple[Tensor, Tensor]:

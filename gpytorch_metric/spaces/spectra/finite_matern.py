@@ -271,12 +271,20 @@ class ExpandedMatern(Matern):
             return None
         scale, log_determinant = self._spectral_sums(power, time)
         factors = [scale * math.comb(power, k) * time**k for k in range(power + 1)]
+
+        def times(fields: Tensor) -> Tensor:
+            inside, laplacian = fields[: operator.size], operator.matrix.dot
+            for _ in range(power):
+                inside = inside + time * linear_on_host(laplacian, laplacian, inside)
+            return torch.cat((scale * inside, fields[operator.size :]))
+
         return SparsePrecision(
             powers.rows,
             powers.columns,
             torch.cat((*factors, torch.ones_like(scale))) @ on_device(powers.values, self.like),
             (operator.size * scale.log() + power * log_determinant).squeeze(),
             powers.pattern,
+            times,
         )
 
     def _spectral_sums(self, power: int, time: Tensor) -> tuple[Tensor, Tensor]:
