@@ -17,14 +17,15 @@ def _layout(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
 
 
 def _packed(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The large tensors, and then a new vector for all small ones of each type and device."""
+    """The large tensors, and then one vector for all small ones of each type and device."""
     large, small = [], defaultdict(list)
     for tensor in tensors:
         if tensor.numel() > _LARGEST_PACKED:
             large.append(tensor)
         else:
-            small[tensor.dtype, tensor.device].append(tensor.reshape(-1))
-    return [*large, *map(torch.cat, small.values())]
+            small[tensor.dtype, tensor.device].append(tensor)
+    # This takes one call, where reshaping each tensor would take as long as comparing them one by one.
+    return [*large, *map(torch._utils._flatten_dense_tensors, small.values())]
 
 
 class Stamp:

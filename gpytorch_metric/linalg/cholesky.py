@@ -164,7 +164,8 @@ class CholeskyFactor:
             require_factor_memory(matrix.size, self.batch_shape, matrix.like, missing)
         factor, verdicts = self, []
         for rows in spans(self.size, matrix.size, limit):
-            panel, sound = factor._next_panel(matrix, rows)
+            whole = matrix.last_rows(rows.start) if rows.stop == matrix.size else None
+            panel, sound = factor._next_panel(matrix, rows, whole)
             factor = factor.with_panel(panel)
             verdicts.append(sound)
         # One read of the verdicts at the end keeps a GPU from waiting at every panel.
@@ -173,8 +174,8 @@ class CholeskyFactor:
         )
         return factor
 
-    def _next_panel(self, matrix: SymmetricMatrix, rows: slice) -> tuple[Panel, Tensor]:
-        whole = matrix.last_rows(rows.start) if rows.stop == matrix.size else None
+    def _next_panel(self, matrix: SymmetricMatrix, rows: slice, whole: Tensor | None) -> tuple[Panel, Tensor]:
+        """:param whole: The matrix's entries in these rows, if they came in one piece."""
         if whole is None:
             count = rows.stop - rows.start
             block = matrix.corner(rows).expand(*self.batch_shape, count, count)
@@ -287,8 +288,8 @@ class CholeskyFactor:
             return
         transposed = list(self._inverse_transposed())
         for start, stop, _, _ in self.panels:
-            own = transposed.pop(0)
-            block = own @ own[..., start:stop, :].mT
+            first = transposed.pop(0)
+            block = first @ first[..., start:stop, :].mT
             for later in transposed:
                 _add_product(block, later[..., :stop, :], later[..., start:stop, :].mT, 1)
             yield slice(start, stop), block

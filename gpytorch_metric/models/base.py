@@ -441,7 +441,7 @@ class Model(gpytorch.models.GP):
         if self._columns is None and (names := data.column_names(table)) is not None:
             self._columns = names
         self._name_targets(y, isinstance(x, Gradient))
-        self._append(new.mapped(Tensor.detach), options)
+        (self._append if self._has_data() else self._begin)(new.mapped(Tensor.detach), options)
         self._observed()
 
     def _append(self, new: Dataset, options: dict[str, Any]) -> None:
@@ -584,6 +584,10 @@ class Model(gpytorch.models.GP):
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
         """Store both, or raise if the new observations cannot be conditioned on."""
         raise NotImplementedError
+
+    def _begin(self, first: Dataset, options: dict[str, Any]) -> None:
+        """``_append``, for a model without data."""
+        self._append(first, options)
 
     def _drop(self, dataset: Dataset, rows: list[int]) -> None:
         if rows:

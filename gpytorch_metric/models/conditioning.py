@@ -1,15 +1,17 @@
-"""From a prior and a dataset to the observations that a solver takes, and so to the exact posterior."""
+"""From a prior and a dataset to a solver, and the observations that it takes."""
 
 from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
+from ..inference.covariances import NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from ..inference.trend import TrendPosterior
 from ..inputs import data
-from ..inputs.missing import observed_rows
-from ..solvers.choice import condition
+from ..solvers.base import Solver
+from ..solvers.choice import choose_solver
 from ..solvers.dense.forks import Fork, without_repeats
 from ..solvers.dense.solution import Slack, leading
+from ..solvers.dense.solver import DenseSolver
 from .dataset import Dataset
 from .priors import Prior
 
@@ -23,10 +25,10 @@ def _flat_targets(dataset: Dataset, tasks: int | None) -> Tensor:
     return targets.flatten(-2) if tasks else targets
 
 
-def conditioned_on(
+def solver_for(
     prior: Prior, dataset: Dataset, noise: Tensor, previous: Cache | None, fork: Fork | None
-) -> StoredPosterior:
-    """The posterior of a ``prior`` whose first rows are the ``dataset``'s, with this ``noise`` each."""
+) -> tuple[Solver, Observations]:
+    """For a ``prior`` whose first rows are the ``dataset``'s, with this ``noise`` each."""
     targets, x = _flat_targets(dataset, prior.tasks), unexpand(dataset.inputs[0], 2)
     rows = targets.shape[-1]
     if prior.direct:
@@ -41,16 +43,19 @@ def conditioned_on(
     observations = Observations(points, noise.to(points.dtype, copy=True), residual)
     if fork is not None and prior.tasks:
         fork = fork._replace(rows=fork.rows * prior.tasks)
-    observed = observed_rows(targets, dataset.has_gaps)
-    try:
-        posterior = condition(prior.covariance, observations, previous, slack, fork, observed)
-    except ValueError:
-        if observed is None:
-            # The targets may have gaps that came outside the policy that skips them.
-            data.as_targets(dataset.targets, x, tasks=dataset.tasks)
-        raise
+    if (observed := dataset.observed()) is not None:
+        observations, fork = observations.rows(observed), fork and fork.among(observed)
+    solver = choose_solver(NoisyGram.at_sites(prior.covariance, *observations[:2]), previous)
+    if isinstance(solver, DenseSolver):
+        solver.slack, solver.fork = slack, fork
+    return solver, observations
+
+
+def with_trend(posterior: StoredPosterior, prior: Prior, dataset: Dataset) -> StoredPosterior:
+    """The posterior with the prior's trend, if it has one."""
     if prior.features is None:
         return posterior
-    features = without_repeats(prior.features[..., :rows, :], x.shape[:-2], 2, Slack.of(prior.mean.dtype))
+    batch, observed = unexpand(dataset.inputs[0], 2).shape[:-2], dataset.observed()
+    features = without_repeats(prior.features[..., : dataset.size, :], batch, 2, Slack.of(prior.mean.dtype))
     features = features if observed is None else features[..., observed, :]
-    return TrendPosterior(posterior, features.to(points.dtype), prior.feature_names)
+    return TrendPosterior(posterior, features.to(prior.points.dtype), prior.feature_names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, cast
 
@@ -42,7 +43,7 @@ from ..solvers.dense.forks import Fork, next_fork
 from ..solvers.dense.posterior import DenseCache
 from ..solvers.dense.solution import Slack
 from .base import Model
-from .conditioning import conditioned_on
+from .conditioning import solver_for, with_trend
 from .dataset import Dataset
 from .functionals import FunctionalPriors
 from .likelihoods import NoiseFunction, PerPointNoise, task_count
@@ -178,7 +179,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
             cache, known = self._cache, self.train_inputs
             model = self._twin()
             if not isinstance(cache, DenseCache) or known is None:
-                model._append(new, options)
+                (model._append if self._has_data() else model._begin)(new, options)
                 return model
             constant = not any(x.requires_grad for x in known)
             model.__dict__["_fork"] = next_fork(
@@ -319,7 +320,11 @@ class ExactGP(Model, gpytorch.models.ExactGP):
     def _extend(self, old: Dataset, new: Dataset, options: dict[str, Any]) -> None:
         self._store(old.followed_by(new))
         try:
-            self._factorize(options)
+            if self._has_data():
+                with torch.no_grad():
+                    self._posterior(self._training_prior(options))
+        except UnsupportedPriorError:
+            self._remember(None)
         except ValueError:
             # Name the row among the new points, not among all of them.
             self._check_points(data.like_inputs(new.inputs, old.inputs), options)
@@ -452,18 +457,22 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         """Condition on the training data a prior whose first rows are at the training inputs."""
         dataset = self._in_components(self._dataset() or self._held_data)
         noise = row_noise(self, dataset, prior.tasks)
-        posterior = conditioned_on(prior, dataset, noise, self._cache, self._fork if forked else None)
+        solver, observations = solver_for(prior, dataset, noise, self._cache, self._fork if forked else None)
+        try:
+            posterior = solver.condition(observations)
+        except ValueError:
+            if dataset.observed() is None:
+                # The targets may have gaps that came outside the policy that skips them.
+                data.as_targets(self.train_targets, dataset.inputs[0], tasks=task_count(self.likelihood))
+            raise
         self._remember(posterior.cache)
-        return posterior
+        return with_trend(posterior, prior, dataset)
 
-    @torch.no_grad()
     def _factorize(self, options: dict[str, Any]) -> None:
         """Bring the factor up to date with the data and the hyperparameters."""
         if self._has_data():
-            try:
+            with torch.no_grad(), suppress(UnsupportedPriorError):
                 self._posterior(self._training_prior(options))
-            except UnsupportedPriorError:
-                self._remember(None)
 
     def _remember(self, cache: Cache | None) -> None:
         vars(self)["_cache"] = cache

@@ -117,13 +117,13 @@ class ReadyMade(Model):
         return component_prior(self.mean_module, self.covar_module, x, safe_dtype(self.solve_dtype, x.device))
 
     def _in_components(self, dataset: Dataset) -> Dataset:
-        if not self._is_field():
+        if not (dataset.tasks and self._is_field()):
             return dataset
         components = field_frame(self.covar_module, dataset.inputs[0])[1].components(dataset.targets)
         return dataset._replace(targets=components, tasks=components.shape[-1])
 
     def _require_tangent(self, new: Dataset, earlier: Tensor | None) -> None:
-        if self._is_field():
+        if new.tasks and self._is_field():
             with torch.no_grad():
                 require_tangent(field_frame(self.covar_module, new.inputs[0])[1], new.targets, earlier)
 
@@ -176,7 +176,7 @@ class ReadyMade(Model):
 
     def _usable(self, new: Dataset) -> Dataset:
         """What a family without batches keeps of new data: a missing target is no observation."""
-        self._require_tangent(new, self.train_targets if self._is_field() and self._has_data() else None)
+        self._require_tangent(new, self.train_targets if self._has_data() else None)
         if self.general:
             return new
         if new.batch_shape or (new.noise is not None and new.noise.dim() > 1):
@@ -276,9 +276,6 @@ class ReadyMade(Model):
         if isinstance(self.likelihood, NoiseFunction):
             training_noise(self.likelihood, (x,))
 
-    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
-        if self._has_data():
-            return super()._append(new, options)
-        x, targets = as_matching_floats(x=new.inputs[0], y=new.targets)
-        first = new._replace(inputs=(x,), targets=targets)
-        return self._adopt(x, lambda: Model._append(self, first, options))
+    def _begin(self, first: Dataset, options: dict[str, Any]) -> None:
+        x, targets = as_matching_floats(x=first.inputs[0], y=first.targets)
+        self._adopt(x, lambda: self._append(first._replace(inputs=(x,), targets=targets), options))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gpytorch
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
 from ..inference.binding import bind
+from ..inference.covariances import NoisyGram
 from ..inference.moments import OperatorMoments, PosteriorMoments
 from ..inference.noise import check_new_noise, training_noise
 from ..inference.protocols import Cache, Observations
@@ -23,6 +24,7 @@ from ..inputs.missing import observed_rows
 from ..solvers.dense.forks import Fork, next_fork
 from ..solvers.dense.posterior import DensePosterior
 from ..solvers.dense.solution import Slack
+from ..solvers.dense.solver import DenseSolver
 from .distribution import ExactCovariance
 
 _DTYPE = torch.float64
@@ -58,7 +60,10 @@ class ExactStrategy:
         fork = self.fork
         if self.observed is not None:
             observations, fork = observations.rows(self.observed), fork and fork.among(self.observed)
-        posterior = DensePosterior(bind(gram.kernel, points), observations, self.cache, slack, fork)
+        # GPyTorch hands over the cross-covariances as a matrix, which only the dense solver takes.
+        solver = DenseSolver(NoisyGram.at_sites(bind(gram.kernel, points), *observations[:2]), self.cache)
+        solver.slack, solver.fork = slack, fork
+        posterior = cast(DensePosterior, solver.condition(observations))
         self.cache = posterior.cache
         return posterior
 

@@ -7,8 +7,6 @@ from torch import Tensor
 from ..inference.covariances import Covariance, NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from .base import Solver
-from .dense.forks import Fork
-from .dense.solution import Slack
 from .dense.solver import DenseSolver
 from .kronecker import KroneckerSolver
 from .low_rank import LowRankSolver
@@ -68,21 +66,11 @@ def log_density(matrix: NoisyGram, residual: Tensor, features: Tensor | None = N
 
 
 def condition(
-    covariance: Covariance,
-    observations: Observations,
-    previous: Cache | None = None,
-    slack: Slack = Slack(),  # noqa: B008
-    fork: Fork | None = None,
-    observed: Tensor | None = None,
+    covariance: Covariance, observations: Observations, previous: Cache | None = None
 ) -> StoredPosterior:
     """Condition a process exactly on observations, or raise if they have no density.
 
     :param previous: The cache of any earlier posterior. Whatever still holds in it is used again.
-    :param observed: The rows to condition on, if not all.
     """
-    if observed is not None:
-        observations, fork = observations.rows(observed), fork and fork.among(observed)
-    solver = choose_solver(NoisyGram.at_sites(covariance, observations.sites, observations.noise), previous)
-    if isinstance(solver, DenseSolver):
-        return solver.condition(observations, slack, fork)
-    return solver.condition(observations)
+    matrix = NoisyGram.at_sites(covariance, observations.sites, observations.noise)
+    return choose_solver(matrix, previous).condition(observations)

@@ -8,12 +8,10 @@ from typing import Self
 from torch import Tensor
 
 from ..inference.covariances import NoisyGram
-from ..inference.protocols import Cache, Observations
+from ..inference.protocols import Cache
 from ..linalg.kronecker import KroneckerGram, KroneckerRoot
 from .base import Whitened
-from .dense.forks import Fork
-from .dense.posterior import DenseCache, DensePosterior
-from .dense.solution import Slack
+from .dense.posterior import DenseCache
 from .dense.solver import DenseSolver
 
 # With up to this many tasks, a Cholesky factor takes new points faster than the eigenvectors are found again.
@@ -44,7 +42,7 @@ class KroneckerSolver(DenseSolver):
         self, matrix: NoisyGram, previous: Cache | None, factors: Callable[[], KroneckerGram]
     ) -> None:
         super().__init__(matrix, previous)
-        self._factors = factors
+        self._factors, self.structured_root = factors, _root
 
     def whiten(self, columns: Tensor, restricted: bool = False) -> Whitened:
         if restricted:
@@ -61,14 +59,6 @@ class KroneckerSolver(DenseSolver):
     def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
         plain = features is None and residual.dim() == 1
         return self._factors().log_density(residual) if plain else super().log_density(residual, features)
-
-    def condition(
-        self,
-        observations: Observations,
-        slack: Slack = Slack(),  # noqa: B008
-        fork: Fork | None = None,
-    ) -> DensePosterior:
-        return DensePosterior(self.matrix.covariance, observations, self.previous, slack, fork, _root)
 
 
 def _root(matrix: NoisyGram) -> KroneckerRoot | None:

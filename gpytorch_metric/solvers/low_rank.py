@@ -14,8 +14,7 @@ from ..inference.protocols import Cache, LeftOut, Observations, StoredPosterior
 from ..inputs import require_finite
 from ..linalg.low_rank import LowRankGram
 from .base import Solver, Whitened
-from .dense.posterior import DensePosterior
-from .dense.solution import Slack
+from .dense.solver import DenseSolver
 
 # With fewer observations for each feature, the dense solver is as fast.
 _ROWS_PER_FEATURE = 4
@@ -109,9 +108,8 @@ class LowRankPosterior(StoredPosterior):
     @torch.no_grad()
     def leave_out(self, residuals: Tensor, groups: Tensor | None) -> LeftOut:
         if groups is not None:
-            return DensePosterior(self.covariance, self.observations, None, Slack()).leave_out(
-                residuals, groups
-            )
+            matrix = NoisyGram.at_sites(self.covariance, *self.observations[:2])
+            return DenseSolver(matrix).condition(self.observations).leave_out(residuals, groups)
         noise, kept = self.observations.noise, 1 - self.gram.leverages()
         whitened = self.gram.regress(residuals)[1][..., : noise.shape[-1], :] * kept.rsqrt().unsqueeze(-1)
         variance = noise / kept

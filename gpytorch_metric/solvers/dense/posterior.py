@@ -20,8 +20,7 @@ from ...linalg.cholesky import factor_corner, require_sound
 from ...linalg.held_out import held_out_errors
 from ...linalg.whitening import Whitener
 from .following import FollowedMoments
-from .forks import Fork, split_at
-from .solution import Slack, Solution, StructuredRoot, agree, leading, solve
+from .solution import Slack, Solution, agree, leading, solve
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class DenseCache(Cache):
 
 
 class DensePosterior(StoredPosterior):
-    """The posterior under any covariance. ``condition`` has the arguments."""
+    """The posterior under any covariance, from the ``solution`` of its ``trunk``. See ``DenseSolver``."""
 
     cache: DenseCache
     sources: list[Tensor]
@@ -61,15 +60,12 @@ class DensePosterior(StoredPosterior):
         self,
         covariance: Covariance,
         observations: Observations,
-        previous: Cache | None,
+        solution: Solution,
+        split: tuple[Observations, Observations | None],
+        known: DenseCache | None,
         slack: Slack,
-        fork: Fork | None = None,
-        structured: StructuredRoot | None = None,
     ) -> None:
-        self.covariance, self.slack = covariance, slack
-        known = previous if isinstance(previous, DenseCache) else None
-        trunk, branch = split_at(observations, fork, slack)
-        self.solution = solution = solve(covariance, trunk, known and known.solution, slack, structured)
+        self.covariance, self.solution, self.slack, (trunk, branch) = covariance, solution, slack, split
         self.cache, self.observations, self.residual = DenseCache(solution), observations, trunk.residual
         tracked = needing_gradients([trunk.sites])
         self.points = covariance.prepare(trunk.sites) if tracked else solution.prepared_points

@@ -105,6 +105,21 @@ class Solution:
         """Whether the factor was made under this definition and these hyperparameters."""
         return self.stamp.holds(*_described(covariance))
 
+    @cached_property
+    def _whole_stamp(self) -> Stamp:
+        return Stamp((*self.stamp.tensors, *self.observations), self.stamp.settings, copy=False)
+
+    def is_start_of(self, covariance: Covariance, observations: Observations) -> bool:
+        """Whether nothing has changed but for added rows. This usual case takes a single comparison."""
+        count, (parameters, settings) = self.factor.size, _described(covariance)
+        sites, noise, residual = observations
+        if count > sites.shape[-2] or self.whitened.is_inference() > torch.is_inference_mode_enabled():
+            return False
+        first = leading(sites, -2, count), leading(noise, -1, count), leading(residual, -1, count)
+        return self._whole_stamp.holds((*parameters, *first), settings) and (
+            self.sample is None or _same_sample(covariance, *self.sample)
+        )
+
     def begins(self, covariance: Covariance, observations: Observations, slack: Slack) -> bool:
         """Whether the factor is that of the first rows of ``observations`` under ``covariance``."""
         old, count = self.observations, self.factor.size
@@ -160,18 +175,6 @@ def _described(covariance: Covariance) -> tuple[Sequence[Tensor], object]:
     return () if covariance.stored else covariance.parameters, (covariance.definition, covariance.batch_shape)
 
 
-def _grown(
-    known: CholeskyFactor | KroneckerRoot | None, matrix: NoisyGram, structured: StructuredRoot | None
-) -> CholeskyFactor | KroneckerRoot:
-    if known is not None and known.size == matrix.size:
-        return known
-    if structured is not None and (root := structured(matrix)) is not None:
-        return root
-    return (known if isinstance(known, CholeskyFactor) else CholeskyFactor(matrix.batch_shape)).extended(
-        matrix
-    )
-
-
 @torch.no_grad()
 def solve(
     covariance: Covariance,
@@ -182,10 +185,18 @@ def solve(
 ) -> Solution:
     """Factor the observations, doing only the work that ``previous`` has not done."""
     points, noise, residual = observations
-    if previous is not None and not previous.begins(covariance, observations, slack):
+    unchanged = previous is not None and previous.is_start_of(covariance, observations)
+    if previous is not None and not (unchanged or previous.begins(covariance, observations, slack)):
         previous = None
     known = 0 if previous is None else previous.factor.size
     grown = previous is None or known < points.shape[-2]
+    whitened = None
+    if previous is not None and (
+        unchanged or agree(previous.observations.residual, leading(residual, -1, known))
+    ):
+        if not grown:
+            return previous
+        whitened = previous.whitened
 
     if previous is None:
         prepared = covariance.prepare(points.detach())
@@ -195,25 +206,21 @@ def solve(
         points = torch.cat((previous.observations.sites, added), -2) if slack.points else points
     else:
         prepared, points = previous.prepared_points, previous.observations.sites
-
-    whitened = None
-    if previous is not None and agree(previous.observations.residual, leading(residual, -1, known)):
-        if not grown:
-            return previous
-        whitened = previous.whitened
     require_finite(residual, "the targets minus the prior mean")
 
     sample = None if previous is None else previous.sample
     if covariance.opaque and (sample is None or covariance.stored or known < SAMPLE_COLUMNS):
         sampled = prepared if covariance.stored else prepared[..., :SAMPLE_COLUMNS, :]
         sample = sampled, covariance.sample(sampled)
-    factor = _grown(previous.factor if previous else None, NoisyGram(covariance, prepared, noise), structured)
-    if (
-        previous is not None
-        and factor is not previous.factor
-        and KroneckerRoot in map(type, (factor, previous.factor))
-    ):
-        previous = whitened = None
+    matrix = NoisyGram(covariance, prepared, noise)
+    factor = None if previous is None else previous.factor
+    if grown:
+        root = structured(matrix) if structured else None
+        if root is not None or not isinstance(factor, CholeskyFactor):
+            # Only a Cholesky factor keeps its first rows as it grows.
+            previous, whitened, factor = None, None, CholeskyFactor(matrix.batch_shape)
+        factor = root or factor.extended(matrix)
+    assert factor is not None
     return Solution(
         Stamp(*_described(covariance), copy=False) if previous is None else previous.stamp,
         sample,

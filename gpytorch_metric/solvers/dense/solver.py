@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 
 from ...compute.recompute import needing_gradients
-from ...inference.protocols import Observations
+from ...inference.protocols import Observations, StoredPosterior
 from ...linalg.cholesky import CholeskyFactor, require_factor_memory
 from ...linalg.gaussian import log_density, matrix_gradients
 from ..base import Solver, Whitened, linked
-from .forks import Fork
-from .posterior import DensePosterior
-from .solution import Slack
+from .forks import Fork, split_at
+from .posterior import DenseCache, DensePosterior
+from .solution import Slack, StructuredRoot, solve
 
 
 class DenseSolver(Solver):
     """O(n^3), and O(n^2) for each new row. It alone takes forks."""
 
     name = "dense"
+    #: What counts as rounding, and where fantasies begin. A caller may set them before ``condition``.
+    slack = Slack()
+    fork: Fork | None = None
+    #: A subclass's way to a root of the matrix, in place of a Cholesky factor.
+    structured_root: StructuredRoot | None = None
 
     def whiten(self, columns: Tensor, restricted: bool = False) -> Whitened:
         """:param restricted: Whether to integrate out the coefficients of all columns but the last: REML.
@@ -47,10 +52,11 @@ class DenseSolver(Solver):
     def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
         return log_density(self.matrix, residual, features)
 
-    def condition(
-        self,
-        observations: Observations,
-        slack: Slack = Slack(),  # noqa: B008
-        fork: Fork | None = None,
-    ) -> DensePosterior:
-        return DensePosterior(self.matrix.covariance, observations, self.previous, slack, fork)
+    def condition(self, observations: Observations) -> StoredPosterior:
+        covariance, known = (
+            self.matrix.covariance,
+            self.previous if isinstance(self.previous, DenseCache) else None,
+        )
+        split = split_at(observations, self.fork, self.slack)
+        solution = solve(covariance, split[0], known and known.solution, self.slack, self.structured_root)
+        return DensePosterior(covariance, observations, solution, split, known, self.slack)

@@ -54,7 +54,7 @@ class _DenseMarginals(DenseSolver):
         super().__init__(matrix, previous)
         self.allowed = allowed
 
-    def condition(self, observations: Observations) -> StoredPosterior:  # type: ignore[override]
+    def condition(self, observations: Observations) -> StoredPosterior:
         exact = super().condition(observations)
         return VecchiaPosterior(self.allowed.training, observations, self.allowed.neighbours, exact)
 
