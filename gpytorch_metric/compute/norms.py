@@ -1,5 +1,6 @@
 """Euclidean distances that are exactly zero at equal points, with a finite gradient there."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,8 +61,7 @@ class PairwiseSquares(torch.autograd.Function):
         return _weighted_steps(x, y, 2 * gradient, ctx.needs_input_grad)
 
 
-def _from_differences(x: Tensor, y: Tensor) -> Tensor:
-    return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+_from_differences = partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist")
 
 
 def _by_coordinate(x: Tensor, y: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from .batches import unexpand
 
-# Tensors up to this size are compared in one piece: each comparison is a call, and on a card a wait.
+# Tensors up to this size are compared in one piece, which saves calls.
 _LARGEST_PACKED = 2**16
 
 
@@ -47,4 +48,10 @@ class Stamp:
         tensors = list(tensors)
         if settings != self.settings or list(map(_layout, tensors)) != self._layouts:
             return False
-        return all(map(torch.equal, self._values, _packed(tensors)))
+        pairs = list(zip(self._values, _packed(tensors), strict=True))
+        if len(pairs) <= 1:
+            return all(old.equal(new) for old, new in pairs)
+        # A card waits for each verdict that is read, so they are read together.
+        return bool(
+            reduce(torch.logical_and, ((unexpand(old, 0) == unexpand(new, 0)).all() for old, new in pairs))
+        )

@@ -1,6 +1,7 @@
 """Maximum likelihood, or maximum a posteriori where there are priors."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from tqdm.auto import tqdm
 from ..compute.progress import optional_bar
 from ..inference.module_copies import independent_copy
 from ..inputs import data, paired, require_whole
+from ..inputs.missing import masks_missing
+from ..models.base import Model
 from ..models.latent import LatentGP
 from ..models.likelihoods import task_count
 from ..models.metric_gp import MetricGP
@@ -134,7 +137,9 @@ def fit(
         model.eval()
         return result
 
-    with bar:
+    # GPyTorch's marginal likelihood skips gaps under this policy alone.
+    has_gaps = isinstance(model, Model) and model.has_gaps() and not masks_missing()
+    with bar, gpytorch.settings.observation_nan_policy("mask") if has_gaps else nullcontext():
         result = change_hyperparameters(model, search)
     if not result.converged:
         warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)

@@ -116,7 +116,10 @@ class _Sharer(_TreeCopier):
 def independent_copy(module: AnyModule, shared: tuple[Any, ...] = ()) -> AnyModule:
     """A deep copy that holds the very objects in ``shared``. Computed tensors keep their graph."""
     copier: Callable[[Any], Any] = _IndependentCopier({id(value): value for value in shared})
-    return copier(module)
+    tracking = torch.is_grad_enabled()
+    # Slopes take autograd even in inference mode, and it cannot use parameters that were made there.
+    with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+        return copier(module)
 
 
 def snapshot(module: AnyModule, dtype: torch.dtype) -> tuple[AnyModule, list[Tensor]]:

@@ -274,6 +274,13 @@ class Model(gpytorch.models.GP):
         given = given_noise(self, self._held_data)
         return None if given is None else ~given.isnan()
 
+    def has_gaps(self) -> bool:
+        """Whether NaN targets came under GPyTorch's policy to skip them, and so are missing for good.
+
+        :meta private:
+        """
+        return self._held_data.has_gaps
+
     def named_like(self, other: Model) -> Self:
         """This model, with the names of the columns and rows that its data has in another.
 

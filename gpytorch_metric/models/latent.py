@@ -268,7 +268,10 @@ class LatentGP(NeighbourModel):
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         if function_count(self.likelihood) > 1:
-            raise TypeError("This needs one latent function, but the model has one for each class.")
+            raise TypeError(
+                "This needs one latent function, but the model has one for each class. For draws, use "
+                "model(x).sample()."
+            )
         return self._posteriors()[0]
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, Posterior]:  # type: ignore[override]

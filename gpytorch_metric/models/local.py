@@ -8,8 +8,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..inference.protocols import Observations
-from ..inputs import require_whole
+from ..inference.protocols import Observations, StoredPosterior
+from ..inputs import Average, Gradient, require_whole
 from ..predictions.distribution import Prediction
 from ..predictions.marginals import MarginalNormal
 from ..solvers.neighbours.lengthscales import LocalLengthscales
@@ -58,9 +58,11 @@ class LocalGP(NeighbourModel):
     :param mean: As for ``MetricGP``: by default a learned constant; or a number, a function or a ``Trend``.
     :param noise: As for ``MetricGP``: by default a learned variance; or given ones, or a ``KnownNoise``.
     :param size: The points in each design. With ``size >= n`` the model is the exact GP.
-    :param search: ``"multiscale"`` merges readings that the kernel cannot tell apart, and takes the most
-        correlated of them and a few at each longer range. ``"nearest"`` takes the most correlated points
-        as they are. ``"greedy"`` picks, one at a time, the candidate that most lowers the variance at the
+    :param search: ``"auto"`` is exact where the data's structure makes that cheap, as on a graph or for
+        stations by times, and else ``"multiscale"``. That merges readings that the kernel cannot tell apart,
+        and takes the most correlated of them and a few at each longer range. ``"nearest"`` takes the most
+        correlated points as they are.
+        ``"greedy"`` picks, one at a time, the candidate that most lowers the variance at the
         query. ``"max_distance"`` gives the designs of a greedy search among all points, skipping those that
         a bound rules out. ``"features"`` shortlists the candidates with a low-rank copy of the kernel.
     :param candidates: For ``"greedy"`` and ``"features"``: a number, or ``"all"``; by default ``8 * size``.
@@ -89,7 +91,7 @@ class LocalGP(NeighbourModel):
         mean: Any = None,
         noise: Any = None,
         size: int = 120,
-        search: str = "multiscale",
+        search: str = "auto",
         *,
         candidates: int | str | None = None,
         start: int = 0,
@@ -118,20 +120,31 @@ class LocalGP(NeighbourModel):
         if task_count(self.likelihood):
             raise TypeError("With several outputs, each design is simply of the `size` nearest points.")
         with lock_of(self):
-            (queries,), posterior = self._read_queries((x,))[1], self._condition(*self._held())
+            (queries,), (training, observations) = self._read_queries((x,))[1], self._held()
+            posterior = self._neighbours(training).local_posterior(observations)
         found = posterior.designs(self._fixed_prior(queries, posterior.covariance).points)
         factors = found[..., -1].to(queries.dtype, copy=True)
         return LocalDesigns(found[..., :-2].long(), found[..., -2].long(), factors)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_search(self.search, self.size, self.candidates, self.start)
+        check_search(self._design_search(), self.size, self.candidates, self.start)
         require_whole(self.seed, "seed", smallest=0)
 
+    def _predict_functional(
+        self, functional: Gradient | Average, options: dict[str, Any], conditioned: bool
+    ) -> Prediction:
+        if isinstance(functional, Average):
+            raise TypeError("A LocalGP has no covariance between points, and so no Average. Use a VecchiaGP.")
+        return super()._predict_functional(functional, options, conditioned)
+
+    def _design_search(self) -> str:
+        return "multiscale" if self.search == "auto" else self.search
+
     def _neighbours(self, training: TrainingPoints) -> LocalNeighbours:
-        settings = DesignSettings(*(getattr(self, name) for name in DesignSettings._fields))
+        settings = DesignSettings(self._design_search(), self.size, self.candidates, self.start, self.seed)
         if task_count(self.likelihood):
-            if self.search not in ("multiscale", "nearest") or self.local_lengthscale:
+            if settings.search not in ("multiscale", "nearest") or self.local_lengthscale:
                 raise ValueError(
                     "Several outputs are predicted from the nearest points. Leave out search= and "
                     "local_lengthscale=."
@@ -140,10 +153,15 @@ class LocalGP(NeighbourModel):
             settings = DesignSettings("nearest", self.size * rows_per_point)
         (x,) = self.train_inputs or ()
         refit = LocalLengthscales(self.covar_module, x[:1]) if self.local_lengthscale else None
-        return LocalNeighbours(training, settings, refit, is_required=True)
+        is_required = self.search != "auto" or refit is not None or bool(task_count(self.likelihood))
+        return LocalNeighbours(training, settings, refit, is_required)
 
-    def _condition(self, training: TrainingPoints, observations: Observations) -> LocalPosterior:
-        return self._neighbours(training).local_posterior(observations)
+    def _condition(self, training: TrainingPoints, observations: Observations) -> StoredPosterior:
+        neighbours = self._neighbours(training)
+        # The rows of several outputs are predicted together, which takes designs even on little data.
+        return (neighbours.local_posterior if task_count(self.likelihood) else neighbours.condition)(
+            observations
+        )
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
         if query.posterior is None:

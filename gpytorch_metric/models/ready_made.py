@@ -143,10 +143,7 @@ class ReadyMade(Model):
         return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
 
     def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
-        """The prior beside a posterior that has no gradient in the hyperparameters, at any number of points.
-
-        Its points are not copied, and keep their float type.
-        """
+        """The prior beside a posterior that has no gradient in the hyperparameters, at any number of points."""
         tracked, mean = torch.is_grad_enabled() and x.requires_grad, self.mean_module
         if tracked:
             # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
@@ -154,7 +151,13 @@ class ReadyMade(Model):
                 mean = snapshot(mean, x.dtype)[0]
         with torch.set_grad_enabled(tracked):
             columns = active_columns(self.covar_module)
-            prior = Prior(in_chunks(mean, x), covariance, at_columns(x, columns), True, columns)
+            prior = Prior(
+                in_chunks(mean, x),
+                covariance,
+                at_columns(x, columns).to(torch.float64, copy=True),
+                True,
+                columns,
+            )
             return self._with_trend(prior, x)
 
     @torch.no_grad()

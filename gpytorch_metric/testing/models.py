@@ -16,6 +16,8 @@ from ..models.base import Model
 Build = Callable[[Tensor, Tensor], Model]
 
 _LEAST_POINTS = 12
+# The threads share this many calls of `observe`, however large the data is.
+_WRITES = 12
 
 
 class _Trial:
@@ -84,9 +86,9 @@ def a_refused_call_changes_nothing(trial: _Trial) -> None:
 
 def threads_lose_nothing(trial: _Trial) -> None:
     model = trial.used()
+    parts = torch.arange(trial.half, len(trial.x)).tensor_split(min(len(trial.x) - trial.half, _WRITES))
     with ThreadPoolExecutor(4) as threads:
-        rows = range(trial.half, len(trial.x))
-        list(threads.map(lambda row: trial.answer(model.observe(trial.x[row], trial.y[row])), rows))
+        list(threads.map(lambda rows: trial.answer(model.observe(trial.x[rows], trial.y[rows])), parts))
     trial.require_fresh(model)
 
 
@@ -125,6 +127,28 @@ def a_copy_is_independent(trial: _Trial) -> None:
     trial.require_fresh(model, slice(trial.half))
 
 
+def a_fantasy_equals_building(trial: _Trial) -> None:
+    model = trial.used()
+    trial.require_fresh(model.get_fantasy_model(trial.x[trial.half :], trial.y[trial.half :]))
+    trial.require_fresh(model, slice(trial.half))
+
+
+def a_watch_follows(trial: _Trial) -> None:
+    model = trial.used()
+    watch = model.watch(trial.queries)
+    trial.finish(model)
+    trial.require_equal(torch.stack((watch.mean, watch.variance)), trial.answer(trial.build()))
+
+
+def a_write_through_data_is_seen(trial: _Trial) -> None:
+    model = trial.used()
+    if model.keeps_data:
+        rows = slice(trial.half, 2 * trial.half)
+        model.train_inputs[0].data.copy_(trial.x[rows])
+        model.train_targets.data.copy_(trial.y[rows])
+        trial.require_fresh(model, rows)
+
+
 def a_checkpoint_resumes(trial: _Trial) -> None:
     file = io.BytesIO()
     torch.save(trial.used().checkpoint(), file)
@@ -158,6 +182,9 @@ _CONTRACTS = (
     a_missing_target_is_no_observation,
     inference_mode_leaves_no_trace,
     a_copy_is_independent,
+    a_fantasy_equals_building,
+    a_watch_follows,
+    a_write_through_data_is_seen,
     a_checkpoint_resumes,
     a_damaged_checkpoint_is_refused,
 )

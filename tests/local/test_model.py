@@ -261,9 +261,9 @@ def test_memory_does_not_grow_with_the_queries():
 def test_progress(capsys, monkeypatch):
     x, y = sphere_data(20)
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
-    local_gp(x, y, progress=False)(x)
+    local_gp(x, y, size=10, progress=False)(x)
     assert not capsys.readouterr().err
-    local_gp(x, y)(x)
+    local_gp(x, y, size=10)(x)
     assert "Predicting" in capsys.readouterr().err
 
 

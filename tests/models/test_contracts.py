@@ -77,11 +77,12 @@ def test_no_stale_answers_without_a_graph(change, call):
         assert_refit(model, test)
 
 
-def test_an_update_reads_the_device_at_most_five_times():
+def test_an_update_reads_the_device_once_for_each_check():
+    """The point, the target, the stamp, the space, the residual and the pivot."""
     (x, y), model = sphere_data(1), metric_gp(*sphere_data(300)).observe(*sphere_data(1))
     with counted() as counts:
         model.observe(x, y)
-    assert counts.reads <= 5
+    assert counts.reads <= 6
 
 
 def test_a_plain_attribute_of_a_stock_kernel_is_a_change_too():

@@ -13,6 +13,7 @@ from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
 from gpytorch_metric.models.base import Model
+from gpytorch_metric.solvers.neighbours import solver
 
 from ..interruptions import press_ctrl_c, run_until, stops
 from ..oracle import (
@@ -261,3 +262,98 @@ def test_float32_never_rounds_away_a_signal(family):
         assert model.train_targets.dtype == model.covar_module.outputscale.dtype == torch.float64
         with pytest.raises(ValueError, match="float32 would round"):
             fixed(family, X.float(), torch.full((24,), 5e6)).observe(X, Y + 5e6)
+
+
+def test_fantasies_and_their_parent_go_separate_ways(family, device):
+    x, y = X.to(device), Y.to(device)
+    model = fixed(family, x[:18], y[:18])
+    answer(model, x)
+    first, second = (model.get_fantasy_model(x[rows], y[rows]) for rows in ([18], [19]))
+    model.observe(x[20:], y[20:])
+    for each, rows in ((first, [18]), (second, [19]), (model, [20, 21, 22, 23])):
+        assert_close(answer(each, x).cpu(), exact_answer([*range(18), *rows]), 1e-7)
+
+
+@pytest.mark.parametrize("name", ["LocalGP", "VecchiaGP", "RecursiveGP"])
+def test_a_fantasy_that_would_lose_a_gradient_is_refused(name):
+    with pytest.raises(NotImplementedError, match="Detach it, or use MetricGP"):
+        fixed(FAMILIES[name]).get_fantasy_model(X[18:].clone().requires_grad_(), Y[18:])
+
+
+def test_sample_paths_have_the_posterior_moments(family, device):
+    model = fixed(family, X[:18].to(device), Y[:18].to(device))
+    values, (mean, variance) = model.sample_paths(3000)(X.to(device)).cpu(), exact_answer(slice(18))
+    assert ((values.mean(0) - mean).abs() < 0.1 * variance.sqrt()).all()
+    assert ((values.var(0) / variance - 1).abs() < 0.25).all()
+
+
+def test_an_average_is_that_of_the_joint_posterior_or_refused(family):
+    if family is gm.LocalGP:
+        with pytest.raises(TypeError, match="VecchiaGP"):
+            fixed(family)(gm.Average(X))
+        return
+    found, joint = fixed(family)(gm.Average(X)), fixed(gm.MetricGP)(X)
+    assert_close(found.mean, joint.mean.mean(0, True), 1e-7)
+    assert_close(found.variance, joint.covariance_matrix.mean().view(1), 1e-7)
+
+
+@pytest.mark.parametrize("call", [lambda model: model.forget(0), lambda model: model.leave_one_out()])
+def test_a_model_without_data_says_which_keep_theirs(call):
+    with pytest.raises(TypeError, match=r"keeps no observations.*MetricGP"):
+        call(fixed(recursive))
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_metric.ConvergenceWarning")
+@pytest.mark.parametrize("name", STORING)
+def test_gaps_stay_gaps_outside_the_masking_policy(name):
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model = fixed(FAMILIES[name], X[:20], Y[:20].index_fill(0, torch.tensor(0), torch.nan))
+    model.observe(X[20:], Y[20:])
+    assert_close(answer(model), exact_answer(slice(1, None)), 1e-7)
+    assert_close(answer(fixed(FAMILIES[name]).load_checkpoint(model.checkpoint())), answer(model), 1e-7)
+    whole = fixed(FAMILIES[name], X[1:], Y[1:])
+    assert model.leave_one_out().rmse == pytest.approx(whole.leave_one_out().rmse)
+    assert gm.fit(model).log_likelihood == pytest.approx(gm.fit(whole).log_likelihood, abs=0.01)
+    with pytest.raises(ValueError, match="Row 0 of y"):
+        model.observe(X[0], torch.nan)
+
+
+def latent(x, y):
+    return gm.LatentGP(x, y, our_kernel(), gpytorch.likelihoods.StudentTLikelihood().double(), 0.2)
+
+
+def on_a_coarse_basis(x, y):
+    return gm.RecursiveGP(our_kernel(), X, 0.2, 0.01).observe(x, y)
+
+
+@pytest.mark.parametrize(
+    ("build", "count", "tolerance"),
+    [
+        (partial(fixed, gm.LocalGP, size=30), 700, 0.02),
+        (partial(fixed, gm.VecchiaGP, neighbours=12), 260, 0.02),
+        (latent, 60, 2e-3),
+        (on_a_coarse_basis, 200, 1e-7),
+    ],
+    ids=["LocalGP", "VecchiaGP", "LatentGP", "RecursiveGP"],
+)
+def test_contracts_where_a_family_is_approximate(build, count, tolerance, monkeypatch):
+    monkeypatch.setattr(solver, "_DENSE_OBSERVATIONS", 0)
+    gm.testing.check_model(build, *sphere_data(count), tolerance=tolerance)
+
+
+def test_a_latent_model_draws_functions_of_one_latent_function_only():
+    model = latent(X[:18], Y[:18])
+    values, (mean, variance) = model.sample_paths(3000)(X), answer(model)
+    assert ((values.mean(0) - mean).abs() < 0.1 * variance.sqrt()).all()
+    assert ((values.var(0) / variance - 1).abs() < 0.25).all()
+    likelihood = gpytorch.likelihoods.SoftmaxLikelihood(num_classes=3, mixing_weights=False)
+    classes = gm.LatentGP(X, torch.arange(24) % 3, our_kernel(), likelihood)
+    assert classes.watch(X).mean.equal(classes(X).mean)
+    with pytest.raises(TypeError, match=r"one for each class.*model\(x\).sample"):
+        classes.sample_paths(2)
+
+
+@pytest.mark.parametrize("name", ["MetricGP", "LocalGP", "VecchiaGP", "LatentGP", "RecursiveGP"])
+def test_a_family_has_at_most_three_bases(name):
+    bases = [kind for kind in getattr(gm, name).__mro__[1:] if kind.__module__.startswith("gpytorch_metric.")]
+    assert len(bases) <= 3

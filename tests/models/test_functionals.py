@@ -661,3 +661,11 @@ def test_a_model_that_starts_from_gradients_moves_to_their_device(device):
     )
     assert found.device == device
     assert_close(found.cpu(), expected)
+
+
+def test_a_fantasy_of_a_model_with_gradients_in_inference_mode():
+    x = torch.rand(10, 2, dtype=torch.float64)
+    model = gm.MetricGP(gm.Gradient(x), x, gm.ChordalKernel(gm.Euclidean(2), gm.Matern(2.5))).eval()
+    expected = model.get_fantasy_model(x[:1], x[:1, 0])(x).mean
+    with torch.inference_mode():
+        assert_close(model.get_fantasy_model(x[:1], x[:1, 0])(x).mean, expected)
