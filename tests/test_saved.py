@@ -1,14 +1,17 @@
 """Pickles and checkpoints of every release open, give the answers that they gave, and can go on."""
 
 import importlib.util
+import pickle
 import pickletools
+import re
 import zipfile
 
 import pytest
+import torch
 
 import gpytorch_metric as gm
 
-from .saved.case import FOLDER, assert_answers_as_saved, read, saved_files
+from .saved.case import FOLDER, assert_answers_as_saved, plain, read, saved_files
 from .saved.cases import CASES
 
 NEVER_SAVED = {
@@ -48,3 +51,15 @@ def test_every_public_class_is_saved():
         name for module in modules for name in module.__all__ if isinstance(getattr(module, name), type)
     }
     assert classes - words - set(NEVER_SAVED) == set(), "Add a case to tests/saved/cases.py, and run make.py."
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if re.search("GP|prediction|fantasy|Paths|Watch", name)]
+)
+def test_a_new_pickle_names_no_solver_and_answers_alike(name):
+    thing, *arguments = CASES[name].make()
+    content = pickle.dumps(thing)
+    assert re.findall(rb"gpytorch_metric\.(?:solvers|linalg)[\w.]*", content) == []
+    found, expected = (CASES[name].ask(each, *arguments) for each in (pickle.loads(content), thing))
+    for question, answer in expected.items():
+        torch.testing.assert_close(plain(found[question]), plain(answer), equal_nan=True)

@@ -29,8 +29,6 @@ class Terms(NamedTuple):
     weights: Tensor
     owners: Tensor
 
-    is_copied_by_field = True
-
     def of(self, averages: Tensor) -> Terms:
         """The terms of some ``averages``, which are numbered anew by their places."""
         first, last = (torch.searchsorted(self.owners, averages, right=right) for right in (False, True))

@@ -68,8 +68,8 @@ class _TreeCopier:
             twin = self.copy_tensor(value)
         elif kind is tuple or kind is list:
             twin = kind(map(self, value))
-        elif getattr(kind, "is_copied_by_field", False):
-            twin = kind(*map(self, value))
+        elif isinstance(value, tuple) and hasattr(value, "mapped"):
+            twin = value.mapped(self)
         else:
             twin = self.copy_other(value)
         self.memo[id(value)] = twin

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
-from typing import Protocol
+from functools import cached_property, partial, reduce
+from operator import call
+from typing import Any, Protocol, SupportsIndex
 
 import torch
 from linear_operator.operators import ConstantMulLinearOperator, LinearOperator
@@ -32,6 +33,17 @@ class Moments(ABC):
     #: ``(*batch, m)``
     shape: torch.Size
     like: Tensor
+    #: Makes these moments again. Where there is one, a pickle holds it in their place.
+    origin: Callable[[], Moments] | None = None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return super().__reduce_ex__(protocol) if self.origin is None else (call, (self.origin,))
+
+    def part(self, rows: slice) -> Moments:
+        """``at``, with an ``origin`` if these have one."""
+        moments = self.at(rows)
+        moments.origin = self.origin and partial(Moments.part, self, rows)
+        return moments
 
     @property
     def rounding(self) -> float:

@@ -21,8 +21,6 @@ class Functionals(NamedTuple):
     kinds: Tensor
     terms: Terms
 
-    is_copied_by_field = True
-
     @staticmethod
     def values(x: Tensor) -> Functionals:
         """The values at the points ``x``."""

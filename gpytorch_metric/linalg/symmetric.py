@@ -18,10 +18,12 @@ class SymmetricMatrix(Protocol):
     batch_shape: torch.Size
     #: Any tensor of the matrix's dtype and device.
     like: Tensor
-    #: The tensors that the blocks are computed from; none is computed from another.
-    sources: Sequence[Tensor]
     #: Whether blocks are cut from a whole matrix, so that each one's gradient is as large as that matrix.
     stored: bool
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """The tensors that the blocks are computed from; none is computed from another."""
 
     def block(self, rows: slice, columns: slice) -> Tensor:
         """A block that lies off the diagonal."""

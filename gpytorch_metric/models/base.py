@@ -30,6 +30,7 @@ from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..predictions.tangent import tangent_normal
 from ..saved.models import with_one_dataset
+from ..saved.posteriors import Saveable
 from . import checkpoints
 from .dataset import Dataset
 from .functionals import averages_of_values
@@ -46,6 +47,15 @@ from .watch import Watch
 _RESULT_ROUNDING = 1e-3
 _NO_DATA = Dataset(None, None)  # type: ignore[arg-type]
 _UNSAVED = ("_cache", "_fork", "_strategy_stamp")
+
+
+def _saveable(query: Query) -> Query:
+    prior, posterior, dtype = query
+    return (
+        query
+        if posterior is None or isinstance(posterior, Saveable)
+        else Query(prior, Saveable(posterior), dtype)
+    )
 
 
 def _moments_along(components: Prior, posterior: Posterior | None, weights: Tensor) -> Moments:
@@ -393,7 +403,7 @@ class Model(gpytorch.models.GP):
             # BoTorch's analytic acquisition functions cast their model, to what it is, at every call.
             probes = (tensor.new_empty(0) for tensor in (*known, *self.parameters(), *self.buffers()))
             if any(fn(probe) is not probe for probe in probes):
-                vars(self)["_cache"] = None
+                self.__dict__["_cache"] = None
                 self._clear_cache()
             super()._apply(fn, *arguments, **options)
             if dataset is not None:
@@ -402,11 +412,11 @@ class Model(gpytorch.models.GP):
                 rows = dataset.functionals and dataset.functionals.mapped(
                     lambda part: part.to(cast.targets.device)
                 )
-                vars(self)["_held_data"] = cast._replace(functionals=rows)
+                self.__dict__["_held_data"] = cast._replace(functionals=rows)
         return self
 
     def _assign(self, **fields: Any) -> None:
-        vars(self)["_held_data"] = self._held_data._replace(**fields)
+        self.__dict__["_held_data"] = self._held_data._replace(**fields)
 
     def _dataset(self) -> Dataset | None:
         """The observations, with whatever the user has assigned to them or to the likelihood."""
@@ -432,7 +442,7 @@ class Model(gpytorch.models.GP):
                 self.likelihood.noise_covar.noise = dataset.noise
         elif dataset.noise is not None and dataset.noise.isnan().all():
             dataset = dataset._replace(noise=None)
-        vars(self)["_held_data"] = dataset
+        self.__dict__["_held_data"] = dataset
 
     def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
         old, new = self._dataset(), self._read_observations(x, y, noise)
@@ -448,15 +458,19 @@ class Model(gpytorch.models.GP):
         if self._columns is None and (names := data.column_names(table)) is not None:
             self._columns = names
         self._name_targets(y, isinstance(x, Gradient))
-        (self._append if self._has_data() else self._begin)(new.mapped(Tensor.detach), options)
+        if self._has_data():
+            self._extend(*self._with_room(new.mapped(Tensor.detach), options), options)
+        else:
+            self._begin(new.mapped(Tensor.detach), options)
         self._observed()
 
-    def _append(self, new: Dataset, options: dict[str, Any]) -> None:
+    def _with_room(self, new: Dataset, options: dict[str, Any]) -> tuple[Dataset, Dataset]:
+        """The old and the new observations that fit in the window together."""
         self._slide(new.size)
         if self.window is not None and new.size > self.window:
             self._check_points(new.inputs, options)
             new = new.select(slice(-self.window, None))
-        self._extend(self._dataset() or new.select(slice(0)), new, options)
+        return self._dataset() or new.select(slice(0)), new
 
     def _slide(self, room: int) -> None:
         """Drop the oldest observations until the window has ``room`` for more."""
@@ -543,7 +557,7 @@ class Model(gpytorch.models.GP):
             # Such a query forms the whole matrix, so it waits until that is wanted.
             twin = self._twin()
             return lambda: twin._covariance_of(twin._ask(*flat))
-        return partial(self._covariance_of, self._ask(*flat))
+        return partial(self._covariance_of, _saveable(self._ask(*flat)))
 
     def _covariance_of(self, query: Query) -> ExactCovariance:
         return self._prediction(query, torch.Size()).lazy_covariance_matrix
@@ -593,8 +607,8 @@ class Model(gpytorch.models.GP):
         raise NotImplementedError
 
     def _begin(self, first: Dataset, options: dict[str, Any]) -> None:
-        """``_append``, for a model without data."""
-        self._append(first, options)
+        """Take the first observations."""
+        self._extend(*self._with_room(first, options), options)
 
     def _drop(self, dataset: Dataset, rows: list[int]) -> None:
         if rows:
@@ -656,7 +670,7 @@ class Model(gpytorch.models.GP):
             raise ValueError(f"its window is {window}, and the model's {self.window}")
         match_kind_likelihoods(self, state["state_dict"])
         checkpoints.load_hyperparameters(self, state)
-        vars(self).update(window=window, _cache=None)
+        self.__dict__.update(window=window, _cache=None)
         noise = per_point_noise(self.likelihood)
         self._store(dataset or _NO_DATA._replace(noise=None if noise is None else noise.new_empty(0)))
 
@@ -680,6 +694,7 @@ class Model(gpytorch.models.GP):
         return data.common_batch(self._output_batch(), () if dataset is None else dataset.batch_shape)
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
+        query = _saveable(query)
         if (tangent := query.prior.tangent) is None:
             return exact_normal(*query.moments(), batch_shape, query.dtype, query.prior.tasks)
         prior = tangent.components._replace(covariance=query.prior.covariance)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -34,8 +34,6 @@ class Dataset(NamedTuple):
     #: Whether a NaN target is a missing one, because it came under GPyTorch's policy to skip those.
     has_gaps: bool = False
 
-    is_copied_by_field = True
-
     @property
     def size(self) -> int:
         return self.inputs[0].shape[-2]
@@ -62,13 +60,11 @@ class Dataset(NamedTuple):
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Dataset:
         """This dataset with every tensor passed through ``function``."""
-        inputs, noise = (
-            tuple(map(function, self.inputs)),
-            None if self.noise is None else function(self.noise),
-        )
+        targets, noise = (None if part is None else function(part) for part in (self.targets, self.noise))
+        inputs = self.inputs and tuple(map(function, self.inputs))
         functionals = self.functionals and self.functionals.mapped(function)
-        return self._replace(
-            inputs=inputs, targets=function(self.targets), noise=noise, functionals=functionals
+        return Dataset(
+            inputs, cast(Tensor, targets), noise, self.tasks, functionals, self.labels, self.has_gaps
         )
 
     def with_batch_dims(self, dims: int) -> Dataset:

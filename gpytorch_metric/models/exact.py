@@ -178,16 +178,21 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._factorize(options)
             cache, known = self._cache, self.train_inputs
             model = self._twin()
-            if not isinstance(cache, DenseCache) or known is None:
-                (model._append if self._has_data() else model._begin)(new, options)
+            if not self._has_data():
+                model._begin(new, options)
                 return model
-            constant = not any(x.requires_grad for x in known)
-            model.__dict__["_fork"] = next_fork(
-                self._fork, known[0].shape[-2], cache.solution, new.inputs, new.noise, constant
-            )
-            model._append(new, options)
+            if isinstance(cache, DenseCache) and known is not None:
+                constant = not any(x.requires_grad for x in known)
+                model.__dict__["_fork"] = next_fork(
+                    self._fork, known[0].shape[-2], cache.solution, new.inputs, new.noise, constant
+                )
+            model._extend(*model._with_room(new, options), options)
             grown = model._cache
-            if isinstance(grown, DenseCache) and not grown.solution.descends_from(cache.solution):
+            if (
+                isinstance(grown, DenseCache)
+                and isinstance(cache, DenseCache)
+                and not grown.solution.descends_from(cache.solution)
+            ):
                 # Our factor may be out of date, and then every sibling would make its own.
                 self._factorize(options)
             return model
@@ -260,7 +265,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
             add_kind_likelihoods(self, dataset)
         if (wide := dataset.functionals is not None) != (self.train_functionals is not None):
             self._remember(self._cache.relaid(wide) if isinstance(self._cache, DenseCache) else None)
-        vars(self)["prediction_strategy"] = None
+        self.__dict__["prediction_strategy"] = None
         super()._store(dataset)
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
@@ -338,7 +343,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         super()._drop(dataset, rows)
 
     def _load_state(self, state: Mapping[str, Any], device: torch.device | None) -> None:
-        vars(self)["_fork"] = None
+        self.__dict__["_fork"] = None
         super(ExactGP, self.train())._load_state(state, device)
 
     def _solves_itself(self) -> bool:
@@ -475,7 +480,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._posterior(self._training_prior(options))
 
     def _remember(self, cache: Cache | None) -> None:
-        vars(self)["_cache"] = cache
+        self.__dict__["_cache"] = cache
 
     def _twin(self) -> Self:
         return independent_copy(self, (self._held_data, self._cache, self._fork, self._strategy_stamp))

@@ -17,6 +17,7 @@ from ..inputs import device_of
 from ..inputs.data import Inputs
 from ..predictions.classes import ClassMoments, ClassPosteriors
 from ..predictions.distribution import Prediction, exact_normal
+from ..saved.posteriors import Saveable
 from ..solvers.neighbours.pool import Pool
 from ..solvers.neighbours.solver import JointNeighbours
 from ..solvers.neighbours.training import TrainingPoints
@@ -276,7 +277,9 @@ class LatentGP(NeighbourModel):
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, Posterior]:  # type: ignore[override]
         first, *others = posteriors = self._posteriors()
-        return self._fixed_prior(test[0], first.covariance), ClassPosteriors(posteriors) if others else first
+        prior = self._fixed_prior(test[0], first.covariance)
+        prior = prior._replace(points=prior.points.to(torch.float64, copy=True))
+        return prior, ClassPosteriors(posteriors) if others else first
 
     def _prediction(self, query: Query, batch_shape: torch.Size) -> Prediction:
         if (count := function_count(self.likelihood)) == 1:
@@ -289,7 +292,7 @@ class LatentGP(NeighbourModel):
             return exact_normal(
                 mean, ClassMoments([prior.moments()] * count), batch_shape, query.dtype, count
             )
-        moments = query.posterior.moments(prior.sites)
+        moments = Saveable(query.posterior).moments(prior.sites)
         return exact_normal(mean + moments.mean(), moments, batch_shape, query.dtype, count)
 
     def _neighbours(self, training: TrainingPoints) -> JointNeighbours:

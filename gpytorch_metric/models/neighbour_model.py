@@ -51,7 +51,7 @@ class NeighbourModel(ReadyMade):
     @property
     def _storage(self) -> Storage:
         if self._cache is None:
-            vars(self)["_cache"] = Storage()
+            self.__dict__["_cache"] = Storage()
         return self._cache
 
     def _build(self, x: Any, y: Any, kernel: Kernel, mean: Any, noise: Any, window: int | None) -> None:
@@ -180,7 +180,11 @@ class NeighbourModel(ReadyMade):
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
         posterior, (x,) = self._training_posterior(options), test
         if not task_count(self.likelihood):
-            return self._fixed_prior(x, posterior.covariance), posterior
+            prior = self._fixed_prior(x, posterior.covariance)
+            if not getattr(posterior, "reads_in_chunks", False):
+                # A joint posterior keeps its sites for later, when the caller may have reused their memory.
+                prior = prior._replace(points=prior.points.to(torch.float64, copy=True))
+            return prior, posterior
         with torch.no_grad():
             # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
             mean = snapshot(self.mean_module, x.dtype)[0]
@@ -223,5 +227,5 @@ class NeighbourModel(ReadyMade):
 
     def _twin(self) -> Self:
         twin = super()._twin()
-        vars(twin)["_cache"] = self._storage.branched()
+        twin.__dict__["_cache"] = self._storage.branched()
         return twin

@@ -143,7 +143,10 @@ class ReadyMade(Model):
         return self._with_trend(pointwise_prior(self.mean_module, self.covar_module, x, dtype), x)
 
     def _fixed_prior(self, x: Tensor, covariance: Covariance) -> Prior:
-        """The prior beside a posterior that has no gradient in the hyperparameters, at any number of points."""
+        """The prior beside a posterior that has no gradient in the hyperparameters, at any number of points.
+
+        Its points are not copied, and keep their float type.
+        """
         tracked, mean = torch.is_grad_enabled() and x.requires_grad, self.mean_module
         if tracked:
             # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
@@ -151,13 +154,7 @@ class ReadyMade(Model):
                 mean = snapshot(mean, x.dtype)[0]
         with torch.set_grad_enabled(tracked):
             columns = active_columns(self.covar_module)
-            prior = Prior(
-                in_chunks(mean, x),
-                covariance,
-                at_columns(x, columns).to(torch.float64, copy=True),
-                True,
-                columns,
-            )
+            prior = Prior(in_chunks(mean, x), covariance, at_columns(x, columns), True, columns)
             return self._with_trend(prior, x)
 
     @torch.no_grad()
@@ -281,4 +278,4 @@ class ReadyMade(Model):
 
     def _begin(self, first: Dataset, options: dict[str, Any]) -> None:
         x, targets = as_matching_floats(x=first.inputs[0], y=first.targets)
-        self._adopt(x, lambda: self._append(first._replace(inputs=(x,), targets=targets), options))
+        self._adopt(x, lambda: Model._begin(self, first._replace(inputs=(x,), targets=targets), options))

@@ -133,7 +133,7 @@ class RecursiveGP(ReadyMade):
         """The log-density of the observations so far, each given those before it."""
         return 0.0 if self._stream is None else self._stream.log_likelihood.item()
 
-    def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float | None = None) -> Self:
+    def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float | None = None) -> Self:  # type: ignore[override]
         """Let ``dt`` pass, and then add observations, in ``O(N^2)`` each.
 
         :param x: One point, or points ``(m, D)``.

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..inference.gpytorch_internals import module_tables
 from ..inference.module_copies import independent_copy
+from .dataset import Dataset
 
 Result = TypeVar("Result")
 
@@ -103,11 +104,11 @@ def _replace_inference_tensors(model: nn.Module) -> None:
     """Tensors that were made under ``torch.inference_mode`` can be neither trained nor written outside it."""
     twins: dict[int, Tensor] = {}
 
-    def ordinary(value: object) -> object:
+    def ordinary(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(ordinary, value))
-        if isinstance(value, tuple) and getattr(value, "is_copied_by_field", False):
-            return type(value)(*map(ordinary, value))
+        if isinstance(value, Dataset):
+            return value.mapped(ordinary)
         if not (isinstance(value, Tensor) and value.is_inference()):
             return value
         if id(value) not in twins:

@@ -87,7 +87,7 @@ class ExactCovariance(OperatorOnDemand):
 
     def principal_block(self, rows: slice) -> LinearOperator:
         with torch.set_grad_enabled(self.tracking):
-            moments = self.moments.at(rows)
+            moments = self.moments.part(rows)
             noise = None if self.noise is None else self.noise[..., rows]
             return ExactCovariance(moments, self.batch_shape + moments.shape[-1:], self.dtype, noise)
 

@@ -58,5 +58,7 @@ class DenseSolver(Solver):
             self.previous if isinstance(self.previous, DenseCache) else None,
         )
         split = split_at(observations, self.fork, self.slack)
-        solution = solve(covariance, split[0], known and known.solution, self.slack, self.structured_root)
+        solution = solve(
+            covariance, split[0], known.solution if known else None, self.slack, self.structured_root
+        )
         return DensePosterior(covariance, observations, solution, split, known, self.slack)

@@ -7,9 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory
-from ...inference.covariances import Covariance
 from ...inference.moments import ConditionalMoments, Moments
 from ...inference.protocols import LeftOut, Observations, Regression, StoredPosterior
 from .cells import Cells
@@ -17,7 +15,6 @@ from .field import ExtendedField, LatentField
 from .local import DesignSettings, LocalPosterior, NeighbourRegression
 from .predictor import Predictor
 from .searches import Search
-from .storage import Storage
 from .training import TrainingPoints, fine_cells
 
 # Up to this many queries, covariances and draws are exact too.
@@ -40,16 +37,10 @@ class VecchiaPosterior(StoredPosterior):
         exact: StoredPosterior | None = None,
     ) -> None:
         self.training, self.observations, self.neighbours = training, observations, neighbours
-        self.covariance, self.exact, self.cache = training.pool.covariance, exact, exact and exact.cache
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Trees and factors are built again when they are needed.
-        return _rebuilt, (
-            self.covariance,
-            self.observations,
-            self.neighbours,
-            self.training.neighbours,
-            self.exact,
+        self.covariance, self.exact, self.cache = (
+            training.pool.covariance,
+            exact,
+            exact.cache if exact else None,
         )
 
     @cached_property
@@ -111,28 +102,12 @@ class VecchiaPosterior(StoredPosterior):
         return self.marginal.leave_out(residuals, groups)
 
 
-def _rebuilt(
-    covariance: Covariance,
-    observations: Observations,
-    neighbours: int,
-    fit_neighbours: int,
-    exact: StoredPosterior | None = None,
-) -> VecchiaPosterior:
-    storage, alone = Storage(), Ranks(False, observations.sites.device)
-    pool = storage.pool(covariance, None, observations.sites, lambda: observations.noise)
-    training = TrainingPoints(pool, storage.memory(pool), lambda *_: alone, fit_neighbours, False)
-    return VecchiaPosterior(training, observations, neighbours, exact)
-
-
 class VecchiaMoments(ConditionalMoments):
     """Each of the moments is computed when it is first asked for."""
 
     def __init__(self, posterior: VecchiaPosterior, sites: Tensor) -> None:
         self._posterior, self.like, self.shape = posterior, sites, sites.shape[:-1]
         self._marginals = posterior.marginal.moments(sites)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return VecchiaMoments, (self._posterior, self.like)
 
     def mean(self) -> Tensor:
         return self._posterior.means(self._posterior.observations.residual.unsqueeze(-1), self.like)[..., 0]

@@ -73,6 +73,9 @@ class NeighbourRegression(NamedTuple):
 class LocalPosterior(StoredPosterior):
     """Predictions that are differentiable in the sites at fixed designs."""
 
+    #: It takes sites of any float type a chunk at a time, so the model need not copy them.
+    reads_in_chunks = True
+
     def __init__(
         self,
         training: TrainingPoints,
