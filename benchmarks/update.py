@@ -15,13 +15,6 @@ import gpytorch_metric as gm
 STREAM = 32
 
 
-class OtherForwardGP(h.SubclassGP):
-    """Its ``forward`` does more than call modules, so every update has to run it."""
-
-    def forward(self, x):
-        return gpytorch.distributions.MultivariateNormal(self.mean_module(x).clone(), self.covar_module(x))
-
-
 def predict(model, test):
     posterior = model(test)
     return posterior.mean, posterior.variance
@@ -96,12 +89,11 @@ def main():
     options = h.arguments(__doc__, sizes=[200, 1000, 2000, 4000])
     device = options.device
     ours = [
-        "MetricGP observe",
-        "MetricGP fantasy",
-        "subclass observe",
-        "subclass fantasy",
-        "other forward observe",
-        "other forward fantasy",
+        *(
+            f"{kind} {call}"
+            for kind in ("MetricGP", "subclass")
+            for call in ("observe", "observe with autograd", "fantasy")
+        ),
         "stock model, our kernel",
     ]
     table = h.Table(
@@ -121,12 +113,14 @@ def main():
         stock_ms, stock_result, route = fastest_stock(old, new, test, device)
 
         times, errors = [], []
-        for kind in (gm.MetricGP, h.SubclassGP, OtherForwardGP, h.StockGP):
+        for kind in (gm.MetricGP, h.SubclassGP, h.StockGP):
             model = h.build(kind, *old, h.our_kernel()).eval()
             milliseconds, result = fantasy(model, *new, test, device)
             errors.append(h.largest_error(result, expected))
             if kind is not h.StockGP:
-                times.append(observe_ms(model, x[n:-1], y[n:-1], test, device))
+                for tracking in (False, True):
+                    with torch.set_grad_enabled(tracking):
+                        times.append(observe_ms(model, x[n:-1], y[n:-1], test, device))
                 errors.append(h.largest_error(predict(model.observe(*new), test), expected))
             times.append(milliseconds)
 

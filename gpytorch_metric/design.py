@@ -52,9 +52,9 @@ class _Problem:
             raise ValueError("There are no candidates or no targets. Pass at least one point of each.")
         posterior = predict(model, points)
         moments = moments_of(posterior)
-        self.dtype, own = posterior.mean.dtype, moments.at(slice(count))
+        self.dtype, first = posterior.mean.dtype, moments.at(slice(count))
         self.blocks: Blocks = moments.blocks()
-        self.variance, self.prior = own.variance().expand(count), own.prior_variance().expand(count)
+        self.variance, self.prior = first.variance().expand(count), first.prior_variance().expand(count)
         self.noise = self._noise(model, noise, self.candidates.to(self.dtype)).to(self.variance.dtype)
         self.root_weights = self._weights(weights, points[self.targets]).to(self.variance.dtype).sqrt()
 

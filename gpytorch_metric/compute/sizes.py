@@ -20,7 +20,7 @@ def tile_entries(device: torch.device) -> int:
 
 
 def tile_entries_like(points: torch.Tensor) -> int:
-    """The same for the type of ``points``: a tile holds twice as many float32 numbers."""
+    """``tile_entries`` for the type of ``points``: a tile holds twice as many float32 numbers."""
     return tile_entries(points.device) * (2 if points.dtype == torch.float32 else 1)
 
 
@@ -48,7 +48,7 @@ def memory_streams(matrix: torch.Tensor) -> int:
 
 
 def column_streams(matrix: torch.Tensor) -> int:
-    """The same for the product of a matrix and a column, in equal batches of rows."""
+    """``memory_streams`` for the product of a matrix and a column, in equal batches of rows."""
     large = matrix.numel() > 3 * 2**16 and matrix.is_cpu
     return math.gcd(torch.get_num_threads(), matrix.shape[0]) if large else 1
 
@@ -83,5 +83,5 @@ def require_memory(entries: float, like: torch.Tensor, purpose: str, remedy: str
 
 
 def require_host_memory(entries: float, purpose: str, remedy: str) -> None:
-    """The same for numbers that NumPy holds in float64."""
+    """``require_memory`` for numbers that NumPy holds in float64."""
     require_memory(entries, torch.empty(0, dtype=torch.float64, device="cpu"), purpose, remedy)

@@ -133,8 +133,8 @@ def _kind(leaf: Kernel) -> str:
 def _is_hoelder(leaf: Kernel) -> bool:
     if isinstance(leaf, MetricKernel):
         return type(leaf.profile).__module__ == Profile.__module__
-    own = isinstance(leaf, (SpaceKernel, InvariantKernel))
-    return isinstance(leaf, IntrinsicMaternKernel) or (not own and guarantees(leaf) is not None)
+    is_ours = isinstance(leaf, (SpaceKernel, InvariantKernel))
+    return isinstance(leaf, IntrinsicMaternKernel) or (not is_ours and guarantees(leaf) is not None)
 
 
 def _of_geometry(kernel: Kernel | None) -> dict[str, Assumption]:
@@ -204,7 +204,7 @@ def _of_definiteness(kernel: Kernel | None, sets: list[Tensor], whole: bool) -> 
     # That check is of all lengthscales, but the theorems ask only for the present ones.
     subject, trial = KernelUnderTest(kernel), None
     for points in sets if report.points is None else [report.points, *sets]:
-        subject.precision = max(torch.finfo(own.dtype).eps for own in (points, *sets))
+        subject.precision = max(torch.finfo(x.dtype).eps for x in (points, *sets))
         trial = subject.trial(points[:_EVIDENCE_POINTS].double())
         if trial is not None and trial.refutes:
             negative = -trial.eigenvalue > trial.rounding
@@ -226,7 +226,7 @@ def _of_noise(model: GP, samples: Tensor | None, points: Tensor | None) -> tuple
         values = []
     given = model.rows_with_given_noise() if isinstance(model, Model) else None
     values += [] if given is None else [model.noise_of_observations()]
-    least = min((float(own.min()) for own in values if own.numel()), default=None)
+    least = min((float(part.min()) for part in values if part.numel()), default=None)
     constant = given is None and isinstance(likelihood, (GaussianLikelihood, FixedNoise))
     known = Assumption(HOLDS, f"The variance is the constant {least:.3g}") if constant else None
     seen = "" if least is None else f"; the least that was seen is {least:.3g}"
@@ -353,14 +353,14 @@ def check_assumptions(
     given = None if points is None else as_points(points, model)
     kernel, mean = _prior_parts(model, given if samples is None else samples)
     space = space_of(kernel)
-    own, whole = _evidence_points(model, space)
-    evidence = own if given is None else given
+    training, whole = _evidence_points(model, space)
+    evidence = training if given is None else given
     found = _of_geometry(kernel)
     finite = found["separable space"] is FINITE
 
     positive, continuous_noise = _of_noise(model, samples, evidence)
-    definite = _of_definiteness(kernel, [x for x in (given, samples, own) if x is not None], whole)
-    tested = own if whole else samples if evidence is None else evidence
+    definite = _of_definiteness(kernel, [x for x in (given, samples, training) if x is not None], whole)
+    tested = training if whole else samples if evidence is None else evidence
     if kernel is None or tested is None or definite.status == FAILS:
         member = Assumption(OPEN, "That needs a positive definite kernel, and points")
     else:
@@ -369,7 +369,7 @@ def check_assumptions(
     plain_mean = type(mean) in (ConstantMean, ZeroMean, FixedMean)
     continuous_mean = Assumption(HOLDS, "It is a constant") if plain_mean else None
     found |= {
-        "exact posterior": _of_inference(model, own if whole else None),
+        "exact posterior": _of_inference(model, training if whole else None),
         "positive definite kernel": definite,
         "positive noise": positive,
         "continuous noise": FINITE

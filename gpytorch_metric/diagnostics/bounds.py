@@ -49,9 +49,9 @@ class UniformBounds:
     union: float
     #: Equation (24), a bound that holds with probability ``level``: ``dudley / (1 - level)``.
     markov: float
-    #: The same by Gaussian concentration: ``expected + sqrt(2 max v log(1 / (1 - level)))``.
+    #: The bound by Gaussian concentration: ``expected + sqrt(2 max v log(1 / (1 - level)))``.
     concentration: float
-    #: The same by the union bound: the error at which the points' tail probabilities sum to ``1 - level``.
+    #: The union bound: the error at which the points' tail probabilities sum to ``1 - level``.
     union_tail: float
     #: The upper end of the Dudley integral ``J``.
     dudley_integral: float
@@ -222,10 +222,10 @@ def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
         # One solve for each site, where any other posterior takes one for each observation.
         factor, chunks = posterior.solution.factor, posterior.covariance.prepare(sites).split(max(step, 1))
         crosses = (posterior.cross_covariances(points)[0] for points in chunks)
-        return torch.cat([noise @ factor.solve_transposed(factor.solve(own)).square() for own in crosses])
+        return torch.cat([noise @ factor.solve_transposed(factor.solve(cross)).square() for cross in crosses])
     rows = torch.arange(len(noise), device=noise.device).unsqueeze(-1)
     errors = ((rows == rows[part].T) * noise[part].sqrt() for part in spans(0, len(noise), step))
-    return reduce(torch.add, (posterior.regression(own)(sites).square().sum(-1) for own in errors))
+    return reduce(torch.add, (posterior.regression(part)(sites).square().sum(-1) for part in errors))
 
 
 @torch.no_grad()

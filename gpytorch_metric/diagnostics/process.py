@@ -94,9 +94,9 @@ class Process:
 
 def _prior_moments(kernel: Kernel, points: Tensor) -> Moments:
     try:
-        covariance, own, _ = bound_at(kernel, points, torch.float64)
+        covariance, sites, _ = bound_at(kernel, points, torch.float64)
     except NotPointwiseError:
         return OperatorMoments(kernel(points), torch.float64)
     if kernel.num_outputs_per_input(points, points) != 1:
         raise ValueError("This is for a kernel with one output. Pass the kernel of a single task.")
-    return PriorMoments(covariance, covariance.prepare(own))
+    return PriorMoments(covariance, covariance.prepare(sites))

@@ -86,7 +86,7 @@ def posterior_mean_norm(model: GP) -> float:
 def centred_values(function: Any, mean: Any, points: Tensor) -> tuple[Tensor, Tensor]:
     """``function - mean`` in float64, and how far rounding may have moved each of these values."""
     given, prior = values_on(function, points, "function"), values_on(mean, points, "mean")
-    first, second = (own.double().abs() * torch.finfo(own.dtype).eps for own in (given, prior))
+    first, second = (values.double().abs() * torch.finfo(values.dtype).eps for values in (given, prior))
     return given.double() - prior.double(), first + second
 
 

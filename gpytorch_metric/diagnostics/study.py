@@ -152,7 +152,7 @@ def _studies(
         residual = centred(x) + variances.sqrt() * standard_normal((n,), x, generator)
         process = Process(kernel, torch.cat((x, points)))
         found.append(
-            torch.stack([_curves(process, residual, own, truth) for own in assumptions(x, variances)])
+            torch.stack([_curves(process, residual, assumed, truth) for assumed in assumptions(x, variances)])
         )
     return [Study(*curves) for curves in torch.stack(found, -2).to(dtype)]
 

@@ -102,18 +102,18 @@ def traverse(metric: Metric, gaps: Tensor, count: int, enough: float = 0.0) -> t
     centres: list[int] = []
     widest: list[float] = []
     while len(centres) < count and metric.distances(gaps).max() > enough:
-        own, shortlist = gaps.topk(min(_SHORTLIST, len(gaps)))
-        outside = own[-1].item() if len(own) < len(gaps) else 0.0
+        widest, shortlist = gaps.topk(min(_SHORTLIST, len(gaps)))
+        outside = widest[-1].item() if len(widest) < len(gaps) else 0.0
         rows, known = shortlist.tolist(), len(centres)
         while len(centres) < count:
-            best, place = own.max(0)
+            best, place = widest.max(0)
             key, row = best.item(), rows[int(place)]
             if len(centres) > known and (key < outside or metric.distances(best) <= enough):
                 break
             centres.append(row)
             widest.append(key)
-            own = own.minimum(metric.keys(shortlist, slice(row, row + 1)).squeeze(-1))
-            own[place] = 0
+            widest = widest.minimum(metric.keys(shortlist, slice(row, row + 1)).squeeze(-1))
+            widest[place] = 0
         new = shortlist.new_tensor(centres[known:])
         gaps = gaps.minimum(metric.nearest(new, len(gaps)))
         gaps[new] = gaps[new].clamp_max(0)

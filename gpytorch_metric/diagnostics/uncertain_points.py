@@ -138,10 +138,10 @@ def with_uncertain_points(
         raise TypeError("This is for a model of values alone. Observe its gradients and averages afterwards.")
     require_whole(iterations, "iterations")
     (x,), result = model.train_inputs or (), model
-    own = model.noise_of_observations().detach()
+    of_targets = model.noise_of_observations().detach()
     kernel, mean = independent_copy(model.covar_module), independent_copy(model.mean_module)
     options: dict[str, Any] = {"window": model.window, "solve_dtype": model.solve_dtype}
     for _ in range(iterations):
-        noise = own + input_noise(result, variance, space=space)
+        noise = of_targets + input_noise(result, variance, space=space)
         result = MetricGP(x, model.train_targets, kernel, mean, noise, **options).named_like(model).eval()
     return result

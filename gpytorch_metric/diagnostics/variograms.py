@@ -112,18 +112,20 @@ def variogram(
     pairs, distances = _close_pairs(space, points, order, edges[-1].item(), max_pairs)
     # The last bin includes its upper edge, and the first its lower one.
     places = torch.bucketize(distances, edges[1:-1], right=True).where(distances >= edges[0], -1)
-    members = [own for place in range(len(edges) - 1) if len(own := (places == place).nonzero().squeeze(-1))]
+    members = [
+        in_bin for place in range(len(edges) - 1) if len(in_bin := (places == place).nonzero().squeeze(-1))
+    ]
     if not members:
         raise ValueError(
             f"No two points are {edges[0]:g} to {edges[-1]:g} apart. Pass other bins or max_distance."
         )
     halves = (residuals[pairs[:, 0]] - residuals[pairs[:, 1]]).square() / 2
-    samples = [pairs[own[:: math.ceil(len(own) / _MODEL_PAIRS)]] for own in members]
+    samples = [pairs[in_bin[:: math.ceil(len(in_bin) / _MODEL_PAIRS)]] for in_bin in members]
     return Variogram(
-        torch.stack([distances[own].mean() for own in members]),
-        torch.stack([halves[own].mean() for own in members]),
+        torch.stack([distances[in_bin].mean() for in_bin in members]),
+        torch.stack([halves[in_bin].mean() for in_bin in members]),
         torch.tensor(list(map(len, members)), device=x.device),
-        _expected(source, x, present, samples, [pairs[own] for own in members])
+        _expected(source, x, present, samples, [pairs[in_bin] for in_bin in members])
         if isinstance(source, GP)
         else None,
         residuals.var().item(),
@@ -156,15 +158,15 @@ def _measured_space(kernel: Kernel, wanted: Any, width: int) -> tuple[Space, lis
     found: list[tuple[Space, list[int] | None]] = []
     for part, columns in parts_with_columns(kernel):
         if part.has_lengthscale:
-            own = (
+            candidate = (
                 point_set(part.space)
                 if isinstance(part, SpaceKernel)
                 else Euclidean(len(columns or range(width)))
             )
-            found += [(own, columns)] if (own, columns) not in found else []
+            found += [(candidate, columns)] if (candidate, columns) not in found else []
     if wanted is not None:
         wanted = as_space(wanted)
-        return wanted, next((columns for own, columns in found if own == point_set(wanted)), None)
+        return wanted, next((columns for candidate, columns in found if candidate == point_set(wanted)), None)
     if len(found) != 1:
         raise ValueError(
             f"The kernel reads the spaces {[own for own, _ in found]}. Pass the one to measure as space=."
@@ -207,9 +209,9 @@ def _close_pairs(
     metric = space.search_metric()
     if metric is None or metric.distance is not pairwise_l2 or metric.is_root:
         rows = order[: math.isqrt(2 * most) + 1]
-        own = points[rows]
-        parts = own.split(max(tile_entries(own.device) // len(own), 1))
-        matrix = torch.cat([space.prepared_pairwise(part, own) for part in parts])
+        chosen = points[rows]
+        parts = chosen.split(max(tile_entries(chosen.device) // len(chosen), 1))
+        matrix = torch.cat([space.prepared_pairwise(part, chosen) for part in parts])
         places = (matrix <= reach).triu(1).nonzero()
         return rows[places], matrix[places.unbind(-1)]
     coordinates = (points if metric.embed is None else metric.embed(points))[order].cpu().numpy()
@@ -244,7 +246,9 @@ def _expected(model: GP, x: Tensor, present: Tensor, samples: list[Tensor], pair
     noise = model.noise_of_observations() if stored else training_noise(model.likelihood, model.train_inputs)
     noise = noise.double()[present]
     found = []
-    for sample, own in zip(samples, pairs, strict=True):
+    for sample, in_bin in zip(samples, pairs, strict=True):
         blocks = kernel(x[sample].double()).to_dense()
-        found.append(((blocks[:, 0, 0] + blocks[:, 1, 1]) / 2 - blocks[:, 0, 1]).mean() + noise[own].mean())
+        found.append(
+            ((blocks[:, 0, 0] + blocks[:, 1, 1]) / 2 - blocks[:, 0, 1]).mean() + noise[in_bin].mean()
+        )
     return torch.stack(found)

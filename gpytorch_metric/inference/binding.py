@@ -108,8 +108,8 @@ def bind_terms(terms: list[Any], dtype: torch.dtype) -> tuple[Covariance, Tensor
     if len(terms) == 1:
         return bind(terms[0].kernel, features[0]), features[0]
     parts, start = [], 0
-    for term, own in zip(terms, features, strict=True):
-        parts.append((bind(term.kernel, own), list(range(start, start + own.shape[-1]))))
-        start += own.shape[-1]
+    for term, columns in zip(terms, features, strict=True):
+        parts.append((bind(term.kernel, columns), list(range(start, start + columns.shape[-1]))))
+        start += columns.shape[-1]
     points = concatenate(features, -1, 2)
     return CombinedCovariance(SUM, parts, points[..., :0, :]), points

@@ -166,7 +166,7 @@ class Covariance(ABC):
 
 
 def picked(columns: list[int], active: list[int] | None) -> list[int]:
-    """Those of the ``columns`` that a kernel's ``active_dims`` select."""
+    """The ``columns`` that a kernel's ``active_dims`` select."""
     return columns if active is None else [columns[place] for place in active]
 
 
@@ -241,7 +241,7 @@ class CombinedCovariance(Covariance):
 
     def root(self, x: Tensor) -> Tensor:
         sides = zip(self.parts, x.split(self.widths, -1), strict=True)
-        return concatenate([part.root(own) for part, own in sides], -1, 2)
+        return concatenate([part.root(points) for part, points in sides], -1, 2)
 
     def _prepare_each(self, points: Tensor) -> list[Tensor]:
         return [
@@ -267,7 +267,7 @@ class CombinedCovariance(Covariance):
 
     def factors(self, columns: list[int]) -> Factors:
         parts = zip(self.parts, self.columns, strict=True)
-        return [factor for part, own in parts for factor in part.factors(picked(columns, own))]
+        return [factor for part, active in parts for factor in part.factors(picked(columns, active))]
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -278,7 +278,7 @@ class CombinedCovariance(Covariance):
         ]
 
         def each(x: Tensor) -> list[Tensor]:
-            return [features(own) for features, own in zip(maps, x.split(self.widths, -1), strict=True)]
+            return [features(points) for features, points in zip(maps, x.split(self.widths, -1), strict=True)]
 
         if self.combine is SUM:
             return lambda x: concatenate(each(x), -1, 2)
@@ -291,7 +291,9 @@ class CombinedCovariance(Covariance):
             weights = weights / chances[choices[-1]]
         weights = (weights / size).sqrt()
         return lambda x: reduce(
-            PRODUCT, (own[..., chosen] for own, chosen in zip(each(x), choices, strict=True)), weights
+            PRODUCT,
+            (features[..., chosen] for features, chosen in zip(each(x), choices, strict=True)),
+            weights,
         )
 
 

@@ -122,8 +122,8 @@ class FunctionalCovariance(Covariance):
         return reduce(torch.add, terms)
 
     def _with_averages(self, x: Tensor, terms: Terms, count: int) -> Tensor:
-        """Those of values and slopes with ``count`` averages, in pieces that each fit in a tile."""
-        x, points, weights = (own.view_as(own) for own in (x, terms.points, terms.weights))
+        """The covariances of values and slopes with ``count`` averages, in pieces that each fit in a tile."""
+        x, points, weights = (part.view_as(part) for part in (x, terms.points, terms.weights))
         columns, terms = self._rows(points), terms._replace(weights=weights)
 
         def piece(rows: slice) -> Tensor:
@@ -142,13 +142,15 @@ class FunctionalCovariance(Covariance):
         if not values.numel():
             return values
         if rows.has_averages:
-            own = self.terms.of(rows.averages)
-            values = values + rows.spread(self._with_averages(y, own, len(rows.averages)).mT)
+            row_terms = self.terms.of(rows.averages)
+            values = values + rows.spread(self._with_averages(y, row_terms, len(rows.averages)).mT)
         if columns.has_averages:
             terms, count = self.terms.of(columns.averages), len(columns.averages)
             crosses = self._with_averages(x, terms, count)
             if rows.has_averages:
-                both = own.sums(self._with_averages(own.points, terms, count), len(rows.averages), -2)
+                both = row_terms.sums(
+                    self._with_averages(row_terms.points, terms, count), len(rows.averages), -2
+                )
                 crosses = crosses + rows.spread(both)
             values = values + columns.spread(crosses.mT).mT
         return values
@@ -166,8 +168,10 @@ class FunctionalCovariance(Covariance):
             return variances
         # The terms of this many averages fill about one tile.
         side = tile_entries(x.device) ** 0.5 * len(rows.averages) / len(self.terms.of(rows.averages).owners)
-        own = torch.cat([self._variances(some) for some in rows.averages.split(max(int(side), 1))], -1)
-        return variances + rows.spread(own.unsqueeze(-1)).squeeze(-1)
+        of_averages = torch.cat(
+            [self._variances(some) for some in rows.averages.split(max(int(side), 1))], -1
+        )
+        return variances + rows.spread(of_averages.unsqueeze(-1)).squeeze(-1)
 
     def _variances(self, averages: Tensor) -> Tensor:
         terms, count = self.terms.of(averages), len(averages)
@@ -197,7 +201,9 @@ class _Rows:
     def __init__(self, tangents: Tangents, kinds: Tensor) -> None:
         self.tangents, self.kinds = tangents, unexpand(kinds, 2)
         self._is_value = self.kinds == VALUE
-        found = torch.stack([own.any() for own in (self._is_value, self.kinds == SLOPE, self.kinds > VALUE)])
+        found = torch.stack(
+            [kind.any() for kind in (self._is_value, self.kinds == SLOPE, self.kinds > VALUE)]
+        )
         self.has_values, self.has_slopes, self.has_averages = found.tolist()
 
     def of_values(self, matrix: Tensor) -> Tensor:

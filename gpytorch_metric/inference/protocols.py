@@ -73,7 +73,7 @@ class Cache:
 class StoredPosterior(Posterior, Protocol):
     """A posterior that keeps its observations."""
 
-    #: Those that it is conditioned on, without the missing ones.
+    #: The rows that it is conditioned on, without the missing ones.
     observations: Observations
     #: What ``condition`` takes as ``previous``.
     cache: Cache | None = None

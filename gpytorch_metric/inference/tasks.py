@@ -123,10 +123,10 @@ def _with_tasks(points: Tensor, tasks: int) -> Tensor:
 def _bind_multitask(kernel: kernels.MultitaskKernel, points: Tensor) -> Covariance:
     no_points, width = points[..., :0, :], points.shape[-1] - 1
     index = kernel.task_covar_module
-    factor, own = index.covar_factor.to(points.dtype), index.var.to(points.dtype)
+    factor, variances = index.covar_factor.to(points.dtype), index.var.to(points.dtype)
     parts: list[tuple[Covariance, list[int] | None]] = [
         (bind(kernel.data_covar_module, no_points[..., :width]), list(range(width))),
-        (TaskCovariance(factor @ factor.mT + torch.diag_embed(own)), [width]),
+        (TaskCovariance(factor @ factor.mT + torch.diag_embed(variances)), [width]),
     ]
     return SeparableTasks(PRODUCT, parts, no_points)
 

@@ -58,9 +58,15 @@ class IndependentNoise(NoiseHook):
             options["noise"] = as_variances(aligned(options["noise"], axes, "noise"), rows)
         covariance, known = function_dist.lazy_covariance_matrix, options.get("noise")
         components = covariance.in_components() if isinstance(covariance, ExactCovariance) else None
-        if components is not None and (own := components.own_noise) and (known is None or own.is_nugget):
+        if (
+            components is not None
+            and (of_rows := components.own_noise)
+            and (known is None or of_rows.is_nugget)
+        ):
             each = components.shape[-1] // max(rows.shape[-2], 1)
-            variances = own.variances if known is None else own.variances + known.repeat_interleave(each, -1)
+            variances = (
+                of_rows.variances if known is None else of_rows.variances + known.repeat_interleave(each, -1)
+            )
             return type(function_dist)(function_dist.mean, covariance.with_noise(variances))
         inputs = inputs or getattr(function_dist, "inputs", None) or ()
         if not several:

@@ -45,8 +45,8 @@ class ClassMoments(ConditionalMoments):
 
     def sample(self, count: int) -> Tensor:
         draws = [
-            ExactCovariance(own, own.shape, self.like.dtype).zero_mean_mvn_samples(count)
-            for own in self.parts
+            ExactCovariance(part, part.shape, self.like.dtype).zero_mean_mvn_samples(count)
+            for part in self.parts
         ]
         return self._interleaved(draws)
 

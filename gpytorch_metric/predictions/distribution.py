@@ -46,7 +46,7 @@ class OwnNoise(NamedTuple):
         return self.variances if is_stock else added
 
     def at(self, shape: torch.Size, index: Any) -> OwnNoise:
-        """That of some of the rows, of which there are ``shape``."""
+        """The noise of some of the rows, of which there are ``shape``."""
         stock = None if self.stock is None else self.stock.expand(shape)[index]
         return OwnNoise(self.variances.expand(shape)[index], self.is_nugget, stock)
 
@@ -101,11 +101,11 @@ class ExactCovariance(OperatorOnDemand):
         return self._on_same_grid(self.with_noise(self._noise_of(other.diagonal(), other)), other.diagonal())
 
     def _noise_of(self, added: Tensor, source: LinearOperator) -> Tensor:
-        own, is_constant = self.in_components().own_noise, isinstance(source, ConstantDiagLinearOperator)
-        return added if own is None else own.of_diagonal(added, is_constant)
+        of_rows, is_constant = self.in_components().own_noise, isinstance(source, ConstantDiagLinearOperator)
+        return added if of_rows is None else of_rows.of_diagonal(added, is_constant)
 
     def with_noise(self, noise: Tensor) -> ExactCovariance:
-        """The same with more independent ``noise``, for each row of :meth:`in_components`."""
+        """This covariance with more independent ``noise``, for each row of :meth:`in_components`."""
         noise = noise.to(self.moments.like.dtype, copy=True)
         shape = broadcast(self.shape[:-1], noise.shape)
         noise = noise.expand(*noise.shape[:-1], shape[-1])
@@ -138,9 +138,9 @@ class ExactCovariance(OperatorOnDemand):
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         with torch.set_grad_enabled(self.tracking and torch.is_grad_enabled()):
-            own = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
-        if own is not None:
-            noisy = own if self.noise is None else own + self.noise.sqrt() * torch.randn_like(own)
+            draws = self.moments.sample(num_samples) if self.moments.shape == self.shape[:-1] else None
+        if draws is not None:
+            noisy = draws if self.noise is None else draws + self.noise.sqrt() * torch.randn_like(draws)
             return noisy.to(self.dtype)
         root = self.root_decomposition().root.to_dense()
         draws = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)
@@ -190,9 +190,9 @@ class ExactNormal(Prediction):
         initialize_lazily(self, mean, covariance_matrix)
 
     def __getitem__(self, index: Any) -> MultivariateNormal:
-        part, own = super().__getitem__(index), self.lazy_covariance_matrix.own_noise
-        if own is not None and part.loc.dim():
-            part.lazy_covariance_matrix.own_noise = own.at(self.loc.shape, index)
+        part, of_rows = super().__getitem__(index), self.lazy_covariance_matrix.own_noise
+        if of_rows is not None and part.loc.dim():
+            part.lazy_covariance_matrix.own_noise = of_rows.at(self.loc.shape, index)
         return part
 
     @property
@@ -249,7 +249,7 @@ class ExactNormal(Prediction):
 
 
 class ExactMultitaskNormal(MultitaskMultivariateNormal, ExactNormal):
-    """The same for several outputs at each point."""
+    """An ``ExactNormal`` with several outputs at each point."""
 
 
 def exact_normal(

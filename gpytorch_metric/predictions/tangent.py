@@ -81,7 +81,7 @@ def _of_members(values: Tensor, batch: torch.Size, members: Tensor, event_dims: 
 
 
 class _MemberMoments(Moments):
-    """Those of some ``members`` of a flattened ``batch``."""
+    """The values of some ``members`` of a flattened ``batch``."""
 
     def __init__(self, whole: Moments, batch: torch.Size, members: Tensor) -> None:
         self.whole, self.batch, self.members, self.like = whole, batch, members, whole.like
@@ -156,7 +156,7 @@ class TangentCovariance(ExactCovariance):
         return TangentCovariance(self.components.with_noise(noise), self.frame, self.along)
 
     def of_points(self, points: Tensor) -> TangentCovariance:
-        """That of the vectors at some places."""
+        """The covariance of the vectors at some places."""
 
         def rows(each: int) -> Tensor:
             return (points.unsqueeze(-1) * each + torch.arange(each, device=points.device)).flatten()
@@ -166,12 +166,12 @@ class TangentCovariance(ExactCovariance):
             return self.along(whole.index_copy(-3, points, weights)).at(rows(weights.shape[-2]))  # type: ignore[arg-type]
 
         part: Any = self.components.principal_block(rows(self.dimension))  # type: ignore[arg-type]
-        if (own := self.components.own_noise) is not None:
-            part.own_noise = own.at(self.components.shape[:-1], (..., rows(self.dimension)))
-        return TangentCovariance(part, Frame(*(own[..., points, :, :] for own in self.frame)), along)
+        if (noise := self.components.own_noise) is not None:
+            part.own_noise = noise.at(self.components.shape[:-1], (..., rows(self.dimension)))
+        return TangentCovariance(part, Frame(*(field[..., points, :, :] for field in self.frame)), along)
 
     def of_members(self, members: Tensor) -> TangentCovariance:
-        """That of some batches, given as distinct places in the flattened batch."""
+        """The covariance of some batches, given as distinct places in the flattened batch."""
         batch, whole = self.batch_shape, self.components
 
         def pick(values: Tensor, event_dims: int = 1) -> Tensor:
@@ -187,10 +187,10 @@ class TangentCovariance(ExactCovariance):
             moments = _MemberMoments(whole.moments, batch, members)
             noise = None if whole.noise is None else pick(whole.noise)
             part = ExactCovariance(moments, moments.shape, whole.dtype, noise)
-            if (own := whole.own_noise) is not None:
-                stock = None if own.stock is None else pick(own.stock)
-                part.own_noise = own._replace(variances=pick(own.variances), stock=stock)
-            return TangentCovariance(part, Frame(*(pick(own, 3) for own in self.frame)), along)
+            if (noise := whole.own_noise) is not None:
+                stock = None if noise.stock is None else pick(noise.stock)
+                part.own_noise = noise._replace(variances=pick(noise.variances), stock=stock)
+            return TangentCovariance(part, Frame(*(pick(field, 3) for field in self.frame)), along)
 
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
@@ -207,7 +207,7 @@ class TangentCovariance(ExactCovariance):
         return self._on_same_grid(noisy, other.diagonal())
 
     def log_density(self, residual: Tensor, observed: Tensor | None = None) -> Tensor:
-        """That of the components. What is not tangent in ``residual`` does not count."""
+        """The log-density of the components. What is not tangent in ``residual`` does not count."""
         if observed is not None:
             whole = residual.new_full((*residual.shape[:-1], self.shape[-1]), torch.nan)
             whole[..., observed] = residual
@@ -240,7 +240,7 @@ class TangentNormal(ExactMultitaskNormal):
         if chosen.numel() and chosen.dim() > 1 and not isinstance(covariance.moments, OperatorMoments):
             members = chosen[..., 0, 0] // shape[-2:].numel()
             points = chosen.flatten(0, -2)[: chosen.shape[-2], 0] // shape[-1] % shape[-2]
-            distinct = all(len(own.unique()) == own.numel() for own in (members, points))
+            distinct = all(len(places.unique()) == places.numel() for places in (members, points))
             if distinct and chosen.equal(places[members][..., points, :]):
                 part = covariance.of_points(points)
                 if not members.equal(places.view(shape)[..., 0, 0] // shape[-2:].numel()):
@@ -275,7 +275,7 @@ def tangent_normal(
     components: ExactNormal, mean: Tensor, frame: Frame, along: Callable[[Tensor], Moments]
 ) -> TangentNormal:
     """The distribution of the vectors whose ``components`` in ``frame`` have the precise ``mean``."""
-    frame = Frame(*(own.to(components.lazy_covariance_matrix.moments.like.dtype) for own in frame))
+    frame = Frame(*(field.to(components.lazy_covariance_matrix.moments.like.dtype) for field in frame))
     vectors = frame.vectors(mean.unflatten(-1, frame.axes.shape[-3:-1])).to(components.loc.dtype)
     covariance = TangentCovariance(components.lazy_covariance_matrix, frame, along)
     return TangentNormal(vectors.expand(*covariance.batch_shape, -1, -1), covariance)

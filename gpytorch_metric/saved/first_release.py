@@ -35,7 +35,9 @@ def _proper_faces(mesh: Mesh) -> np.ndarray:
 def has_doubled_faces(model: nn.Module) -> bool:
     """Whether a mesh has faces twice. They were glued in an arbitrary order, which cannot be repeated."""
     spaces = [module.space for module in model.modules() if isinstance(module, IntrinsicMaternKernel)]
-    return any(isinstance(own, Mesh) and len(_proper_faces(own)) > len(own._welded.faces) for own in spaces)
+    return any(
+        isinstance(space, Mesh) and len(_proper_faces(space)) > len(space._welded.faces) for space in spaces
+    )
 
 
 def _mesh_laplacian(mesh: Mesh) -> tuple[Laplacian, int]:

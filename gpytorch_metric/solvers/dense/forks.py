@@ -31,7 +31,7 @@ class Fork(NamedTuple):
     constant_inputs: bool
 
     def among(self, observed: Tensor) -> Fork:
-        """The same place, counted in the ``observed`` rows."""
+        """This fork, counted in the ``observed`` rows."""
         return self._replace(rows=int((observed < self.rows).sum()))
 
 

@@ -63,7 +63,7 @@ def leading(tensor: Tensor, dim: int, count: int) -> Tensor:
 class Lineage(NamedTuple):
     """How a factor came about, for those who follow one model's factor from call to call."""
 
-    #: The same object for as long as rows are only appended or removed one by one.
+    #: One object for as long as rows are only appended or removed one by one.
     origin: object
     removed: int = 0
     latest: tuple[Removal, ...] = ()
