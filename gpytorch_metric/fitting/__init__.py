@@ -7,7 +7,6 @@ from typing import Any
 
 import gpytorch
 import torch
-from tqdm.auto import tqdm
 
 from ..compute.progress import optional_bar
 from ..inference.module_copies import independent_copy
@@ -24,42 +23,47 @@ from ..solvers.neighbours.ordering import scattered
 from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
 from .copies import without_copies
-from .latent import fit_latent
+from .gaussian import GaussianPlan
+from .heavy_tails import with_lighter_tails
+from .latent import LatentPlan
 from .members import fit_members, has_independent_members
-from .procedure import Procedure
+from .objectives import Effort
+from .procedure import maximise
 from .result import FitResult
 
 _RECURSIVE_FIT_POINTS = 3000
-_MANIFOLD_RESTARTS, _RESTART_GAIN = 10, 0.01
+_MANIFOLD_RESTARTS = 10
+# A restart that gains fewer nats than this is the last.
+_RESTART_GAIN = 0.01
 
 
 class ConvergenceWarning(UserWarning):
     """``fit`` stopped before it reached an optimum."""
 
 
-def _fit(model: gpytorch.models.GP, bar: tqdm, max_steps: int) -> FitResult:
+def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
     data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
     if isinstance(model, LatentGP):
-        return fit_latent(model, bar, max_steps)
+        return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
     if has_independent_members(model):
-        return fit_members(model, lambda member: _fit(member, bar, max_steps))
-    result = Procedure(model, bar, max_steps).run()
+        return fit_members(model, lambda member: _fit(member, effort))
+    result = maximise(GaussianPlan(model, effort))
     # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
-    on_manifold = any(is_on_manifold(own) and own.requires_grad for own in model.parameters())
+    on_manifold = any(is_on_manifold(each) and each.requires_grad for each in model.parameters())
     for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):
         if not result.converged:
             break
-        before, result = result, Procedure(model, bar, max_steps).run()
+        before, result = result, maximise(GaussianPlan(model, effort))
         result = replace(result, iterations=before.iterations + result.iterations)
         if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
             break
-    result = with_best_periods(model, result, lambda own: Procedure(own, bar, max_steps).run())
-    return without_copies(model, result, lambda own, nearby: Procedure(own, bar, max_steps, nearby).run())
+    result = with_best_periods(model, result, effort)
+    return without_copies(model, result, effort)
 
 
-def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int) -> FitResult:
+def _fit_recursive(model: RecursiveGP, x: Any, y: Any, effort: Effort) -> FitResult:
     if model.count:
         raise ValueError("A RecursiveGP is fitted before it streams. Call model.reset() first.")
     if x is None or y is None:
@@ -72,7 +76,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, bar: tqdm, max_steps: int
     trial = independent_copy(model.to(points.device))
     exact = MetricGP(points[rows].to(dtype), targets[rows].to(dtype), trial.covar_module, trial.mean_module)
     exact.likelihood = trial.likelihood.to(dtype)
-    result = _fit(exact, bar, max_steps)
+    result = _fit(exact, effort)
     model.load_checkpoint(trial.observe(x, y).checkpoint())
     if coarseness := model.coarseness(x):
         warnings.warn(f"The {coarseness}.", stacklevel=5)
@@ -127,19 +131,19 @@ def fit(
             f"fit takes an ExactGP or a model of this library, not a {type(model).__name__}. Train it "
             "with a torch optimiser."
         )
-    bar = optional_bar(progress, "Fitting", "steps")
+    effort = Effort(max_iterations, optional_bar(progress, "Fitting", "steps"))
 
     def search() -> FitResult:
         if isinstance(model, RecursiveGP):
-            result = _fit_recursive(model, x, y, bar, max_iterations)
+            result = _fit_recursive(model, x, y, effort)
         else:
-            result = _fit(model, bar, max_iterations)
+            result = _fit(model, effort)
         model.eval()
         return result
 
     # GPyTorch's marginal likelihood skips gaps under this policy alone.
     has_gaps = isinstance(model, Model) and model.has_gaps() and not masks_missing()
-    with bar, gpytorch.settings.observation_nan_policy("mask") if has_gaps else nullcontext():
+    with effort.bar, gpytorch.settings.observation_nan_policy("mask") if has_gaps else nullcontext():
         result = change_hyperparameters(model, search)
     if not result.converged:
         warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)

@@ -11,14 +11,18 @@ import numpy as np
 from .coordinates import Coordinates
 from .starting_values import Guess
 
-# Trial lengthscales are about this factor apart, and reach this factor past the distances on either side.
-_TRIAL_RATIO, _OVERHANG = 3.0, 1.5
+# Trial lengthscales are about this factor apart.
+_TRIAL_RATIO = 3.0
+# They reach this factor past the distances on either side.
+_OVERHANG = 1.5
 # Beside another lengthscale, one that correlates all points or none can still be the best.
 _OVERHANG_AMONG_SEVERAL = 4.0
 _MOST_TRIALS = 24
 # A period's optimum is narrow, so its trials are even in frequency: this many for each cycle in the data.
-# Beside the peaks of a periodogram, only the longest periods need such trials.
-_TRIALS_PER_CYCLE, _MOST_PERIODS, _LONG_PERIODS = 3, 300, 30
+_TRIALS_PER_CYCLE = 3
+_MOST_PERIODS = 300
+# Beside the peaks of a periodogram, only this many of the longest periods need such trials.
+_LONG_PERIODS = 30
 # Periods are tried under this lengthscale of a periodic kernel, which is GPyTorch's default.
 _PLAIN_DETAIL = math.log(2)
 
@@ -51,7 +55,7 @@ def _axis(guess: Guess, coordinates: Coordinates, overhang: float) -> Axis | Non
         most = _MOST_PERIODS if guess.candidates is None else _LONG_PERIODS
         periods = [(longest * _TRIALS_PER_CYCLE / (2 + at)).maximum(shortest) for at in range(most)]
         periods += [] if guess.candidates is None else list(guess.candidates)
-        trials = np.unique(np.nan_to_num([part.position_of(own) for own in periods]), axis=0)
+        trials = np.unique(np.nan_to_num([part.position_of(period) for period in periods]), axis=0)
     else:
         ends = shortest / overhang, longest * overhang
         low, high = (np.nan_to_num(part.position_of(end)) for end in ends)

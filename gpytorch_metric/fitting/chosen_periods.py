@@ -1,13 +1,15 @@
 """Periods that the user has set. A descent only refines one, since the likelihood's peaks are narrow."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import gpytorch
 
 from ..inference.hyperparameters import set_raw_values
 from ..inference.module_copies import independent_copy
+from .gaussian import GaussianPlan
+from .objectives import Effort
+from .procedure import maximise
 from .result import FitResult
 from .starting_values import has_chosen_period, release_period
 
@@ -15,16 +17,14 @@ from .starting_values import has_chosen_period, release_period
 _CLEAR_GAIN = 3.0
 
 
-def with_best_periods(
-    model: gpytorch.models.GP, result: FitResult, fit: Callable[[gpytorch.models.GP], FitResult]
-) -> FitResult:
+def with_best_periods(model: gpytorch.models.GP, result: FitResult, effort: Effort) -> FitResult:
     """``result``; or that of a search over all periods, if it is clearly better than the chosen ones."""
     if not any(map(has_chosen_period, model.modules())):
         return result
     rival = independent_copy(model)
     for module in filter(has_chosen_period, rival.modules()):
         release_period(module)
-    searched = fit(rival)
+    searched = maximise(GaussianPlan(rival, effort))
     gain = searched.log_likelihood - result.log_likelihood
     if not gain > math.log(model.train_targets.numel()) + _CLEAR_GAIN:
         return result

@@ -24,8 +24,10 @@ _LOGIT_RANGE = 30.0
 _TANGENT_RANGE = 1.5
 # By here the rational quadratic is the Gaussian, and GPyTorch's formula rounds by alpha times epsilon.
 _LARGEST_ALPHA = 1e5
-# On its bound a raw parameter would be infinite. It stays this share of the bound away, or its rounding.
-_MARGIN, _MARGIN_ROUNDINGS = 1e-7, 64
+# On its bound a raw parameter would be infinite, so it stays this share of the bound away.
+_MARGIN = 1e-7
+# The least such share, in roundings of its type.
+_MARGIN_ROUNDINGS = 64
 # A period's position changes by this much for one more cycle in the data.
 _STEPS_PER_CYCLE = 4
 
@@ -111,8 +113,8 @@ class LogCoordinate(Coordinate):
         margin = max(_MARGIN, _MARGIN_ROUNDINGS * torch.finfo(self.parameter.dtype).eps)
         low, high = constraint.lower_bound.double(), constraint.upper_bound.double()
         for name, _, prior, *_ in self.module.named_priors():  # type: ignore[operator]
-            is_own = f"raw_{name}" == f"{self.name}_prior"
-            if is_own and isinstance(prior, UniformPrior) and prior.transform(low) is low:
+            is_for_this = f"raw_{name}" == f"{self.name}_prior"
+            if is_for_this and isinstance(prior, UniformPrior) and prior.transform(low) is low:
                 low, high = low.maximum(prior.low), high.minimum(prior.high)
         width = high - low
         low = (low + margin * low.minimum(width)).clamp_min(torch.finfo(self.parameter.dtype).tiny ** 0.8)
@@ -233,10 +235,10 @@ class Coordinates:
     ) -> None:
         known, skipped = {id(guess.parameter): guess for guess in guesses}, set(map(id, left_out))
         self._parts = {
-            id(own): _coordinate(module, name, known.get(id(own)), units.get(id(own)))
+            id(parameter): _coordinate(module, name, known.get(id(parameter)), units.get(id(parameter)))
             for module in model.modules()
-            for name, own in module.named_parameters(recurse=False)
-            if own.requires_grad and id(own) not in skipped
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad and id(parameter) not in skipped
         }
         self.parts, self.size = list(self._parts.values()), 0
         for part in self.parts:
@@ -253,10 +255,16 @@ class Coordinates:
         part = self._parts.get(id(parameter))
         return part if isinstance(part, LogCoordinate) else None
 
+    def part_at(self, place: int) -> Coordinate:
+        """The coordinate that a place belongs to."""
+        return next(part for part in self.parts if place in part.places)
+
     def places_of(self, parameters: Iterable[Tensor]) -> np.ndarray:
         """The places of some scales in a position; none unless all are trained scales."""
         parts = [self.scale_of(parameter) for parameter in parameters]
-        return np.array([] if None in parts else [at for own in parts if own for at in own.places], dtype=int)
+        return np.array(
+            [] if None in parts else [at for part in parts if part for at in part.places], dtype=int
+        )
 
     def clip(self, position: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(position, self.lower), self.upper)
@@ -276,5 +284,7 @@ class Coordinates:
             return np.zeros(self.size)
         in_raws = torch.autograd.grad(value, [part.parameter for part in self.parts], materialize_grads=True)
         sides = zip(self.parts, in_raws, strict=True)
-        slopes = [part.pull_back(own.double(), self._position[part.places]).flatten() for part, own in sides]
+        slopes = [
+            part.pull_back(slope.double(), self._position[part.places]).flatten() for part, slope in sides
+        ]
         return _flat(torch.cat(slopes))

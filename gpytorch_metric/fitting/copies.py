@@ -5,7 +5,6 @@ and an optimum that interpolates everything beats the real one.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import gpytorch
@@ -15,6 +14,9 @@ from torch import Tensor
 from ..inference.hyperparameters import set_raw_values
 from ..inference.module_copies import independent_copy
 from ..models.base import Model
+from .gaussian import GaussianPlan
+from .objectives import Effort
+from .procedure import maximise
 from .result import FitResult
 
 # The optimum of all records is the same one if it keeps this share of the distinct ones' noise.
@@ -26,20 +28,15 @@ def _copied_rows(model: gpytorch.models.GP) -> Tensor | None:
     inputs, targets = model.train_inputs, model.train_targets
     if targets.dim() > 1 or any(x.dim() > 2 for x in inputs) or getattr(model, "train_functionals", None):
         return None
-    records = torch.column_stack([own.detach().double() for own in (*inputs, targets)])
+    records = torch.column_stack([part.detach().double() for part in (*inputs, targets)])
     distinct, places = records.nan_to_num().unique(dim=0, return_inverse=True)
     rows = torch.arange(len(records), device=records.device)
     first = rows.new_full((len(distinct),), len(rows)).scatter_reduce_(0, places, rows, "amin")
     return None if len(distinct) == len(records) else (first[places] != rows) & ~targets.isnan()
 
 
-def without_copies(
-    model: gpytorch.models.GP, result: FitResult, fit: Callable[[gpytorch.models.GP, bool], FitResult]
-) -> FitResult:
-    """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make.
-
-    :param fit: Fits a model; with a true second argument, only near its current values.
-    """
+def without_copies(model: gpytorch.models.GP, result: FitResult, effort: Effort) -> FitResult:
+    """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make."""
     noise = result.estimates.get("noise")
     if (
         noise is None
@@ -54,11 +51,11 @@ def without_copies(
     else:
         distinct.set_train_data([x[~copies] for x in model.train_inputs], model.train_targets[~copies], False)
     result, remark = (
-        fit(distinct, False),
+        maximise(GaussianPlan(distinct, effort)),
         f"{int(copies.sum()):,} exact copies of other records were left out",
     )
     set_raw_values(model.parameters(), distinct.parameters())
-    whole = fit(model, True)
+    whole = maximise(GaussianPlan(model, effort, nearby=True))
     if whole.estimates["noise"][0] >= _KEPT_NOISE * result.estimates["noise"][0]:
         return replace(whole, message=f"{whole.message}; {remark} of the search")
     set_raw_values(model.parameters(), distinct.parameters())

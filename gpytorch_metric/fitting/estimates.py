@@ -15,9 +15,7 @@ from torch import Tensor, nn
 
 from ..models.means import Trend
 from .coordinates import Coordinate, Coordinates, LogCoordinate, ManifoldCoordinate
-from .newton import Descent
-from .objectives import Objective
-from .result import Estimate, FitResult
+from .result import Estimate
 
 # Larger tensors are the weights of a network, or inducing points, which nobody reads in a table.
 _MOST_LISTED = 256
@@ -31,7 +29,7 @@ _WRAPPERS = re.compile(r"\b(covar_module|base_kernel|likelihood|noise_covar|func
 
 def parameter_names(model: nn.Module) -> dict[int, str]:
     """For each parameter, by ``id``, the shortest readable name that tells it from the others."""
-    paths = {id(own): path for path, own in model.named_parameters()}
+    paths = {id(parameter): path for path, parameter in model.named_parameters()}
     names = {}
     for key, path in paths.items():
         name = re.sub(r"\.(\d+)\b", r"[\1]", _WRAPPERS.sub("", path)).replace("mean_module", "mean")
@@ -56,7 +54,7 @@ def entries(name: str, values: Tensor, errors: Sequence[float]) -> Iterator[tupl
 
 
 def listed(name: str, values: Tensor, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
-    """The same, unless there are very many."""
+    """An entry for each number of a tensor, unless there are very many."""
     if values.numel() <= _MOST_LISTED:
         yield from entries(name, values, errors.tolist())
 
@@ -106,14 +104,14 @@ def tabulate(
 ) -> tuple[dict[str, Estimate], list[str]]:
     """The estimates at the model's current values, and remarks on those that need one.
 
-    :param hessian: That of minus the log-likelihood in the coordinates.
+    :param hessian: The Hessian of minus the log-likelihood in the coordinates.
     :param sides: As ``bound_sides`` gives them.
     """
     errors, names, estimates = _position_errors(hessian, sides == 0), parameter_names(model), {}
     remarked: dict[int, list[str]] = {-1: [], 1: [], 0: []}
     for part in coordinates.parts:
-        estimates.update(own := dict(_estimates_of(part, names[id(part.parameter)], errors[part.places])))
-        for (label, estimate), side in zip(own.items(), sides[part.places], strict=False):
+        estimates.update(rows := dict(_estimates_of(part, names[id(part.parameter)], errors[part.places])))
+        for (label, estimate), side in zip(rows.items(), sides[part.places], strict=False):
             if side or estimate.standard_error == math.inf:
                 remarked[side].append(label)
     notes = []
@@ -124,21 +122,3 @@ def tabulate(
         elif labels:
             notes.append(f"the data does not determine {', '.join(labels)}")
     return estimates, notes
-
-
-def fit_result(
-    objective: Objective, descent: Descent, estimates: dict[str, Estimate], notes: Sequence[str], count: int
-) -> FitResult:
-    """What a fit of ``count`` parameters reports. The model is at the end of the descent."""
-    (point, steps, trouble), problem = descent, objective.problem
-    return FitResult(
-        converged=not trouble,
-        log_likelihood=point.log_likelihood,
-        iterations=steps,
-        evaluations=objective.evaluations,
-        failed_evaluations=problem.failures,
-        message="; ".join([trouble or ("converged" if count else "nothing to fit"), *notes]),
-        estimates=estimates,
-        aic=2 * (count - point.log_likelihood + problem.log_prior_value()),
-        surrogate_evaluations=problem.evaluations - objective.evaluations,
-    )

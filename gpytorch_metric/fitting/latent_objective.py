@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 
 from ..inference.binding import bound_at
+from ..inference.covariances import NoisyGram
 from ..models.latent import LatentGP
+from ..solvers.choice import choose_solver
+from ..solvers.neighbours.solver import NeighbourSolver
 from ..solvers.propagation.approximation import LatentData
-from .newton import MOST_DENSE
 from .objectives import Objective, Point, Problem
 
-# Local sites are too rough for short differences of the gradient. Steps are this many standard errors long,
-# within limits in logarithms of scales.
-_DIFFERENCE_ERRORS, _SHORTEST_DIFFERENCE, _LONGEST_DIFFERENCE = 1.5, 0.05, 0.7
-# About the curvature that each observation gives a well-determined parameter.
-_USUAL_INFORMATION = 0.02
+# Local sites are too rough for short differences of the gradient, so these are this many standard errors.
+_DIFFERENCE_ERRORS = 1.5
+# The shortest difference, in logarithms of scales. Exact sites take no longer one.
+_SHORTEST_DIFFERENCE = 0.05
+_LONGEST_DIFFERENCE = 0.7
+# The last step promises fewer nats than this times n^2. The approximations err by more.
+_TOLERANCE_PER_PAIR = 4e-9
+_LEAST_TOLERANCE = 1e-3
+_MOST_TOLERANCE = 3.0
 
 
 class LatentObjective(Objective):
@@ -32,7 +38,7 @@ class LatentObjective(Objective):
         self, problem: Problem, model: LatentGP, start: np.ndarray, rows: Tensor | None = None
     ) -> None:
         super().__init__(problem)
-        self._model, self._rows, self._best = model, rows, Point(start, math.inf)
+        self.start, self._model, self._rows, self._best = start, model, rows, Point(start, math.inf)
         self.count = self.count if rows is None else len(rows)
         self.coordinates.move_to(start)
         with torch.no_grad():
@@ -57,28 +63,24 @@ class LatentObjective(Objective):
         self._best = point if loss < best.loss else best
         return point
 
-    def rough_hessian(self) -> np.ndarray:
-        """That of parameters which the data determines well."""
-        return np.eye(self.coordinates.size) * self.count * _USUAL_INFORMATION
+    def solver(self) -> str:
+        if not self.approximation.is_exact:
+            return NeighbourSolver.name
+        pool, noise = self._data().pool, self.approximation.sites.variance[:, 0]
+        return choose_solver(NoisyGram(pool.covariance, pool.points, noise), for_density=True).name
 
-    def hessian(self, point: Point, guess: np.ndarray | None) -> np.ndarray | None:
-        """From differences of the gradient along the axes of a ``guess``, if there are few coordinates."""
-        coordinates, exact = self.coordinates, self.approximation.is_exact
-        if not 0 < coordinates.size <= MOST_DENSE:
-            return None
-        if guess is None and not exact:
-            guess = self.hessian(point, self.rough_hessian())
-        values, axes = np.linalg.eigh(np.eye(coordinates.size) if guess is None or exact else guess)
+    def tolerance(self, final: bool) -> float:
+        return min(max(_TOLERANCE_PER_PAIR * self.count**2, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+
+    def differences(self, guess: np.ndarray | None) -> np.ndarray:
+        if guess is None or self.approximation.is_exact:
+            return _SHORTEST_DIFFERENCE * np.eye(self.coordinates.size)
+        values, axes = np.linalg.eigh(guess)
         lengths = _DIFFERENCE_ERRORS / np.sqrt(np.maximum(np.abs(values), 1e-9))
-        lengths = lengths.clip(_SHORTEST_DIFFERENCE, _SHORTEST_DIFFERENCE if exact else _LONGEST_DIFFERENCE)
-        steps, changes, best, sites = [], [], self._best, self.approximation.sites
-        for move in (axes * lengths).T:
-            sides = (coordinates.clip(point.position + sign * move) - point.position for sign in (1, -1))
-            steps.append(max(sides, key=lambda step: round(np.linalg.norm(step), 9)))
-            moved = self.at(point.position + steps[-1])
-            self._best, self.approximation.sites = best, sites
-            if moved.loss == math.inf:
-                return None
-            changes.append(moved.gradient - point.gradient)
-        curvatures, inverse = np.inner(steps, changes), np.linalg.pinv(steps)
-        return inverse @ (curvatures + curvatures.T) @ inverse.T / 2
+        return (axes * lengths.clip(_SHORTEST_DIFFERENCE, _LONGEST_DIFFERENCE)).T
+
+    def beside(self, position: np.ndarray, rescale: bool) -> Point:
+        best, sites = self._best, self.approximation.sites
+        point = self.at(position)
+        self._best, self.approximation.sites = best, sites
+        return point

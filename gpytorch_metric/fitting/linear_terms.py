@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inference.trend import standardizer
-from .estimates import listed
+from .estimates import listed, parameter_names
 from .mean_parameters import add_to, whitening
 from .objectives import Coefficients
 from .result import Estimate
@@ -23,17 +23,19 @@ def with_priors(model: nn.Module, parameters: Sequence[Tensor]) -> set[int]:
     if not (values and parameters):
         return set()
     slopes = torch.autograd.grad(values, parameters, allow_unused=True)
-    return {id(own) for own, slope in zip(parameters, slopes, strict=True) if slope is not None}
+    return {id(parameter) for parameter, slope in zip(parameters, slopes, strict=True) if slope is not None}
 
 
 def _unconstrained(structure: Structure) -> list[nn.Parameter]:
     """The mean's linear parameters that nothing else depends on."""
     model = structure.model
     bound = with_priors(model, structure.mean.linear)
-    bound |= {id(own) for _, own, constraint in model.named_parameters_and_constraints() if constraint}
+    bound |= {
+        id(parameter) for _, parameter, constraint in model.named_parameters_and_constraints() if constraint
+    }
     for module in (model.likelihood, *(term.kernel for term in structure.terms)):
         bound |= set(map(id, module.parameters()))
-    return [own for own in structure.mean.linear if id(own) not in bound]
+    return [parameter for parameter in structure.mean.linear if id(parameter) not in bound]
 
 
 class LinearTerms:
@@ -42,9 +44,9 @@ class LinearTerms:
     def __init__(self, structure: Structure, observed: Tensor | slice) -> None:
         self._structure, self._observed = structure, observed
         self.parameters = _unconstrained(structure)
-        self._own = structure.mean.features(self.parameters)[observed]
+        self._mean_features = structure.mean.features(self.parameters)[observed]
         features = self._features()
-        self._trend_width = features.shape[-1] - self._own.shape[-1]
+        self._trend_width = features.shape[-1] - self._mean_features.shape[-1]
         #: Whether ``columns`` depends on the other parameters.
         self.varies = features.requires_grad or len(structure.mean.used) > len(self.parameters)
         features = features.detach()
@@ -59,8 +61,8 @@ class LinearTerms:
 
     def _features(self) -> Tensor:
         if self._structure.trend is None:
-            return self._own
-        return torch.cat((self._structure.trend_features()[self._observed], self._own), -1)
+            return self._mean_features
+        return torch.cat((self._structure.trend_features()[self._observed], self._mean_features), -1)
 
     def _residual(self) -> Tensor:
         return (self._structure.targets - self._structure.prior_mean())[self._observed]
@@ -70,7 +72,7 @@ class LinearTerms:
         features = self._features() @ self._transform
         return torch.column_stack((features, self._residual() - features @ self._rough))
 
-    def settle(self, found: Coefficients, names: Mapping[int, str]) -> Iterator[tuple[str, Estimate]]:
+    def settle(self, found: Coefficients) -> Iterator[tuple[str, Estimate]]:
         """Give the parameters their best values, and list those and the trend's coefficients."""
         values = self._transform @ (self._rough + self._rough.new_tensor(found.values))
         transform, width = self._transform.cpu().numpy(), self._trend_width
@@ -83,6 +85,7 @@ class LinearTerms:
             pairs = map(Estimate, values[:width].tolist(), errors[:width].tolist())
             yield from zip(self._structure.trend.names(width), pairs, strict=True)
         add_to(self.parameters, values[width:])
+        names = parameter_names(self._structure.model)
         for parameter in self.parameters:
-            own, width = errors[width : width + parameter.numel()], width + parameter.numel()
-            yield from listed(names[id(parameter)], parameter.detach(), own)
+            part, width = errors[width : width + parameter.numel()], width + parameter.numel()
+            yield from listed(names[id(parameter)], parameter.detach(), part)

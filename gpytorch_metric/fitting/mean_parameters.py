@@ -11,7 +11,10 @@ from ..inference.hyperparameters import set_raw_values
 _MOST_LINEAR = 256
 # More than these are a network, which least squares would fit to the signal and the noise.
 _MOST_NONLINEAR = 8
-_NONLINEAR_STEPS, _HALVINGS = 10, 12
+# The Gauss-Newton steps that give those parameters their start.
+_NONLINEAR_STEPS = 10
+# How often such a step may be halved.
+_HALVINGS = 12
 # Directions of the standardised features below this share of the largest are taken for collinear.
 _LEAST_SINGULAR_VALUE = 1e-7
 
@@ -40,7 +43,7 @@ def _smallest_first(parameters: Iterable[nn.Parameter], most: int) -> list[nn.Pa
 
 def add_to(parameters: Sequence[Tensor], steps: Tensor) -> None:
     """Move parameters by the consecutive parts of a vector."""
-    for parameter, step in zip(parameters, steps.split([own.numel() for own in parameters]), strict=True):
+    for parameter, step in zip(parameters, steps.split([each.numel() for each in parameters]), strict=True):
         parameter.detach().add_(step.view_as(parameter))
 
 
@@ -55,15 +58,19 @@ class MeanParameters:
         self._mean = mean
         _, slopes = self._slopes(parameters)
         #: All that the mean depends on.
-        self.used = [own for own, slope in zip(parameters, slopes, strict=True) if slope is not None]
+        self.used = [
+            parameter for parameter, slope in zip(parameters, slopes, strict=True) if slope is not None
+        ]
         is_nonlinear = {
-            own: _depends_on_any(slope, self.used)
-            for own, slope in zip(parameters, slopes, strict=True)
-            if slope is not None and slope.requires_grad and type(own) is nn.Parameter
+            parameter: _depends_on_any(slope, self.used)
+            for parameter, slope in zip(parameters, slopes, strict=True)
+            if slope is not None and slope.requires_grad and type(parameter) is nn.Parameter
         }
-        #: Those whose features depend on no parameter.
-        self.linear = _smallest_first((own for own, found in is_nonlinear.items() if not found), _MOST_LINEAR)
-        nonlinear = [own for own, found in is_nonlinear.items() if found]
+        #: The parameters whose features depend on no parameter.
+        self.linear = _smallest_first(
+            (parameter for parameter, found in is_nonlinear.items() if not found), _MOST_LINEAR
+        )
+        nonlinear = [parameter for parameter, found in is_nonlinear.items() if found]
         self._nonlinear = nonlinear if sum(map(Tensor.numel, nonlinear)) <= _MOST_NONLINEAR else []
 
     def _slopes(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor | None]]:
@@ -99,7 +106,7 @@ class MeanParameters:
             features = self.features(moved).nan_to_num(0, 0, 0) * targets.isfinite().unsqueeze(-1)
             transform = whitening(features)
             step = transform @ ((features @ transform).mT @ errors)
-            before = [own.detach().clone() for own in moved]
+            before = [parameter.detach().clone() for parameter in moved]
             for _ in range(_HALVINGS):
                 add_to(moved, step)
                 if self._mean().isfinite().all() and (after := residual()).norm() <= errors.norm():
@@ -109,5 +116,5 @@ class MeanParameters:
                 step = step / 2
         squares = features.square()
         units = (errors.square() @ squares / squares.square().sum(0)).sqrt()
-        units = units.where(units > 0, 1).split([own.numel() for own in moved])
-        return {id(own): unit.view_as(own) for own, unit in zip(moved, units, strict=True)}
+        units = units.where(units > 0, 1).split([parameter.numel() for parameter in moved])
+        return {id(parameter): unit.view_as(parameter) for parameter, unit in zip(moved, units, strict=True)}

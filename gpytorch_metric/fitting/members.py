@@ -29,8 +29,8 @@ def has_independent_members(model: object) -> bool:
     return (
         model.train_targets.shape[:-1] == batch
         and all(x.shape[:-2] in (batch, ()) for x in model.train_inputs or ())
-        and all(own.shape[: len(batch)] == batch for own in model.parameters())
-        and all(own.numel() == 1 or name.endswith("active_dims") for name, own in model.named_buffers())
+        and all(parameter.shape[: len(batch)] == batch for parameter in model.parameters())
+        and all(buffer.numel() == 1 or name.endswith("active_dims") for name, buffer in model.named_buffers())
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.reads_columns_alone()))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()
@@ -57,7 +57,9 @@ def _joined(labels: Sequence[str], results: Sequence[FitResult]) -> FitResult:
         return sum(getattr(result, name) for result in results)
 
     pairs, converged = list(zip(labels, results, strict=True)), all(result.converged for result in results)
-    remarks = [f"output [{label}] {own.message}" for label, own in pairs if own.message != "converged"]
+    remarks = [
+        f"output [{label}] {result.message}" for label, result in pairs if result.message != "converged"
+    ]
     return FitResult(
         converged=converged,
         log_likelihood=total("log_likelihood"),
@@ -66,10 +68,13 @@ def _joined(labels: Sequence[str], results: Sequence[FitResult]) -> FitResult:
         failed_evaluations=int(total("failed_evaluations")),
         message="; ".join(["converged" if converged else "has not converged for every output", *remarks]),
         estimates={
-            f"{name}[{label}]": own for label, result in pairs for name, own in result.estimates.items()
+            f"{name}[{label}]": estimate
+            for label, result in pairs
+            for name, estimate in result.estimates.items()
         },
         aic=total("aic"),
         surrogate_evaluations=int(total("surrogate_evaluations")),
+        solver=results[-1].solver,
     )
 
 

@@ -14,25 +14,43 @@ from .objectives import Objective, Point
 
 #: With more coordinates than these, no Hessian is kept or measured.
 MOST_DENSE = 32
-# In logarithms of scales: the first and the longest step, and that of differences of the gradient.
-_FIRST_STEP, _LONGEST_STEP, _DIFFERENCE = 0.8, 4.0, 2e-3
-# In nats; and as a share of the greatest curvature, below which a matrix is singular after rounding.
-_LEAST_CURVATURE, _LEAST_CURVATURE_SHARE = 1e-6, 1e-13
-# The largest gradient per point that L-BFGS-B stops at; and that passes once rounding ends a search.
-_GRADIENT_TOLERANCE, _STALLED_TOLERANCE = 1e-5, 1e-2
+# The first radius of the trust region, in logarithms of scales.
+_FIRST_STEP = 0.8
+_LONGEST_STEP = 4.0
+# In nats.
+_LEAST_CURVATURE = 1e-6
+# Below this share of its greatest curvature, a matrix is singular after rounding.
+_LEAST_CURVATURE_SHARE = 1e-13
+# The largest gradient per point that L-BFGS-B stops at.
+_GRADIENT_TOLERANCE = 1e-5
+# The largest gradient per point that passes once rounding ends a search.
+_STALLED_TOLERANCE = 1e-2
+# A common factor is free if its scales are this far from their bounds, in logarithms.
+_FREE_ROOM = 0.02
 # A Newton step leaves about one part in this many of what it gains, if the gain is as predicted.
 _NEWTON_CONTRACTION = 20
 # A descent that comes this close to a known optimum is taken to end there.
 _SAME_BASIN = 0.4
 
 
-class Descent(NamedTuple):
-    """Where a local search ended."""
+class Optimum(NamedTuple):
+    """Where a descent ended."""
 
+    objective: Objective
     point: Point
-    steps: int
+    steps: int = 0
+    #: The Hessian of the loss, as the descent has come to know it or as measured since.
+    hessian: np.ndarray | None = None
     #: Why it has not converged, if it has not.
     trouble: str = ""
+
+    @property
+    def loss(self) -> float:
+        return self.point.loss
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.point.position
 
 
 def _bounded_step(hessian: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -74,46 +92,47 @@ def _definite(hessian: np.ndarray) -> np.ndarray:
     return vectors * np.maximum(np.abs(values), least) @ vectors.T
 
 
-def _verdict(objective: Objective, point: Point, steps: int, out_of_steps: bool) -> Descent:
+def _verdict(end: Optimum, out_of_steps: bool) -> Optimum:
     """The end of a search that no small predicted gain has stopped."""
-    downhill = objective.coordinates.clip(point.position - point.gradient / objective.count)
-    slope = np.abs(downhill - point.position).max()
+    objective, problem = end.objective, end.objective.problem
+    downhill = objective.coordinates.clip(end.position - end.point.gradient / objective.count)
+    slope = np.abs(downhill - end.position).max()
     if slope <= (_GRADIENT_TOLERANCE if out_of_steps else _STALLED_TOLERANCE):
-        return Descent(point, steps)
+        return end
     if out_of_steps:
-        return Descent(point, steps, "ran out of iterations; call fit again, or raise max_iterations")
-    problem = objective.problem
+        return end._replace(trouble="ran out of iterations; call fit again, or raise max_iterations")
     cause = f", before values that cannot be factored ({problem.error})" if problem.failures else ""
-    return Descent(point, steps, f"stalled with a gradient of {slope:.2g} per point{cause}")
+    return end._replace(trouble=f"stalled with a gradient of {slope:.2g} per point{cause}")
 
 
-def measured_hessian(objective: Objective, point: Point) -> np.ndarray | None:
+def measured_hessian(optimum: Optimum) -> np.ndarray | None:
     """The Hessian of the loss from differences of its gradient, if there are few coordinates."""
+    objective, position = optimum.objective, optimum.position
     coordinates, scales = objective.coordinates, objective.scales
-    if not 0 < coordinates.size <= MOST_DENSE:
+    if not 0 < coordinates.size <= MOST_DENSE or optimum.loss == math.inf:
         return None
-    if not len(point.gradient):
-        point = objective.at(point.position)
-    directions = np.eye(coordinates.size)
-    room = np.minimum(point.position - coordinates.lower, coordinates.upper - point.position)
+    point = optimum.point if len(optimum.point.gradient) else objective.at(position)
+    moves, room = (
+        objective.differences(optimum.hessian),
+        np.minimum(position - coordinates.lower, coordinates.upper - position),
+    )
     # Along a common factor that is solved for, the curvature is n / 2, which saves an evaluation.
-    solved = scales is not None and room[scales].min() > 10 * _DIFFERENCE
+    solved = scales is not None and room[scales].min() > _FREE_ROOM
     steps, changes = [], []
-    for place in range(coordinates.size):
-        if scales is not None and solved and place == scales[0]:
-            continue
-        step = _DIFFERENCE if point.position[place] + _DIFFERENCE < coordinates.upper[place] else -_DIFFERENCE
-        moved = objective.at(point.position + step * directions[place], rescale=solved)
+    for move in np.delete(moves, scales[0], 0) if scales is not None and solved else moves:
+        ends = (coordinates.clip(point.position + sign * move) for sign in (1, -1))
+        end = max(ends, key=lambda side: round(np.linalg.norm(side - point.position), 9))
+        moved = objective.beside(end, rescale=solved)
         if moved.loss + point.loss == math.inf:
             return None
-        steps.append((moved.position - point.position) / step)
-        changes.append((moved.gradient - point.gradient) / step)
-    curvatures = np.zeros_like(directions)
+        steps.append(moved.position - point.position)
+        changes.append(moved.gradient - point.gradient)
+    curvatures = np.zeros_like(moves)
     curvatures[: len(steps), : len(steps)] = np.inner(steps, changes)
     if solved:
-        steps.append(directions[scales].sum(0))
+        steps.append(np.eye(len(moves))[scales].sum(0))
         curvatures[-1, -1] = objective.count / 2
-    inverse = np.linalg.inv(steps)
+    inverse = np.linalg.pinv(steps)
     return inverse @ (curvatures + curvatures.T) @ inverse.T / 2
 
 
@@ -134,8 +153,8 @@ def descend(
     tolerance: float,
     max_steps: int,
     hessian: np.ndarray | None = None,
-    known: Sequence[Point] = (),
-) -> Descent:
+    known: Sequence[Optimum] = (),
+) -> Optimum:
     """Take quasi-Newton steps within a trust region until they promise less than ``tolerance`` nats.
 
     :param hessian: That of a like objective near its optimum, which makes the first steps Newton's.
@@ -144,7 +163,7 @@ def descend(
     coordinates = objective.coordinates
     point = start if isinstance(start, Point) else objective.at(start, rescale=coordinates.size <= MOST_DENSE)
     if point.loss == math.inf or not coordinates.size:
-        return Descent(point, 0)
+        return Optimum(objective, point)
     if coordinates.size > MOST_DENSE:
         return _limited_memory(objective, point, max_steps)
     measured, radius = hessian is not None, _FIRST_STEP
@@ -155,13 +174,14 @@ def descend(
         step = _bounded_step(hessian, point.gradient, np.maximum(low, -radius), np.minimum(high, radius))
         gain, length = -step @ (point.gradient + hessian @ step / 2), np.abs(step).max()
         if gain < tolerance:
-            return Descent(point, steps) if radius > 0.1 else _verdict(objective, point, steps, False)
+            end = Optimum(objective, point, steps, hessian)
+            return end if radius > 0.1 else _verdict(end, False)
         if steps == max_steps:
             break
         if measured and length < 0.5 * radius and gain < _NEWTON_CONTRACTION * tolerance:
             last = objective.at(coordinates.clip(point.position + step), gradient=False)
             if last.loss < point.loss and (point.loss - last.loss - gain) ** 2 < tolerance * gain:
-                return Descent(last, steps + 1)
+                return Optimum(objective, last, steps + 1, hessian)
             measured = False
         trial = objective.at(coordinates.clip(point.position + step))
         agreement = (point.loss - trial.loss) / gain
@@ -175,8 +195,8 @@ def descend(
             point = trial
         for optimum in known:
             if optimum.loss <= point.loss and np.abs(optimum.position - point.position).max() < _SAME_BASIN:
-                return Descent(optimum, steps + 1)
-    return _verdict(objective, point, max_steps, True)
+                return optimum
+    return _verdict(Optimum(objective, point, max_steps, hessian), True)
 
 
 @cache
@@ -185,7 +205,7 @@ def _scipy_blas() -> ThreadpoolController:
     return ThreadpoolController().select(prefix="libscipy_openblas")
 
 
-def _limited_memory(objective: Objective, start: Point, max_steps: int) -> Descent:
+def _limited_memory(objective: Objective, start: Point, max_steps: int) -> Optimum:
     # SciPy's optimisers take longer to import than the rest of this library.
     from scipy.optimize import Bounds, minimize
 
@@ -209,4 +229,4 @@ def _limited_memory(objective: Objective, start: Point, max_steps: int) -> Desce
         result = minimize(
             loss_and_gradient, start.position, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
-    return _verdict(objective, best, result.nit, result.status == 1)
+    return _verdict(Optimum(objective, best, result.nit), result.status == 1)

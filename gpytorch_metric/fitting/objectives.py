@@ -16,16 +16,36 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..compute.ranks import Ranks
 from ..compute.workers import one_thread
 from .coordinates import Coordinates
 
-# The least learned noise as a share of the prior variance, and in roundings of the solve. Above it, more
-# data can always be added, duplicates included.
-_LEAST_NOISE, _LEAST_NOISE_ROUNDINGS = 1e-9, 2e3
+# The least learned noise as a share of the prior variance. Above it, duplicates can always be added.
+_LEAST_NOISE = 1e-9
+# The least learned noise in roundings of the solve.
+_LEAST_NOISE_ROUNDINGS = 2e3
 # What the noise and the signal are multiplied by, from their guesses, to try a lengthscale.
 _SHARES = ((1.0, 1.0), (8.0, 0.2), (0.01, 1.0))
 #: Up to this many observations, an evaluation takes little more than the calls that it makes.
 FEW_OBSERVATIONS = 256
+#: From here on a pass takes seconds: the tolerance grows with n, and Hessians come from a sample of terms.
+MANY_OBSERVATIONS = 150_000
+# Optima are told apart to about this, in nats for each term that a sampled one stands for.
+_ROUGH_TOLERANCE = 0.01
+# The last step promises fewer nats than this times n^2, since steps on little data cost nothing.
+_TOLERANCE_PER_PAIR = 5e-10
+_LEAST_TOLERANCE = 1e-6
+_MOST_TOLERANCE = 0.05
+# The step of differences of the gradient, in logarithms of scales.
+_DIFFERENCE = 2e-3
+
+
+class Effort(NamedTuple):
+    """What limits the work of a fit, and shows it."""
+
+    #: The most steps of each descent.
+    max_steps: int
+    bar: tqdm
 
 
 class Coefficients(NamedTuple):
@@ -57,10 +77,12 @@ class Problem:
     coordinates: Coordinates
     #: The number of observations.
     count: int
-    #: The places of the scales that together multiply the kernel, and of the learned noise variances.
-    signal: np.ndarray
-    noise: np.ndarray
-    bar: tqdm
+    effort: Effort
+    ranks: Ranks
+    #: The places of the scales that together multiply the kernel.
+    signal: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    #: The places of the learned noise variances.
+    noise: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     evaluations: int = 0
     failures: int = 0
     #: The last reason why a loss could not be computed.
@@ -85,12 +107,12 @@ class Problem:
 
     @torch.no_grad()
     def log_prior_value(self) -> float:
-        """The same as a number, which is zero without priors."""
+        """The log-density of the priors as a number, which is zero without any."""
         return float(self.log_prior() or 0)
 
     def learned_noise(self) -> Tensor:
         """The current values at the places ``noise``."""
-        part = next(own for own in self.coordinates.parts if self.noise[0] in own.places)
+        part = self.coordinates.part_at(self.noise[0])
         return part.value(part.parameter)
 
     def barrier(self, noise: Tensor, variance: Tensor) -> Tensor:
@@ -107,6 +129,9 @@ class Objective(ABC):
     small_operations = False
     #: The places of the scales whose best common factor is solved for, if there are any.
     scales: np.ndarray | None = None
+    #: How far an approximation is from its tolerance, if it is, as words that follow "The fit". A fit that
+    #: ends on it has not converged.
+    shortfall = ""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.coordinates, self.count = problem, problem.coordinates, problem.count
@@ -115,6 +140,25 @@ class Objective(ABC):
     @abstractmethod
     def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
         """The point, with its gradient if autograd is on. The model is at ``position``."""
+
+    @abstractmethod
+    def solver(self) -> str:
+        """The name of the solver at the model's current values."""
+
+    def tolerance(self, final: bool) -> float:
+        """The gain in nats that is not worth a step, in the ``final`` descent or in an earlier one."""
+        if not final:
+            return _ROUGH_TOLERANCE * self.thinning
+        tolerance = min(max(_TOLERANCE_PER_PAIR * self.count**2, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+        return tolerance * max(self.count / MANY_OBSERVATIONS, 1) * self.thinning
+
+    def differences(self, guess: np.ndarray | None) -> np.ndarray:
+        """The steps, in rows, along which to measure the Hessian, from a ``guess`` at it."""
+        return _DIFFERENCE * np.eye(self.coordinates.size)
+
+    def beside(self, position: np.ndarray, rescale: bool) -> Point:
+        """The point at the end of such a step, which later evaluations do not build on."""
+        return self.at(position, rescale=rescale)
 
     def _attempt(self, position: np.ndarray, gradient: bool, evaluate: Callable[[], Point]) -> Point:
         self.evaluations += 1
@@ -134,7 +178,7 @@ class Objective(ABC):
         except (NotPSDError, NanError) as error:
             self.problem.failures, self.problem.error = self.problem.failures + 1, error.with_traceback(None)
             return Point(position, math.inf)
-        self.problem.bar.update()
+        self.problem.effort.bar.update()
         return point
 
     def at(self, position: np.ndarray, gradient: bool = True, rescale: bool = True) -> Point:
@@ -153,22 +197,3 @@ class Objective(ABC):
             trial[problem.signal] += math.log(signal)
             trials.append(self.at(self.coordinates.clip(trial), gradient=False))
         return min(trials, key=lambda point: point.loss)
-
-
-class ModelObjective(Objective):
-    """The likelihood that a model computes itself.
-
-    :param log_likelihood: Gives it with the priors; and the mean prior variance, if the noise has a floor.
-    """
-
-    def __init__(self, problem: Problem, log_likelihood: Callable[[], tuple[Tensor, Tensor | None]]) -> None:
-        super().__init__(problem)
-        self._log_likelihood = log_likelihood
-
-    def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
-        value, variances = self._log_likelihood()
-        loss = -value
-        if variances is not None:
-            loss = loss + self.problem.barrier(self.problem.learned_noise(), variances)
-        gradient = self.coordinates.gradient(loss) if torch.is_grad_enabled() else np.empty(0)
-        return Point(position, loss.item(), gradient, value.item(), None, loss.item() > -value.item())

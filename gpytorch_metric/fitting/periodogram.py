@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-# Times are rounded to this many cells, of which the shortest period has at least four.
-_CELLS, _CELLS_PER_CYCLE = 2**16, 4
+# Times are rounded to this many cells.
+_CELLS = 2**16
+# The shortest period has at least this many cells.
+_CELLS_PER_CYCLE = 4
 # Frequencies for each cycle in the data.
 _OVERSAMPLING = 8
 _PEAKS = 4

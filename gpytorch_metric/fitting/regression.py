@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..inference.covariances import Covariance, NoisyGram
+from ..solvers.dense.solver import DenseSolver
+from ..solvers.neighbours.solver import NeighbourSolver
 from ..solvers.neighbours.vecchia import Density, VecchiaDensity
 from .exact_density import ExactDensity
 from .objectives import Coefficients, Objective, Point, Problem
@@ -52,7 +54,7 @@ class Regression:
         self.variance = fixed[:, -1].square().mean().item()
 
     def matrix(self) -> NoisyGram:
-        """The same with the noise, at the points."""
+        """The covariance at the points, with the noise."""
         return NoisyGram(self.covariance(), self.points, self.noise().clone())
 
     @torch.no_grad()
@@ -62,7 +64,7 @@ class Regression:
         if not covariance.opaque:
             return True
         try:
-            apart = torch.stack([covariance.between(own, own) for own in points])
+            apart = torch.stack([covariance.between(block, block) for block in points])
             return torch.allclose(covariance.between(points, points), apart)
         except (RuntimeError, ValueError, IndexError):
             return False
@@ -87,13 +89,22 @@ class RegressionObjective(Objective):
 
     :param scalable: Whether the problem's signal and noise together multiply the whole covariance, and
         have no priors. Their best common factor is then known in closed form.
+    :param is_exact: Whether a ``VecchiaDensity`` is one block of all the rows.
     """
 
-    def __init__(self, problem: Problem, data: Regression, density: Density, scalable: bool) -> None:
+    def __init__(
+        self, problem: Problem, data: Regression, density: Density, scalable: bool, is_exact: bool = False
+    ) -> None:
         super().__init__(problem)
+        self._is_exact = is_exact
         self.data, self.density, self.thinning = data, density, density.thinning
         self.small_operations = isinstance(density, VecchiaDensity)
         self.scales = np.concatenate((problem.signal, problem.noise)) if scalable else None
+
+    def solver(self) -> str:
+        if isinstance(self.density, ExactDensity):
+            return self.density.solver
+        return DenseSolver.name if self._is_exact else NeighbourSolver.name
 
     def _rescaled(self, positions: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Positions at the best common factor that the bounds allow, and its logarithm."""
@@ -127,16 +138,16 @@ class RegressionObjective(Objective):
         if torch.is_grad_enabled():
             ranks, weights = self.density.ranks, columns.new_tensor(np.append(-values, 1))
 
-            def own_part() -> Tensor:
+            def part_of_rank() -> Tensor:
                 loss = others / ranks.size - whitened.link(weights, scale)
                 return columns.new_tensor(self.coordinates.gradient(loss))
 
-            gradient = ranks.total(own_part).cpu().numpy()
+            gradient = ranks.total(part_of_rank).cpu().numpy()
         coefficients = Coefficients(values, products[:-1, :-1] / scale)
         return Point(position, penalty - value, gradient, value, coefficients, penalty > 0)
 
     def screen(self, position: np.ndarray) -> Point:
-        if isinstance(self.density, ExactDensity) and self.data.covariance().sparse_precision(self.count):
+        if self.data.covariance().sparse_precision(self.count) and isinstance(self.density, ExactDensity):
             # A factor takes seconds, and the descent finds the noise.
             return self.at(position, gradient=False)
         if not isinstance(self.density, VecchiaDensity) or not isinstance(self.data.groups[0], slice):
@@ -162,7 +173,7 @@ class RegressionObjective(Objective):
 
         columns = self.data.columns()
         sums = density.variants(matrix, columns, *map(columns.new_tensor, (signals, noises - learned)))
-        products, log_determinants = (own.cpu().numpy() for own in sums)
+        products, log_determinants = (total.cpu().numpy() for total in sums)
         if not len(sound := np.flatnonzero(np.isfinite(log_determinants))):
             return self._evaluate(position, True)
         positions, squares, shift = positions[sound], _least_squares(products[sound])[1], np.zeros(())

@@ -23,7 +23,7 @@ class FitResult:
     log_likelihood: float
     #: The steps from the start that led to the result.
     iterations: int
-    #: Those of the likelihood that is reported.
+    #: The evaluations of the likelihood that is reported.
     evaluations: int
     #: Trial steps at which the covariance could not be factored; the search backed off from them.
     failed_evaluations: int
@@ -33,8 +33,11 @@ class FitResult:
     estimates: dict[str, Estimate] = field(default_factory=dict, hash=False, repr=False)
     #: Akaike's criterion: twice the number of parameters, less twice the log-likelihood without priors.
     aic: float = math.nan
-    #: Those of cheaper approximations, on which the search ran.
+    #: The evaluations of cheaper approximations, on which the search ran.
     surrogate_evaluations: int = 0
+    #: The solver of the last step, such as ``"dense"``, ``"sparse"`` or ``"neighbours"``; and ``"gpytorch"``
+    #: for a model that takes GPyTorch's own path.
+    solver: str = ""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"estimates": {}} | state)

@@ -11,26 +11,32 @@ import numpy as np
 from ..special.sampling import kronecker_sequence
 from .axes import Axis, axes_of
 from .coordinates import LogCoordinate
-from .newton import MOST_DENSE, Descent, descend
+from .newton import MOST_DENSE, Optimum, descend
 from .objectives import Objective, Point
 from .starting_values import Guess
 
-# A search that is not thorough makes this many trials, and leaves out this share of the range at each end.
-_LIGHT_TRIALS, _DIAGONAL_MARGIN = 5, 0.15
+# A search that is not thorough makes this many trials.
+_LIGHT_TRIALS = 5
+# It leaves out this share of the range at each end.
+_DIAGONAL_MARGIN = 0.15
 # A multiple of a period fits too, with a shorter lengthscale. So these multiples of the best are tried.
 _HARMONICS = (1 / 7, 1 / 5, 1 / 3, 1 / 2, 2, 3, 7)
-# For each of several lengthscales: the combinations that are tried, and the descents from the best of them.
-_COMBINATIONS, _DESCENTS = 16, 2
+# The combinations that are tried, for each of several lengthscales.
+_COMBINATIONS = 16
+# The descents from the best trials, for each lengthscale.
+_DESCENTS = 2
 # The lengthscales of a kernel's coordinates are tried together, and also one by one up to this many.
 _MOST_SINGLY = 6
-# A trial is followed if it is within this many nats of the best optimum, and this many for each term.
-_PROMISE, _PROMISE_PER_TERM = 4.0, 0.04
+# A trial is followed if it is within this many nats of the best optimum.
+_PROMISE = 4.0
+# It may be this many more nats behind for each term.
+_PROMISE_PER_TERM = 0.04
 # The least distance between starts, in logarithms.
 _APART = 1.2
-# Rounds over all lengthscales end when one gains fewer nats than this.
-_ROUNDS, _WORTH = 3, 0.2
-#: In nats for each term that a sampled one stands for. Optima are told apart to about this.
-ROUGH_TOLERANCE = 0.01
+# The most rounds over all lengthscales.
+_ROUNDS = 3
+# A round that gains fewer nats than this is the last.
+_WORTH = 0.2
 # A set value this far from the data's scale, in logarithms, may be on a plateau.
 _FAR = 4.0
 # A term whose scale is this far below the data's, in logarithms, plays no part in a descent.
@@ -38,9 +44,9 @@ _ABSENT = 16.0
 
 
 def local_minima(points: Sequence[Point]) -> list[Point]:
-    """Those of a row of trials that are better than both their neighbours, the best first."""
+    """The trials of a row that are better than both their neighbours, the best first."""
     losses = [math.inf, *(point.loss for point in points), math.inf]
-    lowest = [own for at, own in enumerate(points) if losses[at] > own.loss <= losses[at + 2]]
+    lowest = [point for at, point in enumerate(points) if losses[at] > point.loss <= losses[at + 2]]
     return sorted(lowest, key=lambda point: point.loss)
 
 
@@ -59,13 +65,10 @@ class Search:
     :param thorough: False makes one pass over the lengthscales and one descent, for a costly objective.
     """
 
-    def __init__(
-        self, objective: Objective, guesses: Sequence[Guess], max_steps: int, thorough: bool
-    ) -> None:
-        self.objective, self.coordinates, self.max_steps = objective, objective.coordinates, max_steps
+    def __init__(self, objective: Objective, guesses: Sequence[Guess], thorough: bool) -> None:
+        self.objective, self.coordinates, self._guesses = objective, objective.coordinates, guesses
         self.thorough = thorough and self.coordinates.size <= MOST_DENSE
-        self.found: list[Descent] = []
-        self._tolerance = ROUGH_TOLERANCE * objective.thinning
+        self.found: list[Optimum] = []
         self.axes = axes_of(guesses, self.coordinates)
         self._base, self._is_set = self.coordinates.start.copy(), False
         searched = {*objective.problem.signal, *objective.problem.noise}
@@ -78,11 +81,11 @@ class Search:
             if far or part.places[0] in searched or not guess.starts_at_zero:
                 self._base[part.places] = 0
 
-    def run(self) -> list[Descent]:
-        """The optima, the best first.
-
-        :raises FactorizationError: If the objective can be computed nowhere.
-        """
+    def run(self) -> list[Optimum]:
+        """The optima, the best first. There are none if the objective can be computed nowhere."""
+        if not self._guesses:
+            self._descend(self.coordinates.start)
+            return self.found
         starts = self._first_trials()
         if self._is_set:
             # Earlier values are a candidate, though never the only one.
@@ -97,9 +100,7 @@ class Search:
         if self.coordinates.size > MOST_DENSE and any(len(axis.places) > _MOST_SINGLY for axis in self.axes):
             # For the lengthscales of many coordinates, the best common one is not always the best start.
             self._descend(self._base)
-        if not self.found:
-            raise self.objective.problem.error
-        return self.improved(self.found[0], everywhere=self.thorough) if self.thorough else self.found
+        return self.improved(self.found[0]) if self.thorough and self.found else self.found
 
     def _with(self, position: np.ndarray, *changes: tuple[np.ndarray, np.ndarray | float]) -> np.ndarray:
         position = position.copy()
@@ -108,7 +109,7 @@ class Search:
         return self.coordinates.clip(position)
 
     def _along(self, axis: Axis, position: np.ndarray) -> list[Point]:
-        return [self.objective.screen(self._with(position, (axis.places, own))) for own in axis.trials]
+        return [self.objective.screen(self._with(position, (axis.places, trial))) for trial in axis.trials]
 
     def _first_trials(self) -> list[Point]:
         base, axes = self._base, [axis for axis in self.axes if not axis.periodic]
@@ -129,7 +130,7 @@ class Search:
         starts: list[Point] = []
         places = np.concatenate([axis.places for axis in axes])
         for trial in sorted(trials, key=lambda point: point.loss):
-            if all(np.abs(trial.position - own.position)[places].max() > _APART for own in starts):
+            if all(np.abs(trial.position - start.position)[places].max() > _APART for start in starts):
                 starts.append(trial)
         return starts[: _DESCENTS * len(axes)]
 
@@ -137,29 +138,32 @@ class Search:
         objective = self.objective
         promise = _PROMISE * objective.thinning + _PROMISE_PER_TERM * objective.count
         for start in starts:
-            if start.loss < (self.found[0].point.loss + promise if self.found else math.inf):
+            if start.loss < (self.found[0].loss + promise if self.found else math.inf):
                 self._descend(start.position)
 
+    def _optimum(self, start: np.ndarray, known: Sequence[Optimum] = ()) -> Optimum:
+        objective = self.objective
+        return descend(
+            objective, start, objective.tolerance(False), objective.problem.effort.max_steps, known=known
+        )
+
     def _descend(self, start: np.ndarray) -> None:
-        known = [own.point for own in self.found]
-        descent = descend(self.objective, start, self._tolerance, self.max_steps, known=known)
-        if descent.point.loss < math.inf and not any(descent.point is own for own in known):
-            self.found.append(descent)
-            self.found.sort(key=lambda own: own.point.loss)
+        end = self._optimum(start, self.found)
+        if end.loss < math.inf and not any(end is known for known in self.found):
+            self.found.append(end)
+            self.found.sort(key=lambda optimum: optimum.loss)
 
     def _is_on_plateau(self, axis: Axis, position: np.ndarray) -> bool:
         """Whether a lengthscale is where the likelihood hardly depends on it."""
-        own, scales = (
-            position[axis.places],
-            axis.amplitude if len(axis.amplitude) else self.objective.problem.signal,
-        )
-        outside = (own < axis.trials[0]).any() or (own > axis.trials[-1] + _FAR).any()
+        values = position[axis.places]
+        scales = axis.amplitude if len(axis.amplitude) else self.objective.problem.signal
+        outside = (values < axis.trials[0]).any() or (values > axis.trials[-1] + _FAR).any()
         return bool(outside or (position[scales] < -_FAR).any())
 
-    def improved(self, best: Descent, everywhere: bool) -> list[Descent]:
+    def improved(self, best: Optimum) -> list[Optimum]:
         """Try each lengthscale anew beside the others' best values, until that gains nothing.
 
-        :param everywhere: False tries only those that are on a plateau.
+        A search that is not thorough tries only those that are on a plateau.
         """
         self.found = self.found or [best]
         axes = [axis for axis in self.axes if not axis.periodic]
@@ -170,27 +174,19 @@ class Search:
                     for at in range(len(axis.places))
                 ]
         for _ in range(_ROUNDS):
-            before = self.found[0].point.loss
-            if everywhere:
-                self._follow(self._exchanges(self.found[0].point.position))
+            before = self.found[0].loss
+            if self.thorough:
+                self._follow(self._exchanges(self.found[0].position))
                 for period in (axis for axis in self.axes if axis.periodic):
                     if len(self.axes) > 1:
-                        self._follow(self._other_periods(period, self.found[0].point.position))
-                    self._follow(self._harmonics(period, self.found[0].point.position))
+                        self._follow(self._other_periods(period, self.found[0].position))
+                    self._follow(self._harmonics(period, self.found[0].position))
             for axis in axes:
-                if (
-                    (len(axes) > 1 or len(self.axes) > 1)
-                    if everywhere
-                    else self._is_on_plateau(axis, self.found[0].point.position)
-                ):
-                    self._follow(self._alternatives(axis, self.found[0].point.position))
-            if before - self.found[0].point.loss < _WORTH * self.objective.thinning:
+                position, has_others = self.found[0].position, len(axes) > 1 or len(self.axes) > 1
+                if has_others if self.thorough else self._is_on_plateau(axis, position):
+                    self._follow(self._alternatives(axis, position))
+            if before - self.found[0].loss < _WORTH * self.objective.thinning:
                 break
-        position, noise = self.found[0].point.position, self.objective.problem.noise
-        if (position[noise] < -_FAR).any():
-            # The noise may have been lost on the way, and the gradient cannot bring it back.
-            again = self.objective.screen(position)
-            self._follow([again] if (again.position[noise] > position[noise] + 1).any() else [])
         return self.found
 
     def _exchanges(self, position: np.ndarray) -> list[Point]:
@@ -205,7 +201,7 @@ class Search:
 
     def _harmonics(self, axis: Axis, position: np.ndarray) -> list[Point]:
         """The best multiples and fractions of a period, beside the others' best values."""
-        part = next(own for own in self.coordinates.parts if axis.places[0] in own.places)
+        part = self.coordinates.part_at(axis.places[0])
         assert isinstance(part, LogCoordinate)
         period = part.value_at(part.shaped(position[axis.places]))
         # The lengthscale of GPyTorch's periodic kernel is a square, and a share of the period.
@@ -218,8 +214,8 @@ class Search:
             for multiple in _HARMONICS
         ]
         # Shorter periods are aliases, where the times are evenly spaced.
-        trials = [own for own in trials if (own[axis.places] > axis.trials[0] - 1).all()]
-        fresh = [own for own in trials if np.abs(own - position)[axis.places].max() > 1]
+        trials = [trial for trial in trials if (trial[axis.places] > axis.trials[0] - 1).all()]
+        fresh = [trial for trial in trials if np.abs(trial - position)[axis.places].max() > 1]
         return sorted(map(self.objective.screen, fresh), key=lambda point: point.loss)[:_DESCENTS]
 
     def _other_periods(self, axis: Axis, position: np.ndarray) -> list[Point]:
@@ -229,7 +225,7 @@ class Search:
         """
         if len(axis.amplitude):
             alone = self._with(position, (axis.amplitude, -_ABSENT))
-            position = descend(self.objective, alone, self._tolerance, self.max_steps).point.position
+            position = self._optimum(alone).position
         plain = self._with(
             position, (axis.detail, axis.plain), (axis.amplitude, self._revived(axis, position)[0])
         )
@@ -237,7 +233,7 @@ class Search:
 
     def _revived(self, axis: Axis, position: np.ndarray) -> tuple[float, ...]:
         """Scales at which to try a term of a sum. One that has vanished would tell nothing."""
-        others = [own for other in self.axes for own in other.amplitude if own not in axis.amplitude]
+        others = [place for other in self.axes for place in other.amplitude if place not in axis.amplitude]
         top = position[others].max() if others else 0.0
         noise = position[self.objective.problem.noise].max(initial=top - 6) - 1
         return (top - 1, noise) if noise < top - 3 else (top - 1,)
@@ -246,11 +242,15 @@ class Search:
         """The best trials of one lengthscale, but for the valley that it is in."""
         starts, signal = [position], self.objective.problem.signal
         if len(axis.amplitude):
-            starts = [self._with(position, (axis.amplitude, own)) for own in self._revived(axis, position)]
+            starts = [
+                self._with(position, (axis.amplitude, scale)) for scale in self._revived(axis, position)
+            ]
         elif (position[signal] < -_FAR).any():
             starts = [self._with(position, (signal, 0.0))]
         rows = zip(*(self._along(axis, start) for start in starts), strict=True)
-        lowest = local_minima([min(own, key=lambda point: point.loss) for own in rows])
+        lowest = local_minima([min(row, key=lambda point: point.loss) for row in rows])
         lost = self._is_on_plateau(axis, position)
-        fresh = [own for own in lowest if lost or np.abs(own.position - position)[axis.places].max() > 1]
+        fresh = [
+            trial for trial in lowest if lost or np.abs(trial.position - position)[axis.places].max() > 1
+        ]
         return fresh[:_DESCENTS]

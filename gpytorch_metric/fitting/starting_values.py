@@ -23,12 +23,18 @@ from ..solvers.neighbours.ordering import scattered
 from .periodogram import likely_periods
 
 # Among m of n points, the closest pairs are as close as neighbours among all once m^2 is a few times n.
-_LEAST_SAMPLE, _SAMPLE_PAIRS_PER_POINT, _LARGEST_SAMPLE = 128, 24, 1500
+_SAMPLE_PAIRS_PER_POINT = 24
+_LEAST_SAMPLE = 128
+_LARGEST_SAMPLE = 1500
 # The shortest distance that counts is one that about this share of the points have to their neighbour.
 _CLOSEST_SHARE = 0.1
+# The share of the residuals' variance that a noise starts from.
 _NOISE_SHARE = 0.1
-# Fewer values than this say less about the variance than slopes do, over this share of a usual distance.
-_ENOUGH_VALUES, _SLOPE_REACH = 5, 0.3
+# Fewer values than this say less about the variance than slopes do.
+_ENOUGH_VALUES = 5
+# A slope holds over this share of a usual distance.
+_SLOPE_REACH = 0.3
+#: Variances that differ by more than this factor are in different units.
 FAR_RATIO = 30
 _USUAL_NU = 1.5
 # The weight of a rotation against a position is tried within this factor of an equal spread.
@@ -171,9 +177,9 @@ def _kernel_guesses(
         size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
         yield Guess(kernel, "raw_variance", per_batch(variance, kernel.raw_variance, 2) / size)
     elif isinstance(kernel, kernels.IndexKernel):
-        own = Guess(kernel, "raw_var", per_batch(variance, kernel.raw_var, 0) / 2)
-        own.unset = _rescale_rows(kernel.covar_factor, own.value) and kernel.raw_var.requires_grad
-        yield own
+        guess = Guess(kernel, "raw_var", per_batch(variance, kernel.raw_var, 0) / 2)
+        guess.unset = _rescale_rows(kernel.covar_factor, guess.value) and kernel.raw_var.requires_grad
+        yield guess
     elif isinstance(kernel, kernels.ConstantKernel):
         yield Guess(kernel, "raw_constant", variance.mean())
     elif isinstance(kernel, (kernels.PeriodicKernel, kernels.CosineKernel)):
@@ -203,15 +209,15 @@ def amplitudes(terms: Sequence[kernels.Kernel]) -> list[nn.Parameter]:
     found = []
     for kernel in terms:
         kind = type(kernel)
-        if kind in _AMPLITUDES and (own := getattr(kernel, _AMPLITUDES[kind])).requires_grad:
-            found.append([own])
+        if kind in _AMPLITUDES and (scale := getattr(kernel, _AMPLITUDES[kind])).requires_grad:
+            found.append([scale])
         elif kind in (kernels.AdditiveKernel, VectorFieldKernel):
             found.append(amplitudes(list(child_kernels(kernel))))
         elif kind in (kernels.ScaleKernel, kernels.ProductKernel):
             found.append(next(filter(None, (amplitudes([part]) for part in child_kernels(kernel))), []))
         else:
             return []
-    return list({id(own): own for scales in found for own in scales}.values()) if all(found) else []
+    return list({id(scale): scale for scales in found for scale in scales}.values()) if all(found) else []
 
 
 def suggest_periods(guesses: Sequence[Guess], term: Term, residual: Tensor) -> None:
@@ -235,8 +241,10 @@ def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor) -> T
         return spread(levels).square()
     with torch.no_grad():
         one = residual.new_ones(())
-        guesses = (own for term in terms for own in _kernel_guesses(term.kernel, _sample(term.x1), 1, one))
-        length = next((own.value.mean() for own in guesses if own.name == "raw_lengthscale"), one)
+        guesses = (
+            guess for term in terms for guess in _kernel_guesses(term.kernel, _sample(term.x1), 1, one)
+        )
+        length = next((guess.value.mean() for guess in guesses if guess.name == "raw_lengthscale"), one)
     return (length * _SLOPE_REACH * slope_size(residual, slopes)).square()
 
 

@@ -21,10 +21,8 @@ from ..kernels.theorems import child_kernels
 from ..models.base import Model
 from ..models.likelihoods import LearnedNoise
 from ..models.means import Trend
-from ..models.neighbour_model import NeighbourModel
 from ..models.outputs import field_space
 from ..models.ready_made import ReadyMade
-from ..solvers.low_rank import has_few_features
 from .mean_parameters import MeanParameters
 from .starting_values import (
     FAR_RATIO,
@@ -47,12 +45,14 @@ _TINY_VARIANCE = 1e-4
 
 
 class Structure:
-    """That of a model in training mode. Finding it moves the mean to least squares."""
+    """The parts of a model in training mode. Finding them moves the mean to least squares."""
 
     def __init__(self, model: gpytorch.models.GP) -> None:
         self.model, self.inputs = model, tuple(model.train_inputs)
         #: The data, where it is not one value at each point.
         self.rows = rows = model.training_rows() if isinstance(model, Model) else None
+        #: How many rows each point has.
+        self.per_point = 1 if rows is None else rows.per_point
         self._given = model.rows_with_given_noise() if isinstance(model, Model) else None
         #: Each learned noise with its rows, unless there is one for all.
         self._noises = rows.noises if rows else ()
@@ -60,7 +60,7 @@ class Structure:
             self._noises = [(model.likelihood.noise_covar, ~self._given)]
         given = model.train_targets if rows is None else rows.targets
         self.targets = given.detach().double()
-        self.trained = [own for own in model.parameters() if own.requires_grad]
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         prior = self._prior()
         shape = prior.mean.shape if rows is None else (*prior.batch_shape, 1)
         self._shape = torch.broadcast_shapes(shape, self.targets.shape)
@@ -69,7 +69,7 @@ class Structure:
         found = gram_terms(prior.lazy_covariance_matrix)
         # Where `forward` evaluates its kernels itself, what it passes them can only be assumed.
         assumed = child_kernels(model) if found is None and len(self.inputs) == 1 else ()
-        self.terms = [Term(own.kernel, own.x1) for own in found or ()]
+        self.terms = [Term(term.kernel, term.x1) for term in found or ()]
         self.terms += [Term(kernel, kernel_inputs(kernel, self.inputs[0])) for kernel in assumed]
         #: Whether the covariance is that of ``terms`` at fixed points, for one output, with Gaussian noise.
         self.is_regression = (
@@ -78,7 +78,6 @@ class Structure:
             and not any(term.x1.requires_grad for term in self.terms)
             and is_pointwise(model)
             and self._has_independent_noise()
-            and (isinstance(model, NeighbourModel) or rows is not None or not self._has_own_solver())
         )
 
         self.mean = MeanParameters(lambda: self.prior_mean().flatten(), self.trained)
@@ -98,9 +97,9 @@ class Structure:
         self.guesses = guesses_for(model, self.terms, self.variance)
         for term in self.terms:
             suggest_periods(self.guesses, term, residual)
-        for module, own in self.noise_groups():
-            if slopes is not None and (slopes & own).any():
-                guess = noise_guess(module, slope_size(residual, own).square())
+        for module, group in self.noise_groups():
+            if slopes is not None and (slopes & group).any():
+                guess = noise_guess(module, slope_size(residual, group).square())
                 self.guesses = [guess if known.module is module else known for known in self.guesses]
         self.signal = amplitudes([term.kernel for term in self.terms])
 
@@ -130,7 +129,7 @@ class Structure:
         return training_noise(self.model.likelihood, self.inputs).double()
 
     def covariance(self) -> Covariance:
-        """That of a regression, at the current hyperparameters."""
+        """The covariance of a regression, at the current hyperparameters."""
         if self.rows is not None:
             return self.rows.covariance()
         return bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], torch.float64)[0]
@@ -147,18 +146,13 @@ class Structure:
 
     def noise_groups(self) -> list[tuple[HomoskedasticNoise, Tensor]]:
         """Each of several learned noises that some observation has, with its rows."""
-        return [(module, own) for module, own in self._noises if own.any()]
+        return [(module, group) for module, group in self._noises if group.any()]
 
     def _has_independent_noise(self) -> bool:
         try:
             return is_gaussian(self.model.likelihood) and self.noise().dim() == 1
         except TypeError:
             return False
-
-    @torch.no_grad()
-    def _has_own_solver(self) -> bool:
-        """Whether the model has a faster way to its likelihood than a dense matrix."""
-        return has_few_features(self.covariance(), self.noise())
 
     def _trend(self) -> Trend | None:
         trends = [module for module in self.model.modules() if isinstance(module, Trend)]
@@ -179,11 +173,11 @@ class Structure:
         observed = residual.isfinite().reshape(-1, residual.shape[-1]).all(0)
         features = self.trend_features()[..., observed, :]
         features = features @ standardizer(features, self.trend.names(features.shape[-1]))
-        own = residual[..., observed, None]
+        rest = residual[..., observed, None]
         # The second pass takes out the rounding of the first.
         for _ in range(2):
-            own = own - features @ torch.linalg.solve(features.mT @ features, features.mT @ own)
-        residual[..., observed] = own.squeeze(-1)
+            rest = rest - features @ torch.linalg.solve(features.mT @ features, features.mT @ rest)
+        residual[..., observed] = rest.squeeze(-1)
         return residual
 
     def undetermined(self) -> tuple[list[Guess], str]:
@@ -195,11 +189,14 @@ class Structure:
         blind = [guess for guess in distances if guess.span and guess.span[1].isnan().all()]
         held = {id(guess.parameter) for guess in blind}
         if blind and len(blind) == len(distances) and (self.mean.used or self.trend):
-            held |= {*map(id, self.signal), *(id(own.parameter) for own in trained if not own.starts_at_zero)}
+            held |= {
+                *map(id, self.signal),
+                *(id(guess.parameter) for guess in trained if not guess.starts_at_zero),
+            }
         if not held and self._noises:
-            unused = [module for module, own in self._noises if not own.any()]
+            unused = [module for module, group in self._noises if not group.any()]
             why = "a kind of observation is absent" if self.rows else "each observation came with its noise"
-            return [own for own in trained if own.module in unused], why
+            return [guess for guess in trained if guess.module in unused], why
         return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"
 
     def require_scale(self) -> None:
@@ -223,9 +220,9 @@ class Structure:
         if variance - (0 if known is None else known.mean().item()) > FAR_RATIO * level:
             if ready_made:
                 raise ValueError(advice.format("taken for noise"))
-            warnings.warn(advice.format("taken for noise"), stacklevel=8)
+            warnings.warn(advice.format("taken for noise"), stacklevel=7)
         elif variance < _TINY_VARIANCE * level:
-            warnings.warn(advice.format("given too long a lengthscale"), stacklevel=8)
+            warnings.warn(advice.format("given too long a lengthscale"), stacklevel=7)
 
     def _require_like_outputs(self) -> None:
         learned = any(guess.name == "raw_noise" and guess.parameter.requires_grad for guess in self.guesses)
@@ -246,10 +243,10 @@ def _variances(term: Term) -> Tensor:
 def _variance_is_trained(terms: Sequence[Term]) -> bool:
     """Whether a user's own kernel has a parameter for its variance."""
     others: list[nn.Parameter] = [
-        own
+        parameter
         for term in terms
-        for name, own in term.kernel.named_parameters()
-        if own.requires_grad and not name.endswith(("raw_lengthscale", "raw_nu"))
+        for name, parameter in term.kernel.named_parameters()
+        if parameter.requires_grad and not name.endswith(("raw_lengthscale", "raw_nu"))
     ]
     if not others:
         return False

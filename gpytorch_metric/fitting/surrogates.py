@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from ..compute.ranks import Ranks
 from ..compute.workers import one_thread
 from ..solvers.neighbours.blocks import Level, grouped_terms, sampled
 from ..solvers.neighbours.geometry import geometry_of
@@ -20,8 +19,10 @@ from .axes import Axis
 from .objectives import Objective, Problem
 from .regression import Regression
 
-#: The most terms that are evaluated by default; and where neighbours take a scan, and not a tree.
-MOST_TERMS, MOST_SCANNED_TERMS = 1_000_000, 20_000
+#: The most terms that are evaluated by default.
+MOST_TERMS = 1_000_000
+#: The most terms where neighbours take a scan, and not a tree.
+MOST_SCANNED_TERMS = 20_000
 # Neighbours are found again once some distances have changed by this factor more than others.
 _STALE_RATIO = 2.0
 # With more metrics than this, neighbours that follow just one of them are of no use.
@@ -51,12 +52,11 @@ class Surrogates:
         data: Regression,
         objective: Callable[[Density], Objective],
         neighbours: int,
-        ranks: Ranks,
         limited: bool,
         together: int,
     ) -> None:
         self.problem, self.data, self._objective = problem, data, objective
-        self.neighbours, self.ranks, self.together = neighbours, ranks, together
+        self.neighbours, self.ranks, self.together = neighbours, problem.ranks, together
         self._plans: list[_Plan] = []
         index = self._pool(problem.coordinates.start).index
         self._has_trees = bool(index and index.has_trees)
@@ -128,5 +128,7 @@ class Surrogates:
         order = scattered(self.problem.count // self.together, self.data.points.device)
         each = 2 * terms // (len(positions) * self.together)
         with one_thread():
-            plans = [grouped_terms(self._pool(own), order, self.neighbours, each) for own in positions]
+            plans = [
+                grouped_terms(self._pool(position), order, self.neighbours, each) for position in positions
+            ]
         return self._of_levels(plans)

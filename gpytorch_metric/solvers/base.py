@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..inference.covariances import NoisyGram
+from ..inference.covariances import STRUCTURED_ROWS, NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 
 
@@ -68,6 +68,11 @@ class Solver(ABC):
     def is_affordable(self) -> bool:
         """Whether a model for large data should take it in place of its approximation."""
         return True
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether ``whiten`` takes a few milliseconds at most, so that ``fit`` can search widely on it."""
+        return self.matrix.size <= STRUCTURED_ROWS
 
     @abstractmethod
     def whiten(self, columns: Tensor) -> Whitened:

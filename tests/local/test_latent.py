@@ -14,6 +14,7 @@ from scipy.special import softmax
 from scipy.stats import nbinom, poisson
 
 import gpytorch_metric as gm
+from gpytorch_metric.fitting import heavy_tails
 from gpytorch_metric.fitting import latent as latent_fit
 from gpytorch_metric.solvers.neighbours import solver
 from gpytorch_metric.solvers.propagation import sweeps as propagation
@@ -289,7 +290,7 @@ def test_outliers_do_not_smooth_a_field_with_true_extremes(share, monkeypatch):
         return result.message, (model(x[300:]).mean - field[300:]).norm().item()
 
     message, error = fitted()
-    monkeypatch.setattr(latent_fit, "_FEWEST_DEGREES", 0)
+    monkeypatch.setattr(heavy_tails, "_FEWEST_DEGREES", 0)
     if share < 0.05:
         assert "gross errors" in message and error < 0.99 * fitted()[1]
     else:

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gpytorch.kernels import LinearKernel, ScaleKernel
 
 import gpytorch_metric as gm
 
@@ -64,3 +65,19 @@ def test_a_result_without_estimates_loads_and_prints():
     fields = {"converged": True, "log_likelihood": 1.0, "iterations": 2, "evaluations": 3}
     old.__setstate__(fields | {"failed_evaluations": 0, "message": "converged"})
     assert old.estimates == {} and math.isnan(old.aic) and str(old).endswith("converged")
+
+
+def test_the_result_names_the_solver_of_the_last_step():
+    torch.manual_seed(0)
+    x = torch.rand(1100, 2, dtype=torch.float64)
+    y = (6 * x[:, 0]).sin() + 0.1 * torch.randn(1100)
+
+    def solver(family, count, kernel=None):
+        kernel = kernel or ScaleKernel(gm.ChordalKernel(gm.Euclidean(2), gm.Matern(1.5)))
+        return gm.fit(family(x[:count], y[:count], kernel)).solver
+
+    assert solver(gm.MetricGP, 30) == solver(gm.VecchiaGP, 300) == "dense"
+    assert solver(gm.VecchiaGP, 1100) == "neighbours"
+    assert (
+        solver(gm.MetricGP, 1100, LinearKernel()) == solver(gm.VecchiaGP, 1100, LinearKernel()) == "low-rank"
+    )

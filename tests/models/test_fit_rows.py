@@ -5,7 +5,7 @@ import torch
 from gpytorch.kernels import LCMKernel, MultitaskKernel, ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.fitting import procedure
+from gpytorch_metric.fitting import gaussian
 from gpytorch_metric.fitting.coordinates import FactorCoordinate
 from gpytorch_metric.models import ready_made
 
@@ -41,7 +41,7 @@ def build(kind, device):
 @pytest.mark.parametrize("kind", ["gradients", "multitask", "lcm"])
 def test_neighbours_lead_to_the_exact_optimum(kind, device, monkeypatch):
     expected = gm.fit(build(kind, device))
-    monkeypatch.setattr(procedure, "_FEW_SLOPES", 0)
+    monkeypatch.setattr(gaussian, "_FEW_SLOPES", 0)
     monkeypatch.setattr(ready_made, "_POINTS_PER_TASK", 0)
     found = gm.fit(model := build(kind, device))
     assert found.converged and found.surrogate_evaluations and not expected.surrogate_evaluations

@@ -12,7 +12,7 @@ from gpytorch import kernels
 from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
-from gpytorch_metric.fitting.newton import Descent
+from gpytorch_metric.fitting.newton import Optimum
 from gpytorch_metric.fitting.search import Search
 
 from ..oracle import SPHERE, StockGP, SubclassGP, log_likelihood, sphere_data
@@ -146,7 +146,7 @@ def test_a_lengthscale_that_neighbours_leave_on_a_plateau_is_tried_on_the_exact_
         # As if the neighbours had seen no signal: the range correlates no two points.
         (axis,), position = search.axes, run(search)[0].point.position.copy()
         position[axis.places] = axis.trials[0] - 9
-        return [Descent(search.objective.at(position), 0)]
+        return [Optimum(search.objective, search.objective.at(position))]
 
     monkeypatch.setattr(Search, "run", stuck)
     result = fitted(x, y, ScaleKernel(kernels.RBFKernel()))[1]

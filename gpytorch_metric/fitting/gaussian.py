@@ -1,0 +1,192 @@
+"""The plan for a model with Gaussian noise: which likelihoods it is searched on, and which it ends on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from ..compute.ranks import Ranks
+from ..inference.functionals import FunctionalCovariance
+from ..models.neighbour_model import NeighbourModel
+from ..models.ready_made import ReadyMade
+from ..solvers.choice import choose_solver
+from ..solvers.dense.solver import DenseSolver
+from ..solvers.neighbours.blocks import Level
+from ..solvers.neighbours.vecchia import Density, VecchiaDensity
+from .axes import axes_of
+from .coordinates import Coordinates
+from .exact_density import ExactDensity
+from .linear_terms import LinearTerms, with_priors
+from .model_objective import ModelObjective
+from .objectives import FEW_OBSERVATIONS, Effort, Objective, Point, Problem
+from .procedure import Plan
+from .regression import Regression, RegressionObjective
+from .result import Estimate
+from .stages import Optimum, Route
+from .structure import Structure
+from .surrogates import Surrogates
+
+# The neighbours of the likelihood that stands in for an exact one.
+_NEIGHBOURS = 30
+# The terms on which all scales are tried.
+_SEARCH_TERMS = 1024
+# The least terms that give the Hessian.
+_HESSIAN_TERMS = 8000
+# At least one in this many of the last stage's terms give the Hessian.
+_HESSIAN_RATIO = 8
+# A sample is worth a stage if it is at most this share of the next.
+_WORTHWHILE_SHARE = 0.6
+# Up to this many rows with slopes among them, a light search on the exact likelihood is faster.
+_FEW_SLOPES = 1000
+# With fewer observations for each coefficient, plain maximum likelihood takes over 4% off the variances.
+_OBSERVATIONS_PER_COEFFICIENT = 25
+# The restricted likelihood takes a dense factor of at most this many observations.
+_MOST_RESTRICTED = 3000
+
+
+class GaussianPlan(Plan):
+    """:param nearby: Whether to keep to the optimum next to the current values, and try no other scales."""
+
+    def __init__(self, model: gpytorch.models.GP, effort: Effort, nearby: bool = False) -> None:
+        # An earlier pass may have left it predicting, and the likelihood would then be under the posterior.
+        self.model = model.train()
+        self._alone = Ranks(False, model.train_targets.device)
+        ranks = model.ranks() if isinstance(model, NeighbourModel) else self._alone
+        effort.bar.disable |= ranks.rank > 0
+        self.structure = structure = Structure(model)
+        structure.require_scale()
+        self.guesses, (self.held, self.why_held) = structure.guesses, structure.undetermined()
+        self._searched = () if nearby else self.guesses
+        for guess in self.guesses:
+            if guess.unset:
+                guess.apply()
+        present = structure.targets.isfinite()
+        self._observed: Tensor | slice = slice(None) if present.all() else present
+        self._linear = LinearTerms(structure, self._observed) if structure.is_regression else None
+        solved = self._linear.parameters if self._linear else []
+        left_out = [*(guess.parameter for guess in self.held), *solved]
+        coordinates = Coordinates(model, self.guesses, structure.units, left_out)
+        self._groups = structure.noise_groups()
+        self._noises = [module.raw_noise for module, _ in self._groups] or [
+            guess.parameter for guess in self.guesses if guess.name == "raw_noise"
+        ]
+        is_plain = (len(self._noises) == 1 and not structure.has_tasks) or (self._groups and self._linear)
+        floored = self._noises if is_plain else []
+        #: Whether each task learns its noise, which has no floor but the one that is set here.
+        self._by_task = isinstance(model, ReadyMade) and hasattr(model.likelihood, "raw_task_noises")
+        floored = [model.likelihood.raw_task_noises] if self._by_task else floored
+        signal, noise = map(coordinates.places_of, (structure.signal, floored))
+        self.problem = Problem(model, coordinates, int(present.sum()), effort, ranks, signal, noise)
+        #: The likelihood to report, where the search is on another.
+        self._reported: Objective | None = None
+
+    def routes(self) -> Iterator[Route]:
+        model, count, linear = self.model, self.problem.count, self._linear
+        few = count <= FEW_OBSERVATIONS
+        if linear is None:
+            yield Route(
+                ModelObjective(self.problem, self.structure.inputs, self._by_task), self._searched, few
+            )
+            return
+        data = self._regression(linear)
+        objective = partial(RegressionObjective, self.problem, data, scalable=self._is_scalable(data))
+        restricted = self._has_many_coefficients(linear)
+        if isinstance(model, NeighbourModel) and not (restricted or model.is_exact()):
+            yield self._by_neighbours(data, objective, None)
+            return
+        whole = objective(ExactDensity(self._alone, restricted))
+        with torch.no_grad():
+            solver = choose_solver(data.matrix(), for_density=True)
+        is_dense = solver.name == DenseSolver.name
+        if restricted:
+            # The plain likelihood is reported, since it can compare means.
+            self._reported = objective(ExactDensity(self._alone))
+            whole.count -= linear.rank
+        elif few and is_dense and not isinstance(solver.matrix.covariance, FunctionalCovariance):
+            # One block of all the rows is exact too, and tries many noises on one Gram matrix.
+            everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
+            whole = objective(VecchiaDensity([[everything]], self._alone), is_exact=True)
+        # A structure is faster than neighbours, but for that of a few outputs at each point.
+        if not few and (is_dense or self.structure.per_point > 1) and self._suits_neighbours(data):
+            yield self._by_neighbours(data, objective, whole)
+        # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
+        yield Route(whole, self._searched, thorough=solver.is_quick)
+
+    def reported(self, best: Optimum) -> Point:
+        if self._reported is None:
+            return best.point
+        plain = self._reported.at(best.position, gradient=False, rescale=False)
+        return best.point._replace(log_likelihood=plain.log_likelihood)
+
+    def solved_for(self, point: Point) -> tuple[list[tuple[str, Estimate]], int]:
+        if self._linear is None or point.coefficients is None:
+            return super().solved_for(point)
+        return list(self._linear.settle(point.coefficients)), self._linear.rank
+
+    def _regression(self, linear: LinearTerms) -> Regression:
+        structure, observed, tasks = self.structure, self._observed, len(self.problem.noise)
+        groups = [rows[observed] for _, rows in self._groups]
+        if self._by_task and tasks:
+            places = torch.arange(self.model.train_targets.numel(), device=self.model.train_targets.device)
+            groups = [(places % tasks == task)[observed] for task in range(tasks)]
+        sites, columns = structure.sites()[observed], (linear.columns, linear.varies)
+        return Regression(structure.covariance, sites, lambda: structure.noise()[observed], *columns, groups)
+
+    def _is_scalable(self, data: Regression) -> bool:
+        """Whether the learned scales multiply the whole covariance, and nothing else depends on them.
+
+        Without noise they would, but the rounding of another factor can make a singular matrix of it.
+        """
+        problem = self.problem
+        if not (len(problem.signal) and len(problem.noise)):
+            return False
+        with_prior = with_priors(self.model, [*self.structure.signal, *self._noises])
+        if self._groups:
+            learned = sum(module.noise * rows[self._observed] for module, rows in self._groups)
+        else:
+            learned = problem.learned_noise()
+        return not with_prior and bool((data.noise() == learned).all())
+
+    def _has_many_coefficients(self, linear: LinearTerms) -> bool:
+        """Whether a trend absorbs so much of the noise that the plain likelihood would find too little."""
+        count, rank = self.problem.count, linear.rank
+        is_fixed_trend = self.structure.trend is not None and not linear.varies
+        return (
+            is_fixed_trend
+            and max(count / _OBSERVATIONS_PER_COEFFICIENT, 1) < rank < count <= _MOST_RESTRICTED
+        )
+
+    def _suits_neighbours(self, data: Regression) -> bool:
+        """Whether neighbours can stand in for the exact likelihood. They cannot for an average."""
+        covariance = data.covariance()
+        if isinstance(covariance, FunctionalCovariance) and (
+            len(covariance.terms.points) or self.problem.count <= _FEW_SLOPES
+        ):
+            return False
+        return data.suits_blocks()
+
+    def _by_neighbours(
+        self, data: Regression, objective: Callable[[Density], Objective], whole: Objective | None
+    ) -> Route:
+        """Ever more of Vecchia's terms, and then the ``whole`` likelihood if there is one."""
+        model, problem, per_point = self.model, self.problem, self.structure.per_point
+        neighbours, wanted = (
+            (model.fit_neighbours, model.fit_terms) if whole is None else (_NEIGHBOURS, _HESSIAN_TERMS)
+        )
+        # Rows with gaps between them, and slopes, are ordered one by one.
+        together = per_point if isinstance(self._observed, slice) else 1
+        neighbours *= 2 if isinstance(data.covariance(), FunctionalCovariance) else per_point // together
+        surrogates = Surrogates(problem, data, objective, neighbours, wanted is not None, together)
+
+        def at_most(size: int, finer: int) -> int:
+            return size if size <= _WORTHWHILE_SHARE * finer else finer
+
+        middle = at_most(max(wanted or _HESSIAN_TERMS, surrogates.terms // _HESSIAN_RATIO), surrogates.terms)
+        axes = axes_of(self.guesses, problem.coordinates)
+        first = surrogates.for_all_scales(axes, at_most(_SEARCH_TERMS, middle))
+        last = partial(surrogates.at, terms=surrogates.terms) if whole is None else (lambda _: whole)
+        return Route(first, self._searched, True, (partial(surrogates.at, terms=middle), last))
