@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .arrays import COMPLEX, as_array
+from .axes import unlabelled
 
 
 def device_of(owner: object) -> torch.device | None:
@@ -18,7 +19,7 @@ def device_of(owner: object) -> torch.device | None:
 
 
 def as_tensor(values: Any, name: str, device: torch.device | None = None) -> Tensor:
-    """A tensor as it is; any other container, or a number, as a new tensor on ``device``.
+    """A tensor as it is, without its labels; any other container, or a number, as a new tensor on ``device``.
 
     Masked and missing entries become NaN, and dates become days since 1970.
 
@@ -29,7 +30,7 @@ def as_tensor(values: Any, name: str, device: torch.device | None = None) -> Ten
     if isinstance(values, Tensor):
         if values.is_complex():
             raise TypeError(f"{name} must hold real numbers, but {COMPLEX}.")
-        return values
+        return unlabelled(values)
     try:
         array = as_array(values)
         single = array.dtype.kind == "f" and array.dtype.itemsize <= 4

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .axes import Axes, Axis
 from .columns import is_named_array
-from .labels import Axes, Axis, aligned, axes_of
+from .labels import aligned, axes_of
 
 
 def broadcast_by_label(**coordinates: Any) -> tuple[dict[str, Any], Axes]:
@@ -18,9 +19,9 @@ def broadcast_by_label(**coordinates: Any) -> tuple[dict[str, Any], Axes]:
         for values in sorted(coordinates.values(), key=lambda values: -values.ndim):
             axes |= {axis.name: axis for axis in axes_of(values) if axis.name not in axes}
         for name, values in coordinates.items():
-            own = tuple(axis for dim, axis in axes.items() if dim in values.dims)
+            spanned = tuple(axis for dim, axis in axes.items() if dim in values.dims)
             absent = [dim for dim in axes if dim not in values.dims]
-            coordinates[name] = aligned(values, own, name).expand_dims(absent).transpose(*axes)
+            coordinates[name] = aligned(values, spanned, name).expand_dims(absent).transpose(*axes)
         return coordinates, tuple(axes.values())
     first = next(filter(None, map(axes_of, coordinates.values())), ())
     return {name: aligned(values, first, name) for name, values in coordinates.items()}, first

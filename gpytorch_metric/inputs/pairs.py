@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .axes import Axes
 from .columns import column_names, is_named_array
 from .containers import as_tensor
 from .grids import grid_axes
-from .labels import Axes, aligned, axes_of
+from .labels import aligned, aligned_vectors, axes_of
 
 
 def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()) -> tuple[Any, Any, Any]:
@@ -21,7 +22,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
     one list of points and one of values. Whatever has no labels comes back as it is.
 
     :param batch_shape: The model's own. Data of that batch shape is a batch, and never a grid.
-    :raises ValueError: If labels overlap, and do not match one to one.
+    :raises ValueError: If labels do not match one to one.
     """
     if is_named_array(x) and is_named_array(y):
         x = _with_coordinates_last(x, y)
@@ -66,13 +67,14 @@ def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
             f"noise has the shape of y, {tuple(noise.shape)}, but all outputs at a point share one variance. "
             f"Pass shape ({len(noise)},)."
         )
+    are_series = all(hasattr(values, "iloc") and values.ndim == 1 for values in (x, y))
+    if are_series and len(x) > 1 and not x.index.isin(y.index).any():
+        # Both may be one row of a table, whose index names columns.
+        return x, y, noise
     if len(axes) < 2:
-        return x, aligned(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
+        return x, aligned_vectors(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
     shape, noise = tuple(x.shape[:-1]), aligned(noise, axes, "noise")
-    if is_named_array(y) and y.ndim > len(axes):
-        y = aligned(y, axes, "y")
-        y = y.transpose(..., y.dims[0])
-    targets = as_tensor(y, "y", x.device if isinstance(x, Tensor) else None)
+    targets = as_tensor(aligned_vectors(y, axes, "y"), "y", x.device if isinstance(x, Tensor) else None)
     if targets.shape[:-1] != shape:
         raise ValueError(
             f"x is a grid of shape {shape}, but y has shape {tuple(targets.shape)}. Give one vector for each "
@@ -103,8 +105,10 @@ def flat_average(x: Any, weights: Any) -> tuple[Any, Any]:
         }
         weights = weights.expand_dims(absent)
     weights = as_tensor(aligned(weights, axes, "weights"), "weights")
-    own = weights.shape[-len(shape) :]
-    if len(own) != len(shape) or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
+    sizes = weights.shape[-len(shape) :]
+    if len(sizes) != len(shape) or any(
+        size not in (1, full) for size, full in zip(sizes, shape, strict=True)
+    ):
         raise ValueError(
             f"x is a grid of shape {shape}, but the weights have shape {tuple(weights.shape)}. Give one for "
             "each point of the grid, with a size of 1 in a dimension along which they do not change."
@@ -118,17 +122,17 @@ def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
         # One row of a table has its label as its name.
         return None if x.name is None else np.array(x.to_frame().columns)
     axes = axes_of_points(x) or axes_of(y)
-    if len(axes) != 1 or axes[0].labels is None or len(axes[0].labels) != count:
+    if len(axes) != 1 or axes[0].labels is None or axes[0].is_doubtful or len(axes[0].labels) != count:
         return None
     return np.array(axes[0].labels)
 
 
 def _with_coordinates_last(x: Any, y: Any) -> Any:
     """The one dimension of ``x`` that ``y`` lacks holds the coordinates of a point."""
-    own = [dim for dim in x.dims if dim not in y.dims]
-    if not own and x.ndim > 1:
+    lacking = [dim for dim in x.dims if dim not in y.dims]
+    if not lacking and x.ndim > 1:
         return x.expand_dims("coordinate", -1)
-    return x.transpose(..., *own) if len(own) == 1 else x
+    return x.transpose(..., *lacking) if len(lacking) == 1 else x
 
 
 def _flat_points(x: Any) -> Any:

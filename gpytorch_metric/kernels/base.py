@@ -20,6 +20,7 @@ from ..compute.transforms import may_differentiate
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
 from ..inputs import as_floats
+from ..inputs.axes import unlabelled
 from ..predictions.strategy import prediction_strategy
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
@@ -137,12 +138,7 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             raise
 
     def __call__(self, x1: Any, x2: Any = None, diag: bool = False, **options: Any) -> Any:
-        sides = [
-            x
-            if isinstance(x, Tensor) or x is None
-            else as_floats(x, "the points", self._any_parameter().device)
-            for x in (x1, x2)
-        ]
+        sides = [x if x is None else self._read_points(x) for x in (x1, x2)]
         if diag and self.batch_shape:
             # GPyTorch takes an n x n result for a whole matrix, even where the batch has size n.
             sides = [
@@ -152,6 +148,11 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
                 for x in sides
             ]
         return super().__call__(*sides, diag=diag, **options)
+
+    def _read_points(self, x: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            return unlabelled(x)
+        return as_floats(x, "the points", self._any_parameter().device)
 
     def prediction_strategy(self, *arguments: Any, **named: Any) -> Any:
         return prediction_strategy(*arguments, **named)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compute.norms import masked_power
 from ..compute.recompute import in_pieces
 from ..compute.sizes import tile_entries
-from ..inputs import as_floats, require_finite, require_rows
+from ..inputs import as_floats, keeps_labels, require_finite, require_rows
 from ..linalg.batched import in_batches, orthonormalised, singular_values
 from ..special.tangent_frames import Frame, complement, matrix_basis
 from ..validity import CompactSupport, Validity
@@ -90,6 +90,7 @@ class Stiefel(Frames, EmbeddedSpace):
         turns = matrices.unsqueeze(-3) @ matrix_basis(self.k, x, skew=True)
         return Frame.orthonormal(torch.cat((turns.flatten(-2), self._tilts(matrices)), -2))
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from matrices with orthonormal columns.
 
@@ -225,6 +226,7 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
         vectors = x.unflatten(-1, (self.k, self.n))
         return symmetric_coordinates(vectors.mT @ vectors) * math.sqrt(0.5)
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from any matrices whose columns span the subspaces.
 

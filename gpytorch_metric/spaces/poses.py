@@ -128,6 +128,7 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         position, rotation = self._split(as_floats(x, "the points"))
         return position, self.rotations.to_matrix(rotation)
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from homogeneous matrices, with the position in the last column.
 

@@ -144,6 +144,7 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         matrices[..., 0] *= torch.linalg.det(matrices).sign().unsqueeze(-1)
         return matrices.flatten(-2)
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from rotation matrices.
 

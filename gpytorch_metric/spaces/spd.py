@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.transforms import derivative_order
-from ..inputs import as_floats, require_rows
+from ..inputs import as_floats, keeps_labels, require_rows
 from ..linalg.batched import eigh, polar_factors
 from ..linalg.matrix_functions import symmetric_log, symmetric_root
 from ..special.jets import Tangents
@@ -110,6 +110,7 @@ class PositiveMatrices(BuiltinSpace):
         matrices = (axes * logs.exp().unsqueeze(-2)) @ axes.mT
         return ((matrices + matrices.mT) / 2).flatten(-2)
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from symmetric positive definite matrices.
 

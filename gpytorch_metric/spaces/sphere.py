@@ -13,8 +13,9 @@ from ..compute.batches import fits_in
 from ..compute.norms import pairwise_l2, rowwise_l2
 from ..compute.transforms import is_readable
 from ..inputs import as_floats, as_matching_floats, require_finite, require_rows
+from ..inputs.axes import labelled
 from ..inputs.grids import broadcast_by_label, grid_axes
-from ..inputs.labels import aligned, axes_of, labelled
+from ..inputs.labels import aligned, aligned_vectors, axes_of
 from ..special.tangent_frames import Frame, complement
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
@@ -185,7 +186,8 @@ class Sphere(IsometricManifold):
         """Points from degrees north and east.
 
         The points remember the index of pandas objects, and that they form a grid, so that a model pairs
-        them with its targets by label and takes a gridded field as one function. A copy is a plain tensor.
+        them with its targets by label and takes a gridded field as one function. Casts, moves and slices
+        keep that; a clone is a plain tensor.
 
         :param lat: Latitudes from -90 to 90.
         :param lon: Longitudes in any winding. The two broadcast: xarray's by the names of their dimensions.
@@ -254,8 +256,9 @@ class Sphere(IsometricManifold):
         :return: ``(east, north)``, each ``(...)``.
         :raises ValueError: If there is not one vector for each point.
         """
-        x, vectors = as_matching_floats(x=x, vectors=vectors)
-        eastward, northward = self._map_axes(x, lon)
+        axes = axes_of(x)
+        x, vectors = as_matching_floats(x=x, vectors=aligned_vectors(vectors, axes, "vectors"))
+        eastward, northward = self._map_axes(x, aligned(lon, axes, "lon"))
         if vectors.shape[-1:] != (3,):
             raise ValueError(f"The vectors must have shape (..., 3), not {tuple(vectors.shape)}.")
         _require_one_each(vectors[..., 0], x, "vectors")

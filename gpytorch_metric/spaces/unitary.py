@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compute.norms import masked_power
-from ..inputs import as_floats, require_rows
+from ..inputs import as_floats, keeps_labels, require_rows
 from ..linalg.batched import orthonormalised
 from ..special.tangent_frames import Frame, complement, matrix_basis
 from ..validity import CompactSupport, Validity
@@ -71,6 +71,7 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
     def compact_support(self) -> CompactSupport | None:
         return CompactSupport(3, math.pi * math.sqrt(2)) if self.n == 2 else None
 
+    @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
         """Points from matrices.
 

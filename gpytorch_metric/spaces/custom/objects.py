@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compute.memo import PairMemo
+from ...inputs import keeps_labels
 from ...validity import Validity
 from ..base import Space
 from ..discrete.classification import DENSE_LIMIT
@@ -61,6 +62,7 @@ class ObjectSpace(IndexedSpace):
     def chordal(self) -> Space:
         return hilbertian_form(self)
 
+    @keeps_labels
     def indices(self, objects: Iterable[Any]) -> Tensor:
         """The points ``(n, 1)`` of ``objects``. New ones join the space, if its validity was declared."""
         found = []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import require_host_memory, spans
-from ...inputs import require_rows, require_whole
+from ...inputs import keeps_labels, require_rows, require_whole
 from ...validity import Validity
 from ..base import Space
 from ..spectra.finite import GraphSpectrum
@@ -115,6 +115,7 @@ class Graph(TabulatedSpace):
         """The nodes' labels, in the order of ``all_points()`` and of the rows of ``weights``."""
         return list(range(self.size)) if self.labels is None else listed(self.labels)
 
+    @keeps_labels
     def points(self, nodes: Any) -> Tensor:
         """The points that stand for some nodes.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...inputs import keeps_labels
 from ...validity import Validity
 from ..arguments import require_count
 from ..euclidean import Manifold
@@ -75,6 +76,7 @@ class HammingGraph(Manifold):
     def random(self, n: int, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         return torch.randint(self.symbols, (n, self.dim), **options).to(dtype or torch.get_default_dtype())
 
+    @keeps_labels
     def from_strings(self, words: Iterable[Sequence[Any]], *, alphabet: Sequence[Any]) -> Tensor:
         """Points from strings, or other sequences, over ``alphabet``: ``"ACGT"``, for example.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compute.norms import rowwise_l2
-from ...inputs import as_floats, require_rows
+from ...inputs import as_floats, keeps_labels, require_rows
 from ..euclidean import Manifold
 from ..spectra.finite import SurfaceSpectrum
 from .indexed import ComponentSpace, require_indices
@@ -44,6 +44,7 @@ class MeshSurface(ComponentSpace, Manifold):
     def embedding_width(self) -> int:
         return self.mesh.embedding_width
 
+    @keeps_labels
     def points(self, faces: Any, weights: Any) -> Tensor:
         """Points from what a closest-point or ray query returns.
 
@@ -63,6 +64,7 @@ class MeshSurface(ComponentSpace, Manifold):
         self.check_points(points)
         return points
 
+    @keeps_labels
     def at_vertices(self, vertices: Any) -> Tensor:
         """The points at some of the mesh's vertices.
 

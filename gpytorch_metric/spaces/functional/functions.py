@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...inputs import require_finite, require_rows
+from ...inputs import keeps_labels, require_finite, require_rows
 from ..arguments import require_positive
 from ..discrete.indexed import host_floats
 from ..euclidean import EmbeddedSpace
@@ -85,6 +85,7 @@ class Functions(EmbeddedSpace):
         shares = self.grid.diff() / (self.grid[-1] - self.grid[0])
         return (steps * torch.cat((shares.new_ones(1), shares)).sqrt().to(steps)).cumsum(-1)
 
+    @keeps_labels
     def from_samples(self, *, times: Any, values: Any) -> Tensor:
         """Points from curves that each have their own increasing ``times``, by linear interpolation.
 

@@ -104,6 +104,7 @@ class GaussianWasserstein(PairedSpace, Manifold):
         self.check_points(points)
         return points
 
+    @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """The Gaussians with the moments of samples.
 
@@ -166,6 +167,7 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
         mean, std = (_numbers_as_rows(values, self.dim) for values in as_matching_floats(mean=mean, std=std))
         return self.prepare(_joined(finite_rows(mean, "mean", self.dim), finite_rows(std, "std", self.dim)))
 
+    @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """The same as :meth:`GaussianWasserstein.from_samples`, without the correlations.
 

@@ -70,6 +70,7 @@ class JensenShannon(RememberingSpace):
         """
         return Simplex(self.bins).from_counts(counts)
 
+    @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None, *, edges: Any) -> Tensor:
         """The histograms of samples.
 

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from ...compute.memo import PairMemo
 from ...compute.recompute import in_pieces, tiled_pairs
 from ...compute.sizes import tile_entries
+from ...inputs import keeps_labels
 from ..discrete.indexed import CachingSpace
 from .ragged import normalised, stacked, weighted_samples
 
@@ -73,6 +74,7 @@ class SampleSpace(RememberingSpace):
         self._check_finite_rows(x)
         return torch.cat((normalised(x[..., : self.size], "the points"), x[..., self.size :]), -1)
 
+    @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """Points from samples.
 

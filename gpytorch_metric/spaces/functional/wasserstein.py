@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...compute.norms import masked_power
-from ...inputs import require_rows
+from ...inputs import keeps_labels, require_rows
 from ...linalg.batched import orthonormalised
 from ...validity import Validity
 from ..arguments import require_count
@@ -147,6 +147,7 @@ class SlicedWasserstein(EmbeddedSpace):
         means = (pad(at_cuts, (1, 0)).diff() * self.quantiles).sort().values
         return (lowest + means).flatten().to(locations.dtype)
 
+    @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
         """Points from samples of any sizes.
 
