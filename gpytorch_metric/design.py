@@ -14,8 +14,8 @@ from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.moments import Blocks
 from .inference.noise import require_variances, training_noise
 from .inputs import as_floats, data, device_of
-from .inputs.columns import in_model_order
 from .inputs.labels import aligned, axes_of
+from .inputs.schema import in_model_order
 from .linalg.selection import GreedySelection, reductions
 from .models.predictions import moments_of, predict, require_gaussian_noise
 

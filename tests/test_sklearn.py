@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gpytorch.kernels import ScaleKernel
+from gpytorch.kernels import RBFKernel, ScaleKernel
 
 import gpytorch_metric as gm
 
@@ -123,3 +123,37 @@ def test_large_data_has_covariances_and_samples():
     draws = large.sample_y(x[:10], 4000)
     np.testing.assert_allclose(np.cov(draws), truth, atol=0.2 * scale)
     np.testing.assert_array_equal(draws, large.sample_y(x[:10], 4000))
+
+
+def test_dates_and_levels_are_read_alike_in_fit_and_predict():
+    days, soil = pd.date_range("2020-01-01", periods=60), np.array(["clay", "sand", "loam"] * 20)
+    table = pd.DataFrame({"day": days, "soil": soil})
+    y = np.sin(np.arange(60) / 6) + 2 * (soil == "sand") + np.random.default_rng(0).normal(0, 0.05, 60)
+    regressor = gm.sklearn.GPRegressor(mean=gm.Trend(["soil"])).fit(table[::2], y[::2])
+    assert regressor.score(table[1::2].astype({"day": "M8[s]", "soil": "category"}), y[1::2]) > 0.98
+    assert regressor.result_.estimates["soil[sand]"][0] == pytest.approx(2, abs=0.1)
+    with pytest.raises(ValueError, match="Row 0 of x has the level 'peat'"):
+        regressor.predict(table.replace("clay", "peat"))
+    with pytest.raises(ValueError, match="time zone"):
+        regressor.predict(table.assign(day=days.tz_localize("UTC")))
+    classifier = gm.sklearn.GPClassifier(optimize=False).fit(days.values[:, None], days.day > 15)
+    assert classifier.score(days.values.astype("M8[D]")[:, None], days.day > 15) == 1
+
+
+def test_a_search_reaches_the_values_of_a_copy_of_the_kernel():
+    x, name = np.random.default_rng(0).random((60, 2)), "kernel__base_kernel__lengthscale"
+    kernel = ScaleKernel(gm.ChordalKernel(gm.Euclidean(2), gm.Matern(1.5)))
+    regressor, before = (
+        gm.sklearn.GPRegressor(kernel, noise=1e-4, optimize=False),
+        kernel.base_kernel.lengthscale,
+    )
+    search = GridSearchCV(regressor, {name: [1e-4, 0.3, 1e4]}, cv=3, error_score="raise").fit(
+        x, np.sin(9 * x[:, 0])
+    )
+    assert search.best_params_[name] == 0.3
+    regressor.set_params(**{name: 2.0, "kernel__outputscale": 3, "kernel__base_kernel": RBFKernel()})
+    found = regressor.get_params()
+    assert (found[name], found["kernel__outputscale"]) == pytest.approx((2, 3))
+    assert isinstance(regressor.kernel.base_kernel, RBFKernel) and kernel.base_kernel.lengthscale == before
+    with pytest.raises(ValueError, match=name):
+        regressor.set_params(kernel__lengthscale=1.0)

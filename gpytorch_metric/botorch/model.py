@@ -15,6 +15,7 @@ from ..fitting import fit
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_matching_floats, data, paired
 from ..inputs.pairs import row_labels
+from ..inputs.schema import Schema
 from ..models import ExactGP
 from ..models.dataset import Dataset
 from ..models.metric_gp import check_training_points
@@ -57,7 +58,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         if options.get("input_transform") is None:
             check_training_points(covar_module, x, self.solve_dtype)
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
-        self._columns = data.column_names(train_X)
+        self._columns = Schema.of(train_X)
         self._assign(labels=row_labels(train_X, train_Y, x.shape[-2]))
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """The empirical semivariogram on any space, and the one that a model expects of the same pairs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..inference.noise import training_noise
 from ..inference.trend import standardizer
 from ..inputs import as_floats, data, paired, require_whole
 from ..inputs.columns import at_columns
+from ..inputs.schema import Schema
 from ..kernels.base import SpaceKernel
 from ..kernels.theorems import parts_with_columns
 from ..models.base import Model
@@ -91,7 +92,7 @@ def variogram(
             raise TypeError("A model brings its own data. For other data, pass a space with x and y.")
         (x, y, present), names = (
             _data_of(source),
-            source.column_names() if isinstance(source, Model) else None,
+            source.column_names() if isinstance(source, Model) else Schema(),
         )
         space, columns = _measured_space(source.covar_module, space, x.shape[-1])
         mean = source.mean_module if mean is None else mean
@@ -100,7 +101,7 @@ def variogram(
             raise TypeError("Pass a space with points x and targets y, or else a model alone.")
         space, columns = as_space(source), None
         x, y, _ = paired(x, y)
-        names, x = data.column_names(x), as_points(x, space, "x")
+        names, x = Schema.of(x), as_points(x, space, "x")
         y = data.as_targets(y, x)
         present = _present(x, y)
     x, y = x[present], y[present]
@@ -174,11 +175,12 @@ def _measured_space(kernel: Kernel, wanted: Any, width: int) -> tuple[Space, lis
     return found[0]
 
 
-def _residuals(x: Tensor, y: Tensor, mean: Any, names: list[str] | None) -> Tensor:
+def _residuals(x: Tensor, y: Tensor, mean: Any, names: Schema) -> Tensor:
     module: Mean = mean_for(0.0 if mean is None else mean)
     if not isinstance(module, Trend):
         return y.double() - snapshot(module, torch.float64)[0](x.double()).to(y.device)
-    features = module.with_columns(names).features(x)
+    factors = tuple(module.with_columns(names).factors())
+    features = module.with_columns(replace(names, factors=factors).seen_in(x)).features(x)
     basis = features @ standardizer(features, module.names(features.shape[-1]))
     rest = y.double() - module.known_part(x)
     centred = rest - rest.mean()

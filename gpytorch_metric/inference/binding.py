@@ -29,6 +29,8 @@ _WHOLE_SET_KERNELS = (
     kernels.RFFKernel,
 )
 _COMBINERS = {kernels.AdditiveKernel: SUM, kernels.ProductKernel: PRODUCT}
+#: Stands in ``active_dims`` for a column that is known only by name. No points are this wide.
+UNPLACED = 2**31 - 1
 
 
 class NotPointwiseError(Exception):
@@ -42,7 +44,13 @@ def is_pointwise(kernel: kernels.Kernel) -> bool:
 
 def active_columns(kernel: kernels.Kernel) -> list[int] | None:
     """The columns that calling the kernel selects, or ``None`` for all."""
-    return None if kernel.active_dims is None else kernel.active_dims.tolist()
+    columns = None if kernel.active_dims is None else kernel.active_dims.tolist()
+    if columns and columns[0] == UNPLACED:
+        raise ValueError(
+            "The kernel's active_dims name columns, but it has met no points with names. Give its model a "
+            "data frame, or give active_dims as numbers."
+        )
+    return columns
 
 
 def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:

@@ -16,8 +16,10 @@ from .covariances import Covariance, NoisyGram
 from .moments import Blocks, ConditionalMoments, Moments, PriorMoments
 from .protocols import LeftOut, StoredPosterior
 
-# A feature is collinear when the earlier ones leave this share of its spread, or that share of its size.
-_LEAST_SPREAD, _LEAST_SIZE = 3e-7, 1e-13
+# A feature is collinear when the earlier ones leave this share of its size, which is float64's rounding.
+_LEAST_SIZE = 1e-13
+# A feature that was rounded to float32 is collinear when they leave this share of its spread.
+_LEAST_SPREAD = 3e-7
 # A group determines a coefficient alone when the others keep less than this share of its information.
 _LEAST_INFORMATION = 1e-9
 
@@ -39,13 +41,15 @@ def standardizer(features: Tensor, names: Sequence[str]) -> Tensor:
             "points, or use fewer covariates."
         )
     upper = torch.linalg.qr(rows, mode="r").R
-    least = _LEAST_SPREAD * upper[1:].norm(dim=0) + _LEAST_SIZE * upper.norm(dim=0)
+    was_rounded = (rows.float() == rows).all(0)
+    least = _LEAST_SPREAD * was_rounded.to(upper) * upper[1:].norm(dim=0) + _LEAST_SIZE * upper.norm(dim=0)
     if len(collinear := (upper.diagonal().abs() <= least).nonzero()):
         if not (place := int(collinear[0])):
             raise ValueError("Gradients alone do not tell a trend's intercept. Observe a value first.")
         raise ValueError(
             f"The trend's covariates are collinear: on these points, {names[place]} is a combination of "
-            f"{', '.join(names[:place])}. Leave it out."
+            f"{', '.join(names[:place])}. Leave it out; or, if it is a power of coordinates, subtract an "
+            "origin from them first."
         )
     identity = torch.eye(width, dtype=rows.dtype, device=rows.device)
     return torch.linalg.solve_triangular(upper, identity, upper=True)
@@ -131,25 +135,25 @@ class TrendPosterior:
         return TrendRegression(self, residuals)
 
     @cached_property
-    def _own(self) -> TrendRegression:
+    def _fitted(self) -> TrendRegression:
         return self.regression(self.observations.residual.unsqueeze(-1))
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """The trend's coefficients ``(..., p)`` and their covariance, in the units of the features."""
-        own, transform = self._own, self.standardizer
-        covariance = transform @ torch.cholesky_inverse(own.lower) @ transform.mT
-        return (transform @ (own.rough + own.correction)).squeeze(-1), covariance
+        fitted, transform = self._fitted, self.standardizer
+        covariance = transform @ torch.cholesky_inverse(fitted.lower) @ transform.mT
+        return (transform @ (fitted.rough + fitted.correction)).squeeze(-1), covariance
 
     def moments(self, sites: Tensor) -> TrendMoments:
         return TrendMoments(
-            self.base.moments(sites[..., : -len(self.names)]), *self._own.mean_and_root(sites)
+            self.base.moments(sites[..., : -len(self.names)]), *self._fitted.mean_and_root(sites)
         )
 
     def followed(self, sites: Tensor, earlier: ConditionalMoments | None, slack: float) -> TrendMoments:
         known = earlier.base if isinstance(earlier, TrendMoments) else None
         before = known if isinstance(known, ConditionalMoments) else None
         base = self.base.followed(sites[..., : -len(self.names)], before, slack)
-        return TrendMoments(base, *self._own.mean_and_root(sites))
+        return TrendMoments(base, *self._fitted.mean_and_root(sites))
 
     def leave_out(self, residuals: Tensor, groups: Tensor | None) -> LeftOut:
         """The coefficients are solved again without each group, where the base gives what that takes."""

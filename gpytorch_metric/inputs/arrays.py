@@ -1,11 +1,11 @@
 """Read any container as a NumPy array of real numbers, with NaN for whatever it marks as missing."""
 
-import sys
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 import numpy as np
 
+from .clocks import is_cftime, is_missing
 from .columns import frame_columns
 
 _PLAIN = {bool, int, float}
@@ -14,7 +14,8 @@ _REMEDIES = {"c": COMPLEX, "m": "it holds durations. Divide them by a unit, such
 
 
 def as_array(values: Any) -> np.ndarray:
-    """The numbers in ``values``, which may share its memory. Dates become days since 1970, in UTC.
+    """The numbers in ``values``, which may share its memory. Dates become days since 1970, in UTC
+    or in their own calendar.
 
     :raises TypeError, ValueError: If it holds anything else, or rows of unequal length.
     """
@@ -51,9 +52,11 @@ def _real(array: np.ndarray) -> np.ndarray:
 
 
 def _from_object(item: Any) -> Any:
-    pandas = sys.modules.get("pandas")
-    if item is None or (pandas and (item is pandas.NA or item is pandas.NaT)):
+    if is_missing(item):
         return np.nan
+    if is_cftime(item):
+        epoch = item.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
+        return (item - epoch) / timedelta(days=1)
     if isinstance(item, datetime) and item.tzinfo is not None:
         item = item.astimezone(UTC).replace(tzinfo=None)
     if isinstance(item, date):

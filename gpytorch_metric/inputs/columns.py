@@ -41,47 +41,63 @@ def frame_columns(x: Any) -> list[Any] | None:
     return [x[name] for name in column_names(x) or ()] or None
 
 
+def places_by_name(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+    """Where each of the ``wanted`` names is. Case and padding count only where they tell columns apart."""
+    loose_wanted, loose_given = ([name.strip().casefold() for name in names] for names in (wanted, given))
+    return [
+        given.index(name)
+        if name in given
+        else loose_given.index(loose)
+        if loose_given.count(loose) == loose_wanted.count(loose) == 1
+        else None
+        for name, loose in zip(wanted, loose_wanted, strict=True)
+    ]
+
+
 def in_column_order(x: Any, names: Sequence[str] | None, name: str = "x") -> Any:
     """The columns ``names`` of a table or of one of its rows, in that order; anything else as it is.
 
-    :raises ValueError: If the table has some of the names in other places, and lacks the rest.
+    :raises ValueError: If the table has names, and lacks some of these.
     """
     if not names:
         return x
     if is_named_array(x):
         for dim, index in x.indexes.items():
-            if dim in x.dims and set(names) <= set(_distinct_names(index) or ()):
-                return x.sel({dim: list(names)}).transpose(..., dim)
+            places = places_by_name(names, _distinct_names(index) or ())
+            if dim in x.dims and None not in places:
+                return x.isel({dim: places}).transpose(..., dim)
     given = _names_of(x)
     if not given or given == list(names):
         return x
-    if set(names) <= set(given):
-        return x.select(list(names)) if hasattr(type(x), "select") else x[list(names)]
-    if len(given) < len(names) and set(given) & set(names):
-        lacking = [own for own in names if own not in given]
-        raise ValueError(f"{name} lacks the columns {lacking}, which the model's data has. Add them.")
-    if len(given) == len(names) and any(a in names and a != b for a, b in zip(given, names, strict=True)):
-        raise ValueError(
-            f"{name} has the columns {given}, and the model's data has {list(names)}. Rename or reorder them."
-        )
-    return x
+    places = places_by_name(names, given)
+    if len(chosen := [given[place] for place in places if place is not None]) == len(names):
+        return x.select(chosen) if hasattr(type(x), "select") else x[chosen]
+    if not chosen and not column_names(x) and not len(given) == len(names) > 1:
+        # This series is a column, whose index names rows.
+        return x
+    lacking = [wanted for wanted, place in zip(names, places, strict=True) if place is None]
+    raise ValueError(
+        f"{name} has the columns {given}, and lacks the columns {lacking}, which the model's data has. "
+        "Rename or add them, or pass .to_numpy() to read columns by position."
+    )
 
 
 def in_output_order(y: Any, outputs: Sequence[str] | None, x: Any, coordinates: Sequence[str] | None) -> Any:
     """A table of vectors or tasks, or one of its rows, with the columns in a model's order.
 
     :param outputs: The names that the model's first such table had.
-    :param coordinates: Those of the model's points, if ``y`` holds vectors at the points ``x``.
+    :param coordinates: The names of the points' columns, if ``y`` holds vectors at the points ``x``.
     :raises ValueError: If ``x`` is in another order than the model's, and ``y`` does not tell its own.
     """
     given = _names_of(y) or []
-    if given and coordinates and set(given) <= set(coordinates):
-        return in_column_order(y, [name for name in coordinates if name in given], "y")
-    shared = [name for name in _names_of(x) or () if name in (coordinates or ())]
-    is_named = given and outputs and set(outputs) <= set(given)
-    if y is not None and not is_named and shared != [name for name in coordinates or () if name in shared]:
+    coordinates = list(coordinates or ())
+    if given and None not in (places := places_by_name(given, coordinates)):
+        return in_column_order(y, [name for place, name in enumerate(coordinates) if place in places], "y")
+    shared = [place for place in places_by_name(_names_of(x) or (), coordinates) if place is not None]
+    is_named = given and outputs and None not in places_by_name(outputs, given)
+    if y is not None and not is_named and shared != sorted(shared):
         raise ValueError(
-            f"x has the columns {shared}, and the model's points have {list(coordinates or ())}, so the "
+            f"x has the columns {_names_of(x)}, and the model's points have {coordinates}, so the "
             "order of the vectors' coordinates in y is unclear. Put both in the model's order, or give y "
             "the same column names as x."
         )
@@ -91,8 +107,3 @@ def in_output_order(y: Any, outputs: Sequence[str] | None, x: Any, coordinates: 
 def _names_of(x: Any) -> list[str] | None:
     """The names of the columns of a table or of one of its rows."""
     return _distinct_names(x.index) if hasattr(x, "iloc") and x.ndim == 1 else column_names(x)
-
-
-def in_model_order(x: Any, model: Any) -> Any:
-    """A table in the order of the columns that ``model`` was given, if those had names."""
-    return in_column_order(x, model.column_names() if hasattr(model, "column_names") else None)

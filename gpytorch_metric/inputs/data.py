@@ -9,10 +9,10 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from .checks import require_finite, require_rows
 from .columns import column_names as column_names
-from .columns import in_column_order, in_model_order
 from .containers import as_floats, as_tensor
 from .functionals import Average, Gradient
 from .missing import masks_missing
+from .schema import Schema, in_model_order
 
 Inputs = tuple[Tensor, ...]
 
@@ -22,9 +22,16 @@ _SEVERAL_OUTPUTS = (
 )
 _MATRICES = "If each point is a matrix, convert them with the space's from_matrix."
 
-# Rounding may lose whole units up to this share of a column's range, and anything up to that of the widest.
-_COLUMN_ROUNDING, _EXTENT_ROUNDING = 1e-6, 1e-2
-_SINGLE_ROUNDING, _OFFSET_ROUNDING = 1e-3, 1e-4
+# Rounding may lose whole units up to this share of a column's range.
+_COLUMN_ROUNDING = 1e-6
+# It may lose anything up to this share of the widest range.
+_EXTENT_ROUNDING = 1e-2
+# Targets may always be rounded by this much, unless that is large against the range of all of them.
+_SINGLE_ROUNDING = 1e-3
+# A coordinate that is rounded by more than this is far from its origin.
+_OFFSET_ROUNDING = 1e-4
+# This many new targets do not lie close together by chance, so their range is a signal.
+_TARGETS_WITH_A_RANGE = 8
 
 
 def separate_inputs(inputs: Any, count: int | None) -> Sequence[Any]:
@@ -39,11 +46,13 @@ def as_inputs(
     inputs: Sequence[Any],
     known: Sequence[Tensor] | None,
     device: torch.device | None,
-    columns: list[str] | None = None,
+    schema: Schema | None = None,
+    are_observed: bool = False,
 ) -> Inputs:
     """Finite tensors of shape ``(..., n, D)``, with the widths of the ``known`` inputs.
 
-    :param columns: The names of the model's columns, by which a data frame is read.
+    :param schema: What the model knows of its columns, by which tables, dates and text are read.
+    :param are_observed: Whether these are new data, which may bring a level that was only declared.
     """
     for x in inputs:
         if isinstance(x, (Average, Gradient)):
@@ -53,10 +62,15 @@ def as_inputs(
             )
     if known is not None and len(inputs) != len(known):
         raise TypeError(f"The model takes {len(known)} input tensors, but got {len(inputs)}.")
+    if schema is not None:
+        width = None if known is None else known[0].shape[-1]
+        inputs = [schema.read(x, width) for x in inputs]
     tensors = tuple(
-        _as_rows(as_tensor(in_column_order(x, columns), "x", device), None if known is None else known[index])
+        _as_rows(as_tensor(x, "x", device), None if known is None else known[index])
         for index, x in enumerate(inputs)
     )
+    if schema is not None and schema.levels:
+        schema.require_levels(tensors[0], are_observed)
     if len({x.shape[-2] for x in tensors}) > 1:
         raise ValueError(f"The inputs have {[x.shape[-2] for x in tensors]} rows. Give each the same number.")
     return tensors
@@ -106,9 +120,12 @@ def like_targets(y: Tensor, known: Tensor) -> Tensor:
     rounded = y.to(known.dtype)
     exact = y.detach().flatten()
     error = (rounded.detach().flatten() - exact).nan_to_num().abs().max().item()
+    spread = _spread(exact)
     # The range of one new target may be that of its own rounding, as in a stream of equal readings.
-    if error > (_SINGLE_ROUNDING if _spread(exact) == 0 else _spread(exact) * _EXTENT_ROUNDING):
-        spread = _spread(torch.cat((exact, known.detach().flatten().to(exact))))
+    if error > (_SINGLE_ROUNDING if spread == 0 else spread * _EXTENT_ROUNDING):
+        varies = spread > 1e-12 * exact.nan_to_num().abs().max()
+        if not (varies and len(exact) >= _TARGETS_WITH_A_RANGE and error > _SINGLE_ROUNDING):
+            spread = _spread(torch.cat((exact, known.detach().flatten().to(exact))))
         if error > spread * _EXTENT_ROUNDING:
             raise ValueError(
                 f"The targets vary by {spread:g}, and {known.dtype} would round them by {error:g}. Keep the "
@@ -240,14 +257,16 @@ def as_observations(
     tasks: int | None = None,
     count: int | None = 1,
     batch_of_one: bool = False,
-    columns: list[str] | None = None,
+    schema: Schema | None = None,
     outputs: Callable[[], torch.Size] = torch.Size,
 ) -> tuple[Inputs, Tensor]:
     """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``.
 
     :param outputs: Gives the batch shape of the model's kernel.
     """
-    inputs = as_inputs(separate_inputs(x, count if known is None else len(known)), known, device, columns)
+    inputs = as_inputs(
+        separate_inputs(x, count if known is None else len(known)), known, device, schema, True
+    )
     if known is None and inputs[0].shape[-1] == 1 and as_tensor(y, "y").numel() == (tasks or 1):
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)

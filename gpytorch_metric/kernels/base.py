@@ -17,11 +17,14 @@ from ..compute.batches import broadcast
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..compute.transforms import may_differentiate
+from ..inference.binding import UNPLACED, active_columns
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
 from ..inputs import as_floats
 from ..inputs.axes import unlabelled
+from ..inputs.columns import column_names, in_column_order
 from ..predictions.strategy import prediction_strategy
+from .named_columns import place_columns
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
 
@@ -44,6 +47,8 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
 
     #: The precision that ``forward`` computes in before it rounds, if not that of the points.
     working_dtype: torch.dtype | None = None
+    #: The ``active_dims``, if they were given by name.
+    active_names: tuple[str, ...] = ()
 
     def __init__(self, **options: Any) -> None:
         # GPyTorch swallows keywords that it does not know, misspelt ones included.
@@ -54,17 +59,19 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             )
         if options.get("batch_shape") is not None:
             options["batch_shape"] = torch.Size(options["batch_shape"])
-        columns = options.get("active_dims")
-        if (
-            isinstance(columns, Iterable)
-            and not isinstance(columns, Tensor)
-            and any(isinstance(own, str) for own in columns)
-        ):
-            raise TypeError(
-                f"active_dims takes the numbers of columns, from 0, and not {columns!r}. For a data frame, "
-                "pass table.columns.get_indexer(names)."
-            )
+        columns: Any = options.get("active_dims")
+        columns = [columns] if isinstance(columns, str) else columns
+        is_listed = isinstance(columns, Iterable) and not isinstance(columns, Tensor)
+        names = tuple(str(column) for column in columns if isinstance(column, str)) if is_listed else ()
+        if names:
+            if len(names) != len(columns):
+                raise TypeError(
+                    f"active_dims takes the names of columns or their numbers, not both: {columns!r}."
+                )
+            options["active_dims"] = [UNPLACED] * len(names)
         super().__init__(**options)
+        if names:
+            self.active_names = names
 
     def covariance(self, dtype: torch.dtype) -> Covariance:
         """The covariance function at the current hyperparameters.
@@ -150,6 +157,12 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         return super().__call__(*sides, diag=diag, **options)
 
     def _read_points(self, x: Any) -> Tensor:
+        if self.active_names:
+            if not hasattr(self, "table_names") and (names := column_names(x)):
+                place_columns(self, names)
+            # This refuses a kernel that has met no names.
+            active_columns(self)
+            x = in_column_order(x, getattr(self, "table_names", None))
         if isinstance(x, Tensor):
             return unlabelled(x)
         return as_floats(x, "the points", self._any_parameter().device)

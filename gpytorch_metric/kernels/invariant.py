@@ -132,7 +132,7 @@ class InvariantKernel(CovarianceKernel):
         points ``(..., D)``, one for each element but the identity.
     :param isometric: Whether ``base_kernel(g x, g y) == base_kernel(x, y)`` at all hyperparameters, so that
         the mean over ``h`` is enough.
-    :param active_dims: The columns that make a point.
+    :param active_dims: The columns that make a point, by number or by name.
     :raises TypeError: If ``base_kernel`` is not a kernel, or for an unknown argument.
     :raises ValueError: If the matrices are not square, or generate more than 120 symmetries.
     """
@@ -143,7 +143,7 @@ class InvariantKernel(CovarianceKernel):
         symmetries: Any,
         *,
         isometric: bool = False,
-        active_dims: Sequence[int] | None = None,
+        active_dims: Sequence[int | str] | None = None,
     ) -> None:
         if not isinstance(base_kernel, kernels.Kernel):
             raise TypeError(f"Expected a kernel to make invariant, but got {base_kernel!r}.")

@@ -242,7 +242,7 @@ class MetricKernel(ProfileKernel):
     :param nu_prior: A GPyTorch prior on the learned smoothness.
     :param nu_constraint: Another ``Interval`` for it, within 0.05 to 30.
     :param allow_indefinite: Build the kernel even if no theorem makes it positive definite.
-    :param options: GPyTorch's ``batch_shape``, ``active_dims``, ``lengthscale_prior``,
+    :param options: GPyTorch's ``batch_shape``, ``active_dims`` (also by name), ``lengthscale_prior``,
         ``lengthscale_constraint``, and ``ard_num_dims`` where the metric is that of an embedding.
     :raises InvalidKernelError: If some lengthscale that training can reach might make it indefinite.
     """

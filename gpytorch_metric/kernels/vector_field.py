@@ -175,7 +175,7 @@ class VectorFieldKernel(CovarianceKernel):
         ``Torus`` of two to six dimensions.
     :param nu: The field's smoothness, above 0; ``math.inf`` gives Gaussian potentials.
     :param kind: ``"full"``, ``"divergence-free"`` or ``"curl-free"``.
-    :param active_dims: The columns that make a point.
+    :param active_dims: The columns that make a point, by number or by name.
     :param options: GPyTorch's ``batch_shape``, ``lengthscale_prior`` and ``lengthscale_constraint``, for
         each part.
     :raises ValueError: If the space has no field of that kind.

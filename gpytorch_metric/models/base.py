@@ -27,11 +27,13 @@ from ..inputs.data import Inputs
 from ..inputs.labels import at_rows, axes_of
 from ..inputs.missing import has_missing
 from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
+from ..inputs.schema import Schema
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..predictions.tangent import tangent_normal
-from ..saved.models import with_one_dataset
+from ..saved.models import as_schema, with_one_dataset
 from ..saved.posteriors import Saveable
 from . import checkpoints
+from .columns import introduce_columns
 from .dataset import Dataset
 from .functionals import averages_of_values
 from .leave_one_out import LeaveOneOut, leave_one_out
@@ -76,7 +78,7 @@ class Model(gpytorch.models.GP):
     solve_dtype = torch.float64
     #: The most observations to keep.
     window: int | None = None
-    _columns: list[str] | None = None
+    _columns = Schema()
     #: The names of the targets' columns, for several outputs or for gradients.
     _target_columns: list[str] | None = None
     #: GPyTorch's users assign inputs and targets one at a time, so read this through ``_dataset``.
@@ -310,8 +312,8 @@ class Model(gpytorch.models.GP):
         self._is_grid(inputs)
         return data.as_inputs(inputs, self._known_inputs(), self.data_device(), self._columns)
 
-    def column_names(self) -> list[str] | None:
-        """The names of the points' columns, if the model has met them in a data frame.
+    def column_names(self) -> Schema:
+        """The names of the points' columns, if the model has met them in a data frame, and what each holds.
 
         :meta private:
         """
@@ -349,7 +351,7 @@ class Model(gpytorch.models.GP):
         :raises RuntimeError: If a hyperparameter of a ``RecursiveGP`` has changed since it began to stream.
         """
         with lock_of(self):
-            state = {**checkpoints.header(self.checkpoint_kind, self), "columns": self._columns}
+            state = checkpoints.header(self.checkpoint_kind, self) | self._columns.saved()
             state |= {"target_columns": self._target_columns} if self._target_columns else {}
             state |= self._saved_state() | checkpoints.fingerprint(self, self._fingerprint_inputs())
         return checkpoints.sealed(state)
@@ -363,7 +365,7 @@ class Model(gpytorch.models.GP):
         """
 
         def load() -> None:
-            self._columns, self._target_columns = state.get("columns"), state.get("target_columns")
+            self._columns, self._target_columns = Schema.loaded(state), state.get("target_columns")
             self._load_state(state, self.data_device())
             checkpoints.require_same_fingerprint(state, self, self._fingerprint_inputs())
             self.train(state["training"])
@@ -375,10 +377,17 @@ class Model(gpytorch.models.GP):
         if name == "mean_module" and isinstance(value, Trend):
             value.is_loose = False
         super().__setattr__(name, value)
-        named = name in ("mean_module", "_columns") and self._columns is not None
-        if named and isinstance(trend := getattr(self, "mean_module", None), Trend):
-            # Its offset is read by name within `forward`.
-            trend.with_columns(self._columns)
+        if name == "_columns" or isinstance(value, torch.nn.Module):
+            self._know_columns(introduce_columns(self, self._columns))
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """As in torch. Kernels that name their columns go on reading those of this model's table.
+
+        :meta private:
+        """
+        result = super().load_state_dict(*arguments, **options)
+        self._know_columns(introduce_columns(self, self._columns))
+        return result
 
     def __copy__(self) -> Self:
         """A model with these very hyperparameters and its own data, of which the likelihood holds a part."""
@@ -391,7 +400,10 @@ class Model(gpytorch.models.GP):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = with_one_dataset(state)
-        super().__setstate__(state | {"_held_data": Dataset(**state["_held_data"])})
+        super().__setstate__(
+            state
+            | {"_held_data": Dataset(**state["_held_data"]), "_columns": as_schema(state.get("_columns"))}
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Self:
         with lock_of(self):
@@ -443,8 +455,21 @@ class Model(gpytorch.models.GP):
         elif dataset.noise is not None and dataset.noise.isnan().all():
             dataset = dataset._replace(noise=None)
         self.__dict__["_held_data"] = dataset
+        self._know_columns(self._columns)
+
+    def _know_columns(self, schema: Schema) -> None:
+        """Keep the schema, with an effect for just those levels that the data holds."""
+        inputs = self._held_data.inputs
+        self.__dict__["_columns"] = schema.seen_in(inputs[0]) if schema.factors and inputs else schema
+
+    def _meet_columns(self, x: Any) -> None:
+        """Learn what new points tell of the columns."""
+        table = x.x if isinstance(x, (Average, Gradient)) else x
+        if (schema := self._columns.after(table, not self._has_data())) is not self._columns:
+            self._columns = schema
 
     def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
+        self._meet_columns(x)
         old, new = self._dataset(), self._read_observations(x, y, noise)
         if old is not None and new.batch_shape:
             if not fits_in(new.batch_shape, old.batch_shape):
@@ -454,9 +479,6 @@ class Model(gpytorch.models.GP):
                 )
             if len(new.batch_shape) > len(old.batch_shape):
                 new = new.with_batch_dims(len(old.batch_shape))
-        table = x.x if isinstance(x, (Average, Gradient)) else x
-        if self._columns is None and (names := data.column_names(table)) is not None:
-            self._columns = names
         self._name_targets(y, isinstance(x, Gradient))
         if self._has_data():
             self._extend(*self._with_room(new.mapped(Tensor.detach), options), options)

@@ -37,12 +37,14 @@ from ..inputs.data import Inputs
 from ..inputs.labels import at_rows
 from ..inputs.missing import has_missing
 from ..inputs.pairs import paired_vectors, row_labels
+from ..inputs.schema import Schema
 from ..predictions.distribution import Prediction
 from ..predictions.strategy import prediction_strategy
 from ..solvers.dense.forks import Fork, next_fork
 from ..solvers.dense.posterior import DenseCache
 from ..solvers.dense.solution import Slack
 from .base import Model
+from .columns import introduce_columns
 from .conditioning import solver_for, with_trend
 from .dataset import Dataset
 from .functionals import FunctionalPriors
@@ -120,9 +122,11 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         if (inputs is None) != (targets is None):
             raise ValueError("Pass both inputs and targets, or None for both to start without data.")
         inputs, targets, _ = paired(inputs, targets)
-        columns, tables = data.column_names(inputs), (inputs, targets)
+        columns, tables = Schema.of(inputs), (inputs, targets)
         if inputs is not None:
-            inputs = data.as_inputs(data.separate_inputs(inputs, self._input_count()), None, None)
+            inputs = data.as_inputs(
+                data.separate_inputs(columns.read(inputs), self._input_count()), None, None
+            )
             # GPyTorch's users build a model first and switch its NaN policy on later; each use checks.
             targets = data.as_targets(targets, inputs[0], tasks=task_count(likelihood), allow_missing=True)
         super().__init__(inputs, targets, likelihood, **aliases)
@@ -269,16 +273,16 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         super()._store(dataset)
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
-        strict, columns = strict and self._has_data(), data.column_names(inputs)
-        tables = inputs, targets
+        strict, tables = strict and self._has_data(), (inputs, targets)
         if inputs is None:
             labels = (self._dataset() or self._held_data).labels
             targets, noise = at_rows(targets, labels, "y"), at_rows(noise, labels, "noise")
         else:
-            given = data.separate_inputs(inputs, self._input_count())
-            inputs = data.as_inputs(
-                given, self.train_inputs if strict else None, self.data_device(), self._columns
-            )
+            given, known = data.separate_inputs(inputs, self._input_count()), self.train_inputs
+            schema = self._columns.replaced_by(given[0], known[0].shape[-1] if known else None)
+            # The old points do not tell which of the new levels are seen.
+            self.__dict__["_columns"] = schema = introduce_columns(self, schema)
+            inputs = data.as_inputs(given, known if strict else None, self.data_device(), schema, True)
             self._check_new_points(inputs)
             if self.train_functionals is not None and (strict or targets is None):
                 raise ValueError(
@@ -305,9 +309,6 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         if inputs is not None:
             self._fork = None
             self._assign(functionals=None, labels=row_labels(*tables, inputs[0].shape[-2]))
-            known = self._columns or []
-            if len(known) != inputs[0].shape[-1] or (columns and set(columns) != set(known)):
-                self._columns = columns
             if targets is not None:
                 self._slide(0)
 

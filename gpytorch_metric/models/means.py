@@ -1,6 +1,7 @@
 """Prior means that are given as a number, a function or a trend."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, require_finite
 from ..inputs.data import values_at
+from ..inputs.schema import Schema
 from ..kernels import IntrinsicMaternKernel
+from ..saved.models import as_schema
 from ..spaces import GraphEdges
 
 
@@ -62,10 +65,12 @@ class Trend(Mean):
 
     :param features: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of
         the points' columns, by name or by number. A kernel that is not to read those columns takes
-        ``active_dims``.
+        ``active_dims``. A categorical or text column has an effect for each level, such as ``soil[sand]``,
+        against its first level.
     :param offset: A term whose coefficient is one, such as the logarithm of a count's exposure: a column by
         name or by number, or a function from points to ``(..., n)``.
-    :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite.
+    :raises ValueError: At a prediction or a fit, if the covariates are collinear or not finite, or
+        for a level that the data lacks.
     :raises TypeError: If ``features`` is neither a function nor a list of columns, or ``offset`` neither a
         function nor a column.
     """
@@ -89,13 +94,18 @@ class Trend(Mean):
         self.is_loose = True
         self.function = features if callable(features) else None
         chosen = [] if callable(features) else [features] if isinstance(features, str) else features
-        if not hasattr(chosen, "__iter__") or not all(isinstance(own, (str, Integral)) for own in chosen):
+        if not hasattr(chosen, "__iter__") or not all(
+            isinstance(column, (str, Integral)) for column in chosen
+        ):
             raise TypeError(
                 "Trend takes a function of the points, or a list of the names or numbers of their columns. "
                 "To use a covariate's values, make it a column of x."
             )
-        self.chosen = [own if isinstance(own, str) else int(own) for own in chosen]
-        self.columns: list[str] | None = None
+        self.chosen = [column if isinstance(column, str) else int(column) for column in chosen]
+        self.columns = Schema()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"columns": as_schema(state["columns"])})
 
     def forward(self, x: Tensor) -> Tensor:
         """The offset, or else zeros, ``(..., n)``, for points ``x``."""
@@ -125,14 +135,44 @@ class Trend(Mean):
         """
         return self.function is None and not callable(getattr(self, "offset", None))
 
-    def with_columns(self, columns: list[str] | None) -> Self:
-        """This trend, now for points whose ``columns`` have these names.
+    def with_columns(self, columns: Schema) -> Self:
+        """This trend, now for points with these ``columns``.
 
-        :param columns: The names, or ``None`` for points without any.
+        :param columns: Their names and levels.
         :meta private:
         """
         self.__dict__["columns"] = columns
         return self
+
+    def factors(self) -> list[int]:
+        """The places of the covariates that have levels.
+
+        :meta private:
+        """
+        width = len(self.columns.levels)
+        if not width:
+            return []
+        places = (self._place(column, width) % width for column in self.chosen)
+        return [place for place in places if self.columns.levels[place]]
+
+    def _terms(self) -> Iterator[tuple[str, str | int, float]]:
+        """The name of each covariate, its column, and the number of the level that it indicates, or NaN."""
+        known = self.columns
+        for column in self.chosen:
+            name = (
+                column
+                if isinstance(column, str)
+                else known[self._place(column, len(known))]
+                if known
+                else f"column {column}"
+            )
+            levels = known.levels[self._place(column, len(known.levels))] if known.levels else None
+            if levels is None:
+                yield name, column, math.nan
+            else:
+                yield from (
+                    (f"{name}[{levels.names[row]}]", column, levels.numbers[row]) for row in levels.seen[1:]
+                )
 
     def features(self, x: Tensor) -> Tensor:
         """A column of ones and then the covariates, ``(..., n, 1 + p)`` in float64, for points ``x``.
@@ -141,7 +181,11 @@ class Trend(Mean):
         :meta private:
         """
         if self.function is None:
-            values = x[..., [self._place(column, x.shape[-1]) for column in self.chosen]]
+            terms = list(self._terms())
+            values = x[..., [self._place(column, x.shape[-1]) for _, column, _ in terms]]
+            if self.columns.levels:
+                numbers = values.new_tensor([number for *_, number in terms])
+                values = values.where(numbers.isnan(), values == numbers)
         else:
             values = as_floats(self.function(x), "the result of the trend's function", x.device)
             values = values.unsqueeze(-1) if values.shape == x.shape[:-1] else values
@@ -161,18 +205,14 @@ class Trend(Mean):
         """
         if self.function is not None:
             return ["intercept", *(f"covariate {place}" for place in range(count - 1))]
-        known = self.columns
-        named = (
-            own if isinstance(own, str) else known[own] if known else f"column {own}" for own in self.chosen
-        )
-        return ["intercept", *named]
+        return ["intercept", *(name for name, *_ in self._terms())]
 
     def _place(self, column: str | int, width: int) -> int:
         if isinstance(column, int) and -width <= column < width:
             return column
-        if isinstance(column, str) and column in (self.columns or ()):
-            return (self.columns or []).index(column)
-        have = f"the columns {self.columns}" if self.columns else f"{width} columns without names"
+        if isinstance(column, str) and column in self.columns:
+            return self.columns.index(column)
+        have = f"the columns {list(self.columns)}" if self.columns else f"{width} columns without names"
         raise ValueError(
             f"The trend's covariate {column!r} is missing: the points have {have}. Pass a data frame that "
             "holds it, or name a column by its number."

@@ -12,7 +12,7 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from ..compute.batches import unexpand
-from ..inference.binding import active_columns, bind, kernel_inputs
+from ..inference.binding import bind, kernel_inputs
 from ..inference.tasks import bind_tasks
 from ..inputs import as_floats, require_finite
 from ..kernels.vector_field import VectorFieldKernel, field_sites
@@ -59,7 +59,7 @@ def _fields_of(kernel: kernels.Kernel) -> list[VectorFieldKernel] | None:
         return _fields_of(kernel.base_kernel)
     if type(kernel) is not kernels.AdditiveKernel:
         return None
-    parts = [None if active_columns(part) else _fields_of(part) for part in kernel.kernels]
+    parts = [_fields_of(part) if part.active_dims is None else None for part in kernel.kernels]
     return None if None in parts else [field for part in parts for field in part or ()]
 
 

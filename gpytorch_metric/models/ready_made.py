@@ -24,7 +24,9 @@ from ..inputs.columns import at_columns
 from ..inputs.data import Inputs
 from ..inputs.missing import has_missing
 from ..inputs.pairs import row_labels
+from ..inputs.schema import Schema
 from .base import Model
+from .columns import require_no_text
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
 from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
@@ -254,9 +256,10 @@ class ReadyMade(Model):
             return
         x, y, variances = self._paired(x, y, variances)
         self._name_targets(y)
-        self._columns, tables = data.column_names(x), (x, y)
-        x, y = (tensor.clone() for tensor in as_matching_floats(x=x, y=y))
-        (x,) = data.as_inputs((x,), None, None)
+        self._columns, tables = Schema.of(x), (x, y)
+        x, y = (tensor.clone() for tensor in as_matching_floats(x=self._columns.read(x), y=y))
+        (x,) = data.as_inputs((x,), None, None, self._columns, True)
+        require_no_text(self.covar_module, self._columns)
         variances = None if variances is None else data.as_noise(variances, x).to(x.dtype, copy=True)
         check_new_noise(self.likelihood, variances)
         tasks = task_count(self.likelihood)
@@ -277,5 +280,6 @@ class ReadyMade(Model):
             training_noise(self.likelihood, (x,))
 
     def _begin(self, first: Dataset, options: dict[str, Any]) -> None:
+        require_no_text(self.covar_module, self._columns)
         x, targets = as_matching_floats(x=first.inputs[0], y=first.targets)
         self._adopt(x, lambda: Model._begin(self, first._replace(inputs=(x,), targets=targets), options))

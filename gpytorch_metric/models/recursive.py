@@ -111,16 +111,17 @@ class RecursiveGP(ReadyMade):
             self._chooses_basis = basis is None
             self.register_buffer("basis", torch.empty(0, 0, device=device_of(self)))
             if basis is not None:
-                self._take_basis(as_floats(basis, "basis"), data.column_names(basis))
+                self._meet_columns(basis)
+                self._take_basis(as_floats(basis, "basis"))
         self.eval()
 
-    def _take_basis(self, basis: Tensor, columns: list[str] | None) -> None:
+    def _take_basis(self, basis: Tensor) -> None:
         (points,) = data.as_inputs((basis,), None, None)
         if points.dim() != 2 or len(points) == 0:
             raise ValueError(
                 f"The basis must have shape (N, D) with N of at least 1, not {tuple(points.shape)}."
             )
-        self.basis, self._columns = points.detach().clone(), columns
+        self.basis = points.detach().clone()
         self._adopt(points, lambda: self._check_points((points,), {}))
 
     @property
@@ -145,14 +146,12 @@ class RecursiveGP(ReadyMade):
         """
 
         def stream_in() -> None:
+            self._meet_columns(x)
             new = self._read_observations(x, y, noise)
             if not len(self.basis):
                 if not new.size:
                     return
-                self._take_basis(
-                    new.inputs[0][:1].to(torch.result_type(new.inputs[0], new.targets)),
-                    self._columns or data.column_names(x),
-                )
+                self._take_basis(new.inputs[0][:1].to(torch.result_type(new.inputs[0], new.targets)))
             self._stream_in(new, dt)
 
         # A basis that grows replaces a buffer.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..inference.functionals import Terms
 from ..inference.rows import Functionals
+from ..inputs.schema import Schema
 
 
 class FunctionalsWithNoise(NamedTuple):
@@ -23,6 +24,11 @@ def one_noise_column(of_values: Tensor | None, of_functionals: Tensor | None) ->
     if of_functionals is None or of_functionals.isnan().all():
         return of_values
     return of_functionals if of_values is None else of_values.where(of_functionals.isnan(), of_functionals)
+
+
+def as_schema(columns: Schema | list[str] | None) -> Schema:
+    """What a pickled model or trend knows of its columns. That was once their names alone."""
+    return columns if isinstance(columns, Schema) else Schema(tuple(columns or ()))
 
 
 def with_one_dataset(state: Mapping[str, Any]) -> dict[str, Any]:

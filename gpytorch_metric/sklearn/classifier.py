@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..fitting import fit
 from ..models import LatentGP
-from .arguments import own_kernel, unmasked
+from .base import GPEstimator
 
 
-class GPClassifier(ClassifierMixin, BaseEstimator):
+class GPClassifier(ClassifierMixin, GPEstimator):
     """A :class:`~gpytorch_metric.LatentGP`: with a probit link for two classes, and a softmax for more.
 
     >>> x = gm.Sphere(2).random(40).numpy()
@@ -46,7 +45,7 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
         :return: This estimator.
         :raises ValueError: For points that are not finite or not on the kernel's space, or one class only.
         """
-        points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64)
+        points, y, kernel = self._training_data(X, y)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -58,9 +57,6 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
             if len(classes) == 2
             else SoftmaxLikelihood(num_classes=len(classes), mixing_weights=False)
         )
-        kernel = own_kernel(self.kernel, points)
-        # A trend finds its covariates by the frame's names.
-        points = X if hasattr(self, "feature_names_in_") else points
         model = LatentGP(
             points, labels.astype(np.float64), kernel, likelihood, copy.deepcopy(self.mean), progress=False
         )
@@ -76,10 +72,8 @@ class GPClassifier(ClassifierMixin, BaseEstimator):
         :return: An array ``(m, C)``, with columns in the order of ``classes_``.
         :raises ValueError: For points that are not finite or not on the kernel's space.
         """
-        check_is_fitted(self)
-        return self.model_.probabilities(
-            validate_data(self, unmasked(X), dtype=np.float64, reset=False)
-        ).numpy()
+        points = self._query_points(X)
+        return self.model_.probabilities(points).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class.

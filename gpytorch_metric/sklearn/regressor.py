@@ -6,17 +6,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..fitting import fit
 from ..inputs import require_whole
 from ..models import KnownNoise, LocalGP, MetricGP, VecchiaGP
-from .arguments import own_kernel, unmasked
+from .arguments import unmasked
+from .base import GPEstimator
 
 
-class GPRegressor(RegressorMixin, BaseEstimator):
+class GPRegressor(RegressorMixin, GPEstimator):
     """A :class:`~gpytorch_metric.MetricGP`, or a :class:`~gpytorch_metric.LocalGP` on large data.
 
     There, covariances and samples come from a :class:`~gpytorch_metric.VecchiaGP` with the same values.
@@ -60,11 +60,8 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         require_whole(self.exact_limit, "exact_limit", smallest=0)
         if variances is not None and self.noise is not None:
             raise ValueError("variances go with a learned noise. Leave out the estimator's noise=.")
-        points, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, y_numeric=True)
+        points, y, kernel = self._training_data(X, y, y_numeric=True)
         noise = self.noise if variances is None else KnownNoise(np.asarray(unmasked(variances)))
-        kernel = own_kernel(self.kernel, points)
-        # A trend finds its covariates by the frame's names.
-        points = X if hasattr(self, "feature_names_in_") else points
 
         def build(kind: Any, kernel: Kernel) -> Any:
             return kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), copy.deepcopy(noise))
@@ -123,6 +120,5 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         return found.rsample(base_samples=torch.from_numpy(draws)).numpy().T
 
     def _posterior(self, X: Any, joint: bool) -> Any:
-        check_is_fitted(self)
-        model = self._joint_model if joint else self.model_
-        return model(validate_data(self, unmasked(X), dtype=np.float64, reset=False))
+        points = self._query_points(X)
+        return (self._joint_model if joint else self.model_)(points)

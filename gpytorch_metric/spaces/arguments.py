@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs import as_floats, require_finite, require_whole
+from ..inputs import as_floats, require_finite, require_rows, require_whole
+
+# An angle that its float type rounds by this many radians has no correct digit left.
+_LARGEST_ROUNDING = 0.1
 
 
 def require_count(space: object, name: str, smallest: int = 1) -> None:
@@ -34,4 +37,17 @@ def finite_rows(values: Any, name: str, width: int) -> Tensor:
     if values.shape[-1] != width:
         raise ValueError(f"{name} must have shape (..., {width}), not {tuple(values.shape)}.")
     require_finite(values, name, row_dims=1)
+    return values
+
+
+def finite_turns(values: Any, name: str, width: int) -> Tensor:
+    """``finite_rows`` for angles in radians, which any winding would turn a file's fill value into."""
+    values = finite_rows(values, name, width)
+    require_rows(
+        (values.abs() < _LARGEST_ROUNDING / torch.finfo(values.dtype).eps).all(-1),
+        name,
+        lambda index: (
+            f"is {values[index].tolist()}, too large for an angle. If it marks a missing one, drop it."
+        ),
+    )
     return values

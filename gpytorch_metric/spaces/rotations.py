@@ -12,7 +12,7 @@ from ..linalg.batched import orthonormalised, singular_values
 from ..special.tangent_frames import Frame, matrix_basis
 from ..validity import CompactSupport, Validity
 from . import quaternions
-from .arguments import finite_rows, require_count
+from .arguments import finite_rows, finite_turns, require_count
 from .euclidean import IsometricManifold
 from .matrices import flat_rows, orthonormal_columns
 from .pairing import PairedSpace, Pairing
@@ -187,10 +187,10 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
 
         :param vectors: ``(..., 3)``
         :return: Points ``(..., 9)``.
-        :raises ValueError: If ``n`` is not 3, or for another shape.
+        :raises ValueError: If ``n`` is not 3, for another shape, or for an angle too large to be one.
         """
         self._require_size(3, "Rotation vectors")
-        vectors = finite_rows(vectors, "the rotation vectors", 3)
+        vectors = finite_turns(vectors, "the rotation vectors", 3)
         return quaternions.to_rotations(quaternions.from_rotation_vectors(vectors))
 
     @keeps_labels
@@ -203,7 +203,7 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         """
         self._require_size(2, "Single angles")
         angles = torch.atleast_1d(as_floats(angles, "the angles")).unsqueeze(-1)
-        angles = finite_rows(angles, "the angles", 1)
+        angles = finite_turns(angles, "the angles", 1)
         return torch.cat((angles.cos(), -angles.sin(), angles.sin(), angles.cos()), -1)
 
     def _require_size(self, n: int, form: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..inputs import as_floats, as_tensor, require_finite, require_rows
-from ..inputs.data import column_names, in_column_order
+from ..inputs.columns import column_names, in_column_order
 
 #: Values for one object, or a sequence with those of each object of a batch.
 PerObject = ArrayLike | Iterable[ArrayLike]

@@ -157,8 +157,3 @@ def test_a_duration_is_not_taken_for_a_number(unit):
     assert model.count == 3
     with pytest.raises(ValueError, match="finite number as period"):
         gm.Circle(hour)
-
-
-def test_active_dims_by_name_are_refused():
-    with pytest.raises(TypeError, match="numbers of columns"):
-        gm.ChordalKernel(gm.Euclidean(1), gm.Matern(1.5), active_dims=["time"])

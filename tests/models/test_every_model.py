@@ -262,6 +262,8 @@ def test_float32_never_rounds_away_a_signal(family):
         assert model.train_targets.dtype == model.covar_module.outputscale.dtype == torch.float64
         with pytest.raises(ValueError, match="float32 would round"):
             fixed(family, X.float(), torch.full((24,), 5e6)).observe(X, Y + 5e6)
+        with pytest.raises(ValueError, match="float32 would round"):
+            fixed(family, X.float(), torch.full((24,), 4e6)).observe(X, Y + 5e6)
 
 
 def test_fantasies_and_their_parent_go_separate_ways(family, device):

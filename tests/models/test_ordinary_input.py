@@ -32,7 +32,7 @@ def test_named_columns_are_matched_by_name(kind):
     plain.observe(frame.to_numpy()[20:], y[20:])
     assert_close(named(swapped).mean, plain(frame.to_numpy()).mean)
     assert_close(named(swapped.iloc[3]).mean, plain(frame.to_numpy()[3]).mean)
-    with pytest.raises(ValueError, match="Rename or reorder"):
+    with pytest.raises(ValueError, match="lacks the columns"):
         named(swapped.rename(columns={"east": "x"}))
 
 

@@ -143,3 +143,11 @@ def test_bad_points_are_named(space, row, cause):
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("fill", [-3.4028235e38, 1e34])
+def test_a_fill_value_is_no_angle(fill):
+    with pytest.raises(ValueError, match=r"Row 1 of the rotation vectors .* too large"):
+        gm.SpecialOrthogonal(3).from_rotvec([[0.1, 0.2, 0.3], [0.0, fill, 0.0]])
+    with pytest.raises(ValueError, match=r"Row 1 of the angles .* too large"):
+        gm.SpecialOrthogonal(2).from_angle([1e6, fill])
