@@ -102,18 +102,18 @@ def traverse(metric: Metric, gaps: Tensor, count: int, enough: float = 0.0) -> t
     centres: list[int] = []
     widest: list[float] = []
     while len(centres) < count and metric.distances(gaps).max() > enough:
-        widest, shortlist = gaps.topk(min(_SHORTLIST, len(gaps)))
-        outside = widest[-1].item() if len(widest) < len(gaps) else 0.0
+        listed, shortlist = gaps.topk(min(_SHORTLIST, len(gaps)))
+        outside = listed[-1].item() if len(listed) < len(gaps) else 0.0
         rows, known = shortlist.tolist(), len(centres)
         while len(centres) < count:
-            best, place = widest.max(0)
+            best, place = listed.max(0)
             key, row = best.item(), rows[int(place)]
             if len(centres) > known and (key < outside or metric.distances(best) <= enough):
                 break
             centres.append(row)
             widest.append(key)
-            widest = widest.minimum(metric.keys(shortlist, slice(row, row + 1)).squeeze(-1))
-            widest[place] = 0
+            listed = listed.minimum(metric.keys(shortlist, slice(row, row + 1)).squeeze(-1))
+            listed[place] = 0
         new = shortlist.new_tensor(centres[known:])
         gaps = gaps.minimum(metric.nearest(new, len(gaps)))
         gaps[new] = gaps[new].clamp_max(0)
