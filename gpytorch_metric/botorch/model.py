@@ -55,10 +55,10 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         x = data.as_inputs((x,), None, None)[0]
         outcomes = [values.unsqueeze(-1) if values.dim() < x.dim() else values for values in outcomes]
         data.as_targets(outcomes[0], x, "train_Y", tasks=outcomes[0].shape[-1])
-        if options.get("input_transform") is None:
-            check_training_points(covar_module, x, self.solve_dtype)
         super().__init__(x, *outcomes, covar_module=covar_module, **options)
         self._columns = Schema.of(train_X)
+        if options.get("input_transform") is None:
+            check_training_points(self.covar_module, x, self.solve_dtype)
         self._assign(labels=row_labels(train_X, train_Y, x.shape[-2]))
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:

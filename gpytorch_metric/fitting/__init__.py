@@ -69,6 +69,7 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, effort: Effort) -> FitRes
     if x is None or y is None:
         raise ValueError("A RecursiveGP keeps no data. Call fit(model, x, y).")
     x, y, _ = paired(x, y)
+    model.meet_columns(x)
     (points,) = model.read_points(x)
     targets = data.as_targets(y, points)
     rows = scattered(len(points), points.device)[:_RECURSIVE_FIT_POINTS].sort().values

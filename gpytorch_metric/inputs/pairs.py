@@ -116,6 +116,12 @@ def flat_average(x: Any, weights: Any) -> tuple[Any, Any]:
     return _flat_points(x), weights.expand(*weights.shape[: -len(shape)], *shape).flatten(-len(shape))
 
 
+def row_as_table(x: Any, y: Any, tasks: int | None) -> Any:
+    """A pandas Series beside the targets of one point is a row, whose index names the columns."""
+    is_row = hasattr(x, "iloc") and x.ndim == 1 and len(x) > 1 and as_tensor(y, "y").numel() == (tasks or 1)
+    return x.to_frame().T if is_row else x
+
+
 def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
     """The index of ``count`` paired observations: that of the points, or else that of the targets."""
     if count == 1 and hasattr(x, "iloc") and x.ndim == 1 and len(x) > 1:

@@ -26,7 +26,7 @@ from ..inputs.containers import device_of
 from ..inputs.data import Inputs
 from ..inputs.labels import at_rows, axes_of
 from ..inputs.missing import has_missing
-from ..inputs.pairs import axes_of_points, paired_vectors, row_labels
+from ..inputs.pairs import axes_of_points, paired_vectors, row_as_table, row_labels
 from ..inputs.schema import Schema
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..predictions.tangent import tangent_normal
@@ -303,6 +303,19 @@ class Model(gpytorch.models.GP):
         self._assign(labels=other._held_data.labels)
         return self
 
+    def meet_columns(self, x: Any, y: Any = None) -> None:
+        """Learn what new data tells of the columns, before it is read.
+
+        :param x: The points, or a ``Gradient`` or an ``Average``.
+        :param y: Their targets, whose number tells one row of a table from one column.
+        :meta private:
+        """
+        table = x.x if isinstance(x, (Average, Gradient)) else x
+        if not self._columns.names and y is not None:
+            table = row_as_table(table, y, task_count(self.likelihood))
+        if (schema := self._columns.after(table, not self._has_data())) is not self._columns:
+            self._columns = schema
+
     def read_points(self, *inputs: Any) -> Inputs:
         """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name.
 
@@ -462,14 +475,8 @@ class Model(gpytorch.models.GP):
         inputs = self._held_data.inputs
         self.__dict__["_columns"] = schema.seen_in(inputs[0]) if schema.factors and inputs else schema
 
-    def _meet_columns(self, x: Any) -> None:
-        """Learn what new points tell of the columns."""
-        table = x.x if isinstance(x, (Average, Gradient)) else x
-        if (schema := self._columns.after(table, not self._has_data())) is not self._columns:
-            self._columns = schema
-
     def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
-        self._meet_columns(x)
+        self.meet_columns(x, y)
         old, new = self._dataset(), self._read_observations(x, y, noise)
         if old is not None and new.batch_shape:
             if not fits_in(new.batch_shape, old.batch_shape):

@@ -111,7 +111,7 @@ class RecursiveGP(ReadyMade):
             self._chooses_basis = basis is None
             self.register_buffer("basis", torch.empty(0, 0, device=device_of(self)))
             if basis is not None:
-                self._meet_columns(basis)
+                self.meet_columns(basis)
                 self._take_basis(as_floats(basis, "basis"))
         self.eval()
 
@@ -146,7 +146,7 @@ class RecursiveGP(ReadyMade):
         """
 
         def stream_in() -> None:
-            self._meet_columns(x)
+            self.meet_columns(x, y)
             new = self._read_observations(x, y, noise)
             if not len(self.basis):
                 if not new.size:

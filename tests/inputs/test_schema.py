@@ -83,6 +83,22 @@ def test_dates_of_another_kind_are_refused(family):
                 model(naive)
 
 
+def test_a_stream_of_rows_teaches_the_names():
+    model = gm.MetricGP(None, None, kernel(["lon"], 1))
+    for row in range(5):
+        model.observe(PLACES.iloc[row], Y[row])
+    assert_close(
+        model(PLACES[["lon", "lat"]]).mean, gm.MetricGP(PLACES[:5], Y[:5], kernel([1], 1)).eval()(PLACES).mean
+    )
+
+
+def test_the_fit_of_a_recursive_model_learns_the_columns():
+    table = PLACES.assign(time=TIMES)
+    model = gm.RecursiveGP(kernel(["time"], 1))
+    gm.fit(model, table, np.sin(np.arange(30) / 5) + 0.02 * Y)
+    assert np.allclose(model(table.iloc[:, ::-1]).mean.detach(), np.sin(np.arange(30) / 5), atol=0.1)
+
+
 def test_the_zone_of_a_column_is_seen_in_every_container():
     table = pd.DataFrame({"depth": TABLE.lat, "time": TIMES.tz_localize("Asia/Tokyo")})
     zoned, naive = (gm.MetricGP(x, Y, kernel()).eval() for x in (table, table.assign(time=TIMES)))
