@@ -1,5 +1,7 @@
 import re
 
+import pandas as pd
+
 from .processes import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
@@ -17,3 +19,13 @@ def test_forces_cut_the_error(tmp_path):
     printed = run_python(EXAMPLES / "energies_and_forces.py", cwd=tmp_path)
     energies, forces = map(float, re.findall(r"RMSE ([\d.]+)", printed))
     assert forces < energies / 3
+
+
+def test_stations_are_filled_and_forecast(tmp_path):
+    printed = run_python(EXAMPLES / "stations.py", cwd=tmp_path)
+    assert "state-space" in printed and 93 < float(re.findall(r"cover ([\d.]+)%", printed)[0]) < 97
+    filled = pd.read_csv(tmp_path / "stations_filled.csv")
+    assert len(filled) == 30 * (96 + 12) and filled["mean"].notna().all()
+    future = filled.time >= "2018"
+    gaps = filled.value.isna() & ~future
+    assert filled.stddev[gaps].mean() < filled.stddev[future].mean() / 2

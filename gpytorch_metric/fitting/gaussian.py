@@ -34,6 +34,8 @@ from .surrogates import Surrogates
 _NEIGHBOURS = 30
 # The terms on which all scales are tried.
 _SEARCH_TERMS = 1024
+# A solver's work times the square of the lengthscales to try, up to which it is searched on itself.
+_SEARCH_WORK = 1e9
 # The least terms that give the Hessian.
 _HESSIAN_TERMS = 8000
 # At least one in this many of the last stage's terms give the Hessian.
@@ -110,11 +112,15 @@ class GaussianPlan(Plan):
             # One block of all the rows is exact too, and tries many noises on one Gram matrix.
             everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
             whole = objective(VecchiaDensity([[everything]], self._alone), is_exact=True)
-        # A structure is faster than neighbours, but for that of a few outputs at each point.
-        if not few and (is_dense or self.structure.per_point > 1) and self._suits_neighbours(data):
+        # A structure is faster than neighbours, but for that of a few outputs at each point or a large table.
+        is_slow, is_quick = is_dense or self.structure.per_point > 1, solver.is_quick
+        if solver.work is not None:
+            is_slow = solver.work * len(axes_of(self._searched, self.problem.coordinates)) ** 2 > _SEARCH_WORK
+            is_quick = not is_slow
+        if not few and is_slow and self._suits_neighbours(data):
             yield self._by_neighbours(data, objective, whole)
         # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
-        yield Route(whole, self._searched, thorough=solver.is_quick)
+        yield Route(whole, self._searched, thorough=is_quick)
 
     def reported(self, best: Optimum) -> Point:
         if self._reported is None:

@@ -142,15 +142,19 @@ class TableSolver(RootedSolver):
         if table is None or 2 * table.work > dense_work(matrix.size):
             return None
         rival = StateSpaceSolver.of(matrix, None, for_density) if table.work > 10 * PYTHON_STEP else None
-        return None if rival and rival.plan and rival.plan.work < table.work else cls(matrix, table)
+        return None if rival and rival.work < table.work else cls(matrix, table)
 
     def __init__(self, matrix: NoisyGram, table: Table, known: TableCache | None = None) -> None:
         super().__init__(matrix)
         self.table, self._known = table, known
 
     @property
+    def work(self) -> float:
+        return self.table.work
+
+    @property
     def is_affordable(self) -> bool:
-        return self.table.work <= AFFORDABLE_WORK
+        return self.work <= AFFORDABLE_WORK
 
     def _gram(self) -> KroneckerGram:
         table = self.table

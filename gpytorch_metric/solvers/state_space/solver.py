@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Self
@@ -45,7 +46,7 @@ class StateSpaceSolver(RootedSolver):
         if keeps_dense_factor(matrix, previous):
             return None
         solver = cls(matrix)
-        return solver if solver.plan is not None and 2 * solver.plan.work < dense_work(matrix.size) else None
+        return solver if 2 * solver.work < dense_work(matrix.size) else None
 
     def __init__(self, matrix: NoisyGram, known: Callable[[], StateSpaceCache] | None = None) -> None:
         super().__init__(matrix)
@@ -57,6 +58,10 @@ class StateSpaceSolver(RootedSolver):
         matrix, is_noisy = self.matrix, bool((self.matrix.noise > 0).all())
         find = partial(cheapest_plan, matrix.covariance, matrix.points, is_noisy)
         return _plans(find, matrix.points, (matrix.covariance.definition, is_noisy))
+
+    @property
+    def work(self) -> float:
+        return math.inf if self.plan is None else self.plan.work
 
     @property
     def is_affordable(self) -> bool:
