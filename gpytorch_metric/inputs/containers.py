@@ -44,8 +44,10 @@ def as_tensor(values: Any, name: str, device: torch.device | None = None) -> Ten
 
 
 def as_floats(values: Any, name: str, device: torch.device | None = None) -> Tensor:
-    """Like ``as_tensor``, with whole numbers as float64."""
+    """Like ``as_tensor``, with whole numbers as float64, and half precision as float32."""
     tensor = as_tensor(values, name, device)
+    if tensor.dtype in (torch.float16, torch.bfloat16):
+        return tensor.float()
     return tensor if tensor.is_floating_point() else tensor.double()
 
 

@@ -11,7 +11,7 @@ from ..inference.covariances import Covariance, picked
 from ..inference.noise import as_variances
 from ..inference.rows import Functionals
 from ..inputs import as_floats, data, require_rows
-from ..spaces.sphere import TOLERANCE
+from ..spaces.tolerance import TOLERANCE
 from ..special.tangent_frames import Frame
 from .dataset import Dataset
 

@@ -17,6 +17,9 @@ from ..compute.recompute import tiled_pairs
 from ..inputs import as_matching_floats, require_finite
 from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
+from .geodesics.arguments import require_matching, shares, tangent_velocities
+from .geodesics.base import Geodesics
+from .geodesics.given import GivenGeodesics
 from .search import SearchMetric
 
 
@@ -124,8 +127,91 @@ class Space(ABC):
         """
         raise NotImplementedError(f"{self!r} has no random points.")
 
+    def exp(self, x: Any, v: Any) -> Tensor:
+        """Follow the geodesic from each point along a tangent vector, as far as that is long.
+
+        >>> gm.Circle(period=24).exp([23.0], [0.5]).item()
+        23.5
+
+        :param x: Points ``(..., D)``.
+        :param v: Tangent vectors ``(..., D)`` that broadcast with them, written as for :class:`Gradient`.
+        :return: Points ``(..., D)``.
+        :raises ValueError: Naming the first row that is not a point, or not tangent at its point.
+        :raises TypeError: If the space is not a manifold.
+        """
+        geodesics, (x, v) = self.geodesics(), as_matching_floats(x=x, v=v)
+        start = self._on_geodesics(geodesics, x)
+        velocities = tangent_velocities(geodesics, start, self._with_coordinates(v))
+        return geodesics.exp(start, velocities).to(x.dtype)
+
+    def log(self, x: Any, y: Any) -> Tensor:
+        """The tangent vectors at ``x`` that :meth:`exp` takes to ``y`` by a shortest geodesic.
+
+        Where several are shortest, as between antipodes, it is one of them, and the same at every call.
+
+        >>> gm.Circle(period=24).log([23.0], [1.0]).item()
+        2.0
+
+        :param x: Points ``(..., D)``.
+        :param y: Points ``(..., D)`` that broadcast with them.
+        :return: Tangent vectors ``(..., D)``, each as long as its geodesic.
+        :raises ValueError: Naming the first row that is not a point, or that no geodesic is found to.
+        :raises TypeError: If the space is not a manifold.
+        """
+        geodesics, (x, y) = self.geodesics(), as_matching_floats(x=x, y=y)
+        start, end = self._on_geodesics(geodesics, x), self._on_geodesics(geodesics, y)
+        require_matching(start, end, "y")
+        return (geodesics.log(start, end) * geodesics.units(start)).to(x.dtype)
+
+    def mean(self, x: Any, weights: Any = None) -> Tensor:
+        """The Frechet mean: the point with the least weighted sum of squared geodesic distances.
+
+        Points that spread over half of a sphere or of another positively curved space may have several
+        local minima. This is the one reached from the most central of 16 of the points.
+
+        >>> gm.Circle(period=24).mean([23.0, 3.0]).item()
+        1.0
+
+        :param x: Points ``(..., n, D)``.
+        :param weights: ``(..., n)``, at least zero and in any units; equal by default.
+        :return: One point ``(..., D)`` for each batch.
+        :raises ValueError: Naming the first row that is not a point or a weight, or if there is none.
+        :raises TypeError: If the space is not a manifold.
+        """
+        geodesics, (given,) = self.geodesics(), as_matching_floats(x=x)
+        points = torch.atleast_2d(self._on_geodesics(geodesics, given))
+        points, weights = torch.broadcast_tensors(points, shares(weights, x, points))
+        return geodesics.mean(points, weights[..., :1]).squeeze(-2).to(given.dtype)
+
+    def geodesics(self) -> Geodesics:
+        """What ``exp``, ``log`` and ``mean`` compute with.
+
+        :meta private:
+        """
+        if type(self).exp is Space.exp or type(self).log is Space.log:
+            raise TypeError(
+                f"{self!r} has no geodesics, so no exp, log or mean. Use a manifold such as Sphere, or give "
+                "your own space both an exp and a log."
+            )
+
+        def tangent_part(x: Tensor, change: Tensor) -> Tensor:
+            frame = self.tangent_frame(x)
+            return frame.vectors(frame.components(change))
+
+        return GivenGeodesics(self.exp, self.log, self.distance, tangent_part)
+
+    def _with_coordinates(self, x: Tensor) -> Tensor:
+        """Rows, where a flat tensor is one number for each point if points have one."""
+        return x.unsqueeze(-1) if not x.dim() or (self.width == 1 and x.dim() == 1 and len(x) != 1) else x
+
+    def _on_geodesics(self, geodesics: Geodesics, x: Tensor) -> Tensor:
+        """Checked points in float64, without the rounding that took them off the space."""
+        x = self._with_coordinates(x)
+        self.check_points(torch.atleast_2d(x.detach()))
+        return geodesics.project(x.double())
+
     def to_geoopt(self) -> Any:
-        """A geoopt manifold of the same flat rows, whose ``dist`` is this space's distance.
+        """A geoopt manifold of the same flat rows, with this space's distance, geodesics and mean.
 
         :return: The manifold, for a ``geoopt.ManifoldParameter``.
         """

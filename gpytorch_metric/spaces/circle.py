@@ -11,6 +11,8 @@ from ..compute.norms import signed_arc
 from ..validity import CompactSupport, Validity
 from .arguments import require_length
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.flat import Periodic
 from .spectra.round import CircleSpectrum, Round
 
 
@@ -72,6 +74,9 @@ class Circle(IsometricManifold):
         :meta private:
         """
         return CircleSpectrum(self, Round(1, antipodal=False), self.period / (2 * math.pi))
+
+    def geodesics(self) -> Geodesics:
+        return Periodic((self.period,))
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.rand(n, 1, **options) * self.period

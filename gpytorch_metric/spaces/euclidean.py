@@ -15,6 +15,8 @@ from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
+from .geodesics.base import Geodesics
+from .geodesics.flat import Straight
 from .search import TREE_WIDTH, SearchMetric
 
 
@@ -87,6 +89,9 @@ class Euclidean(EmbeddedSpace):
     def prepare(self, x: Tensor) -> Tensor:
         self._check_finite_rows(x)
         return x
+
+    def geodesics(self) -> Geodesics:
+        return Straight()
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.randn(n, self.dim, **options)
@@ -163,6 +168,9 @@ class Chordal(EmbeddedSpace):
 
     def tangent_frame(self, x: Tensor) -> Frame:
         return self.manifold.tangent_frame(x)
+
+    def geodesics(self) -> Geodesics:
+        return self.manifold.geodesics()
 
     def random(self, n: int, **options: Any) -> Tensor:
         return self.manifold.random(n, **options)

@@ -18,6 +18,9 @@ from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import BuiltinSpace, Space
 from .euclidean import Chordal, EmbeddedSpace, IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.orthonormal import FrameTurns, Subspaces
+from .geodesics.round import GreatCircles
 from .matrices import (
     FROM_MATRIX,
     LARGEST_PROJECTOR,
@@ -89,6 +92,9 @@ class Stiefel(Frames, EmbeddedSpace):
         matrices = self.to_matrix(x)
         turns = matrices.unsqueeze(-3) @ matrix_basis(self.k, x, skew=True)
         return Frame.orthonormal(torch.cat((turns.flatten(-2), self._tilts(matrices)), -2))
+
+    def geodesics(self) -> Geodesics:
+        return GreatCircles() if self.k == 1 < self.n else FrameTurns(self.k)
 
     @keeps_labels
     def from_matrix(self, matrices: Any) -> Tensor:
@@ -221,6 +227,9 @@ class Grassmann(Frames, PairedSpace, IsometricManifold):
 
     def tangent_frame(self, x: Tensor) -> Frame:
         return Frame.orthonormal(self._tilts(self.to_matrix(x)))
+
+    def geodesics(self) -> Geodesics:
+        return Subspaces(self.k)
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         vectors = x.unflatten(-1, (self.k, self.n))

@@ -14,17 +14,14 @@ from ..special.tangent_frames import Frame
 from ..validity import Validity
 from .arguments import finite_rows, require_count, require_length
 from .base import Space
+from .geodesics.base import Geodesics
+from .geodesics.round import Hyperbolas, lift
 from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .spectra.hyperbolic import HyperbolicSpectrum, Saddle
-from .sphere import TOLERANCE
+from .tolerance import TOLERANCE, tolerance
 
 # Far out, neighbours differ so little in direction that the square of the difference would underflow.
 _MAGNIFICATION = 2.0**32
-
-
-def lift(spatial: Tensor) -> Tensor:
-    """The points of the hyperboloid above spatial coordinates."""
-    return torch.cat(((1 + spatial.square().sum(-1, keepdim=True)).sqrt(), spatial), -1)
 
 
 def _dimension(prepared: Tensor) -> int:
@@ -106,8 +103,8 @@ class Hyperbolic(PairedSpace):
 
     def _check_times(self, x: Tensor, expected: Tensor, largest: float) -> None:
         times = x[..., 0].detach()
-        near, on_sheet = times <= largest, (times / expected - 1).abs() <= TOLERANCE
-        if not is_readable(x) or (near & on_sheet).all():
+        near, errors = times <= largest, (times / expected - 1).abs()
+        if not is_readable(x) or (near & (errors <= TOLERANCE)).all():
             return
         require_finite(x, "the points", row_dims=1)
         require_rows(
@@ -119,7 +116,7 @@ class Hyperbolic(PairedSpace):
             ),
         )
         require_rows(
-            on_sheet,
+            errors <= tolerance(x),
             "the points",
             lambda index: (
                 f"is not on the hyperboloid: its first coordinate is {times[index].item():.6g}, but must be "
@@ -168,6 +165,9 @@ class Hyperbolic(PairedSpace):
         :meta private:
         """
         return HyperbolicSpectrum(self, Saddle(self.dim), self.radius)
+
+    def geodesics(self) -> Geodesics:
+        return Hyperbolas(self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
         tangents = torch.randn(n, self.dim, **options) / math.sqrt(self.dim)

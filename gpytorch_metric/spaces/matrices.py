@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.precision import safe_dtype
 from ..compute.transforms import is_readable
 from ..inputs import as_floats, require_finite, require_rows
-from .sphere import TOLERANCE
+from .tolerance import TOLERANCE, tolerance
 
 #: Subspaces of up to this many dimensions are embedded as projectors, which take its square in memory.
 LARGEST_PROJECTOR = 24
@@ -27,13 +28,15 @@ def flat_rows(matrices: Any, rows: int, columns: int, space: object) -> Tensor:
 
 def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
     """Flat rows as the nearest matrices with orthonormal columns. More than rounding is refused."""
+    if not x.is_complex() and safe_dtype(x.dtype, x.device) != x.dtype:
+        return orthonormal_columns(x.double(), columns, remedy).to(x.dtype)
     matrices = x.contiguous().unflatten(-1, (-1, columns))
     identity = torch.eye(columns, dtype=x.dtype, device=x.device)
     excess = matrices.mH @ matrices - identity
     if is_readable(x) and not ((errors := excess.detach().abs().amax((-2, -1))) <= 2 * TOLERANCE).all():
         require_finite(x, "the points", row_dims=1)
         require_rows(
-            errors <= 2 * TOLERANCE,
+            errors <= 2 * tolerance(torch.cat((x.real, x.imag), -1) if x.is_complex() else x),
             "the points",
             lambda index: (
                 f"does not have orthonormal columns: X'X is off the identity by {errors[index].item():.3g}. "
@@ -45,3 +48,15 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
         matrices = matrices - matrices @ excess / 2
         excess = matrices.mH @ matrices - identity
     return matrices - matrices @ excess / 2
+
+
+def as_rows(matrices: Tensor) -> Tensor:
+    """Complex matrices as real rows, with each entry's two parts side by side."""
+    return torch.stack((matrices.real, matrices.imag), -1).flatten(-3)
+
+
+def without_phase(matrices: Tensor) -> Tensor:
+    """The nearest multiples of unitary matrices that have determinant one."""
+    # The second derivatives of `det` are NaN where singular values repeat, as all do here.
+    phases = torch.linalg.slogdet(matrices).sign.angle()
+    return matrices * torch.exp(phases * (-1j / matrices.shape[-1]))[..., None, None]

@@ -12,6 +12,7 @@ from ..compute.recompute import tiled_pairs
 from ..special.tangent_frames import Frame
 from ..validity import Validity
 from .base import BuiltinSpace, Space
+from .geodesics.base import Geodesics
 
 # A tile holds this many numbers for each pair before it is cut up further.
 _DEPTH_OF_A_TILE = 8
@@ -132,6 +133,9 @@ class ImplicitChordal(PairedSpace):
 
     def tangent_frame(self, x: Tensor) -> Frame:
         return self.manifold.tangent_frame(x)
+
+    def geodesics(self) -> Geodesics:
+        return self.manifold.geodesics()
 
     def random(self, n: int, **options: Any) -> Tensor:
         return self.manifold.random(n, **options)

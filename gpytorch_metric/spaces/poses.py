@@ -14,10 +14,13 @@ from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, require_count, require_length
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics, ProductGeodesics
+from .geodesics.flat import Straight
+from .geodesics.orthonormal import Turns
 from .matrices import flat_rows
 from .pairing import PairedSpace, Pairing
 from .rotations import SpecialOrthogonal
-from .sphere import TOLERANCE
+from .tolerance import TOLERANCE, tolerance
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,10 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         turns = turns._replace(velocities=turns.velocities / self.rotation_weight)
         parts = (range(self.n), Frame.flat(position)), (range(self.n, self.width), turns)
         return Frame.of_product(parts, self.width)
+
+    def geodesics(self) -> Geodesics:
+        turns = Turns(self.n, self.rotation_weight * math.sqrt(0.5))
+        return ProductGeodesics((Straight(), turns), (self.n, self.n**2))
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.n, **options), self.rotations.random(n, **options)), -1)
@@ -175,7 +182,7 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         real, dual = (quaternions.with_scalar_first(part, scalar_first) for part in q.chunk(2, -1))
         overlap = (real * dual).sum(-1)
         require_rows(
-            overlap.abs() <= TOLERANCE * (1 + torch.linalg.vector_norm(dual, dim=-1)),
+            overlap.abs() <= tolerance(q) * (1 + torch.linalg.vector_norm(dual, dim=-1)),
             "the dual quaternions",
             lambda index: (
                 f"is not a rigid motion: its two parts must be orthogonal, but their product is "

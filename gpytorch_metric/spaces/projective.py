@@ -13,6 +13,8 @@ from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .base import Space
 from .euclidean import Chordal, IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.round import Lines
 from .matrices import LARGEST_PROJECTOR
 from .pairing import ImplicitChordal, PairedSpace, Pairing
 from .spectra.round import Round, RoundSpectrum
@@ -88,6 +90,9 @@ class ProjectiveSpace(PairedSpace, IsometricManifold):
         :meta private:
         """
         return RoundSpectrum(self, Round(self.dim, antipodal=True))
+
+    def geodesics(self) -> Geodesics:
+        return Lines()
 
     def random(self, n: int, **options: Any) -> Tensor:
         return Sphere(self.dim).random(n, **options)

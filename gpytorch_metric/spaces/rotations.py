@@ -14,6 +14,8 @@ from ..validity import CompactSupport, Validity
 from . import quaternions
 from .arguments import finite_rows, finite_turns, require_count
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.orthonormal import Turns
 from .matrices import flat_rows, orthonormal_columns
 from .pairing import PairedSpace, Pairing
 from .projective import half_line_angle
@@ -138,6 +140,9 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
             return RoundSpectrum(self, Round(1, antipodal=False))
         # A rotation turns by twice the angle between its quaternions.
         return RoundSpectrum(self, Round(3, antipodal=True), radius=2.0)
+
+    def geodesics(self) -> Geodesics:
+        return Turns(self.n, math.sqrt(0.5))
 
     def random(self, n: int, **options: Any) -> Tensor:
         matrices = orthonormalised(torch.randn(n, self.n, self.n, **options))

@@ -11,8 +11,11 @@ from ..special.tangent_frames import Frame, complement
 from ..validity import CompactSupport, Validity
 from .arguments import finite_rows, require_count
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.round import Probabilities
 from .pairing import PairedSpace, Pairing
-from .sphere import TOLERANCE, Sphere
+from .sphere import Sphere
+from .tolerance import tolerance
 
 # What rounding to five decimals can do to each bin.
 _ROUNDING = 5e-6
@@ -69,7 +72,7 @@ class Simplex(PairedSpace, IsometricManifold):
         self._check_finite_rows(x)
         totals = _totals(x, "the points")
         require_rows(
-            (totals.squeeze(-1) - 1).abs() <= max(TOLERANCE, _ROUNDING * self.bins),
+            (totals.squeeze(-1) - 1).abs() <= tolerance(x).clamp_min(_ROUNDING * self.bins),
             "the points",
             lambda index: (
                 f"sums to {totals[index].item():.6g}, but probabilities must sum to 1. Convert counts or "
@@ -93,6 +96,9 @@ class Simplex(PairedSpace, IsometricManifold):
             lambda _: "has an empty bin, where there is no tangent space. Add a small count to every bin.",
         )
         return Frame.riemannian(complement(roots.unsqueeze(-1)) * roots.unsqueeze(-2))
+
+    def geodesics(self) -> Geodesics:
+        return Probabilities()
 
     def random(self, n: int, **options: Any) -> Tensor:
         """Uniform in the Fisher-Rao volume, which is the Dirichlet distribution with parameter 1/2.

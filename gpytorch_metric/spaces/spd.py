@@ -18,13 +18,15 @@ from . import affine_invariant
 from .arguments import require_count
 from .base import BuiltinSpace, Space
 from .euclidean import EmbeddedSpace, Manifold
+from .geodesics.base import Geodesics
+from .geodesics.positive import AffineInvariant, BuresWasserstein, LogCholesky, LogEuclidean
 from .matrices import FROM_MATRIX, flat_rows
 from .pairing import PairedSpace, Pairing
 from .spectra.base import Spectrum
 from .spectra.positive import PositiveSpectrum
 from .spectra.positive_waves import WaveSpectrum
-from .sphere import TOLERANCE
 from .symmetric import below_diagonal, symmetric_coordinates
+from .tolerance import tolerance
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,10 @@ class PositiveMatrices(BuiltinSpace):
         given = x.double().contiguous().unflatten(-1, (self.n, self.n))
         # Each entry is compared with its own row and column, so that variables may have any units.
         spreads = given.detach().diagonal(dim1=-2, dim2=-1).abs().sqrt()
+        sizes = (spreads.unsqueeze(-1) * spreads.unsqueeze(-2)).flatten(-2)
         skew = (given - given.mT).detach().abs()
         require_rows(
-            (skew <= TOLERANCE * spreads.unsqueeze(-1) * spreads.unsqueeze(-2)).flatten(-2).all(-1),
+            (skew.flatten(-2) <= tolerance(x).unsqueeze(-1) * sizes).all(-1),
             "the points",
             lambda index: (
                 f"is not symmetric: it differs from its transpose by {skew[index].max().item():.3g}. "
@@ -140,6 +143,9 @@ class LogEuclideanSPD(PositiveMatrices, EmbeddedSpace):
     :raises ValueError: If a size is too small, or not a whole number.
     """
 
+    def geodesics(self) -> Geodesics:
+        return LogEuclidean()
+
     def prepare(self, x: Tensor) -> Tensor:
         return symmetric_coordinates(symmetric_log(*self._factorise(x))).to(x.dtype)
 
@@ -151,6 +157,9 @@ class LogCholeskySPD(PositiveMatrices, EmbeddedSpace):
     :param n: The size of the matrices.
     :raises ValueError: If a size is too small, or not a whole number.
     """
+
+    def geodesics(self) -> Geodesics:
+        return LogCholesky()
 
     def prepare(self, x: Tensor) -> Tensor:
         factors = self._factorise(x)[1]
@@ -188,6 +197,9 @@ class SPD(PositiveMatrices, PairedSpace):
 
     def tangent_frame(self, x: Tensor) -> Frame:
         return Frame.riemannian(self._invariant_axes(x))
+
+    def geodesics(self) -> Geodesics:
+        return AffineInvariant()
 
     def prepare(self, x: Tensor) -> Tensor:
         return affine_invariant.prepare(self._factorise(x)[1]).to(x.dtype)
@@ -228,6 +240,9 @@ class BuresWassersteinSPD(PositiveMatrices, PairedSpace, Manifold):
     @property
     def validity(self) -> Validity:  # type: ignore[override]
         return Validity.HILBERTIAN if self.n == 1 else Validity.NEITHER
+
+    def geodesics(self) -> Geodesics:
+        return BuresWasserstein()
 
     def prepare(self, x: Tensor) -> Tensor:
         return symmetric_root(*self._factorise(x)).flatten(-2).to(x.dtype)

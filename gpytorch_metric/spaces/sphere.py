@@ -20,10 +20,10 @@ from ..special.tangent_frames import Frame, complement
 from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_length
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.round import GreatCircles
 from .spectra.round import Round, RoundSpectrum
-
-#: How far a point may lie from its manifold: well above what rounding to five decimals does.
-TOLERANCE = 1e-3
+from .tolerance import TOLERANCE, tolerance
 
 # What files write for a missing longitude.
 _MISSING_LONGITUDES = (999.0, 999.9, 999.99, 9999.0, 9999.9, 32767.0, 32768.0, 99999.0, 999999.0)
@@ -39,7 +39,7 @@ def unit_vectors(x: Tensor, name: str, remedy: str) -> Tensor:
     if checked and not torch.linalg.vector_norm(lengths.log(), math.inf).item() <= TOLERANCE / 2:
         require_finite(x, name, row_dims=1)
         require_rows(
-            ((lengths - 1).abs() <= TOLERANCE).squeeze(-1),
+            (lengths.squeeze(-1) - 1).abs() <= tolerance(x),
             name,
             lambda index: f"has length {lengths[index].item():.6g}, but must be a unit vector. {remedy}",
         )
@@ -178,6 +178,9 @@ class Sphere(IsometricManifold):
         :meta private:
         """
         return RoundSpectrum(self, Round(self.dim, antipodal=False), self.radius)
+
+    def geodesics(self) -> Geodesics:
+        return GreatCircles(self.radius)
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.nn.functional.normalize(torch.randn(n, self.dim + 1, **options), dim=-1)

@@ -14,6 +14,8 @@ from ..validity import CompactSupport, Validity
 from .arguments import require_count, require_positive
 from .circle import Circle
 from .euclidean import IsometricManifold
+from .geodesics.base import Geodesics
+from .geodesics.flat import Periodic
 from .pairing import PairedSpace, Pairing
 from .spectra.rectangle import LONGEST_ASPECT, RectangleSpectrum
 from .spectra.round import CircleSpectrum
@@ -104,6 +106,9 @@ class Torus(PairedSpace, IsometricManifold):
             return replace(Circle(*self.periods).spectrum(), space=self)
         squat = self.dim == 2 and max(self.periods) <= LONGEST_ASPECT * min(self.periods)
         return (RectangleSpectrum if squat else TorusSpectrum)(self, self.periods)
+
+    def geodesics(self) -> Geodesics:
+        return Periodic(self.periods)
 
     def random(self, n: int, **options: Any) -> Tensor:
         fractions = torch.rand(n, self.dim, **options)

@@ -15,25 +15,16 @@ from ..special.tangent_frames import Frame, complement, matrix_basis
 from ..validity import CompactSupport, Validity
 from .arguments import require_count
 from .euclidean import IsometricManifold
-from .matrices import flat_rows, orthonormal_columns
+from .geodesics.base import Geodesics
+from .geodesics.orthonormal import UnitaryTurns
+from .matrices import as_rows, flat_rows, orthonormal_columns, without_phase
 from .pairing import PairedSpace, Pairing
 from .spectra.base import Spectrum
 from .spectra.groups import GroupSpectrum
 from .spectra.root_systems import Unitary
 from .spectra.round import Round, RoundSpectrum
-from .sphere import TOLERANCE, half_angle
-
-
-def as_rows(matrices: Tensor) -> Tensor:
-    """Complex matrices as real rows, with each entry's two parts side by side."""
-    return torch.stack((matrices.real, matrices.imag), -1).flatten(-3)
-
-
-def without_phase(matrices: Tensor) -> Tensor:
-    """The nearest multiples of unitary matrices that have determinant one."""
-    # The second derivatives of `det` are NaN where singular values repeat, as all do here.
-    phases = torch.linalg.slogdet(matrices).sign.angle()
-    return matrices * torch.exp(phases * (-1j / matrices.shape[-1]))[..., None, None]
+from .sphere import half_angle
+from .tolerance import tolerance
 
 
 @dataclass(frozen=True)
@@ -102,7 +93,7 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
         )
         phases = torch.linalg.det(matrices.detach()).angle()
         require_rows(
-            phases.abs() <= self.n * TOLERANCE,
+            phases.abs() <= self.n * tolerance(x),
             "the points",
             lambda index: (
                 f"has determinant exp({phases[index].item():.3g}i), not 1. If its global phase does not "
@@ -161,6 +152,9 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
         if self.n == 2:
             return RoundSpectrum(self, Round(3, antipodal=False), radius=math.sqrt(2))
         return GroupSpectrum(self, Unitary(self.n))
+
+    def geodesics(self) -> Geodesics:
+        return UnitaryTurns(self.n)
 
     def random(self, n: int, **options: Any) -> Tensor:
         normals = Unitary(self.n).matrices(torch.randn(n, self.width, **options))

@@ -193,6 +193,30 @@ class _Checks:
             not wrong.any(), f"The gradient at point {wrong.int().argmax()} is not the slope of the distance."
         )
 
+    def geodesics(self) -> None:
+        space, x, y = self.space, self.few, self.few.roll(1, 0)
+        try:
+            space.geodesics()
+        except TypeError:
+            return
+        zeros, vectors = torch.zeros_like(self.corner[0]), space.log(x, y)
+        _require(vectors.shape == x.shape, f"log gave shape {tuple(vectors.shape)} for {tuple(x.shape)}.")
+        self._agree(space.distance(space.exp(x, vectors), y), zeros, "From exp(x, log(x, y)) to y")
+        self._agree(space.distance(space.exp(x, space.log(x, x)), x), zeros, "From exp(x, log(x, x)) to x")
+        # A Hilbertian distance may be a chord, which does not add up along a geodesic.
+        if space.validity != Validity.HILBERTIAN:
+            third, whole = space.exp(x, vectors / 3), space.distance(x, y).detach()
+            self._agree(space.distance(x, third), whole / 3, "A third of the way along a geodesic")
+        near = space.exp(x[:1], space.log(x[:1], x) / 4).detach()
+        weights = torch.arange(1, len(x) + 1).to(x)
+        mean = space.mean(near, weights)
+        pull = (weights / weights.sum()) @ space.log(mean, near)
+        self._agree(space.distance(space.exp(mean, pull), mean), zeros[0], "The mean logarithm at the mean")
+        start = x.clone().requires_grad_()
+        if (end := space.exp(start, space.log(start, x))).requires_grad:
+            (gradient,) = torch.autograd.grad(end.sum(), start, materialize_grads=True)
+            _require(gradient.isfinite().all(), "The gradient of exp or log is not finite at equal points.")
+
     def devices(self) -> None:
         for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
             x = self.few.to(device)

@@ -31,7 +31,7 @@ ROWS = """
     SpecialUnitary(2); SpecialUnitary(3); SpecialEuclidean(2);
     SpecialEuclidean(3); Hyperbolic(2); SPD(2); LogEuclideanSPD(2); LogCholeskySPD(2);
     BuresWassersteinSPD(2); Grassmann(4, 2); Stiefel(4, 2); Simplex(3); Hypercube(8); HammingGraph(8, 4);
-    Functions(range(50)); Wasserstein1D(20, p=1); Wasserstein1D(20, p=2); SlicedWasserstein(2);
+    Tanimoto(8); Functions(range(50)); Wasserstein1D(20, p=1); Wasserstein1D(20, p=2); SlicedWasserstein(2);
     GaussianWasserstein(2); DiagonalGaussianWasserstein(2); MMD(2, 20, 1.0); EnergyDistance(2, 20);
     CramerVonMises(2, 20, 10.0); JensenShannon(3); SquareRoot(Sphere(2)); MetricSpace(distance)
 """

@@ -91,6 +91,7 @@ SPACES = MANIFOLDS | {
     "EigenSpace": lambda: gm.EigenSpace(*np.linalg.eigh(np.diag(np.arange(6, 11)) - 1)),
     "Mesh exact": lambda: mesh(exact=True),
     "Hypercube": lambda: gm.Hypercube(6),
+    "Tanimoto": lambda: gm.Tanimoto(6),
     "HammingGraph": lambda: gm.HammingGraph(5, symbols=4),
     "Functions": lambda: gm.Functions(torch.linspace(1, 2, 12) ** 2, derivative={0: 1.0, 2: 0.1}),
     "Wasserstein1D": lambda: gm.Wasserstein1D(7, p=1),

@@ -45,6 +45,7 @@ METRICS = [
     gm.EigenSpace(*np.linalg.eigh(4 * np.eye(30) - lattice(5, 6))),
     gm.Mesh(*globe(2600)),
     gm.Hypercube(12),
+    gm.Tanimoto(12),
     gm.HammingGraph(5, symbols=4),
     gm.Functions(torch.linspace(1, 2, 12) ** 2),
     gm.Functions(torch.linspace(1, 2, 12) ** 2, derivative={0: 1.0, 2: 0.1}),

@@ -9,7 +9,7 @@ import scipy.linalg
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.spaces.hyperbolic import lift
+from gpytorch_metric.spaces.geodesics.round import lift
 
 from ..devices import run_custom_backwards, skip_on_the_simulator, strict_devices
 from ..memory import PeakMemory

@@ -7,6 +7,7 @@ from .hamming import HammingGraph, Hypercube
 from .mesh import Mesh
 from .operator_space import OperatorSpace
 from .surface import MeshSurface
+from .tanimoto import Tanimoto
 
 __all__ = [
     "EigenSpace",
@@ -17,4 +18,5 @@ __all__ = [
     "Mesh",
     "MeshSurface",
     "OperatorSpace",
+    "Tanimoto",
 ]

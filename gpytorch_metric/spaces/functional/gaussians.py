@@ -12,6 +12,8 @@ from ...inputs import as_matching_floats, keeps_labels, require_rows
 from ...validity import Validity
 from ..arguments import finite_rows, require_count
 from ..euclidean import EmbeddedSpace, Manifold
+from ..geodesics.base import Geodesics, ProductGeodesics
+from ..geodesics.flat import Straight
 from ..matrices import flat_rows
 from ..pairing import PairedSpace, Pairing
 from ..spd import BuresWassersteinSPD
@@ -83,6 +85,9 @@ class GaussianWasserstein(PairedSpace, Manifold):
 
     def embed_prepared(self, x: Tensor) -> Tensor:
         return torch.cat((x[..., : self.dim], self._covariances.embed_prepared(x[..., self.dim :])), -1)
+
+    def geodesics(self) -> Geodesics:
+        return ProductGeodesics((Straight(), self._covariances.geodesics()), (self.dim, self.dim**2))
 
     def random(self, n: int, **options: Any) -> Tensor:
         return torch.cat((torch.randn(n, self.dim, **options), self._covariances.random(n, **options)), -1)

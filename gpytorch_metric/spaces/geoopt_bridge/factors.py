@@ -18,7 +18,8 @@ from ...validity import Validity
 from ..base import BuiltinSpace, Space
 from ..euclidean import Euclidean
 from ..frames import Stiefel
-from ..hyperbolic import Hyperbolic, lift
+from ..geodesics.round import lift
+from ..hyperbolic import Hyperbolic
 from ..pairing import MATCHING, Pairing
 from ..spd import SPD, LogEuclideanSPD
 from ..sphere import Sphere
@@ -62,6 +63,10 @@ class Factor(ABC):
     @abstractmethod
     def space(self, width: int) -> BuiltinSpace:
         """Our space for geoopt's points of this width."""
+
+    def space_of(self, x: Tensor) -> BuiltinSpace:
+        """:meth:`space` for these points of geoopt's."""
+        return self.space(x.shape[-1])
 
     def to_ours(self, x: Tensor) -> Tensor:
         """geoopt's coordinates as points of :meth:`space`."""
@@ -137,8 +142,11 @@ class StiefelFactor(Factor):
         return Stiefel(*self.shape) if self.shape else Stiefel(width, 1)
 
     def prepare(self, x: Tensor, chordal: bool) -> Tensor:
+        return self.space_of(x).prepare(x)
+
+    def space_of(self, x: Tensor) -> BuiltinSpace:
         if self.shape or not x.numel():
-            return super().prepare(x, chordal)
+            return super().space_of(x)
         require_finite(x, "the points", row_dims=1)
         # Each column has unit length, so a point's squared length counts them.
         width, columns = x.shape[-1], round(x.detach().square().sum(-1).median().item())
@@ -147,7 +155,7 @@ class StiefelFactor(Factor):
                 f"These rows of {width} numbers are not matrices with orthonormal columns. Flatten matrices "
                 "with x.flatten(-2); as_space(manifold, shape=(n, k)) will name the row at fault."
             )
-        return Stiefel(width // columns, columns).prepare(x)
+        return Stiefel(width // columns, columns)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from ..circle import Circle
 from ..euclidean import Chordal, Euclidean
 from ..frames import Frames
 from ..hyperbolic import Hyperbolic
+from ..matrices import as_rows, without_phase
 from ..pairing import ImplicitChordal
 from ..poses import SpecialEuclidean
 from ..projective import ProjectiveSpace
@@ -21,13 +22,14 @@ from ..spd import PositiveMatrices
 from ..spectra.root_systems import Unitary
 from ..sphere import Sphere
 from ..torus import Torus
-from ..unitary import SpecialUnitary, as_rows, without_phase
+from ..unitary import SpecialUnitary
 
 
 class FlatManifold(geoopt.Manifold):
     """The flat rows of ``space``, moved as points of shape ``shape`` on the geoopt manifold ``base``.
 
-    ``dist`` is the distance of ``space``. Tangent vectors, and so learning rates, are measured by ``base``.
+    ``dist``, ``expmap``, ``logmap`` and ``mean`` are those of ``space``. A tangent vector is the rate at
+    which a row changes. Its length, and so a learning rate, is measured by ``base``.
     """
 
     name = "Flat"
@@ -80,8 +82,16 @@ class FlatManifold(geoopt.Manifold):
         return self._change(point, self.base.egrad2rgrad(point, self._gradient(point, u)))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        point = self._point(x)
-        return self._row(self.base.expmap(point, self._vector(point, u)))
+        geodesics = self.space.geodesics()
+        start = geodesics.project(x.double())
+        return geodesics.exp(start, geodesics.tangent_part(start, u.double())).to(x.dtype)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.space.log(x, y) / self.space.geodesics().units(x)
+
+    def mean(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The space's Frechet mean of points ``(..., n, D)``."""
+        return self.space.mean(x, weights)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.retr_transp(x, u, u)[0]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -20,6 +20,8 @@ from ...inputs import as_matching_floats
 from ...special.tangent_frames import Frame
 from ...validity import Validity
 from ..base import Space
+from ..geodesics.base import Geodesics, ProductGeodesics
+from ..geodesics.given import GivenGeodesics
 from ..hyperbolic import Hyperbolic
 from ..pairing import ALL_PAIRS, MATCHING, PairedSpace, Pairing
 from ..spectra.base import Features, Matern, MaternWeights, Spectrum
@@ -27,6 +29,7 @@ from ..spectra.radial import RadialSpectrum
 from ..sphere import Sphere
 from . import factors as kinds
 from .factors import Factor
+from .geodesics import geodesics_of
 from .manifolds import FlatManifold
 
 Shape = tuple[int, ...] | None
@@ -188,6 +191,11 @@ class GeooptSpace(PairedSpace):
         ]
         return Frame.of_product(parts, x.shape[-1])
 
+    def geodesics(self) -> Geodesics:
+        parts = [geodesics_of(factor) for factor in self.factors]
+        widths = [factor.width or 0 for factor in self.factors]
+        return parts[0] if len(parts) == 1 else ProductGeodesics(parts, widths)
+
     def spectrum(self) -> Spectrum:
         """The heat kernels of a sphere or a hyperbolic space, for ``IntrinsicMaternKernel``.
 
@@ -307,6 +315,9 @@ class LearnedGeooptSpace(ManifoldModule):
             "meaning. Build the manifold with learnable=False."
         )
 
+    def geodesics(self) -> Geodesics:
+        return self._current().geodesics()
+
     def check_points(self, x: Any) -> None:
         with torch.no_grad():
             self._current().check_points(x)
@@ -325,10 +336,30 @@ class ForeignManifold(ManifoldModule):
     def width(self) -> int | None:
         return math.prod(self.shape) if self.shape else None
 
+    def _shape_of(self, x: Tensor) -> tuple[int, ...]:
+        square = not self.shape and getattr(self.manifold, "ndim", 1) == 2
+        return (kinds.matrix_size(x.shape[-1]),) * 2 if square else self.shape or x.shape[-1:]
+
+    def _on_rows(self, method: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: Tensor) -> Tensor:
+        shape = self._shape_of(x)
+        return method(*(side.unflatten(-1, shape) for side in torch.broadcast_tensors(x, other))).flatten(
+            -len(shape)
+        )
+
+    def geodesics(self) -> Geodesics:
+        """The manifold's own ``expmap`` and ``logmap``.
+
+        :meta private:
+        """
+        if getattr(type(self.manifold), "logmap", geoopt.Manifold.logmap) is geoopt.Manifold.logmap:
+            return super().geodesics()
+        methods = self.manifold.expmap, self.manifold.logmap, self.manifold.proju
+        exp, log, tangent_part = (partial(self._on_rows, method) for method in methods)
+        return GivenGeodesics(exp, log, self.distance, tangent_part)
+
     def distance(self, x: Any, y: Any) -> Tensor:
         x, y = torch.broadcast_tensors(*as_matching_floats(x=x, y=y))
-        square = not self.shape and getattr(self.manifold, "ndim", 1) == 2
-        shape = (kinds.matrix_size(x.shape[-1]),) * 2 if square else self.shape or x.shape[-1:]
+        shape = self._shape_of(x)
         # Few implementations give zero at equal points, or a finite gradient there.
         same = (x == y).all(-1)
         x, y = (torch.where(same.unsqueeze(-1), side.detach(), side).unflatten(-1, shape) for side in (x, y))

@@ -1,0 +1,1 @@
+"""The geodesics of each manifold, behind a space's ``exp``, ``log`` and ``mean``."""
