@@ -8,10 +8,10 @@ All uses of the private names of ``torch.func`` are here.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, wraps
-from typing import ParamSpec, TypeVar
+from functools import wraps
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _is_recording: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
@@ -115,6 +114,30 @@ def outside_transforms() -> Iterator[None]:
         _mode.outside = before
 
 
+def pushforward(function: Callable[[Tensor], Tensor], x: Tensor, velocity: Tensor) -> tuple[Tensor, Tensor]:
+    """``function(x)`` and its derivative along the ``velocity``, within any transform or export."""
+    if is_traced():
+        if not is_compiling():
+            raise TypeError("torch.jit cannot trace a kernel's own derivatives. Use torch.export.")
+        # An export would keep the sizes in a backward pass as they are.
+        return torch.func.jvp(function, (x.clone(),), (velocity.clone(),))[:2]
+    # Forward mode cannot be nested in that of `torch.autograd.forward_ad`, and two backward passes can.
+    image, pull = torch.func.vjp(function, x)[:2]
+    return image, torch.func.vjp(pull, torch.zeros_like(image))[1]((velocity,))[0]
+
+
+def entrywise_slope(function: Callable[..., Tensor], place: int = 0) -> Callable[..., Tensor]:
+    """The derivative of each value in its own entry of one argument, in a way that transforms follow."""
+
+    def slope(*arguments: Tensor) -> Tensor:
+        def moved(argument: Tensor) -> Tensor:
+            return function(*arguments[:place], argument, *arguments[place + 1 :])
+
+        return pushforward(moved, arguments[place], torch.ones_like(arguments[place]))[1]
+
+    return slope
+
+
 def host_values(tensor: Tensor) -> np.ndarray:
     """The values as an array, without their derivatives, also from within ``torch.func``."""
     if not _are_functorch_transforms_active():
@@ -122,23 +145,32 @@ def host_values(tensor: Tensor) -> np.ndarray:
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     if _functorch.is_batchedtensor(tensor):
-        raise NotImplementedError(
+        raise TypeError(
             "This kernel is computed in NumPy, which vmap cannot follow. Pass the points as one batch."
         )
     with outside_transforms():
         return tensor.detach().cpu().numpy()
 
 
-def kept_constants(count: int) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """``lru_cache`` for tensors, which are then of use in every mode, whichever the first call was in."""
+def kept_constants(count: int) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Keep the last ``count`` results, whose tensors serve in every mode, whichever they were made in."""
 
-    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        # The compiler reads a dictionary, but would trace through `lru_cache`.
+        results: dict[Hashable, Result] = {}
+
         @wraps(function)
-        def build(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-            with outside_transforms(), torch.inference_mode(False):
-                return function(*arguments, **named)
+        def remembered(*arguments: Hashable) -> Result:
+            if (result := results.get(arguments)) is None:
+                with outside_transforms(), torch.inference_mode(False):
+                    result = function(*arguments)
+                if not is_compiling():
+                    results[arguments] = result
+                    for oldest in list(results)[:-count]:
+                        results.pop(oldest, None)
+            return result
 
-        return lru_cache(count)(build)  # type: ignore[return-value]
+        return remembered
 
     return decorate
 
@@ -146,7 +178,7 @@ def kept_constants(count: int) -> Callable[[Callable[Arguments, Result]], Callab
 def refuse_trace(work: str) -> None:
     """Raise under a trace, which would keep the result of this ``work`` for all later points."""
     if is_traced():
-        raise NotImplementedError(
+        raise TypeError(
             f"A trace would keep {work} as it is for these points, and be wrong at others. Trace or export "
             "model.freeze(), of an exact model or a RecursiveGP whose kernel is made of torch operations."
         )

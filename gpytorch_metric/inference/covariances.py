@@ -20,7 +20,7 @@ from ..compute.mirrored import mirrored_pairs
 from ..compute.random import weighted_indices
 from ..compute.recompute import hidden_sources, needing_gradients, tiled_pairs
 from ..compute.sizes import tile_entries
-from ..compute.transforms import is_traced
+from ..compute.transforms import is_traced, is_transformed
 from ..inputs.columns import at_columns
 from ..linalg.kronecker import KroneckerGram
 from ..linalg.sparse.precision import SparsePrecision
@@ -28,7 +28,7 @@ from ..special.jets import Jet, Tangents
 from ..special.tangent_frames import Frame
 from .envelopes import Envelope
 from .module_copies import snapshot
-from .stock_derivatives import StockJets
+from .stock_derivatives import StockJets, with_smooth_distances
 
 #: Up to this many rows, no structure is worth giving up a factor that grows.
 STRUCTURED_ROWS = 256
@@ -193,7 +193,7 @@ class ScaledCovariance(Covariance):
         return self.base.root(x) * self.scale.sqrt()[..., None, None]
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
-        return self.base.jet(x, y) * self.scale[..., None, None]
+        return self.base.jet(x, y).times(self.scale[..., None, None])
 
     def factors(self, columns: list[int]) -> Factors:
         return self.base.factors(columns)
@@ -308,9 +308,17 @@ class ForeignCovariance(Covariance):
     def __init__(self, kernel: gpytorch.kernels.Kernel, dtype: torch.dtype) -> None:
         self.kernel, self.parameters = snapshot(kernel, dtype)
         self.definition = type(kernel)
-        self.batch_shape = kernel.batch_shape
+        self.batch_shape, self.dtype = kernel.batch_shape, dtype
+
+    @cached_property
+    def _transformable(self) -> gpytorch.kernels.Kernel:
+        # GPyTorch's distances compare their arguments, which vmap cannot, and have no forward mode.
+        return with_smooth_distances(self.kernel, torch.finfo(self.dtype).eps ** (2 / 3))
 
     def _forward(self, x: Tensor, y: Tensor, diag: bool) -> Tensor:
+        if is_transformed():
+            with gpytorch.settings.lazily_evaluate_kernels(False), gpytorch.settings.trace_mode(True):
+                return to_dense(self._transformable.forward(x, y, diag=diag)).to(x.dtype)
         with gpytorch.settings.lazily_evaluate_kernels(False):
             return to_dense(self.kernel.forward(x, y, diag=diag)).to(x.dtype)
 
@@ -353,6 +361,12 @@ class LinearCovariance(ForeignCovariance):
 
     def root(self, x: Tensor) -> Tensor:
         return x * self.kernel.variance.sqrt()
+
+    def between(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.root(x) @ self.root(y).mT
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.root(x).square().sum(-1)
 
 
 class StoredCovariance(Covariance):

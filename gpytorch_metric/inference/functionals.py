@@ -78,7 +78,7 @@ class FunctionalCovariance(Covariance):
     """
 
     def __init__(self, base: Covariance, terms: Terms, dtype: torch.dtype) -> None:
-        self.base, self.width = base, terms.points.shape[-1]
+        self.base, self.given_terms, self.width = base, terms, terms.points.shape[-1]
         self.parameters, self.definition = base.parameters, base.definition
         self.opaque, self.batch_shape = base.opaque, base.batch_shape
         points, weights = base.prepare(terms.points.to(dtype)), terms.weights.to(dtype, copy=True)
@@ -154,6 +154,25 @@ class FunctionalCovariance(Covariance):
                 crosses = crosses + rows.spread(both)
             values = values + columns.spread(crosses.mT).mT
         return values
+
+    def with_values(self, sites: Tensor) -> Callable[[Tensor], Tensor]:
+        """``between`` these sites and the base's prepared points, as a function that reads no number."""
+        rows = self._rows(self.prepare(sites))
+        averages = self.terms.of(rows.averages) if rows.has_averages else None
+        owners = (rows.kinds == rows.averages).to(sites.dtype)
+
+        def between(y: Tensor) -> Tensor:
+            if rows.has_slopes:
+                jet = self.base.jet(rows.tangents, Tangents(y, torch.zeros_like(y)))
+                values = rows.of_values(jet.value) + jet.left
+            else:
+                values = rows.of_values(self.base.between(rows.tangents.points, y))
+            if averages is None:
+                return values
+            sums = averages.sums(self.base.between(averages.points, y), len(rows.averages), -2)
+            return values + owners @ sums
+
+        return between
 
     def variance(self, x: Tensor) -> Tensor:
         rows = self._rows(x)

@@ -39,11 +39,20 @@ def _smooth_distances(
     return squares if square_dist else (squares + (floor**2 - squares.detach()).relu()).sqrt()
 
 
+def with_smooth_distances(kernel: Kernel, floor: float) -> Kernel:
+    """A copy with the same tensors, whose distances have every derivative and stay above the ``floor``."""
+    kernel = shallow_copy(kernel)
+    for part in kernel.modules():
+        if isinstance(part, Kernel) and type(part).covar_dist is Kernel.covar_dist:
+            vars(part)["covar_dist"] = partial(_smooth_distances, floor)
+    return kernel
+
+
 class StockJets:
     """The ``jet`` of a kernel that is known only by its ``forward``."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.checked = shallow_copy(kernel), False
+        self.kernel, self.checked = kernel, False
 
     def _between(self, x: Tensor, y: Tensor) -> Tensor:
         # Many kernels read only one side if the two are equal, which a second column prevents.
@@ -58,15 +67,10 @@ class StockJets:
         if closed_form := CLOSED_FORMS.get(type(self.kernel)):
             return closed_form(self.kernel, x, y)
         if not self.checked:
-            self._smooth(x.points.dtype)
+            # Rounding costs eps / floor, and the floor costs its own square.
+            self.kernel = with_smooth_distances(self.kernel, torch.finfo(x.points.dtype).eps ** (1 / 3))
             self.checked = self._require_smooth(x) or self._require_smooth(y)
         return autograd_jet(self._matching, x, y, self.kernel.batch_shape)
-
-    def _smooth(self, dtype: torch.dtype) -> None:
-        for part in self.kernel.modules():
-            if isinstance(part, Kernel) and type(part).covar_dist is Kernel.covar_dist:
-                # Rounding costs eps / floor, and the floor costs its own square.
-                vars(part)["covar_dist"] = partial(_smooth_distances, torch.finfo(dtype).eps ** (1 / 3))
 
     @torch.no_grad()
     def _require_smooth(self, x: Tangents) -> bool:

@@ -114,7 +114,8 @@ def _indicators(tasks: Tensor, count: int) -> Tensor:
     return (tasks == torch.arange(count, device=tasks.device)).to(tasks.dtype)
 
 
-def _with_tasks(points: Tensor, tasks: int) -> Tensor:
+def with_tasks(points: Tensor, tasks: int) -> Tensor:
+    """The sites of all tasks at each point."""
     numbers = torch.arange(tasks, dtype=points.dtype, device=points.device).repeat(points.shape[-2])
     repeated = points.repeat_interleave(tasks, -2)
     return torch.cat((repeated, numbers.expand(repeated.shape[:-1]).unsqueeze(-1)), -1)
@@ -138,7 +139,7 @@ def bind_tasks(operator: LinearOperator, tasks: int, dtype: torch.dtype) -> tupl
         if terms is None or any(term.x1.dim() > 2 for term in terms):
             return None
         covariance, points = bind_terms(terms, dtype)
-        return IndependentTasks(covariance, tasks), _with_tasks(points, tasks)
+        return IndependentTasks(covariance, tasks), with_tasks(points, tasks)
     terms = gram_terms(operator)
     if terms is None or len(terms) > 1:
         return None
@@ -146,7 +147,7 @@ def bind_tasks(operator: LinearOperator, tasks: int, dtype: torch.dtype) -> tupl
     summands = list(kernel.covar_module_list) if type(kernel) is kernels.LCMKernel else [kernel]
     if any(type(summand) is not kernels.MultitaskKernel for summand in summands):
         return None
-    points = _with_tasks(terms[0].x1.to(dtype), tasks)
+    points = with_tasks(terms[0].x1.to(dtype), tasks)
     parts = [_bind_multitask(summand, points) for summand in summands]
     if len(parts) == 1:
         return parts[0], points

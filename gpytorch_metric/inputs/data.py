@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.transforms import is_readable
 from .checks import require_finite, require_rows
 from .columns import column_names as column_names
 from .containers import as_floats, as_tensor
@@ -71,7 +72,7 @@ def as_inputs(
     )
     if schema is not None and schema.levels:
         schema.require_levels(tensors[0], are_observed)
-    if len({x.shape[-2] for x in tensors}) > 1:
+    if any(x.shape[-2] != tensors[0].shape[-2] for x in tensors[1:]):
         raise ValueError(f"The inputs have {[x.shape[-2] for x in tensors]} rows. Give each the same number.")
     return tensors
 
@@ -108,7 +109,7 @@ def _like(x: Tensor, old: Tensor) -> Tensor:
     if x.dtype == old.dtype:
         return x
     rounded = x.to(old.dtype)
-    if x.element_size() > old.element_size() and x.numel():
+    if x.element_size() > old.element_size() and is_readable(x) and x.numel():
         _require_sharp(x.detach().double(), rounded.detach(), old.detach())
     return rounded
 

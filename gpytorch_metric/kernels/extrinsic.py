@@ -48,7 +48,7 @@ class Embedding(Space, nn.Module):
         """The images of checked points that have this module's dtype."""
         rows = x.flatten(0, -2)
         images = self.function(rows)
-        if images.dim() != 2 or len(images) != len(rows) or self.dim not in (None, images.shape[1]):
+        if images.dim() != 2 or images.shape[0] != rows.shape[0] or self.dim not in (None, images.shape[1]):
             raise ValueError(
                 f"The embedding must turn points of shape {tuple(rows.shape)} into coordinates of shape "
                 f"({len(rows)}, {self.dim or 'E'}), but gave {tuple(images.shape)}."

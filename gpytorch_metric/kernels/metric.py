@@ -94,13 +94,13 @@ class MetricCovariance(Covariance):
         return self.radial(pairing.squared(self.space, x, y) * self._rate(pairing).square())
 
     def _values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        if is_transformed() and not self._why_rough():
+        if is_transformed() and not self._why_rough:
             return self._smooth(x, y, pairing)
         distances = self._distances(x, y, pairing)
         values = self.profile(distances)
         if not needing_gradients((x, y)):
             return values
-        if reason := self._why_rough():
+        if reason := self._why_rough:
             return once_differentiable(values, distances, x, y, pairing.l2, reason)
         sources = [*self.parameters[: self._first_of_profile], *self.radial.tables]
         return twice_differentiable(values, partial(self._smooth, pairing=pairing), x, y, sources)
@@ -113,6 +113,7 @@ class MetricCovariance(Covariance):
                 tensors += hidden_sources(self.profile(torch.ones_like(self.inverse_lengthscale)), tensors)
         return self.profile.of_square(tensors)
 
+    @cached_property
     def _why_rough(self) -> str | None:
         """Why there are no derivatives at equal points, and the remedy, unless there are."""
         if not self.radial.is_smooth:
@@ -132,7 +133,7 @@ class MetricCovariance(Covariance):
         return [(columns, self.space)]
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
-        if reason := self._why_rough():
+        if reason := self._why_rough:
             raise NoDerivativeError(f"A gradient was asked for, but {reason}")
         embedded = isinstance(self.space, EmbeddedSpace)
         runs = Runs.of(x.points, y.points, len(self.batch_shape)) if embedded else Runs()
@@ -141,7 +142,7 @@ class MetricCovariance(Covariance):
     def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
         """That of the squared distance, in units of the lengthscale."""
         if not isinstance(self.space, EmbeddedSpace):
-            return autograd_jet(self.space.squared_distance, x, y) * self.inverse_lengthscale.square()
+            return autograd_jet(self.space.squared_distance, x, y).times(self.inverse_lengthscale.square())
         velocities = self._stretch(x.velocities), self._stretch(y.velocities)
         return squared_chord_jet(*map(Tangents, self._stretched(x.points, y.points), velocities))
 

@@ -54,8 +54,12 @@ class LearnedMatern(Profile):
         return Radial(self, partial(self._derivative, 1) if self.nu.min() > 1 else None, self.tables, True)
 
     def _derivative(self, order: int) -> Radial:
+        weights = self.tables[1]
+        # A table with a graph is mixed in each pass, since a backward pass frees that graph.
+        fixed = None if weights.requires_grad else mixture_table(weights, order)
+
         def function(r: Tensor) -> Tensor:
-            return look_up(r, mixture_table(self.tables[1], order).to(r.dtype), GRID)
+            return look_up(r, (mixture_table(weights, order) if fixed is None else fixed).to(r.dtype), GRID)
 
         smooth = self.nu.min() > order + 1
         derivative = partial(self._derivative, order + 1) if smooth else None

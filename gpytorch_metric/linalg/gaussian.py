@@ -32,8 +32,8 @@ def less_trend(whitened: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     return whitened - features @ coefficients, coefficients
 
 
-def _through_autograd(matrix: SymmetricMatrix, residual: Tensor, features: Tensor | None) -> Tensor:
-    """The same value with a whole graph behind it, which second derivatives need."""
+def plain_log_density(matrix: SymmetricMatrix, residual: Tensor, features: Tensor | None) -> Tensor:
+    """The log-density with a whole graph behind it, which second derivatives and transforms need."""
     lower = torch.linalg.cholesky(matrix.corner(slice(0, matrix.size)))
     whitened = torch.linalg.solve_triangular(lower, residual.unsqueeze(-1), upper=False)
     if features is not None:
@@ -84,7 +84,7 @@ class LogDensity(torch.autograd.Function):
         matrix = ctx.matrix
         if torch.is_grad_enabled():
             aliases = [_alias(residual)] if features is None else [_alias(residual), _alias(features)]
-            value = _through_autograd(matrix, aliases[0], None if features is None else aliases[1])
+            value = plain_log_density(matrix, aliases[0], None if features is None else aliases[1])
             inputs = (*aliases, *ctx.sources)
             found = torch.autograd.grad(value, inputs, gradient, create_graph=True, allow_unused=True)
             return None, found[0], None if features is None else found[1], *found[len(aliases) :]

@@ -86,7 +86,9 @@ def backpropagate(
 
     def pieces() -> Iterator[tuple[Callable[[], Tensor], Tensor]]:
         for columns, weight in weights:
-            yield partial(matrix.corner, columns), weight[..., columns, :] / 2
+            # A vectorised backward pass has no rule for a slice that takes all rows.
+            corner = weight.narrow(-2, columns.start, columns.stop - columns.start)
+            yield partial(matrix.corner, columns), corner / 2
             for rows in tiles_above(matrix, columns):
                 yield partial(matrix.block, rows, columns), weight[..., rows, :]
 

@@ -7,15 +7,19 @@ O(n^2) per column where differentiating the factorisation would cost O(n^3).
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..compute.batches import broadcast, fold_into_columns
 from ..compute.recompute import needing_gradients
-from ..compute.sizes import panel_rows, spans
+from ..compute.sizes import panel_rows, require_memory, spans
+from ..compute.transforms import is_vectorised, outside_transforms
 from .cholesky import Root
 from .symmetric import SymmetricMatrix, backpropagate
+
+_INVERSES: WeakKeyDictionary[Root, Tensor] = WeakKeyDictionary()
 
 
 class MatrixChange(torch.autograd.Function):
@@ -46,7 +50,9 @@ class MatrixChange(torch.autograd.Function):
 
         def weights() -> Iterator[tuple[slice, Tensor]]:
             for columns in spans(0, matrix.size, panel_rows(left.device, matrix.size)):
-                yield columns, left[..., : columns.stop, :] @ right[..., columns, :].mT
+                # A vectorised backward pass has no rule for a slice that takes all rows.
+                some = right.narrow(-2, columns.start, columns.stop - columns.start)
+                yield columns, left.narrow(-2, 0, columns.stop) @ some.mT
 
         return None, None, None, *backpropagate(matrix, weights(), ctx.sources)
 
@@ -61,6 +67,10 @@ class TriangularSolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if is_vectorised(gradient):
+            # The factor's solves work in place, which a batch of gradients does not allow.
+            inverse = ctx.whitener.inverse_root()
+            return None, None, None, (inverse if ctx.transposed else inverse.mT) @ gradient
         adjoint = ctx.whitener.whiten if ctx.transposed else ctx.whitener.unwhiten
         return None, None, None, adjoint(gradient)
 
@@ -83,6 +93,18 @@ class Whitener:
         """``L^-T columns``, so that ``unwhiten(whiten(columns))`` solves with the matrix."""
         result = self.factor.solve_transposed(columns) if value is None else value
         return self._with_graph(result, columns, True)
+
+    def inverse_root(self) -> Tensor:
+        """``L^-1``, whose values are kept for as long as the factor lives."""
+        size, like = self.matrix.size, self.matrix.like
+        if (value := _INVERSES.get(self.factor)) is None:
+            purpose = f"Transforming or freezing an exact GP on {size:,} points"
+            remedy = "Use fewer points or a RecursiveGP, or differentiate the model with torch.autograd.grad."
+            require_memory(2 * self.factor.batch_shape.numel() * size**2, like, purpose, remedy)
+            with outside_transforms(), torch.inference_mode(False):
+                identity = torch.eye(size, dtype=like.dtype, device=like.device)
+                value = _INVERSES[self.factor] = self.factor.solve(identity)
+        return self.whiten(like.new_zeros(()).expand_as(value), value)
 
     def _with_graph(self, result: Tensor, columns: Tensor, transposed: bool) -> Tensor:
         sources = needing_gradients(self.matrix.sources)

@@ -3,6 +3,7 @@
 from ..predictions.marginals import MarginalNormal
 from .counts import LogNegativeBinomial, LogPoisson
 from .exact import ExactGP
+from .frozen import FrozenGP
 from .latent import LatentGP, LatentLeaveOneOut
 from .leave_one_out import LeaveOneOut
 from .likelihoods import KnownNoise
@@ -16,6 +17,7 @@ from .watch import Watch
 
 __all__ = [
     "ExactGP",
+    "FrozenGP",
     "KnownNoise",
     "LatentGP",
     "LatentLeaveOneOut",

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, fits_in, unexpand
 from ..compute.recompute import needing_gradients
+from ..compute.transforms import is_transformed
 from ..inference.module_copies import independent_copy
 from ..inference.moments import ConditionalMoments, Moments
 from ..inference.noise import check_new_noise, per_point_noise, require_variances
@@ -35,6 +36,8 @@ from ..saved.posteriors import Saveable
 from . import checkpoints
 from .columns import introduce_columns
 from .dataset import Dataset
+from .freezing import freeze
+from .frozen import FrozenGP
 from .functionals import averages_of_values
 from .leave_one_out import LeaveOneOut, leave_one_out
 from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, task_count
@@ -73,6 +76,8 @@ class Model(gpytorch.models.GP):
     checkpoint_kind: ClassVar[str]
     #: Whether it keeps its observations, and so can drop them or leave them out.
     keeps_data: ClassVar[bool] = True
+    #: Whether ``torch.func``, forward mode and traces can follow its predictions, and it can be frozen.
+    takes_transforms: ClassVar[bool] = False
     likelihood: Likelihood
     # Defaults on the class serve subclasses that call GPyTorch's constructor directly, as BoTorch's do.
     solve_dtype = torch.float64
@@ -215,6 +220,15 @@ class Model(gpytorch.models.GP):
         """
         return SamplePaths(self, n, features, generator)
 
+    def freeze(self) -> FrozenGP:
+        """The current posterior as a plain function, for ``torch.func``, ``torch.compile`` and export.
+
+        :return: A :class:`FrozenGP`, which maps points ``(..., m, D)`` to the mean and the variance.
+        :raises TypeError: Unless this is an exact model or a ``RecursiveGP``, of torch operations alone.
+        """
+        with lock_of(self):
+            return freeze(self)
+
     def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
         """Predict each observation from all the others, at the current hyperparameters and without a graph.
 
@@ -263,6 +277,13 @@ class Model(gpytorch.models.GP):
         """
         prediction = self._prediction(self.query_at(*inputs, **options), torch.Size())
         return prediction.mean.clone(), prediction.variance, None
+
+    def is_made_of_parts(self) -> bool:
+        """Whether the prior is that of a ``mean_module`` and a ``covar_module``, on the points as they are.
+
+        :meta private:
+        """
+        return False
 
     def training_rows(self) -> Rows | None:
         """The data as ``fit`` reads it, or ``None`` where that is ``train_targets`` under ``forward``.
@@ -555,6 +576,12 @@ class Model(gpytorch.models.GP):
     def _ask(
         self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
     ) -> Query:
+        if conditioned and not self.takes_transforms and is_transformed():
+            raise TypeError(
+                f"A {type(self).__name__} chooses neighbours for each point, which a trace would freeze and "
+                "torch.func and forward mode cannot follow. Differentiate it with torch.autograd.grad, or "
+                "use a MetricGP or a RecursiveGP, which also have freeze()."
+            )
         prior, posterior = (
             self._query(test, options, forked) if conditioned else (self._prior(test, options), None)
         )

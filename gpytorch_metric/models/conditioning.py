@@ -1,9 +1,10 @@
 """From a prior and a dataset to a solver, and the observations that it takes."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compute.batches import broadcast, unexpand
-from ..inference.covariances import NoisyGram
+from ..compute.transforms import is_constant, is_traced
+from ..inference.covariances import Covariance, NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from ..inference.trend import TrendPosterior
 from ..inputs import data
@@ -12,6 +13,8 @@ from ..solvers.choice import choose_solver
 from ..solvers.dense.forks import Fork, without_repeats
 from ..solvers.dense.solution import Slack, leading
 from ..solvers.dense.solver import DenseSolver
+from ..solvers.low_rank import LowRankPosterior
+from ..solvers.plain import in_plain_form
 from .dataset import Dataset
 from .priors import Prior
 
@@ -23,6 +26,21 @@ def _flat_targets(dataset: Dataset, tasks: int | None) -> Tensor:
     if targets.dim() < dataset.event_dims or targets.shape[-dataset.event_dims] != dataset.size:
         data.as_targets(targets, dataset.inputs[0], tasks=tasks)
     return targets.flatten(-2) if tasks else targets
+
+
+def takes_constants(model: nn.Module, dataset: Dataset, prior: Prior) -> bool:
+    """Whether a transform moves the queries alone, so that the posterior may be found outside it."""
+    if is_traced() or prior.covariance.stored or not (prior.direct or prior.exact_points):
+        return False
+    held = [*model.parameters(), *model.buffers(), *dataset.inputs, dataset.targets, dataset.noise]
+    return all(is_constant(tensor) for tensor in held if tensor is not None)
+
+
+def for_transforms(posterior: StoredPosterior, covariance: Covariance) -> StoredPosterior:
+    """A posterior from outside a transform, in a form that queries from within it can use."""
+    if isinstance(posterior, TrendPosterior):
+        return TrendPosterior(for_transforms(posterior.base, covariance), posterior.features, posterior.names)
+    return posterior if isinstance(posterior, LowRankPosterior) else in_plain_form(posterior, covariance)
 
 
 def solver_for(

@@ -23,6 +23,7 @@ from torch import Tensor
 from ..compute.batches import concatenate
 from ..compute.precision import safe_dtype
 from ..compute.stamp import Stamp
+from ..compute.transforms import is_transformed, outside_transforms
 from ..inference.binding import is_pointwise
 from ..inference.covariances import Covariance
 from ..inference.functionals import SLOPE
@@ -45,7 +46,7 @@ from ..solvers.dense.posterior import DenseCache
 from ..solvers.dense.solution import Slack
 from .base import Model
 from .columns import introduce_columns
-from .conditioning import solver_for, with_trend
+from .conditioning import for_transforms, solver_for, takes_constants, with_trend
 from .dataset import Dataset
 from .functionals import FunctionalPriors
 from .likelihoods import NoiseFunction, PerPointNoise, task_count
@@ -100,6 +101,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
     """
 
     checkpoint_kind = "exact"
+    takes_transforms = True
     prediction_strategy: DefaultPredictionStrategy | None
     _cache: Cache | None
     _fork: Fork | None = None
@@ -448,13 +450,21 @@ class ExactGP(Model, gpytorch.models.ExactGP):
             points=prior.points_of(test[0]) if prior.direct else prior.points[..., rows:, :],
             features=None if prior.features is None else prior.features[..., rows:, :].to(prior.points.dtype),
         )
-        return at_test, self._posterior(prior, forked)
+        return at_test, self._posterior_for_queries(prior, options, forked)
 
     def _posterior_under(
         self, covariance: Covariance, options: dict[str, Any], forked: bool
     ) -> StoredPosterior:
         """The posterior for queries whose prior was made apart from that of the training data."""
-        return self._posterior(self._training_prior(options)._replace(covariance=covariance), forked)
+        prior = self._training_prior(options)._replace(covariance=covariance)
+        return self._posterior_for_queries(prior, options, forked)
+
+    def _posterior_for_queries(self, prior: Prior, options: dict[str, Any], forked: bool) -> StoredPosterior:
+        """Under a transform, the factor is made and kept outside it wherever that loses no derivative."""
+        if is_transformed() and not options and takes_constants(self, self._held_data, prior):
+            with outside_transforms():
+                return for_transforms(self._training_posterior(options), prior.covariance)
+        return self._posterior(prior, forked)
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         return self._posterior(self._training_prior(options), forked=False)

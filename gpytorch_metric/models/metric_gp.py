@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, LCMKernel, MultitaskKernel
 from torch import Tensor
 
-from ..inference.binding import NotPointwiseError, bound_at
+from ..compute.transforms import may_differentiate
+from ..inference.binding import NotPointwiseError, bound_at, is_pointwise
 from ..inference.covariances import NoisyGram
 from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
@@ -17,6 +18,7 @@ from ..linalg.cholesky import require_factor_memory
 from ..solvers.choice import is_table
 from .exact import ExactGP
 from .likelihoods import task_count
+from .means import Trend
 from .priors import Prior, UnsupportedPriorError
 from .ready_made import ReadyMade
 
@@ -91,10 +93,20 @@ class MetricGP(ReadyMade, ExactGP):
         return ExactGP._prior(self, inputs, options, noisy_points)
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, StoredPosterior]:
-        if not self._is_field():
+        if not (self._is_field() or (may_differentiate(test[0]) and self._has_rows_apart())):
             return super()._query(test, options, forked)
         prior = self._prior(test, options)
         return prior, self._posterior_under(prior.covariance, options, forked)
+
+    def _has_rows_apart(self) -> bool:
+        """Whether tasks or a trend are found without the queries, whose graph they would otherwise share."""
+        if not self.is_made_of_parts() or not is_pointwise(self.covar_module):
+            return False
+        if task_count(self.likelihood):
+            return type(self.covar_module) in (MultitaskKernel, LCMKernel) and not getattr(
+                self.likelihood, "rank", 0
+            )
+        return isinstance(self.mean_module, Trend) and self.mean_module.reads_columns_alone()
 
     def _training_prior(self, options: dict[str, Any]) -> Prior:
         if self._is_field() and not options:

@@ -13,6 +13,7 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from ..compute.batches import concatenate
+from ..compute.transforms import is_readable
 from ..inference.binding import (
     NotPointwiseError,
     active_columns,
@@ -158,6 +159,8 @@ def _forward(model: gpytorch.Module, inputs: Sequence[Tensor], options: dict[str
 def _selects(features: Tensor, x: Tensor, columns: list[int] | None) -> bool:
     if columns is None:
         return features is x
+    if not is_readable(x):
+        return False
     picked_at_once = features.grad_fn is None or features.grad_fn.next_functions[0][0] is x.grad_fn
     return picked_at_once and max(columns) < x.shape[-1] and features.equal(x[..., columns])
 
@@ -177,7 +180,7 @@ def _bind_output(output: MultivariateNormal, x: Tensor, dtype: torch.dtype) -> P
         bound = bind_tasks(operator, output.num_tasks, dtype) if is_interleaved(output) else None
         if bound is None:
             return None
-        exact = bound[1][..., :: output.num_tasks, :-1].equal(x.to(dtype))
+        exact = is_readable(x) and bound[1][..., :: output.num_tasks, :-1].equal(x.to(dtype))
         return Prior(output.loc, *bound, tasks=output.num_tasks, exact_points=exact)
     if (terms := gram_terms(operator)) is None:
         return None

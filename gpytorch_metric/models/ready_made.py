@@ -13,6 +13,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from ..compute.precision import safe_dtype
+from ..compute.transforms import may_differentiate
 from ..inference.binding import active_columns, bound_at, is_pointwise
 from ..inference.chunks import in_chunks, require_points
 from ..inference.covariances import Covariance
@@ -65,6 +66,9 @@ class ReadyMade(Model):
         """The prior at the points ``x``, ``(..., n, D)``."""
         kind = MultitaskMultivariateNormal if task_count(self.likelihood) else MultivariateNormal
         return kind(self.mean_module(x), self.covar_module(x))
+
+    def is_made_of_parts(self) -> bool:
+        return type(self).forward is ReadyMade.forward
 
     def _likelihood_for(self, kernel: Kernel, noise: Any) -> Any:
         """Check the kernel, and make the likelihood, as yet without per-point variances."""
@@ -149,7 +153,7 @@ class ReadyMade(Model):
 
         Its points are not copied, and keep their float type.
         """
-        tracked, mean = torch.is_grad_enabled() and x.requires_grad, self.mean_module
+        tracked, mean = torch.is_grad_enabled() and may_differentiate(x), self.mean_module
         if tracked:
             # The residuals have no graph, so a gradient in the mean's parameters would be only a part.
             with torch.no_grad():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..compute.sizes import spans
 from ..compute.stamp import Stamp
+from ..compute.transforms import outside_transforms
 from ..inference.binding import bound_at, kernel_inputs
 from ..inference.module_copies import independent_copy
 from ..inference.noise import check_new_noise, per_point_noise, require_variances, training_noise
@@ -84,6 +85,7 @@ class RecursiveGP(ReadyMade):
     :raises ValueError: For a basis of another shape, a negative rate, or a noise variance for each point.
     """
 
+    takes_transforms = True
     checkpoint_kind = "recursive"
     keeps_data = _chooses_basis = False
 
@@ -278,7 +280,9 @@ class RecursiveGP(ReadyMade):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any]) -> Prior:
         # As the posterior has none, the prior has no gradient in the hyperparameters.
-        return ReadyMade._prior(self._twin().requires_grad_(False), inputs, options)
+        with outside_transforms():
+            fixed = self._twin().requires_grad_(False)
+        return ReadyMade._prior(fixed, inputs, options)
 
     def _query(self, test: Inputs, options: dict[str, Any], forked: bool) -> tuple[Prior, BasisPosterior]:
         posterior = _posterior(self._current())

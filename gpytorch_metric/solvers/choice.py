@@ -4,12 +4,14 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ..compute.transforms import is_transformed
 from ..inference.covariances import Covariance, NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from .base import Solver
 from .dense.solver import DenseSolver
 from .kronecker import KroneckerSolver
 from .low_rank import LowRankSolver
+from .plain import PlainSolver
 from .sparse import SparseSolver
 from .state_space.solver import StateSpaceSolver
 from .table import TableSolver
@@ -45,6 +47,8 @@ def choose_solver(
     :param previous: What an earlier posterior left.
     :param for_density: Whether the density and its gradient are wanted, or else a posterior.
     """
+    if approximation is None and is_transformed():
+        return LowRankSolver.of(matrix, None, for_density) or PlainSolver(matrix)
     if approximation is None or not approximation.is_required:
         for kind in _STRUCTURED:
             if approximation is None and not for_density and matrix.size < kind.fewest_rows:

@@ -36,6 +36,11 @@ def _squared_half_sinh(x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
     return torch.addcmul(radial * radial, angular, angular)
 
 
+def _distance(squared: Tensor) -> Tensor:
+    """``2 asinh(sqrt(squared))``. Torch's asinh is several times as slow, and ONNX has none in float64."""
+    return torch.log1p(2 * torch.addcmul(squared, masked_power(squared, 0.5), (1 + squared).sqrt()))
+
+
 def _smooth_squared_half_sinh(x: Tensor, y: Tensor) -> Tensor:
     """The same from the Poincare ball, whose coordinates are smooth at the origin and along each ray."""
     x, y = (lift(side[..., -_dimension(side) :]) for side in (x, y))
@@ -126,10 +131,7 @@ class Hyperbolic(PairedSpace):
         )
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        squared = _squared_half_sinh(x, y, pairing)
-        # This is 2 asinh(sqrt(squared)); torch's asinh is several times as slow.
-        half_growth = torch.addcmul(squared, masked_power(squared, 0.5), (1 + squared).sqrt())
-        return torch.log1p(2 * half_growth) * self.radius
+        return _distance(_squared_half_sinh(x, y, pairing)) * self.radius
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         log_cosh = torch.log1p(2 * _squared_half_sinh(x, y, pairing))
@@ -141,7 +143,7 @@ class Hyperbolic(PairedSpace):
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
         squared = _smooth_squared_half_sinh(x, y)
-        return smooth_square(masked_power(squared, 0.5).asinh(), squared) * (2 * self.radius) ** 2
+        return smooth_square(_distance(squared), 4 * squared) * self.radius**2
 
     def squared_chord(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.log1p(2 * _smooth_squared_half_sinh(x, y)) * (2 * self.radius**2)

@@ -34,7 +34,7 @@ def from_rotations(rotations: Tensor) -> Tensor:
     # This is 4 q q'. Its longest row is far from zero at every angle.
     outer = torch.stack([entry for row in rows for entry in row], -1).unflatten(-1, (4, 4))
     longest = outer.diagonal(dim1=-2, dim2=-1).argmax(-1)
-    row = outer.take_along_dim(longest[..., None, None], -2).squeeze(-2)
+    row = outer.gather(-2, longest[..., None, None].expand(*longest.shape, 1, 4)).squeeze(-2)
     return row / torch.linalg.vector_norm(row, dim=-1, keepdim=True)
 
 

@@ -13,7 +13,7 @@ from ..compute.batches import broadcast
 from ..compute.norms import pairwise_squares
 from ..compute.recompute import hidden_sources
 from ..compute.rows import run_length
-from ..compute.transforms import is_transformed, may_differentiate
+from ..compute.transforms import entrywise_slope, is_transformed, may_differentiate, pushforward
 from .squares import OfPairs, Radial
 
 # With fewer pairs, looking for equal points costs more than it saves.
@@ -35,10 +35,7 @@ class Tangents(NamedTuple):
     def pushed(self, function: Callable[[Tensor], Tensor]) -> Tangents:
         """The images under a function of each row, and their velocities."""
         if is_transformed():
-            points, velocities = torch.broadcast_tensors(*self)
-            images, pull = torch.func.vjp(function, points)[:2]
-            push = torch.func.vjp(lambda probe: pull(probe)[0], torch.zeros_like(images))[1]
-            return Tangents(images, push(velocities)[0])
+            return Tangents(*pushforward(function, *torch.broadcast_tensors(*self)))
         tracking = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(tracking):
             points, velocities = self.points.clone(), self.velocities.clone()
@@ -60,11 +57,6 @@ def _derivative(values: Tensor, variable: Tensor, tracking: bool) -> Tensor:
         values.sum(), variable, retain_graph=True, create_graph=tracking, allow_unused=True
     )
     return torch.zeros_like(variable) if found is None else found
-
-
-def _slopes(function: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
-    """The derivative of each value in its own entry of one argument, in a way that transforms follow."""
-    return torch.func.grad(lambda *arguments: function(*arguments).sum(), place)
 
 
 class _Once:
@@ -99,9 +91,13 @@ class Jet:
 
         return Jet(*(partial(added, *pair) for pair in zip(self._parts, other._parts, strict=True)))
 
+    def times(self, factor: Tensor | float) -> Jet:
+        """Its multiple. The compiler would take ``*`` with a tensor for an operation of torch's."""
+        return self.mapped(lambda part: part * factor)
+
     def __mul__(self, other: Jet | Tensor | float) -> Jet:
         if not isinstance(other, Jet):
-            return self.mapped(lambda part: part * other)
+            return self.times(other)
 
         def both() -> Tensor:
             one_moves = torch.addcmul(self.both * other.value, self.value, other.both)
@@ -226,8 +222,10 @@ def autograd_jet(matching: OfPairs, x: Tangents, y: Tangents, batch_shape: tuple
 
     if is_transformed():
         start = x.points.new_zeros(shape)
-        left_at, right_at = (_slopes(after, place) for place in range(2))
-        return Jet(*(partial(part, start, start) for part in (after, left_at, right_at, _slopes(left_at, 1))))
+        left_at, right_at = (entrywise_slope(after, place) for place in range(2))
+        return Jet(
+            *(partial(part, start, start) for part in (after, left_at, right_at, entrywise_slope(left_at, 1)))
+        )
     with torch.inference_mode(False), torch.set_grad_enabled(tracking):
         x, y = (Tangents(*map(torch.clone, side)) for side in (x, y))
         with torch.enable_grad():

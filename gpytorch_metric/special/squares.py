@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power
 from ..compute.recompute import accumulate_gradients, hidden_sources, needing_gradients
-from ..compute.transforms import derivative_order, has_tangent, is_readable, is_transformed
+from ..compute.transforms import derivative_order, entrywise_slope, has_tangent, is_readable, is_transformed
 
 #: A function of the pairs of points in two sets, or of their matching rows.
 OfPairs = Callable[[Tensor, Tensor], Tensor]
@@ -86,7 +86,7 @@ class Radial:
 def slope_in_square(function: Callable[[Tensor], Tensor], r: Tensor) -> Tensor:
     """``function'(r) / (2 r)`` by autograd, and zero at zero."""
     if is_transformed():
-        slopes = torch.func.grad(lambda roots: function(roots).sum())(r)
+        slopes = entrywise_slope(function)(r)
     else:
         tracking = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():

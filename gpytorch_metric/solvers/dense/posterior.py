@@ -161,14 +161,14 @@ class DensePosterior(StoredPosterior):
         """The posterior mean alone, in O(n) per point where there is no branch."""
         if self.branch is not None:
             return self.explain(crosses)[0]
-        return inner(crosses[0], self._weights()).squeeze(-1)
+        return inner(crosses[0], self.weights()).squeeze(-1)
 
     def direct_mean(self, points: Tensor) -> Tensor | None:
         """The mean at prepared points, if the covariance has a way to it without cross-covariances."""
         multiply = self.covariance.multiplier(points, self.points, self.residual.shape[:-1].numel())
-        return None if multiply is None or self.branch is not None else multiply(self._weights()).squeeze(-1)
+        return None if multiply is None or self.branch is not None else multiply(self.weights()).squeeze(-1)
 
-    def _weights(self) -> Tensor:
+    def weights(self) -> Tensor:
         return self.whitener.unwhiten(self._whitened_residual(), self.solution.weights)
 
 
@@ -209,4 +209,7 @@ class DenseRegression:
 
         per_point = broadcast(points.shape[:-2], weights.shape[:-2]).numel() * max(weights.shape[-2:])
         step = chunk_entries(points.device) // per_point
+        if points.requires_grad and step >= points.shape[-2]:
+            # Recomputing would take the gradient in the hyperparameters too, which has no second derivative.
+            return piece(slice(None))
         return in_pieces(piece, points.shape[-2], step, -2, (points, residuals, *posterior.matrix.sources))

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compute.transforms import outside_transforms
 from ...inputs import as_floats, require_choice, require_rows
 from ..spectra.hodge import HodgeSpectrum
 from .graph import Graph
-from .indexed import ComponentSpace, host_indices
+from .indexed import ComponentSpace
 
 _PARTS = ("gradient", "curl", "harmonic")
 
@@ -54,8 +55,8 @@ class GraphEdges(ComponentSpace):
         if corners.numel() and corners.shape[1:] != (3,):
             raise ValueError(f"triangles must have shape (T, 3), not {tuple(corners.shape)}.")
         corners = self.graph.prepare(corners.reshape(-1, 3, 1))[..., 0].long().sort().values
-        complete = (self._numbers(corners.numpy(), corners.roll(1, 1).numpy()) >= 0).all(1)
-        require_rows(torch.from_numpy(complete), "triangles", lambda _: "lacks an edge. Add it to the graph.")
+        complete = (self._numbers(corners, corners.roll(1, 1)) >= 0).all(1)
+        require_rows(complete, "triangles", lambda _: "lacks an edge. Add it to the graph.")
         self._define(triangles=corners.unique(dim=0) if len(corners) else corners)
 
     @property
@@ -75,14 +76,18 @@ class GraphEdges(ComponentSpace):
         return self.graph.all_points()[self.graph.edges, 0]
 
     @cached_property
-    def _keys(self) -> np.ndarray:
-        return self.graph.edges.numpy() @ (self.graph.size, 1)
+    def _keys(self) -> Tensor:
+        with outside_transforms(), torch.inference_mode(False):
+            return self.graph.edges[:, 0] * self.graph.size + self.graph.edges[:, 1]
 
-    def _numbers(self, tails: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    def _numbers(self, tails: Tensor, heads: Tensor) -> Tensor:
         """The edge between each two nodes, or -1."""
-        keys = np.minimum(tails, heads) * self.graph.size + np.maximum(tails, heads)
-        places = self._keys.searchsorted(keys).clip(None, self.size - 1)
-        return np.where(self._keys[places] == keys, places, -1)
+        keys, known = (
+            tails.minimum(heads) * self.graph.size + tails.maximum(heads),
+            self._keys.to(tails.device),
+        )
+        places = torch.searchsorted(known, keys.contiguous()).clamp_max(self.size - 1)
+        return places.where(known[places] == keys, -1)
 
     def _cliques(self) -> np.ndarray:
         from scipy import sparse
@@ -105,8 +110,7 @@ class GraphEdges(ComponentSpace):
                 (np.tile(signs, len(columns)), (rows, columns.ravel())), (len(columns), width)
             )
 
-        corners = self.triangles.numpy()
-        sides = self._numbers(corners, np.roll(corners, -1, 1))
+        sides = self._numbers(self.triangles, self.triangles.roll(-1, 1)).numpy()
         return signed(self.graph.edges.numpy(), [-1, 1], self.graph.size).T, signed(
             sides, [1, 1, -1], self.size
         )
@@ -118,7 +122,7 @@ class GraphEdges(ComponentSpace):
         """
         self._check_width(x, "A point is the two nodes of an edge. ")
         tails, heads = map(self.graph.prepare, x.detach().chunk(2, -1))
-        numbers = x.new_tensor(self._numbers(host_indices(tails), host_indices(heads)))
+        numbers = self._numbers(tails[..., 0].long(), heads[..., 0].long()).to(x.dtype)
         require_rows(numbers >= 0, "the points", lambda row: f"holds {x[row].tolist()}, which no edge joins.")
         return torch.cat((numbers.unsqueeze(-1), (heads - tails).sign()), -1)
 

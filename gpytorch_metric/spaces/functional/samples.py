@@ -38,7 +38,7 @@ def matching_pairs(compare: Comparison, x: Tensor, y: Tensor, depth: int) -> Ten
     x, y = torch.broadcast_tensors(x, y)
     left, right = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
     step = tile_entries(x.device) // depth
-    flat = in_pieces(lambda part: compare(left[part], right[part]), len(left), step, 0, (left, right))
+    flat = in_pieces(lambda part: compare(left[part], right[part]), left.shape[0], step, 0, (left, right))
     return flat.reshape(x.shape[:-1])
 
 

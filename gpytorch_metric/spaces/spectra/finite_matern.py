@@ -18,6 +18,7 @@ from torch import Tensor
 from ...compute.batches import concatenate
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries, require_host_memory
+from ...compute.transforms import is_traced
 from ...linalg.host_autograd import from_host, linear_on_host
 from ...linalg.sparse.precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
@@ -108,7 +109,7 @@ class EigenMatern(Matern):
             return self.values(x[..., rows, :], x[..., rows, :], MATCHING)
 
         step = chunk_entries(x.device) // max(per_point, 1)
-        if step >= x.shape[-2]:
+        if is_traced() or step >= x.shape[-2]:
             return piece(slice(None))
         return in_pieces(piece, x.shape[-2], step, -1, (x, *self.tables))
 

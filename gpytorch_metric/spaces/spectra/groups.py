@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries
-from ...compute.transforms import kept_constants
+from ...compute.transforms import is_traced, kept_constants
 from ...linalg.minors import SumOfMinors, pivots
 from ...special import sampling
 from ...special.spline import polynomial_table
@@ -150,7 +150,7 @@ class GroupMatern(HigherRankMatern):
     def _in_pieces(self, polynomials: Tensor, chords: Tensor) -> Tensor:
         depth = 2 * (self.constants.degrees * self.group.angles + self.tables[1].shape[-2])
         step = chunk_entries(chords.device) // max(depth * chords.shape[:-1].numel(), 1)
-        if chords.shape[-1] <= step:
+        if is_traced() or chords.shape[-1] <= step:
             return self._at(polynomials, chords)
 
         def piece(part: slice) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...compute.norms import signed_arc
 from ...compute.sizes import tile_entries
+from ...compute.transforms import is_traced
 from ...special import sampling
 from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import polynomial_table
@@ -101,11 +102,13 @@ class TorusMatern(RadialMatern):
             # Summing over the times first leaves a small matrix between the two bases.
             return ((weighted @ self.axes[0].weights) @ others[0] * last).sum(-2)
         factors = (axis.weights @ basis for axis, basis in zip(self.axes, others, strict=False))
-        return (weighted @ math.prod(factors, start=last.new_ones(weighted.shape[-1], 1)) * last).sum(-2)
+        return (weighted @ reduce(torch.mul, factors, last.new_ones(weighted.shape[-1], 1)) * last).sum(-2)
 
     def _later_values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
         gaps = [own - other for own, other in zip(*pairing.columns(x, y), strict=True)]
         pairs = gaps[0].shape[-1 if pairing is MATCHING else -2 :]
+        if is_traced():
+            return self._later([gap.flatten(-len(pairs)) for gap in gaps]).unflatten(-1, pairs)
         # A row for each mode and pair of a whole tile would fall out of the cache.
         size = tile_entries(x.device) // 4
         pieces = zip(*(gap.flatten(-len(pairs)).split(size, -1) for gap in gaps), strict=True)
