@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..inference.moments import Moments
 from ..inference.protocols import StoredPosterior
+from ..inputs.labels import aligned
+from ..inputs.pairs import axes_of_points
 from ..linalg.cholesky import CholeskyFactor, FactorizationError, require_factor_memory
 from ..models import ExactGP
 from ..models.priors import UnsupportedPriorError
@@ -104,7 +106,10 @@ def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) ->
     """
     require_kernel(kernel)
     process = Process(kernel, points)
-    values, errors = centred_values(function, mean, process.points)
+    axes = axes_of_points(points)
+    values, errors = centred_values(
+        aligned(function, axes, "function"), aligned(mean, axes, "mean"), process.points
+    )
     scale, rounding = float(process.scale), process.moments.rounding
     if not scale > 0:
         raise ValueError("The kernel is zero at all these points. Pass points at which it has a variance.")

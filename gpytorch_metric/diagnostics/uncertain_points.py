@@ -11,6 +11,8 @@ from ..compute.sizes import chunk_entries, spans
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances
 from ..inputs import require_rows, require_whole
+from ..inputs.labels import aligned
+from ..inputs.pairs import axes_of_points
 from ..linalg.batched import in_batches
 from ..models import MetricGP
 from ..models.predictions import predict
@@ -100,7 +102,7 @@ def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = No
     space = space_of(model) if space is None else as_space(space)
     if space is None:
         raise ValueError("The model's kernel is not on one space. Pass the manifold of its points as space=.")
-    variances = values_on(variance, x, "variance")
+    variances = values_on(aligned(variance, axes_of_points(points), "variance"), x, "variance")
     require_variances(variances, "variance")
     flat = space.is_flat
     manifold = None if flat else space.to_geoopt()

@@ -20,6 +20,8 @@ from ..inference.noise import check_new_noise, per_point_noise, require_variance
 from ..inference.protocols import Observations
 from ..inputs import as_floats, data, device_of, require_rows
 from ..inputs.data import Inputs
+from ..inputs.labels import aligned
+from ..inputs.pairs import axes_of_points
 from ..linalg.filtering import RootGaussian, relaxed
 from ..solvers.basis import BasisPosterior, WhitenedBasis
 from ..solvers.neighbours.ordering import scattered
@@ -169,6 +171,7 @@ class RecursiveGP(ReadyMade):
         :return: The reason, or an empty string if the basis is fine enough.
         :raises ValueError: For points or variances that ``observe`` would refuse.
         """
+        noise = aligned(noise, axes_of_points(x), "noise")
         (x,), basis = self._read_queries((x,))[1], _posterior(self._current()).basis
         noise = self._noise_at(x, None if noise is None else data.as_noise(noise, x))
         rows = scattered(len(x), x.device)[:_CANDIDATES_AT_ONCE]

@@ -270,3 +270,14 @@ def test_vectors_follow_the_labels_of_their_points():
     named = xr.DataArray(wind.numpy(), FIELD.coords, ("lat", "lon", "axis"))
     for vectors in (wind[[3, 1, 2, 0]], named[::-1].transpose("axis", "lon", "lat")):
         assert np.allclose(SPHERE.to_east_north(grid, vectors)[0], FIELD)
+
+
+def test_the_values_of_edges_follow_their_index():
+    edges = pd.DataFrame({"from": [0, 1, 2, 3], "to": [1, 2, 3, 4]}, TABLE.index)
+    assert gm.Graph.from_edges(edges, lengths=SHUFFLED.lon).edge_lengths.tolist() == list(TABLE.lon)
+
+
+def test_a_diagnostic_pairs_values_with_their_points():
+    x = SPHERE.from_latlon(lat=TABLE.lat, lon=TABLE.lon)
+    found, expected = (gm.diagnostics.rkhs_norm(matern(), x, y) for y in (SHUFFLED.lon, TABLE.lon.to_numpy()))
+    assert found.lower_bound == expected.lower_bound

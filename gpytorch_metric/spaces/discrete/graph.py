@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...compute.sizes import require_host_memory, spans
 from ...inputs import keeps_labels, require_rows, require_whole
+from ...inputs.labels import aligned, axes_of
 from ...validity import Validity
 from ..base import Space
 from ..spectra.finite import GraphSpectrum
@@ -227,6 +228,8 @@ def _read_list(
     edges: Any, nodes: Any, weights: Any, lengths: Any, size: int | None = None, directed: bool = False
 ) -> dict[str, Any]:
     """The fields of a graph, from a list of its edges."""
+    rows = axes_of(edges)[:1]
+    weights, lengths = aligned(weights, rows, "weights"), aligned(lengths, rows, "lengths")
     pairs, size, labels = read_edges(edges, nodes, size)
     long = None if lengths is None else _edge_values(lengths, "lengths", len(pairs), allowed=True)
     if weights is None and long is not None:
