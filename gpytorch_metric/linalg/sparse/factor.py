@@ -1,7 +1,6 @@
 """The factor ``L D L'`` of a sparse symmetric matrix, and the parts of the inverse that follow from it.
 
-SuperLU factorises. Its solves take one column at a time and it has no selected inverse, so its factor is
-copied into dense blocks, on which both are matrix products.
+It is kept in dense blocks, on which solves and the selected inverse are matrix products.
 """
 
 from collections.abc import Iterator
@@ -9,19 +8,18 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
 
 from ...compute.progress import progress_bar
 from ...compute.sizes import require_host_memory
-from ..cholesky import FactorizationError
+from .fronts import factored
 from .pattern import SparsePattern
 
-# SuperLU's two triangles, SciPy's copies of them with their indices, and the blocks.
-PEAK_NUMBERS_PER_ENTRY = 4.5
+#: The blocks, the fronts that wait, and the places of the matrix's entries.
+PEAK_NUMBERS_PER_ENTRY = 2.5
 #: The imaginary step of a derivative, relative to the matrix: its square is far below rounding.
 COMPLEX_STEP = 1e-30
-# SuperLU takes seconds for so many operations.
-_SLOW_WORK = 1.5e10
+# So many operations take seconds.
+_SLOW_WORK = 5e10
 
 
 class SparseFactor:
@@ -42,21 +40,8 @@ class SparseFactor:
         )
         self._diagonal = matrix.diagonal()
         with progress_bar(f"Factorising {pattern.size:,} unknowns", at_once=pattern.work > _SLOW_WORK):
-            lower, self.pivots = _unit_lower(sparse.csc_array(matrix)[pattern.order][:, pattern.order])
-        #: For each supernode ``[I; -L_later] L_own^-1``, which eliminates it in one product.
-        self.blocks: list[np.ndarray] = []
-        local, counts = np.zeros(pattern.size, np.intp), np.diff(lower.indptr)
-        # One allocation goes back to the system when it is freed, which thousands of small ones do not.
-        room = np.zeros(pattern.entries, lower.dtype)
-        for start, stop, rows, _ in pattern.supernodes:
-            width, span = stop - start, slice(lower.indptr[start], lower.indptr[stop])
-            local[rows] = np.arange(0, len(rows) * width, width)
-            block, room = room[: len(rows) * width].reshape(-1, width), room[len(rows) * width :]
-            spots = local[lower.indices[span]] + np.arange(width).repeat(counts[start:stop])
-            block.ravel()[spots] = lower.data[span]
-            block[:width] = np.linalg.inv(block[:width])
-            block[width:] = block[width:] @ -block[:width]
-            self.blocks.append(block)
+            #: For each supernode ``[I; -L_later] L_first^-1``, which eliminates it in one product.
+            self.blocks, self.pivots = factored(matrix, pattern)
 
     @property
     def log_determinant(self) -> float:
@@ -178,17 +163,3 @@ class SparseFactor:
                 raise ValueError("An entry of the inverse is outside the pattern. Store a zero there.")
             found[order[span]] = front[spots, earlier[span] - start]
         return found
-
-
-def _unit_lower(matrix: sparse.csc_array) -> tuple[sparse.csc_array, np.ndarray]:
-    """``L`` and the diagonal of ``D``, in the order given."""
-    fault = "A sparse precision matrix is singular or indefinite in float64."
-    try:
-        factor = splu(matrix, "NATURAL", 0, relax=1, panel_size=16, options={"SymmetricMode": True})
-    except RuntimeError as error:
-        raise FactorizationError(fault) from error
-    del matrix
-    pivots = factor.U.diagonal()
-    if not (np.isfinite(pivots) & (pivots.real + pivots.imag > 0) & (factor.perm_r == factor.perm_c)).all():
-        raise FactorizationError(fault)
-    return factor.L, pivots

@@ -178,6 +178,25 @@ class SparsePattern:
             np.searchsorted(nodes[parent].rows, rows[stop - start :]) for start, stop, rows, parent in nodes
         ]
 
+    @cached_property
+    def _block_rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A sorted key for each row of each block; where that row begins; and each block's first column."""
+        starts, stops, rows, _ = zip(*self.supernodes, strict=True)
+        heights = list(map(len, rows))
+        widths = np.subtract(stops, starts).repeat(heights)
+        keys = np.concatenate(rows) + self.size * np.arange(len(rows)).repeat(heights)
+        return keys, widths.cumsum() - widths, np.array(starts)
+
+    def spots(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which entries of a symmetric matrix the blocks hold, and where, with the blocks laid end to end."""
+        (keys, offsets, starts), rows, columns = self._block_rows, self.places[rows], self.places[columns]
+        owners = self.owners[columns]
+        kept = np.flatnonzero(rows >= starts[owners])
+        owners = owners[kept]
+        return kept, offsets[keys.searchsorted(rows[kept] + self.size * owners)] + columns[kept] - starts[
+            owners
+        ]
+
     def column_spans(self, count: int) -> list[slice]:
         """How to cut up ``count`` right-hand sides."""
         return list(spans(0, count, min(max(_SOLVE_ENTRIES // self.size, _FEWEST_COLUMNS), _MOST_COLUMNS)))
