@@ -129,7 +129,7 @@ def _selected(axes: Axes, key: Any) -> Axes:
         return ()
     place = next((place for place, entry in enumerate(entries) if entry is ...), len(entries))
     before, after = entries[:place], entries[place + 1 :]
-    *rows, coordinates = *before, *[slice(None)] * (len(axes) + 1 - len(before) - len(after)), *after
+    *rows, coordinates = before + [slice(None)] * (len(axes) + 1 - len(before) - len(after)) + after
     if isinstance(coordinates, int):
         return ()
     return tuple(

@@ -95,7 +95,8 @@ def _labels_in(column: Any) -> list[Any] | None:
     """The categories that a column's type declares, or else its distinct entries, if those are labels."""
     dtype = getattr(column, "dtype", getattr(column, "type", None))
     # Polars' Categorical shares its categories with unrelated columns, and has them in no series.
-    if hasattr(categories := getattr(dtype, "categories", None), "to_list"):
+    categories: Any = getattr(dtype, "categories", None)
+    if hasattr(categories, "to_list"):
         return categories.to_list()
     is_dictionary = hasattr(getattr(dtype, "pyarrow_dtype", dtype), "index_type")
     if not isinstance(column, (list, tuple)):
