@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..compute.transforms import is_traced
-
 
 class Axis(NamedTuple):
     """One dimension of a container."""
@@ -58,8 +56,8 @@ class LabelledPoints(Tensor):
 
     @property
     def axes(self) -> Axes:
-        """The dimensions before the last. Points that are trained, traced or reshaped in place have none."""
-        if isinstance(self, nn.Parameter) or len(self._axes) != self.dim() - 1 or is_traced():
+        """The dimensions before the last. Points that are trained, or reshaped in place, have none."""
+        if isinstance(self, nn.Parameter) or len(self._axes) != self.dim() - 1:
             return ()
         if _version(self) == self._labelled_version:
             return self._axes

@@ -172,7 +172,10 @@ class FrozenGP(nn.Module):
     def _in_chunks(self, with_variance: bool, x: Tensor) -> list[Tensor]:
         bound = self._bound
         x = x if x.dim() > 1 else x.reshape(-1, bound.width)
-        if is_traced() or x.shape[-2] <= bound.points_at_once:
+        if is_traced():
+            # A clone has no labels, whose methods would make the trace of a grid differ from its check.
+            return self._moments(with_variance, x.clone())
+        if x.shape[-2] <= bound.points_at_once:
             return self._moments(with_variance, x)
         parts = (self._moments(with_variance, part) for part in x.split(bound.points_at_once, -2))
         return [torch.cat(pieces, -2 if self.tasks else -1) for pieces in zip(*parts, strict=True)]

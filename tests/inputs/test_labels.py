@@ -281,3 +281,11 @@ def test_a_diagnostic_pairs_values_with_their_points():
     x = SPHERE.from_latlon(lat=TABLE.lat, lon=TABLE.lon)
     found, expected = (gm.diagnostics.rkhs_norm(matern(), x, y) for y in (SHUFFLED.lon, TABLE.lon.to_numpy()))
     assert found.lower_bound == expected.lower_bound
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_labelled_points_are_an_example_for_a_trace():
+    x = SPHERE.from_latlon(lat=TABLE.lat, lon=TABLE.lon)
+    model = gm.MetricGP(x, TABLE.lat, matern()).eval()
+    assert torch.allclose(torch.jit.trace(model.freeze(), (x,))(x[1:])[0], model(x[1:]).mean)
