@@ -20,8 +20,10 @@ from ..inference.protocols import LeftOut, Observations, StoredPosterior
 from ..linalg.cholesky import factor_corner, require_sound
 from ..linalg.gaussian import plain_log_density
 from ..linalg.semidefinite import without_rounding
+from ..linalg.whitening import Whitener
 from .base import Solver, Whitened
 from .dense.posterior import DensePosterior
+from .rooted import RootedPosterior
 
 # A model that is larger runs on a structured solver, and would stall here for minutes.
 _MOST_ROWS = 10_000
@@ -142,9 +144,9 @@ class PlainSolver(Solver):
         return PlainPosterior(covariance, observations, points, weights, lambda: inverse)
 
 
-def _inverted_outside(posterior: DensePosterior, tracking: bool) -> Tensor:
+def _inverted_outside(whitener: Whitener, tracking: bool) -> Tensor:
     with outside_transforms(), torch.set_grad_enabled(tracking):
-        return posterior.whitener.inverse_root()
+        return whitener.inverse_root()
 
 
 def in_plain_form(posterior: StoredPosterior, covariance: Covariance) -> PlainPosterior:
@@ -153,9 +155,11 @@ def in_plain_form(posterior: StoredPosterior, covariance: Covariance) -> PlainPo
     :param covariance: The posterior's, as the queries are to evaluate it.
     """
     observations = posterior.observations
-    if isinstance(posterior, DensePosterior):
-        invert = partial(_inverted_outside, posterior, torch.is_grad_enabled())
-        return PlainPosterior(covariance, observations, posterior.points, posterior.weights(), invert)
+    if isinstance(posterior, (DensePosterior, RootedPosterior)):
+        whitener = posterior.whitener
+        weights = whitener.unwhiten(whitener.whiten(observations.residual.unsqueeze(-1)))
+        invert = partial(_inverted_outside, whitener, torch.is_grad_enabled())
+        return PlainPosterior(covariance, observations, posterior.matrix.points, weights, invert)
     matrix = NoisyGram.at_sites(posterior.covariance, observations.sites, observations.noise)
     plain = PlainSolver(matrix).condition(observations)
     plain.covariance = covariance

@@ -118,6 +118,13 @@ class Manifold(BuiltinSpace):
         :meta private:
         """
 
+    def embed_checked(self, x: Tensor) -> Tensor:
+        """Check points and embed them, by a shorter way than through :meth:`prepare` if there is one.
+
+        :meta private:
+        """
+        return self.embed_prepared(self.prepare(x))
+
     def embed(self, x: Any) -> Tensor:
         return Chordal(self).embed(x)
 
@@ -160,7 +167,7 @@ class Chordal(EmbeddedSpace):
         return self.manifold.embedding_width
 
     def prepare(self, x: Tensor) -> Tensor:
-        return self.manifold.embed_prepared(self.manifold.prepare(x))
+        return self.manifold.embed_checked(x)
 
     @property
     def is_flat(self) -> bool:  # type: ignore[override]

@@ -30,10 +30,21 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
     """Flat rows as the nearest matrices with orthonormal columns. More than rounding is refused."""
     if not x.is_complex() and safe_dtype(x.dtype, x.device) != x.dtype:
         return orthonormal_columns(x.double(), columns, remedy).to(x.dtype)
-    matrices = x.contiguous().unflatten(-1, (-1, columns))
+    shape = x.shape[-1] // columns, columns
+    matrices = x.contiguous().view(-1, *shape)
     identity = torch.eye(columns, dtype=x.dtype, device=x.device)
-    excess = matrices.mH @ matrices - identity
-    if is_readable(x) and not ((errors := excess.detach().abs().amax((-2, -1))) <= 2 * TOLERANCE).all():
+    # Each Newton-Schulz step squares the error, and unlike an SVD it has a gradient at the solution.
+    for step in range(3):
+        correction = torch.baddbmm(identity, matrices.mH, matrices, beta=1.5, alpha=-0.5)
+        if not step and is_readable(x):
+            _require_orthonormal(x, 2 * (correction.detach() - identity).abs().amax((-2, -1)), remedy)
+        matrices = matrices.bmm(correction)
+    return matrices.view(*x.shape[:-1], *shape)
+
+
+def _require_orthonormal(x: Tensor, errors: Tensor, remedy: str) -> None:
+    if not (errors <= 2 * TOLERANCE).all():
+        errors = errors.view(x.shape[:-1])
         require_finite(x, "the points", row_dims=1)
         require_rows(
             errors <= 2 * tolerance(torch.cat((x.real, x.imag), -1) if x.is_complex() else x),
@@ -43,11 +54,6 @@ def orthonormal_columns(x: Tensor, columns: int, remedy: str) -> Tensor:
                 f"{remedy}"
             ),
         )
-    # Each Newton-Schulz step squares the error, and unlike an SVD it has a gradient at the solution.
-    for _ in range(2):
-        matrices = matrices - matrices @ excess / 2
-        excess = matrices.mH @ matrices - identity
-    return matrices - matrices @ excess / 2
 
 
 def as_rows(matrices: Tensor) -> Tensor:

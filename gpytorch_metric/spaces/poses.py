@@ -88,6 +88,10 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         rotation = self.rotations.embed_prepared(x[..., self.n :])
         return torch.cat((x[..., : self.n], rotation * self.rotation_weight), -1)
 
+    def embed_checked(self, x: Tensor) -> Tensor:
+        position, rotation = self._split(x)
+        return torch.cat((position, self.rotations.embed_checked(rotation) * self.rotation_weight), -1)
+
     def tangent_frame(self, x: Tensor) -> Frame:
         position, rotation = self._split(x)
         turns = self.rotations.tangent_frame(rotation)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.transforms import is_readable
 from ..inputs import as_floats, keeps_labels, require_rows
 from ..linalg.batched import orthonormalised, singular_values
 from ..special.tangent_frames import Frame, matrix_basis
@@ -81,11 +82,12 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         matrices = orthonormal_columns(
             x, self.n, "Remove any scale or shear, and keep learned points on the manifold with to_geoopt()."
         )
-        require_rows(
-            torch.linalg.det(matrices.detach()) > 0,
-            "the points",
-            lambda _: "is a reflection, with determinant -1, not a rotation. Negate one of its axes.",
-        )
+        if is_readable(x):
+            require_rows(
+                torch.linalg.det(matrices.detach()) > 0,
+                "the points",
+                lambda _: "is a reflection, with determinant -1, not a rotation. Negate one of its axes.",
+            )
         return matrices
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -124,6 +126,9 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         if self.n == 2:
             return x
         return (quaternions.to_rotations(x) if self.n == 3 else x) * math.sqrt(0.5)
+
+    def embed_checked(self, x: Tensor) -> Tensor:
+        return self.prepare(x) if self.n == 2 else self.to_matrix(x).flatten(-2) * math.sqrt(0.5)
 
     def tangent_frame(self, x: Tensor) -> Frame:
         axes = self.to_matrix(x).unsqueeze(-3) @ matrix_basis(self.n, x, skew=True)
