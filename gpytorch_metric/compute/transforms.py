@@ -8,6 +8,7 @@ All uses of the private names of ``torch.func`` are here.
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -98,7 +99,12 @@ def as_frozen(function: Callable[[Tensor], Result], x: Tensor) -> Result:
     """``function(x)``, with no check of any value."""
     before, _mode.frozen = _mode.frozen, True
     try:
-        return function(x)
+        if is_compiling() or not _is_recording():
+            return function(x)
+        with warnings.catch_warnings():
+            # The tracer warns of each check of a width. Freezing has shown that no branch reads a value.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+            return function(x)
     finally:
         _mode.frozen = before
 

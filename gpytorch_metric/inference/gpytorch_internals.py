@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from gpytorch.constraints import GreaterThan, Positive
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import InducingPointKernel
 from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.module import Module
+from gpytorch.variational import _VariationalStrategy
 from linear_operator.operators import DenseLinearOperator, LinearOperator, MaskedLinearOperator
 from torch import Tensor
 from torch.nn.modules.module import _WrappedHook
@@ -73,6 +75,23 @@ def restore_active_dims() -> None:
         if frame.f_code.co_name == "evaluate_kernel" and "temp_active_dims" in frame.f_locals:
             frame.f_locals["self"].kernel.active_dims = frame.f_locals["temp_active_dims"]
         frame = frame.f_back
+
+
+def inducing_owners() -> list[Module]:
+    """The variational strategies and inducing-point kernels that are being called. No argument names them."""
+    codes = _VariationalStrategy.__call__.__code__, InducingPointKernel.forward.__code__
+    frame: Any = sys._getframe()
+    owners = []
+    while frame is not None:
+        if frame.f_code is codes[0] or frame.f_code is codes[1]:
+            owners.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return owners
+
+
+def set_parameter_table(module: Module, table: dict[str, Any]) -> None:
+    """Replace the dictionary that holds a module's own parameters."""
+    vars(module)["_parameters"] = table
 
 
 def is_gaussian(likelihood: object) -> bool:

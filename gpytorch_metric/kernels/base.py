@@ -16,7 +16,7 @@ from torch import Tensor
 from ..compute.batches import broadcast
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
-from ..compute.transforms import may_differentiate
+from ..compute.transforms import is_transformed, may_differentiate
 from ..inference.binding import UNPLACED, active_columns
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
@@ -24,6 +24,7 @@ from ..inputs import as_floats
 from ..inputs.axes import unlabelled
 from ..inputs.columns import column_names, in_column_order
 from ..predictions.strategy import prediction_strategy
+from .inducing import hold_inducing_points
 from .named_columns import place_columns
 
 _GPYTORCH_OPTIONS = set(inspect.signature(gpytorch.kernels.Kernel.__init__).parameters) - {"self", "kwargs"}
@@ -130,6 +131,8 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             working = self.working_dtype or safe_dtype(dtype, x1.device)
             covariance = self.covariance(working)
             x = covariance.prepare(x1.to(working))
+            if x1.requires_grad and not (is_transformed() or torch.compiler.is_compiling()):
+                hold_inducing_points(self, covariance, x1)
             y = x if _are_same_points(x1, x2) else covariance.prepare(x2.to(working))
             if working != dtype and not diag:
                 # The matrix is held in both types at once.

@@ -534,6 +534,12 @@ class Model(gpytorch.models.GP):
 
     def _read_queries(self, inputs: Any) -> tuple[Inputs, Inputs]:
         """The points as they were given, and in the model's float types."""
+        if not self.takes_transforms and is_transformed():
+            raise TypeError(
+                f"A {type(self).__name__} chooses neighbours for each point, which a trace would freeze and "
+                "torch.func and forward mode cannot follow. Differentiate it with torch.autograd.grad, or "
+                "use a MetricGP or a RecursiveGP, which also have freeze()."
+            )
         given, known = self.read_points(*inputs), self._known_inputs()
         return given, given if known is None else data.like_inputs(given, known)
 
@@ -576,12 +582,6 @@ class Model(gpytorch.models.GP):
     def _ask(
         self, given: Inputs, test: Inputs, options: dict[str, Any], conditioned: bool, forked: bool
     ) -> Query:
-        if conditioned and not self.takes_transforms and is_transformed():
-            raise TypeError(
-                f"A {type(self).__name__} chooses neighbours for each point, which a trace would freeze and "
-                "torch.func and forward mode cannot follow. Differentiate it with torch.autograd.grad, or "
-                "use a MetricGP or a RecursiveGP, which also have freeze()."
-            )
         prior, posterior = (
             self._query(test, options, forked) if conditioned else (self._prior(test, options), None)
         )

@@ -204,7 +204,7 @@ class FrozenGP(nn.Module):
                     root if trend_spread is None else root + trend_spread @ features
                 )
             variance = variance if gain is None else variance * gain.square()
-            moments.append(variance if variance.shape == mean.shape else variance.expand_as(moments[0]))
+            moments.append(variance.expand_as(moments[0]))
         if self.tasks:
             moments = [moment.unflatten(-1, (-1, self.tasks)) for moment in moments]
         rounded = x.dtype != working and x.is_floating_point() and self.rounds

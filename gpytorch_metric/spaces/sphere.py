@@ -150,7 +150,7 @@ class Sphere(IsometricManifold):
             x,
             "the points",
             f"{convert}Divide Cartesian coordinates by their length, whatever the radius. Keep learned "
-            "points on the sphere with geoopt.ManifoldParameter, or pass learn_inducing_locations=False.",
+            "points on the sphere with geoopt.ManifoldParameter, and start inducing points on it.",
         )
 
     def prepared_distance(self, x: Tensor, y: Tensor) -> Tensor:
