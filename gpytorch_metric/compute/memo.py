@@ -55,16 +55,19 @@ class PairMemo:
 
 
 class TensorMemo(Generic[Result]):
-    """The last result for each tensor, for as long as that tensor lives: a fit asks at every step."""
+    """The structure last found in each tensor, for as long as that tensor lives: a fit asks at every step.
+
+    That there is none is remembered without a copy of the values. To miss a structure costs only time.
+    """
 
     def __init__(self) -> None:
         self._last = WeakTensorKeyDictionary()
 
-    def __call__(self, find: Callable[[], Result], tensor: Tensor, settings: object) -> Result:
+    def __call__(self, find: Callable[[], Result | None], tensor: Tensor, settings: object) -> Result | None:
         """``find()``, which depends only on the values of ``tensor`` and on ``settings``."""
         stamp, result = self._last.get(tensor, (None, None))
         settings = settings, torch.is_inference_mode_enabled()
-        if stamp is None or not stamp.holds([tensor], settings):
+        if stamp is None or not stamp.holds([tensor] * (result is not None), settings):
             result = find()
-            self._last[tensor] = Stamp([tensor], settings), result
+            self._last[tensor] = Stamp([tensor] * (result is not None), settings), result
         return result

@@ -345,6 +345,10 @@ class ForeignCovariance(Covariance):
 class LineMaternCovariance(ForeignCovariance):
     """GPyTorch's ``MaternKernel`` on points of one column."""
 
+    def __init__(self, kernel: gpytorch.kernels.MaternKernel, dtype: torch.dtype) -> None:
+        super().__init__(kernel, dtype)
+        self.definition = type(kernel), kernel.nu
+
     def markov_order(self) -> int:
         return round(self.kernel.nu + 0.5)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -64,6 +65,11 @@ class Table(NamedTuple):
 
 def _squarest_table(product: Product, points: Tensor) -> Table | None:
     places, tables = range(len(product.factors)), []
+    # A few of the points rule out scattered ones, however many there are.
+    some = points[:: math.isqrt(len(points)) // 2]
+    counts = [len(distinct_rows(some[:, columns])[0]) for _, columns in product.factors]
+    if min(counts) * max(counts) > len(points):
+        return None
     # How many points share a side with the first is the length of the other side.
     shared = [(points[:, columns] == points[0, columns]).all(-1) for _, columns in product.factors]
     for count in places[1:]:
@@ -82,7 +88,7 @@ def _squarest_table(product: Product, points: Tensor) -> Table | None:
     return min(tables, key=lambda table: table.work, default=None)
 
 
-_tables = TensorMemo[Table | None]()
+_tables = TensorMemo[Table]()
 
 
 def _with_noise_by_column(table: Table, noise: Tensor) -> Table | None:

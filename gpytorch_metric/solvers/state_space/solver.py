@@ -28,7 +28,7 @@ _AFFORDABLE_ROW = 1e6
 # A filter that holds more numbers is not affordable.
 _AFFORDABLE_NUMBERS = 2**29
 
-_plans = TensorMemo[Plan | None]()
+_plans = TensorMemo[Plan]()
 
 
 class StateSpaceSolver(RootedSolver):
