@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .covariances import PRODUCT, CombinedCovariance, Covariance, ScaledCovariance
+from .functionals import FunctionalCovariance
 
 
 class Factor(NamedTuple):
@@ -41,7 +42,7 @@ class Product(NamedTuple):
 
 def has_factor(covariance: Covariance, is_wanted: Callable[[Covariance], object]) -> bool:
     """Whether a covariance is made with a wanted one, by sums, products and scales."""
-    if isinstance(covariance, ScaledCovariance):
+    if isinstance(covariance, (ScaledCovariance, FunctionalCovariance)):
         return has_factor(covariance.base, is_wanted)
     if isinstance(covariance, CombinedCovariance):
         return any(has_factor(part, is_wanted) for part in covariance.parts)
@@ -54,10 +55,12 @@ def products(
     columns: slice = slice(0, None),
     is_factor: bool = False,
 ) -> list[Product]:
-    """The terms of a covariance without batches.
+    """The terms of a covariance without batches, between values.
 
     :param opens: Whether to multiply out a sum that is a factor of a product.
     """
+    if isinstance(covariance, FunctionalCovariance):
+        return products(covariance.base, opens, columns, is_factor)
     if isinstance(covariance, ScaledCovariance):
         terms = products(covariance.base, opens, columns, is_factor)
         return [Product((*term.scales, covariance.scale), term.factors) for term in terms]

@@ -20,6 +20,7 @@ from ..compute.sizes import chunk_entries
 from ..compute.stamp import Stamp
 from ..compute.transforms import is_transformed
 from ..inference.covariances import SAMPLE_COLUMNS, NoisyGram
+from ..inference.functionals import FunctionalCovariance
 from ..inference.moments import Blocks, ConditionalMoments, Moments, PosteriorMoments, PriorMoments
 from ..inference.protocols import Cache, LeftOut, Observations, StoredPosterior
 from ..inputs import require_finite
@@ -59,10 +60,13 @@ def with_graph(value: Tensor, sources: Sequence[Tensor], graph: Graph, whole: Gr
 
 
 def is_plain(matrix: NoisyGram) -> bool:
-    """Whether a matrix is one, in float64, at points that need no gradient: what tables' solvers take."""
-    like = matrix.like
-    is_general = matrix.batch_shape or matrix.stored or like.requires_grad or is_transformed()
-    return not is_general and like.dtype == torch.float64
+    """Whether it is a single matrix of values, in float64, at points that need no gradient."""
+    like, covariance = matrix.like, matrix.covariance
+    if matrix.batch_shape or matrix.stored or like.requires_grad or like.dtype != torch.float64:
+        return False
+    if isinstance(covariance, FunctionalCovariance):
+        return matrix.points_at(slice(1)).shape[-1] == covariance.prepared_width
+    return not is_transformed()
 
 
 def keeps_dense_factor(matrix: NoisyGram, previous: Cache | None) -> bool:
@@ -135,6 +139,11 @@ class RootedPosterior(StoredPosterior, ABC):
         """``root.solve(columns)``, for the columns of a regression."""
         return self.root.solve(columns)
 
+    def suits_quick_ways(self, points: Tensor) -> bool:
+        """Whether prepared points are values, and need no gradient."""
+        are_values = not isinstance(self.covariance, FunctionalCovariance)
+        return are_values and points.numel() > 0 and not needing_gradients([points])
+
     @abstractmethod
     def quick_means(self, points: Tensor, columns: Tensor) -> Tensor | None:
         """The means ``(m, k)`` at prepared points ``(m, D)``, if there is a quicker way to them."""
@@ -178,10 +187,6 @@ class RootedPosterior(StoredPosterior, ABC):
         return LeftOut(*held_out_errors(self.root, residuals, groups))
 
 
-def _has_quick_way(points: Tensor) -> bool:
-    return points.numel() > 0 and not needing_gradients([points])
-
-
 class RootedRegression:
     """The ``Regression`` of a ``RootedPosterior``."""
 
@@ -211,7 +216,7 @@ class RootedRegression:
     def at(self, points: Tensor) -> Tensor:
         """The means at prepared points."""
         posterior, residuals, means = self.posterior, self.residuals, None
-        if residuals.dim() == 2 and _has_quick_way(points):
+        if residuals.dim() == 2 and posterior.suits_quick_ways(points):
             with torch.no_grad():
                 means = posterior.quick_means(points.flatten(0, -2), residuals)
         if means is None:
@@ -249,7 +254,7 @@ class RootedMoments(ConditionalMoments):
         return self.prior.variance()
 
     def variance(self) -> Tensor:
-        points, whitening, quick = self.like, self._whitening, _has_quick_way(self.like)
+        points, whitening, quick = self.like, self._whitening, self.posterior.suits_quick_ways(self.like)
         with torch.no_grad():
             explained = self.posterior.quick_explained(points.flatten(0, -2)) if quick else None
             prior = self.prior.variance()
@@ -264,6 +269,22 @@ class RootedMoments(ConditionalMoments):
     def blocks(self) -> Blocks:
         return self._whitening().blocks()
 
+    def times(self, columns: Tensor) -> Tensor:
+        """The prior's product, less the posterior mean that the product's own readings would give."""
+        posterior, points, columns = self.posterior, self.like, columns.view_as(columns)
+        if len(self.shape) > 1:
+            return super().times(columns)
+
+        def readings(rows: slice) -> Tensor:
+            return posterior.covariance.matrix(posterior.matrix.points[rows], points) @ columns
+
+        step, sources = (
+            chunk_entries(points.device) // len(points),
+            (points, columns, *posterior.matrix_sources),
+        )
+        regression = RootedRegression(posterior, in_pieces(readings, posterior.size, step, 0, sources))
+        return self.prior.times(columns) - regression.at(points)
+
     def require_room_for_blocks(self) -> None:
         self._whitening().require_room_for_blocks()
 
@@ -271,7 +292,7 @@ class RootedMoments(ConditionalMoments):
         return RootedMoments(self.posterior, self.like[..., rows, :])
 
     def sample(self, count: int) -> Tensor | None:
-        if len(self.shape) > 1 or not _has_quick_way(self.like):
+        if len(self.shape) > 1 or not self.posterior.suits_quick_ways(self.like):
             return None
         with torch.no_grad():
             draws = self.posterior.quick_draws(self.like, count)

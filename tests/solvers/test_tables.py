@@ -13,6 +13,7 @@ from gpytorch_metric.inference.protocols import Observations
 from gpytorch_metric.linalg.cholesky import FactorizationError
 from gpytorch_metric.linalg.kalman.segment import Segment, Step
 from gpytorch_metric.solvers.choice import choose_solver
+from gpytorch_metric.solvers.rooted import RootedSolver
 from gpytorch_metric.solvers.state_space.solver import StateSpaceSolver
 
 from .tables import KERNELS, place, points, queries, season, table, time
@@ -243,3 +244,45 @@ def test_a_long_series_needs_no_dense_factor():
         found = model(times[1000:1100].unsqueeze(-1) + 0.5)
         near = times[900:1200].unsqueeze(-1)
         close((found.mean, found.variance), kriged(kernel, near, (near[:, 0] / 9).sin(), near[100:200] + 0.5))
+
+
+@pytest.mark.parametrize("kept", [0.8, 1])
+def test_other_calls_answer_as_the_dense_solver_does(kept, monkeypatch):
+    (x, y), kernel = table(20, 30, kept), ScaleKernel(place() * time(1.5)).double()
+    at = queries(x, 12)
+
+    def answers():
+        model = gm.MetricGP(x, y, kernel, mean=gm.Trend([0]), noise=0.1).eval()
+        joint = gm.VecchiaGP(x, y, kernel, mean=gm.Trend([0]), noise=0.1)
+        watch, paths = model.watch(at), model.sample_paths(2, generator=torch.Generator().manual_seed(0))
+        found = [
+            model(gm.Gradient(at)),
+            model(gm.Average(at)),
+            joint(gm.Average(at)),
+            model(at.view(3, 4, -1)),
+        ]
+        found += [
+            model.get_fantasy_model(at[:2], y[:6].view(3, 2))(at),
+            model.observe(at[:1], y[:1])(at),
+            watch,
+        ]
+        slopes = torch.func.vmap(torch.func.grad(lambda point: model(point[None]).mean[0]))(at)
+        return [(each.mean, each.variance) for each in found], paths(at), slopes, model.leave_one_out()
+
+    monkeypatch.setattr(RootedSolver, "fewest_rows", 0)
+    monkeypatch.setattr("gpytorch_metric.solvers.state_space.solver.dense_work", lambda _: 1e20)
+    found = answers()
+    monkeypatch.setattr("gpytorch_metric.solvers.choice._STRUCTURED", ())
+    close(found, answers())
+
+
+@pytest.mark.parametrize("kind", [gm.MetricGP, gm.VecchiaGP, gm.LocalGP])
+@pytest.mark.parametrize(("kept", "solver"), [(0.8, "state-space"), (1, "kronecker")])
+def test_fit_ends_on_the_exact_likelihood(kind, kept, solver):
+    x, y = table(4, 280, kept) if kept < 1 else table(20, 30, kept)
+    kernel = ScaleKernel(place() * time(1.5)).double()
+    result = gm.fit(model := kind(x, y, kernel), progress=False)
+    gram = kernel(x).to_dense() + model.likelihood.noise * torch.eye(len(x))
+    density = torch.distributions.MultivariateNormal(model.mean_module(x), gram).log_prob(y)
+    assert result.solver == solver and result.log_likelihood == pytest.approx(density.item(), abs=1e-6)
+    assert torch.autograd.grad(density, model.likelihood.raw_noise)[0].abs() < 1

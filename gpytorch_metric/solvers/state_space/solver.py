@@ -46,7 +46,7 @@ class StateSpaceSolver(RootedSolver):
         if keeps_dense_factor(matrix, previous):
             return None
         solver = cls(matrix)
-        return solver if 2 * solver.work < dense_work(matrix.size) else None
+        return solver if solver.work < dense_work(matrix.size) else None
 
     def __init__(self, matrix: NoisyGram, known: Callable[[], StateSpaceCache] | None = None) -> None:
         super().__init__(matrix)
