@@ -49,7 +49,7 @@ def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
         return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
     if has_independent_members(model):
         return fit_members(model, lambda member: _fit(member, effort))
-    result = maximise(GaussianPlan(model, effort))
+    result = maximise(plan := GaussianPlan(model, effort))
     # Steps are taken in the tangent spaces of the start, which reach only part of a manifold.
     on_manifold = any(is_on_manifold(each) and each.requires_grad for each in model.parameters())
     for _ in range(_MANIFOLD_RESTARTS if on_manifold else 0):
@@ -60,7 +60,7 @@ def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
         if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
             break
     result = with_best_periods(model, result, effort)
-    return without_copies(model, result, effort)
+    return without_copies(plan.structure, result, effort)
 
 
 def _fit_recursive(model: RecursiveGP, x: Any, y: Any, effort: Effort) -> FitResult:

@@ -278,11 +278,13 @@ class Coordinates:
                 part.parameter.copy_(part.raw(part.shaped(position[part.places])))
         self._position = position.copy()
 
-    def gradient(self, value: Tensor) -> np.ndarray:
+    def gradient(self, value: Tensor, keep_graph: bool = False) -> np.ndarray:
         """The gradient, at the last position, of a number that was computed from the parameters."""
         if not (value.requires_grad and self.parts):
             return np.zeros(self.size)
-        in_raws = torch.autograd.grad(value, [part.parameter for part in self.parts], materialize_grads=True)
+        in_raws = torch.autograd.grad(
+            value, [part.parameter for part in self.parts], None, keep_graph, materialize_grads=True
+        )
         sides = zip(self.parts, in_raws, strict=True)
         slopes = [
             part.pull_back(slope.double(), self._position[part.places]).flatten() for part, slope in sides

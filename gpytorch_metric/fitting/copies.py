@@ -1,4 +1,4 @@
-"""Records that stand in the data twice, with the same point and the same target.
+"""Records that stand in the data twice, with the same point and the same target up to rounding.
 
 Under any noise such a pair has probability zero, so the likelihood grows without bound as the noise vanishes,
 and an optimum that interpolates everything beats the real one.
@@ -7,7 +7,6 @@ and an optimum that interpolates everything beats the real one.
 import math
 from dataclasses import replace
 
-import gpytorch
 import torch
 from torch import Tensor
 
@@ -18,45 +17,80 @@ from .gaussian import GaussianPlan
 from .objectives import Effort
 from .procedure import maximise
 from .result import FitResult
+from .starting_values import spread
+from .structure import Structure
 
+# Copies are within this share of the spacing that the points would have if they lay evenly on a line.
+_SAME_POINT = 0.1
+# Their targets are within this share of the targets' spread.
+_SAME_TARGET = 0.01
+# A noise below this share of the residuals' variance has vanished.
+_VANISHED_NOISE = _SAME_TARGET**2
+# Copies are found in the cells of grids with these shifts, since one grid's edges would part some of them.
+_SHIFTS = (0.21, 0.54, 0.87)
 # The optimum of all records is the same one if it keeps this share of the distinct ones' noise.
 _KEPT_NOISE = 0.25
 
 
-def _copied_rows(model: gpytorch.models.GP) -> Tensor | None:
+def _copied_rows(structure: Structure) -> Tensor | None:
     """Which rows repeat an earlier record, if any does."""
-    inputs, targets = model.train_inputs, model.train_targets
-    if targets.dim() > 1 or any(x.dim() > 2 for x in inputs) or getattr(model, "train_functionals", None):
-        return None
-    records = torch.column_stack([part.detach().double() for part in (*inputs, targets)])
-    distinct, places = records.nan_to_num().unique(dim=0, return_inverse=True)
-    rows = torch.arange(len(records), device=records.device)
-    first = rows.new_full((len(distinct),), len(rows)).scatter_reduce_(0, places, rows, "amin")
-    return None if len(distinct) == len(records) else (first[places] != rows) & ~targets.isnan()
-
-
-def without_copies(model: gpytorch.models.GP, result: FitResult, effort: Effort) -> FitResult:
-    """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make."""
-    noise = result.estimates.get("noise")
+    model, inputs = structure.model, [term.x1 for term in structure.terms] or structure.inputs
+    targets = model.train_targets.detach()
     if (
-        noise is None
-        or not math.isnan(noise[1])
-        or (copies := _copied_rows(model)) is None
-        or not copies.any()
+        targets.dim() > 1 + (structure.has_tasks or structure.per_point > 1)
+        or any(x.dim() > 2 for x in inputs)
+        or getattr(model, "train_functionals", None)
     ):
+        return None
+    points, targets = (
+        torch.column_stack(list(inputs)).detach().double(),
+        targets.double().view(len(targets), -1),
+    )
+    extents = points.amax(0) - points.amin(0)
+    cells = torch.cat((extents * _SAME_POINT / len(points), spread(targets.mT) * _SAME_TARGET))
+    records = (torch.cat((points, targets), -1) / cells).nan_to_num(0, 0, 0)
+    rows = torch.arange(len(records), device=records.device)
+    copies = torch.zeros_like(rows, dtype=torch.bool)
+    for shift in _SHIFTS:
+        places = (records + shift).floor().unique(dim=0, return_inverse=True)[1]
+        copies |= rows.scatter_reduce(0, places, rows, "amin", include_self=False)[places] != rows
+    copies &= ~targets.isnan().any(-1)
+    return copies if copies.any() else None
+
+
+def _noises(result: FitResult) -> Tensor:
+    """The learned noises, in rows of a value and its error."""
+    names = [name for name in result.estimates if name.partition("[")[0] in ("noise", "task_noises")]
+    return torch.tensor([result.estimates[name] for name in names], dtype=torch.float64, device="cpu").view(
+        -1, 2
+    )
+
+
+def _has_vanished(result: FitResult, structure: Structure) -> bool:
+    return any(
+        math.isnan(error) or value < _VANISHED_NOISE * structure.variance.min().item()
+        for value, error in _noises(result).tolist()
+    )
+
+
+def without_copies(structure: Structure, result: FitResult, effort: Effort) -> FitResult:
+    """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make."""
+    if not _has_vanished(result, structure) or (copies := _copied_rows(structure)) is None:
         return result
-    distinct = independent_copy(model)
+    model, distinct = structure.model, independent_copy(structure.model)
     if isinstance(distinct, Model):
         distinct.forget(copies)
     else:
         distinct.set_train_data([x[~copies] for x in model.train_inputs], model.train_targets[~copies], False)
-    result, remark = (
-        maximise(GaussianPlan(distinct, effort)),
-        f"{int(copies.sum()):,} exact copies of other records were left out",
-    )
+    apart = maximise(GaussianPlan(distinct, effort))
+    least = _KEPT_NOISE * _noises(apart)[:, 0]
+    if (_noises(result)[:, 0] >= least).all():
+        # The data has no noise, copies or not.
+        return result
+    remark = f"{int(copies.sum()):,} copies of other records were left out"
     set_raw_values(model.parameters(), distinct.parameters())
     whole = maximise(GaussianPlan(model, effort, nearby=True))
-    if whole.estimates["noise"][0] >= _KEPT_NOISE * result.estimates["noise"][0]:
+    if (_noises(whole)[:, 0] >= least).all():
         return replace(whole, message=f"{whole.message}; {remark} of the search")
     set_raw_values(model.parameters(), distinct.parameters())
-    return replace(result, message=f"{result.message}; {remark} of the likelihood")
+    return replace(apart, message=f"{apart.message}; {remark} of the likelihood")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import gpytorch
 import numpy as np
 import torch
+from gpytorch.kernels import IndexKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor, nn
 
@@ -24,7 +25,13 @@ _LARGEST_LOG_ERROR = 5.0
 _FLAT_CURVATURE = 1e-9
 _NEAR_BOUND = 1e-3
 # Parts of a parameter's path that tell a reader nothing.
-_WRAPPERS = re.compile(r"\b(covar_module|base_kernel|likelihood|noise_covar|function|profile)\.|\braw_")
+_WRAPPERS = re.compile(r"\b(covar_module|base_kernel|likelihood|noise_covar|function|profile)\.")
+
+
+def _as_read(module: nn.Module, name: str) -> Tensor | None:
+    """What a module makes of its parameter ``raw_x``, if it offers that as ``x``."""
+    value = getattr(module, name.removeprefix("raw_"), None) if name.startswith("raw_") else None
+    return value if isinstance(value, Tensor) and value.numel() == getattr(module, name).numel() else None
 
 
 def parameter_names(model: nn.Module) -> dict[int, str]:
@@ -32,7 +39,11 @@ def parameter_names(model: nn.Module) -> dict[int, str]:
     paths = {id(parameter): path for path, parameter in model.named_parameters()}
     names = {}
     for key, path in paths.items():
-        name = re.sub(r"\.(\d+)\b", r"[\1]", _WRAPPERS.sub("", path)).replace("mean_module", "mean")
+        owner, _, last = path.rpartition(".")
+        module = model.get_submodule(owner)
+        is_read = hasattr(module, f"{last}_constraint") or _as_read(module, last) is not None
+        name = _WRAPPERS.sub("", path.removesuffix(last) + (last.removeprefix("raw_") if is_read else last))
+        name = re.sub(r"\.(\d+)\b", r"[\1]", name).replace("mean_module", "mean")
         names[key] = name.replace("mean.constant", "mean")
     likelihood = getattr(model, "likelihood", None)
     if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.second_noise_covar is not None:
@@ -76,27 +87,43 @@ def bound_sides(coordinates: Coordinates, position: np.ndarray) -> np.ndarray:
     return 1 * (position > coordinates.upper - _NEAR_BOUND) - 1 * (position < coordinates.lower + _NEAR_BOUND)
 
 
-def _position_errors(hessian: np.ndarray | None, free: np.ndarray) -> np.ndarray:
-    """Standard errors from the observed information, with the coordinates that are not free held."""
-    errors = np.full(len(free), math.nan)
-    if hessian is not None and free.any():
-        values, vectors = np.linalg.eigh(hessian[free][:, free])
-        # Differences leave a flat direction a little curvature of either sign.
-        errors[free] = np.sqrt(np.square(vectors) @ (1 / np.maximum(np.abs(values), _FLAT_CURVATURE)))
-    return errors
+def _covariance_root(hessian: np.ndarray | None, free: np.ndarray) -> np.ndarray | None:
+    """A root of the position's covariance by the observed information, with all but the ``free`` held."""
+    if hessian is None or not free.any():
+        return None
+    values, vectors = np.linalg.eigh(hessian[free][:, free])
+    # Differences leave a flat direction a little curvature of either sign.
+    return np.eye(len(free))[:, free] @ vectors / np.sqrt(np.maximum(np.abs(values), _FLAT_CURVATURE))
 
 
 def _estimates_of(part: Coordinate, name: str, errors: np.ndarray) -> Iterator[tuple[str, Estimate]]:
     """A coordinate's current values. Its errors go from positions to values by the delta method."""
-    raw = part.parameter.detach().double().requires_grad_()
-    value = part.value(raw)
     if isinstance(part, LogCoordinate):
-        slopes, errors = part.slope(value.detach()), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
+        value = part.value(part.parameter.detach().double())
+        slopes, errors = part.slope(value), np.where(errors > _LARGEST_LOG_ERROR, math.inf, errors)
     else:
-        slopes = torch.autograd.grad(value.sum(), raw)[0] * (
+        read = _as_read(part.module, part.name) if part.constraint is None else None
+        value = part.value(part.parameter.double()) if read is None else read
+        slopes = torch.autograd.grad(value.sum(), part.parameter)[0] * (
             math.nan if isinstance(part, ManifoldCoordinate) else part.rate()
         )
     return listed(name, value.detach(), slopes.abs().flatten().cpu().numpy() * errors)
+
+
+def _of_tasks(
+    kernel: IndexKernel, prefix: str, coordinates: Coordinates, root: np.ndarray | None
+) -> Iterator[tuple[str, Estimate]]:
+    """The variances of tasks and their correlations, which tell more than a factor of their covariance."""
+    factor = kernel.covar_factor.double()
+    matrix = factor @ factor.mT + kernel.var.double().diag_embed()
+    variances = matrix.diagonal(dim1=-2, dim2=-1)
+    correlations = matrix * (variances.unsqueeze(-1) * variances.unsqueeze(-2)).rsqrt()
+    for name, values in (("variance", variances), ("correlation", correlations)):
+        for at in np.ndindex(*values.shape) if values.numel() <= 2 * _MOST_LISTED else ():
+            if values is variances or at[-2] < at[-1]:
+                slopes = None if root is None else coordinates.gradient(values[at], keep_graph=True) @ root
+                error = math.nan if slopes is None else float(np.linalg.norm(slopes))
+                yield f"{prefix}task_{name}[{', '.join(map(str, at))}]", Estimate(values[at].item(), error)
 
 
 def tabulate(
@@ -107,9 +134,17 @@ def tabulate(
     :param hessian: The Hessian of minus the log-likelihood in the coordinates.
     :param sides: As ``bound_sides`` gives them.
     """
-    errors, names, estimates = _position_errors(hessian, sides == 0), parameter_names(model), {}
+    root, names = _covariance_root(hessian, sides == 0), parameter_names(model)
+    errors = np.where(sides == 0, math.nan if root is None else np.linalg.norm(root, axis=-1), math.nan)
+    estimates: dict[str, Estimate] = {}
     remarked: dict[int, list[str]] = {-1: [], 1: [], 0: []}
     for part in coordinates.parts:
+        if type(part.module) is IndexKernel:
+            if part.name == "raw_var" and part.module.covar_factor.requires_grad:
+                continue
+            prefix = re.sub(r"(task_covar_module\.)?covar_factor$", "", names[id(part.module.covar_factor)])
+            estimates.update(_of_tasks(part.module, prefix, coordinates, root))
+            continue
         estimates.update(rows := dict(_estimates_of(part, names[id(part.parameter)], errors[part.places])))
         for (label, estimate), side in zip(rows.items(), sides[part.places], strict=False):
             if side or estimate.standard_error == math.inf:

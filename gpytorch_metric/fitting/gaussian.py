@@ -73,7 +73,7 @@ class GaussianPlan(Plan):
         left_out = [*(guess.parameter for guess in self.held), *solved]
         coordinates = Coordinates(model, self.guesses, structure.units, left_out)
         self._groups = structure.noise_groups()
-        self._noises = [module.raw_noise for module, _ in self._groups] or [
+        self._noises = list(dict.fromkeys(group.module.raw_noise for group in self._groups)) or [
             guess.parameter for guess in self.guesses if guess.name == "raw_noise"
         ]
         is_plain = (len(self._noises) == 1 and not structure.has_tasks) or (self._groups and self._linear)
@@ -135,7 +135,7 @@ class GaussianPlan(Plan):
 
     def _regression(self, linear: LinearTerms) -> Regression:
         structure, observed, tasks = self.structure, self._observed, len(self.problem.noise)
-        groups = [rows[observed] for _, rows in self._groups]
+        groups = [group.rows[observed] for group in self._groups if group.rows[observed].any()]
         if self._by_task and tasks:
             places = torch.arange(self.model.train_targets.numel(), device=self.model.train_targets.device)
             groups = [(places % tasks == task)[observed] for task in range(tasks)]
@@ -152,7 +152,7 @@ class GaussianPlan(Plan):
             return False
         with_prior = with_priors(self.model, [*self.structure.signal, *self._noises])
         if self._groups:
-            learned = sum(module.noise * rows[self._observed] for module, rows in self._groups)
+            learned = sum(module.noise[place] * rows[self._observed] for module, rows, place in self._groups)
         else:
             learned = problem.learned_noise()
         return not with_prior and bool((data.noise() == learned).all())

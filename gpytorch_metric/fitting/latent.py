@@ -67,7 +67,7 @@ def _start(model: LatentGP, effort: Effort) -> Coordinates:
     is_new = any(guess.unset for guess in structure.guesses if id(guess.parameter) in kernel)
     if is_new:
         with_best_periods(stand_in, maximise(plan), effort)
-    else:
+    elif any(map(Tensor.any, means)):
         set_raw_values(model.mean_module.parameters(), means)
     with torch.no_grad():
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)

@@ -30,7 +30,10 @@ def has_independent_members(model: object) -> bool:
         model.train_targets.shape[:-1] == batch
         and all(x.shape[:-2] in (batch, ()) for x in model.train_inputs or ())
         and all(parameter.shape[: len(batch)] == batch for parameter in model.parameters())
-        and all(buffer.numel() == 1 or name.endswith("active_dims") for name, buffer in model.named_buffers())
+        and all(
+            buffer.numel() == 1 or name.endswith(("active_dims", "column_places"))
+            for name, buffer in model.named_buffers()
+        )
         and (type(mean) in (ConstantMean, FixedMean) or (type(mean) is Trend and mean.reads_columns_alone()))
         and type(model.likelihood) in (LearnedNoise, FixedNoise)
         and not model.train_targets.isnan().any()

@@ -234,8 +234,11 @@ def suggest_periods(guesses: Sequence[Guess], term: Term, residual: Tensor) -> N
             guess.candidates = periods / 2 if isinstance(kernel, kernels.CosineKernel) else periods
 
 
-def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor) -> Tensor:
-    """The function's variance, from residuals of which some are ``slopes``."""
+def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor, sizes: Tensor) -> Tensor:
+    """The function's variance, from residuals of which some are ``slopes``.
+
+    :param sizes: The slopes' size in each of their units. Geometric means cancel those units.
+    """
     levels = residual.masked_fill(slopes, torch.nan)
     if not slopes.any() or levels.isfinite().sum(-1).min() >= _ENOUGH_VALUES:
         return spread(levels).square()
@@ -244,8 +247,10 @@ def mixed_variance(terms: Sequence[Term], residual: Tensor, slopes: Tensor) -> T
         guesses = (
             guess for term in terms for guess in _kernel_guesses(term.kernel, _sample(term.x1), 1, one)
         )
-        length = next((guess.value.mean() for guess in guesses if guess.name == "raw_lengthscale"), one)
-    return (length * _SLOPE_REACH * slope_size(residual, slopes)).square()
+        length = next(
+            (guess.value.log().mean().exp() for guess in guesses if guess.name == "raw_lengthscale"), one
+        )
+    return (length * _SLOPE_REACH * sizes.log().mean(-1).exp()).square()
 
 
 def slope_size(residual: Tensor, slopes: Tensor) -> Tensor:

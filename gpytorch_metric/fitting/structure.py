@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import to_dense
 from torch import Tensor, nn
 
@@ -23,6 +22,7 @@ from ..models.likelihoods import LearnedNoise
 from ..models.means import Trend
 from ..models.outputs import field_space
 from ..models.ready_made import ReadyMade
+from ..models.row_noise import NoiseGroup
 from .mean_parameters import MeanParameters
 from .starting_values import (
     FAR_RATIO,
@@ -57,7 +57,7 @@ class Structure:
         #: Each learned noise with its rows, unless there is one for all.
         self._noises = rows.noises if rows else ()
         if rows is None and self._given is not None and isinstance(model.likelihood, LearnedNoise):
-            self._noises = [(model.likelihood.noise_covar, ~self._given)]
+            self._noises = [NoiseGroup(model.likelihood.noise_covar, ~self._given)]
         given = model.train_targets if rows is None else rows.targets
         self.targets = given.detach().double()
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -92,15 +92,21 @@ class Structure:
         residual = targets.where(flat.all(-1, keepdim=True), residual)
         #: Of the residuals, for each batch and then each task.
         self.variance = spread(residual).square()
-        if (slopes := None if rows is None else rows.slopes) is not None:
-            self.variance = mixed_variance(self.terms, residual, slopes)
+        slopes = None if rows is None else rows.slopes
+        of_slopes = [group for group in self._noises if slopes is not None and (slopes & group.rows).any()]
+        if slopes is not None:
+            sizes = [slope_size(residual, group.rows) for group in of_slopes] or [
+                slope_size(residual, slopes)
+            ]
+            self.variance = mixed_variance(self.terms, residual, slopes, torch.stack(sizes, -1))
         self.guesses = guesses_for(model, self.terms, self.variance)
         for term in self.terms:
             suggest_periods(self.guesses, term, residual)
-        for module, group in self.noise_groups():
-            if slopes is not None and (slopes & group).any():
-                guess = noise_guess(module, slope_size(residual, group).square())
-                self.guesses = [guess if known.module is module else known for known in self.guesses]
+        for group in of_slopes:
+            guess = next(guess for guess in self.guesses if guess.module is group.module)
+            guess.value = guess.value.expand_as(guess.parameter).clone()
+            value = noise_guess(group.module, slope_size(residual, group.rows).square()).value
+            guess.value[..., group.place, None] = value
         self.signal = amplitudes([term.kernel for term in self.terms])
 
     def _by_task(self, values: Tensor) -> Tensor:
@@ -144,9 +150,9 @@ class Structure:
         measured = None if self.rows is None else self.rows.prior().features
         return self.trend.features(self.inputs[0]) if measured is None else measured
 
-    def noise_groups(self) -> list[tuple[HomoskedasticNoise, Tensor]]:
+    def noise_groups(self) -> list[NoiseGroup]:
         """Each of several learned noises that some observation has, with its rows."""
-        return [(module, group) for module, group in self._noises if group.any()]
+        return [group for group in self._noises if group.rows.any()]
 
     def _has_independent_noise(self) -> bool:
         try:
@@ -194,7 +200,9 @@ class Structure:
                 *(id(guess.parameter) for guess in trained if not guess.starts_at_zero),
             }
         if not held and self._noises:
-            unused = [module for module, group in self._noises if not group.any()]
+            unused = {group.module for group in self._noises} - {
+                group.module for group in self.noise_groups()
+            }
             why = "a kind of observation is absent" if self.rows else "each observation came with its noise"
             return [guess for guess in trained if guess.module in unused], why
         return [guess for guess in trained if id(guess.parameter) in held], "all readings are at one site"

@@ -54,9 +54,9 @@ def require_variances(noise: Tensor, name: str) -> None:
     )
 
 
-def as_variances(noise: object, x: Tensor) -> Tensor:
-    """A user's noise as one checked variance for each row of ``x``."""
-    variances = as_noise(noise, x)
+def as_variances(noise: object, x: Tensor, components: int | None = None) -> Tensor:
+    """A user's noise as ``as_noise`` reads it, and checked."""
+    variances = as_noise(noise, x, components)
     require_variances(variances, "noise")
     return variances
 

@@ -93,6 +93,10 @@ class TrendRegression:
         self.columns = concatenate((features, rest), -1, 2)
         self.joint = posterior.base.regression(self.columns)
         self.whole = self.joint.information()
+        if posterior.prior is not None:
+            rows = posterior.prior @ self.standardizer
+            rows = concatenate((rows, -rows @ self.rough), -1, 2)
+            self.whole = self.whole + inner(rows, rows)
         self.lower = torch.linalg.cholesky(self.whole[..., :width, :width])
         self.correction = torch.cholesky_solve(self.whole[..., :width, width:], self.lower)
 
@@ -118,10 +122,16 @@ class TrendPosterior:
     :param base: The posterior without the trend.
     :param features: Its values at the observations, ``(..., n, p)``.
     :param names: What errors call the features.
+    :param prior: Rows ``(k, p)`` whose products with the coefficients are standard normal. By default the
+        coefficients have a flat prior.
     """
 
-    def __init__(self, base: StoredPosterior, features: Tensor, names: Sequence[str]) -> None:
-        self.base, self.features, self.names = base, features, names
+    prior: Tensor | None = None
+
+    def __init__(
+        self, base: StoredPosterior, features: Tensor, names: Sequence[str], prior: Tensor | None = None
+    ) -> None:
+        self.base, self.features, self.names, self.prior = base, features, names, prior
         self.covariance, self.cache = base.covariance, base.cache
         sites = concatenate((base.observations.sites, features), -1, 2)
         self.observations = base.observations._replace(sites=sites)

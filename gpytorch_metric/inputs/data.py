@@ -225,10 +225,24 @@ def as_targets(
     return y
 
 
-def as_noise(noise: Any, x: Tensor) -> Tensor:
-    """One variance for each row of ``x``; a single number stands for all."""
-    noise = as_floats(noise, "noise", x.device)
-    return as_targets(noise.expand(x.shape[-2]) if noise.dim() == 0 else noise, x, "noise")
+def as_noise(noise: Any, x: Tensor, components: int | None = None) -> Tensor:
+    """One variance for each row of ``x``; a single number stands for all.
+
+    :param components: Where each row has several outputs, how many variances it may have instead. They come
+        as ``(n, components)``, and are given back as one vector.
+    """
+    noise, count = as_floats(noise, "noise", x.device), x.shape[-2]
+    if components and noise.dim() == 2 - (count == noise.dim() == 1) and noise.shape[-1] > 1:
+        if noise.numel() == count * components and noise.shape[-1] == components:
+            require_finite(noise, "noise")
+            return noise.flatten()
+        if noise.shape[-1] != count:
+            each = f", or ({count}, {components}) for each component, which on the globe are east and north"
+            raise ValueError(
+                f"noise has shape {tuple(noise.shape)}. Pass ({count},) for one variance at each point"
+                f"{each if components > 1 else ''}."
+            )
+    return as_targets(noise.expand(count) if noise.dim() == 0 else noise, x, "noise")
 
 
 def common_batch(*shapes: Sequence[int]) -> torch.Size:

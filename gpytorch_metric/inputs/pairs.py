@@ -62,23 +62,27 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     """:func:`paired` for targets ``(..., n, T)`` that have a vector, or several tasks, at each point."""
     axes = axes_of_points(x)
-    if getattr(noise, "ndim", 0) == 2 and noise.shape == getattr(y, "shape", None) and min(noise.shape) > 1:
-        raise ValueError(
-            f"noise has the shape of y, {tuple(noise.shape)}, but all outputs at a point share one variance. "
-            f"Pass shape ({len(noise)},)."
-        )
+    if hasattr(noise, "columns") and hasattr(y, "columns") and set(noise.columns) == set(y.columns):
+        noise = noise[y.columns]
     are_series = all(hasattr(values, "iloc") and values.ndim == 1 for values in (x, y))
     if are_series and len(x) > 1 and not x.index.isin(y.index).any():
         # Both may be one row of a table, whose index names columns.
         return x, y, noise
     if len(axes) < 2:
-        return x, aligned_vectors(y, axes, "y"), aligned(noise, axes or axes_of(y)[:1], "noise")
-    shape, noise = tuple(x.shape[:-1]), aligned(noise, axes, "noise")
+        return x, aligned_vectors(y, axes, "y"), aligned_vectors(noise, axes or axes_of(y)[:1], "noise")
+    shape, is_by_component = tuple(x.shape[:-1]), getattr(noise, "ndim", 0) == len(axes) + 1
+    noise = (aligned_vectors if is_by_component else aligned)(noise, axes, "noise")
     targets = as_tensor(aligned_vectors(y, axes, "y"), "y", x.device if isinstance(x, Tensor) else None)
     if targets.shape[:-1] != shape:
         raise ValueError(
             f"x is a grid of shape {shape}, but y has shape {tuple(targets.shape)}. Give one vector for each "
             "point of the grid, along the last dimension."
+        )
+    if is_by_component and noise.shape[:-1] == shape:
+        return (
+            _flat_points(x),
+            targets.flatten(0, -2),
+            as_tensor(noise, "noise", targets.device).flatten(0, -2),
         )
     return _flat_points(x), targets.flatten(0, -2), _flat_noise(noise, shape, targets.device)
 

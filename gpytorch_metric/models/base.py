@@ -574,7 +574,7 @@ class Model(gpytorch.models.GP):
         )
         if noise is not None:
             noise = data.in_output_rows(noise, inputs[0], self._output_batch, "noise")
-            noise = data.as_noise(noise, inputs[0])
+            noise = self._read_noise(noise, inputs[0])
         self._check_new_noise(noise)
         labels, has_gaps = row_labels(x, y, inputs[0].shape[-2]), has_missing(targets)
         return Dataset(inputs, targets, noise, tasks, None, labels, has_gaps)
@@ -693,6 +693,10 @@ class Model(gpytorch.models.GP):
 
     def _check_points(self, inputs: Inputs, options: dict[str, Any]) -> None:
         self._prior(inputs, options).moments()
+
+    def _read_noise(self, noise: Any, x: Tensor) -> Tensor:
+        """A variance for each point, or for each of its outputs in turn."""
+        return data.as_noise(noise, x)
 
     def _check_new_noise(self, noise: Tensor | None) -> None:
         """Refuse the ``noise`` of new observations, or its absence, unless the model can keep to it."""

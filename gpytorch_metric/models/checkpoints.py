@@ -76,7 +76,9 @@ def loaded_data(
     rows = rows and Functionals(rows["velocities"], rows["kinds"], Terms(**rows["terms"]))
     inputs, targets = tuple(state["inputs"]), state["targets"]
     as_targets(targets, inputs[0], tasks=tasks, allow_missing=True)
-    if noise is not None and noise.shape[-1] != inputs[0].shape[-2]:
+    if noise is not None and noise.shape[-1] not in [
+        inputs[0].shape[-2] * each for each in range(1, (tasks or 1) + 1)
+    ]:
         raise ValueError(f"it holds {noise.shape[-1]} noise variances for {inputs[0].shape[-2]} points")
     dataset = Dataset(inputs, targets, noise, tasks, rows, has_gaps=bool(targets.isnan().any()))
     return dataset.mapped(lambda tensor: tensor.to(device, copy=True))

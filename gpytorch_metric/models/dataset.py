@@ -24,7 +24,7 @@ class Dataset(NamedTuple):
     inputs: Inputs
     #: ``(..., n)``, or ``(..., n, tasks)``.
     targets: Tensor
-    #: The known variances; NaN for a row that has the likelihood's.
+    #: The known variances; NaN for a row that has the likelihood's. Several outputs may have one each.
     noise: Tensor | None = None
     tasks: int | None = None
     #: What the rows measure, unless all are values.
@@ -46,13 +46,24 @@ class Dataset(NamedTuple):
     def batch_shape(self) -> torch.Size:
         return data.common_batch(*(x.shape[:-2] for x in self.inputs), self.targets.shape[: -self.event_dims])
 
+    @property
+    def noise_width(self) -> int:
+        """How many known variances each point has."""
+        has_several = self.tasks and self.noise is not None and self.inputs is not None and self.size
+        return max(self.noise.shape[-1] // self.size, 1) if has_several else 1  # type: ignore[union-attr]
+
     def measures(self) -> Functionals:
         """What the rows measure, also where all are values."""
         return self.functionals or Functionals.values(self.inputs[0])
 
-    def all_noise(self) -> Tensor:
-        """The per-point noise, also where no point has any."""
-        return self.targets.new_full((self.size,), torch.nan) if self.noise is None else self.noise
+    def all_noise(self, beside: Dataset) -> Tensor:
+        """The known variances, also where there are none, and as many for each point as another set needs."""
+        noise = self.targets.new_full((self.size,), torch.nan) if self.noise is None else self.noise
+        return (
+            noise.repeat_interleave(beside.noise_width, -1)
+            if beside.noise_width > self.noise_width
+            else noise
+        )
 
     def observed(self) -> Tensor | None:
         """The places of the flat targets that are present, if missing ones are to be skipped."""
@@ -88,8 +99,8 @@ class Dataset(NamedTuple):
             targets = targets.expand(*batch, *targets.shape[-event:])
         noise = None
         if self.noise is not None or new.noise is not None:
-            noise = self.all_noise()
-            noise = concatenate((noise, new.all_noise().to(noise.dtype)), -1, 1)
+            noise = self.all_noise(new)
+            noise = concatenate((noise, new.all_noise(self).to(noise.dtype)), -1, 1)
         plain = self.functionals is None and new.functionals is None
         functionals = None if plain else self.measures().followed_by(new.measures())
         has_gaps = self.has_gaps or new.has_gaps
@@ -106,7 +117,11 @@ class Dataset(NamedTuple):
     def select(self, rows: slice | Tensor) -> Dataset:
         inputs = tuple(unexpand(x, 2)[..., rows, :].expand(*x.shape[:-2], -1, -1) for x in self.inputs)
         targets = self.targets[..., rows] if self.tasks is None else self.targets[..., rows, :]
-        noise = None if self.noise is None else self.noise[..., rows]
+        noise = (
+            None
+            if self.noise is None
+            else self.noise.unflatten(-1, (self.size, self.noise_width))[..., rows, :].flatten(-2)
+        )
         functionals, labels = self.functionals and self.functionals.select(rows), self.labels
         if labels is not None:
             labels = labels[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]

@@ -268,7 +268,9 @@ class ExactGP(Model, gpytorch.models.ExactGP):
 
     def _store(self, dataset: Dataset) -> None:
         if dataset.functionals is not None:
-            add_kind_likelihoods(self, dataset)
+            add_kind_likelihoods(
+                self, dataset, lambda: self._functional_priors({}).column_places(dataset.inputs[0])
+            )
         if (wide := dataset.functionals is not None) != (self.train_functionals is not None):
             self._remember(self._cache.relaid(wide) if isinstance(self._cache, DenseCache) else None)
         self.__dict__["prediction_strategy"] = None
@@ -295,12 +297,12 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         if targets is not None and rows is not None:
             targets = data.as_targets(targets, rows[0], tasks=task_count(self.likelihood))
         if noise is not None and rows is not None:
-            noise = data.as_noise(noise, rows[0])
+            noise = self._read_noise(noise, rows[0])
             self._check_new_noise(noise)
         elif (
             isinstance(self.likelihood, PerPointNoise)
             and rows
-            and rows[0].shape[-2] != self.likelihood.noise.shape[-1]
+            and rows[0].shape[-2] * self._held_data.noise_width != self.likelihood.noise.shape[-1]
         ):
             check_new_noise(self.likelihood, None)
         super().set_train_data(inputs, targets, strict)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from ..compute.batches import concatenate, unexpand
 from ..compute.sizes import chunk_entries, spans
+from ..inference.covariances import picked
 from ..inference.functionals import FunctionalCovariance
 from ..inference.rows import Functionals
 from ..kernels.invariant import InvariantKernel
@@ -70,6 +72,19 @@ class FunctionalPriors(NamedTuple):
         points, velocities = torch.broadcast_tensors(x.unsqueeze(-2), frame.velocities.to(x.dtype))
         self._require_followed(plain, Tangents(points, velocities))
         return frame
+
+    @torch.no_grad()
+    def column_places(self, x: Tensor) -> Tensor:
+        """A number for each column, the same for those that one lengthscale or one curved space measures."""
+        places = list(range(x.shape[-1]))
+        kernels = [part for part in self.model.modules() if isinstance(part, Kernel)]
+        if all(part.active_dims is None and (part.ard_num_dims or 1) == 1 for part in kernels):
+            return x.new_zeros(len(places), dtype=torch.long)
+        plain = self.of_values(x[..., :1, :])
+        for columns, space in plain.covariance.factors(picked(places[:], plain.columns)):
+            for column in () if space.is_flat else columns:
+                places[column] = places[columns[0]]
+        return torch.tensor(places, device=x.device).unique(return_inverse=True)[1]
 
     @torch.no_grad()
     def _require_followed(self, plain: Prior, moving: Tangents) -> None:

@@ -264,7 +264,7 @@ class LatentGP(NeighbourModel):
             observations = held.observations(sites, function)
             training = self._training_points(held.pool.with_noise(observations.noise))
             training = replace(training, memory=training.memory.within(str(function)))
-            posteriors.append(self._with_own_trend(self._condition(training, observations)))
+            posteriors.append(held.with_trend(self._condition(training, observations)))
         return posteriors
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..compute.batches import unexpand
 from ..inference.gpytorch_internals import NoiseHook
-from ..inference.noise import as_variances, require_variances
+from ..inference.noise import as_variances, per_point_noise, require_variances
 from ..inputs import as_floats
 from ..inputs.data import values_at
 from ..inputs.labels import aligned
@@ -54,16 +54,21 @@ class IndependentNoise(NoiseHook):
         several = isinstance(function_dist, MultitaskMultivariateNormal)
         rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
         axes = getattr(function_dist, "axes", ())
-        if options.get("noise") is not None:
-            options["noise"] = as_variances(aligned(options["noise"], axes, "noise"), rows)
-        covariance, known = function_dist.lazy_covariance_matrix, options.get("noise")
+        covariance, known, count = function_dist.lazy_covariance_matrix, options.get("noise"), rows.shape[-2]
         components = covariance.in_components() if isinstance(covariance, ExactCovariance) else None
+        each = 1 if components is None else components.shape[-1] // max(count, 1)
+        if known is not None:
+            known = aligned(known, axes, "noise")
+            options["noise"] = known = as_variances(known, rows, each if several else None)
+        given = per_point_noise(self) if known is None else known
+        if several and components is not None and given is not None and given.shape[-1] > count:
+            variances = given + getattr(self, "second_noise", 0)
+            return type(function_dist)(function_dist.mean, covariance.with_noise(variances))
         if (
             components is not None
             and (of_rows := components.own_noise)
             and (known is None or of_rows.is_nugget)
         ):
-            each = components.shape[-1] // max(rows.shape[-2], 1)
             variances = (
                 of_rows.variances if known is None else of_rows.variances + known.repeat_interleave(each, -1)
             )

@@ -72,7 +72,10 @@ def gradient_data(x: Tensor, frame: Frame, y: Any, noise: Any, earlier: Tensor |
     y = data.as_targets(y.unsqueeze(-1) if width == 1 and y.dim() < x.dim() else y, x, tasks=width)
     require_tangent(frame, y, earlier)
     targets = frame.components(y).flatten(-2).to(y.dtype)
-    noise = None if noise is None else as_variances(noise, x).repeat_interleave(dimension, -1)
+    if noise is not None:
+        # Only on a flat space are the directions of the rows the user's own columns.
+        noise = as_variances(noise, x, width if dimension == width else 1)
+        noise = noise if noise.shape[-1] > x.shape[-2] else noise.repeat_interleave(dimension, -1)
     rows, functionals = Functionals.slopes(x, frame.velocities)
     return Dataset((rows,), targets, noise, None, functionals)
 

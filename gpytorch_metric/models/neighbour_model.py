@@ -210,7 +210,7 @@ class NeighbourModel(ReadyMade):
         noise = (
             None
             if old.noise is None and new.noise is None
-            else storage.appended("noise", old.all_noise(), new.all_noise())
+            else storage.appended("noise", old.all_noise(new), new.all_noise(old))
         )
         inputs = (storage.appended("x", old.inputs[0], x),)
         targets = storage.appended("y", old.targets, targets)

@@ -16,7 +16,7 @@ from ..inference.binding import bind, kernel_inputs
 from ..inference.tasks import bind_tasks
 from ..inputs import as_floats, require_finite
 from ..kernels.vector_field import VectorFieldKernel, field_sites
-from ..spaces import Space
+from ..spaces import Space, Sphere
 from ..special.tangent_frames import Frame
 from .likelihoods import likelihood_for
 from .means import Trend
@@ -100,6 +100,17 @@ def output_likelihood(kernel: kernels.Kernel, outputs: int, noise: Any) -> Any:
     return likelihood
 
 
+def noise_components(kernel: kernels.Kernel, outputs: int) -> int:
+    """How many variances a user may give for a point: one for each task, coordinate or map component."""
+    if (space := field_space(kernel)) is None or space.is_flat:
+        return outputs
+    return 2 if _is_globe(space) else 1
+
+
+def _is_globe(space: Space) -> bool:
+    return isinstance(space, Sphere) and space.dim == 2
+
+
 def output_mean(kernel: kernels.Kernel, outputs: int, mean: Any) -> Mean:
     """By default a learned constant for each task, and zero for a field, where no constant is tangent."""
     if isinstance(mean, Trend):
@@ -117,7 +128,18 @@ def field_frame(kernel: kernels.Kernel, x: Tensor) -> tuple[Tensor, Frame]:
     assert space is not None
     points = unexpand(kernel_inputs(kernel, x), 2).double()
     space.check_points(points.detach())
-    return points, space.chordal.tangent_frame(points)
+    frame = space.chordal.tangent_frame(points)
+    if not _is_globe(space):
+        return points, frame
+    # Error bars are to the east and the north. The turn is held constant, as it has no derivative at a pole.
+    x, y, _ = points.detach().unbind(-1)
+    lon = torch.atan2(y, x)
+    east = torch.stack((-lon.sin(), lon.cos(), torch.zeros_like(lon)), -1)
+    turn = (
+        torch.stack((east, torch.linalg.cross(space.prepare(points.detach()), east)), -2)
+        @ frame.axes.detach().mT
+    )
+    return points, Frame(*(turn @ part for part in frame))
 
 
 def component_prior(mean: Mean, kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype) -> Prior:

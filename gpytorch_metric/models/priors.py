@@ -8,7 +8,6 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
@@ -31,6 +30,7 @@ from ..inference.tasks import bind_tasks
 from ..inference.trend import TrendPriorMoments
 from ..inputs.columns import at_columns
 from ..special.tangent_frames import Frame
+from .row_noise import NoiseGroup
 
 
 class Prior(NamedTuple):
@@ -129,8 +129,8 @@ class Rows(NamedTuple):
     per_point: int = 1
     #: Which rows are slopes, whose units are not the function's; ``None`` without slopes and averages.
     slopes: Tensor | None = None
-    #: Where there are several learned noises, each one's module and its rows.
-    noises: Sequence[tuple[HomoskedasticNoise, Tensor]] = ()
+    #: Where there are several learned noises, each one with its rows.
+    noises: Sequence[NoiseGroup] = ()
 
 
 class UnsupportedPriorError(NotImplementedError):

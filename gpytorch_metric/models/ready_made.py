@@ -37,6 +37,7 @@ from .outputs import (
     component_prior,
     field_frame,
     field_space,
+    noise_components,
     output_count,
     output_likelihood,
     output_mean,
@@ -132,6 +133,11 @@ class ReadyMade(Model):
         if new.tasks and self._is_field():
             with torch.no_grad():
                 require_tangent(field_frame(self.covar_module, new.inputs[0])[1], new.targets, earlier)
+
+    def _read_noise(self, noise: Any, x: Tensor) -> Tensor:
+        if not (outputs := task_count(self.likelihood)):
+            return super()._read_noise(noise, x)
+        return data.as_noise(noise, x, noise_components(self.covar_module, outputs))
 
     def _holds_vectors(self) -> bool:
         return self._is_field()
@@ -264,7 +270,7 @@ class ReadyMade(Model):
         x, y = (tensor.clone() for tensor in as_matching_floats(x=self._columns.read(x), y=y))
         (x,) = data.as_inputs((x,), None, None, self._columns, True)
         require_no_text(self.covar_module, self._columns)
-        variances = None if variances is None else data.as_noise(variances, x).to(x.dtype, copy=True)
+        variances = None if variances is None else self._read_noise(variances, x).to(x.dtype, copy=True)
         check_new_noise(self.likelihood, variances)
         tasks = task_count(self.likelihood)
         targets, labels = data.as_targets(y, x, tasks=tasks), row_labels(*tables, x.shape[-2])

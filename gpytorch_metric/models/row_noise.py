@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from gpytorch.likelihoods import Likelihood, MultitaskGaussianLikelihood
@@ -24,6 +25,27 @@ KIND_LIKELIHOODS: dict[str, Callable[[Tensor], Tensor]] = {
     "gradient_likelihood": lambda kinds: kinds == SLOPE,
     "average_likelihood": lambda kinds: kinds > VALUE,
 }
+
+
+class NoiseGroup(NamedTuple):
+    """The rows that share one learned variance, which is ``module.noise[..., place]``."""
+
+    module: HomoskedasticNoise
+    rows: Tensor
+    place: int = 0
+
+
+def _places(likelihood: LearnedNoise, rows: Functionals) -> Tensor | None:
+    """Which of a kind's variances each row has, if there are several: the one of its direction's columns."""
+    columns = getattr(likelihood, "column_places", None)
+    return None if columns is None else columns[rows.velocities.abs().argmax(-1)]
+
+
+def _kind_noise(likelihood: LearnedNoise, rows: Functionals) -> Tensor:
+    if (places := _places(likelihood, rows)) is None:
+        return likelihood.noise
+    chosen = torch.nn.functional.one_hot(unexpand(places, 1), likelihood.noise.shape[-1])
+    return (likelihood.noise.unsqueeze(-2) * chosen).sum(-1)
 
 
 def _learned(likelihood: Likelihood) -> HomoskedasticNoise | None:
@@ -54,19 +76,20 @@ def row_noise(model: GP, dataset: Dataset, tasks: int | None = None) -> Tensor:
     likelihood = model.likelihood
     if isinstance(likelihood, MultitaskGaussianLikelihood):
         return task_noise(likelihood).diagonal(dim1=-2, dim2=-1).tile(dataset.size)
-    noise = training_noise(likelihood, dataset.inputs)
+    noise = likelihood.noise if dataset.noise_width > 1 else training_noise(likelihood, dataset.inputs)
     if dataset.functionals is not None:
         known = per_point_noise(likelihood)
         for name, test in KIND_LIKELIHOODS.items():
             if hasattr(model, name):
-                learned = getattr(model, name).noise
+                learned = _kind_noise(getattr(model, name), dataset.functionals)
                 rows = test(dataset.functionals.kinds)
                 noise = unexpand(torch.where(rows, learned if known is None else learned + known, noise), 1)
     noise = with_given_noise(model, dataset, noise)
-    return noise if tasks is None else noise.repeat_interleave(tasks, -1)
+    is_by_row = tasks is None or noise.shape[-1] > dataset.size
+    return noise if is_by_row else noise.repeat_interleave(tasks, -1)
 
 
-def noise_groups(model: GP, dataset: Dataset) -> list[tuple[HomoskedasticNoise, Tensor]]:
+def noise_groups(model: GP, dataset: Dataset) -> list[NoiseGroup]:
     """Each learned variance with its rows."""
     if (learned := _learned(model.likelihood)) is None:
         return []
@@ -74,9 +97,13 @@ def noise_groups(model: GP, dataset: Dataset) -> list[tuple[HomoskedasticNoise, 
     left = torch.ones_like(kinds, dtype=torch.bool) if given is None else given.isnan()
     for name, test in KIND_LIKELIHOODS.items():
         if hasattr(model, name):
-            groups.append((getattr(model, name).noise_covar, left & test(kinds)))
+            likelihood = getattr(model, name)
+            places = _places(likelihood, dataset.measures())
+            for place in range(likelihood.noise.shape[-1]):
+                rows = left & test(kinds) if places is None else left & test(kinds) & (places == place)
+                groups.append(NoiseGroup(likelihood.noise_covar, rows, place))
             left = left & ~test(kinds)
-    return [(learned, left), *groups]
+    return [NoiseGroup(learned, left), *groups]
 
 
 def noise_of_training_rows(model: GP, dataset: Dataset) -> OwnNoise | None:
@@ -94,31 +121,41 @@ def noise_of_kind(model: GP, asked: Functionals) -> OwnNoise | None:
     if (learned := _learned(model.likelihood)) is None or not hasattr(model, name):
         return None
     stock = None if isinstance(model.likelihood, IndependentNoise) else learned.noise
-    return OwnNoise(getattr(model, name).noise, per_point_noise(model.likelihood) is not None, stock)
+    return OwnNoise(
+        _kind_noise(getattr(model, name), asked), per_point_noise(model.likelihood) is not None, stock
+    )
 
 
-def add_kind_likelihoods(model: GP, dataset: Dataset) -> None:
-    """Give a kind that is new to the model a learned variance of its own, if values have one."""
+def add_kind_likelihoods(model: GP, dataset: Dataset, column_places: Callable[[], Tensor]) -> None:
+    """Give a kind that is new to the model learned variances of its own, if values have one.
+
+    :param column_places: Numbers the columns, alike where their slopes are in the same units.
+    """
     learned, kinds, given = _learned(model.likelihood), dataset.measures().kinds, given_noise(model, dataset)
     if learned is None or not learned.raw_noise.requires_grad:
         return
     for name, test in KIND_LIKELIHOODS.items():
         if not hasattr(model, name) and (test(kinds) if given is None else test(kinds) & given.isnan()).any():
-            _add_likelihood(model, name, learned).noise = learned.noise.detach()
+            places = column_places() if name == "gradient_likelihood" else None
+            _add_likelihood(model, name, learned, places).noise = learned.noise.detach()
 
 
-def match_kind_likelihoods(model: GP, saved_names: Iterable[str]) -> None:
-    """Add or remove the kinds' likelihoods, to fit a ``state_dict`` with these keys."""
-    learned, modules = _learned(model.likelihood), {name.partition(".")[0] for name in saved_names}
+def match_kind_likelihoods(model: GP, state_dict: Mapping[str, Tensor]) -> None:
+    """Add or remove the kinds' likelihoods, to fit a ``state_dict``."""
+    learned, modules = _learned(model.likelihood), {name.partition(".")[0] for name in state_dict}
     for name in KIND_LIKELIHOODS:
         if learned is not None and name in modules:
-            _add_likelihood(model, name, learned)
+            _add_likelihood(model, name, learned, state_dict.get(f"{name}.column_places"))
         elif hasattr(model, name):
             delattr(model, name)
 
 
-def _add_likelihood(model: GP, name: str, like: HomoskedasticNoise) -> LearnedNoise:
+def _add_likelihood(model: GP, name: str, like: HomoskedasticNoise, places: Tensor | None) -> LearnedNoise:
     with torch.inference_mode(False):
-        likelihood = LearnedNoise(like.raw_noise.shape[:-1]).to(like.raw_noise).train(model.training)
+        likelihood = LearnedNoise(batch := like.raw_noise.shape[:-1])
+        if places is not None and (count := int(places.max()) + 1) > 1:
+            likelihood.noise_covar.raw_noise = torch.nn.Parameter(torch.zeros(*batch, count))
+            likelihood.register_buffer("column_places", places.clone())
+        likelihood.to(like.raw_noise).train(model.training)
     replace_child(model, name, likelihood)
     return likelihood

@@ -36,7 +36,12 @@ class Saveable(Posterior):
     def __reduce__(self) -> tuple[Any, ...]:
         posterior: Any = self.posterior
         if isinstance(posterior, TrendPosterior):
-            return with_trend, (Saveable(posterior.base), posterior.features, posterior.names)
+            return with_trend, (
+                Saveable(posterior.base),
+                posterior.features,
+                posterior.names,
+                posterior.prior,
+            )
         if isinstance(posterior, ClassPosteriors):
             return of_classes, tuple(map(Saveable, posterior.parts))
         if isinstance(posterior, BasisPosterior):
@@ -52,8 +57,8 @@ def exact(covariance: Covariance, observations: Observations) -> Saveable:
     return Saveable(condition(covariance, observations))
 
 
-def with_trend(base: Saveable, features: Tensor, names: list[str]) -> Saveable:
-    return Saveable(TrendPosterior(base.posterior, features, names))  # type: ignore[arg-type]
+def with_trend(base: Saveable, features: Tensor, names: list[str], prior: Tensor | None) -> Saveable:
+    return Saveable(TrendPosterior(base.posterior, features, names, prior))  # type: ignore[arg-type]
 
 
 def of_classes(*parts: Saveable) -> Saveable:

@@ -249,4 +249,4 @@ def test_copied_records_do_not_make_the_noise_vanish(kind):
         for own in (slice(None), rows)
     )
     assert 0.25 <= copied.estimates["noise"][0] / plain.estimates["noise"][0] < 1.05
-    assert "30 exact copies" in copied.message
+    assert "30 copies" in copied.message

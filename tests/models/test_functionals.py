@@ -532,7 +532,10 @@ def test_bad_input_is_named_and_changes_nothing():
         (lambda: model.observe(gm.Gradient(x), function(x)), r"Pass shape \(4, 3\)"),
         (lambda: model.observe(gm.Gradient(2 * x), gradient(x)), "unit vector"),
         (lambda: model.observe(gm.Gradient(x), gradient(x), noise=-1.0), "negative"),
-        (lambda: model.observe(gm.Gradient(x[:3]), gradient(x[:3]), torch.ones(3, 3)), "share one variance"),
+        (
+            lambda: model.observe(gm.Gradient(x[:3]), gradient(x[:3]), torch.ones(3, 3)),
+            "one variance at each point",
+        ),
         (lambda: gm.MetricGP(gm.Gradient(x), gradient(x), kernel(), gm.Trend()).eval()(x), "a value first"),
         (lambda: gm.Average(x, [1.0, 2.0]), "one weight for each point"),
         (lambda: gm.Average(x, [1.0, -1.0, 0, 0]), "sums to zero"),

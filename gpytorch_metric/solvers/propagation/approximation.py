@@ -24,6 +24,7 @@ from ..neighbours.scales import Scales
 from ..neighbours.training import cells_for_designs, fine_cells, vecchia_density
 from ..neighbours.vecchia import VecchiaDensity
 from .evidence import log_evidence
+from .separation import separation_prior
 from .sweeps import Normals, matching_sites, propagate
 from .targets import class_count, on_latent_scale
 
@@ -49,6 +50,13 @@ class LatentData(NamedTuple):
         features = self.features and (self.features[0][rows], self.features[1])
         own = self.points[rows], self.likelihood, self.targets[rows], self.offsets[rows], features
         return LatentData(self.pool.subset(rows), *own)
+
+    def with_trend(self, posterior: StoredPosterior) -> StoredPosterior:
+        """A posterior of pseudo-observations, with the trend if there is one."""
+        if self.features is None:
+            return posterior
+        prior = separation_prior(self.likelihood, self.targets, *self.features)
+        return TrendPosterior(posterior, *self.features, prior)
 
     def rough_mean(self) -> Tensor:
         """The prior mean with a first guess at the trend. Far from the targets, the sites would overshoot."""
@@ -143,7 +151,7 @@ class Approximation:
             if self._neighbours is None
             else _BlockPosterior(self._neighbours, data.pool, observations)
         )
-        return posterior if data.features is None else TrendPosterior(posterior, *data.features)
+        return data.with_trend(posterior)
 
     def _cavities(self, data: LatentData, sites: Normals) -> Normals:
         own = [data.observations(sites, function) for function in range(sites.mean.shape[-1])]
@@ -176,8 +184,10 @@ class Approximation:
             residual = sites.mean[:, function] - data.offsets[:, function]
             if isinstance(posterior := self._posterior(data, observations), TrendPosterior):
                 with torch.no_grad():
-                    trend = posterior.features @ posterior.coefficients()[0]
-                residual = residual - trend
+                    coefficients = posterior.coefficients()[0]
+                residual = residual - posterior.features @ coefficients
+                if posterior.prior is not None:
+                    total = total - (posterior.prior @ coefficients).square().sum() / 2
             total = total + self._log_density(
                 covariance, data.pool, observations.noise, residual, errors[:, function]
             )

@@ -6,7 +6,6 @@ import torch
 from gpytorch.likelihoods import (
     Likelihood,
     SoftmaxLikelihood,
-    StudentTLikelihood,
 )
 from torch import Tensor
 from torch.distributions import constraints
@@ -17,6 +16,10 @@ from .sweeps import Normals, matching_sites
 
 # At the start of a fit, readings are clipped at this many median absolute deviations.
 _CLIP = 8.0
+# A link is linear if, at this latent value, the mean of a target is near that value.
+_LARGE_LATENT = 30.0
+# How near, in logarithms.
+_LINEAR = 10.0
 
 
 def require_likelihood(likelihood: object) -> None:
@@ -65,6 +68,29 @@ def class_count(likelihood: Likelihood) -> int | None:
     return 2 if _support(likelihood) is constraints.boolean else None
 
 
+def open_sides(likelihood: Likelihood, y: Tensor) -> Tensor:
+    """-1 or 1 for a target that grows ever likelier as its latent value falls or rises, and else 0."""
+    if class_count(likelihood):
+        return 2 * y - 1
+    is_bounded = not _support(likelihood).check(y.new_tensor(-1.0))
+    return -((y == 0) & is_bounded).to(y.dtype)
+
+
+@torch.no_grad()
+def latent_unit(likelihood: Likelihood, y: Tensor) -> float:
+    """One, unless the latent values are in the targets' units, as under a softplus: then the mean target."""
+    is_linear = (likelihood.forward(y.new_tensor([_LARGE_LATENT])).mean / _LARGE_LATENT).log().abs() < _LINEAR
+    return y.mean().item() if is_linear and not class_count(likelihood) else 1.0
+
+
+def _is_location(likelihood: Likelihood, y: Tensor) -> bool:
+    """Whether a target is its latent value plus noise."""
+    if _support(likelihood) is not constraints.real:
+        return False
+    latent = y.new_tensor([0.0, 1.0, 3.0])
+    return bool(likelihood.forward(latent).log_prob(latent + 1).diff().abs().max() < 1e-9)
+
+
 def require_targets(likelihood: Likelihood, y: Tensor) -> None:
     """Refuse targets that have probability zero whatever the latent function is. Missing ones pass."""
     support = _support(likelihood)
@@ -111,7 +137,7 @@ def on_latent_scale(likelihood: Likelihood, y: Tensor, offsets: Tensor) -> Tenso
         labels = (y == chosen).double()
         level = torch.special.ndtri(labels.mean())
         return level + (labels - labels.mean()) * (level.square() / 2).exp() * math.sqrt(2 * math.pi)
-    if isinstance(likelihood, StudentTLikelihood):
+    if _is_location(likelihood, y):
         centre = y.median()
         deviations = (y - centre).abs()
         reach = _CLIP * deviations[deviations > 0].median()
