@@ -14,7 +14,7 @@ from ..inference.trend import standardizer
 from ..models.latent import LatentGP
 from ..solvers.neighbours.ordering import scattered
 from ..solvers.propagation.approximation import LatentData
-from ..solvers.propagation.targets import class_count, require_variety
+from ..solvers.propagation.targets import class_count, is_location, require_variety
 from .chosen_periods import with_best_periods
 from .coordinates import Coordinates
 from .gaussian import GaussianPlan
@@ -72,7 +72,12 @@ def _start(model: LatentGP, effort: Effort) -> Coordinates:
     with torch.no_grad():
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)
         if scale is not None and scale.requires_grad and not scale.any():
-            set_within_bounds(model.likelihood, "raw_noise", noise.maximum(structure.variance * 1e-4))
+            least = structure.variance * 1e-4
+            if is_location(model.likelihood):
+                # Under too little noise, the kernel would bend to the outliers that were clipped.
+                clipped = (model.train_targets - stand_in.train_targets).abs().mean()
+                least = least.maximum((noise.sqrt() + clipped).square())
+            set_within_bounds(model.likelihood, "raw_noise", noise.maximum(least))
     # The working targets of a rare class spread far more widely than its latent function does.
     spread = max(structure.variance.sqrt().item(), 1) if class_count(model.likelihood) else 1
     units = {key: unit / spread for key, unit in structure.units.items()}

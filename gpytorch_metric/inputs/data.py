@@ -236,7 +236,7 @@ def as_noise(noise: Any, x: Tensor, components: int | None = None) -> Tensor:
         if noise.numel() == count * components and noise.shape[-1] == components:
             require_finite(noise, "noise")
             return noise.flatten()
-        if noise.shape[-1] != count:
+        if noise.shape[-1] != count or noise.shape == x.shape:
             each = f", or ({count}, {components}) for each component, which on the globe are east and north"
             raise ValueError(
                 f"noise has shape {tuple(noise.shape)}. Pass ({count},) for one variance at each point"

@@ -49,10 +49,13 @@ def function_count(likelihood: Likelihood) -> int:
     return likelihood.num_classes if isinstance(likelihood, SoftmaxLikelihood) else 1
 
 
+def _like(likelihood: Likelihood) -> Tensor:
+    return next(iter((*likelihood.parameters(), *likelihood.buffers())), torch.empty(0))
+
+
 @torch.no_grad()
 def _given_zero(likelihood: Likelihood) -> torch.distributions.Distribution:
-    like = next(iter((*likelihood.parameters(), *likelihood.buffers())), torch.empty(0))
-    return likelihood.forward(like.new_zeros(1))
+    return likelihood.forward(_like(likelihood).new_zeros(1))
 
 
 def _support(likelihood: Likelihood) -> constraints.Constraint:
@@ -83,11 +86,12 @@ def latent_unit(likelihood: Likelihood, y: Tensor) -> float:
     return y.mean().item() if is_linear and not class_count(likelihood) else 1.0
 
 
-def _is_location(likelihood: Likelihood, y: Tensor) -> bool:
+@torch.no_grad()
+def is_location(likelihood: Likelihood) -> bool:
     """Whether a target is its latent value plus noise."""
     if _support(likelihood) is not constraints.real:
         return False
-    latent = y.new_tensor([0.0, 1.0, 3.0])
+    latent = _like(likelihood).new_tensor([0.0, 1.0, 3.0])
     return bool(likelihood.forward(latent).log_prob(latent + 1).diff().abs().max() < 1e-9)
 
 
@@ -137,7 +141,7 @@ def on_latent_scale(likelihood: Likelihood, y: Tensor, offsets: Tensor) -> Tenso
         labels = (y == chosen).double()
         level = torch.special.ndtri(labels.mean())
         return level + (labels - labels.mean()) * (level.square() / 2).exp() * math.sqrt(2 * math.pi)
-    if _is_location(likelihood, y):
+    if is_location(likelihood):
         centre = y.median()
         deviations = (y - centre).abs()
         reach = _CLIP * deviations[deviations > 0].median()
