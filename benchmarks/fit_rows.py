@@ -54,7 +54,13 @@ JOBS = {job.__name__: job for job in (wind, flow, tasks, averages)}
 
 
 def main():
-    options = h.arguments(__doc__, [500, 1200], True, list(JOBS), more=lambda parser: parser.add_argument("--seed", type=int, default=1))
+    options = h.arguments(
+        __doc__,
+        [500, 1200],
+        True,
+        list(JOBS),
+        more=lambda parser: parser.add_argument("--seed", type=int, default=1),
+    )
     warnings.simplefilter("ignore")
     table = h.Table("job", "n", "seconds", "log-likelihood", "exact evaluations")
     for name in options.parts:

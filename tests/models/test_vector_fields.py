@@ -283,12 +283,12 @@ def test_a_fit_finds_both_parts_in_any_units(family):
     globe, truth = gm.Sphere(2, 6371.0), field_kernel()
     x = random(SPHERE, 150)
     with torch.no_grad():
-        prior = gm.MetricGP(None, None, truth, noise=0.01).eval()
+        prior = gm.MetricGP(None, None, truth, noise=0.05).eval()
         y = prior.likelihood(prior(x)).sample()
     model = family(x, 1e3 * y, gm.VectorFieldKernel(globe, 1.5))
     assert gm.fit(model).converged
     assert_close(model.covar_module.lengthscale / 6371 / truth.lengthscale, torch.ones(2), 0.2)
-    assert_close(model.likelihood.noise / 1e4, torch.ones(1), 0.3)
+    assert_close(model.likelihood.noise / 5e4, torch.ones(1), 0.3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
