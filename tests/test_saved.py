@@ -21,6 +21,7 @@ NEVER_SAVED = {
     "ExactGP": "abstract; a user's subclass is saved",
     "KnownNoise": "an argument; the likelihood that it makes is saved",
     "Average": "an argument; a model that has observed one is saved",
+    "ManifoldNormal": "a prediction; the model that gives it is saved",
     "Gradient": "an argument; a model that has observed one is saved",
     "OrientedBox": "a named tuple of tensors",
     "Tracker": "the base of the two trackers",

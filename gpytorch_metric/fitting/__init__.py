@@ -15,6 +15,7 @@ from ..inputs.missing import masks_missing
 from ..models.base import Model
 from ..models.latent import LatentGP
 from ..models.likelihoods import task_count
+from ..models.manifold_valued import ManifoldValuedGP
 from ..models.metric_gp import MetricGP
 from ..models.neighbour_model import NeighbourModel
 from ..models.recursive import RecursiveGP
@@ -26,6 +27,7 @@ from .copies import without_copies
 from .gaussian import GaussianPlan
 from .heavy_tails import with_lighter_tails
 from .latent import LatentPlan
+from .manifold_valued import fit_parts
 from .members import fit_members, has_independent_members
 from .objectives import Effort
 from .procedure import maximise
@@ -127,7 +129,7 @@ def fit(
     require_whole(max_iterations, "max_iterations", smallest=0)
     if not isinstance(model, RecursiveGP) and (x is not None or y is not None):
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")
-    if not isinstance(model, (gpytorch.models.ExactGP, NeighbourModel, RecursiveGP)):
+    if not isinstance(model, (gpytorch.models.ExactGP, NeighbourModel, RecursiveGP, ManifoldValuedGP)):
         raise TypeError(
             f"fit takes an ExactGP or a model of this library, not a {type(model).__name__}. Train it "
             "with a torch optimiser."
@@ -137,6 +139,8 @@ def fit(
     def search() -> FitResult:
         if isinstance(model, RecursiveGP):
             result = _fit_recursive(model, x, y, effort)
+        elif isinstance(model, ManifoldValuedGP):
+            result = fit_parts(model, lambda part: _fit(part, effort))
         else:
             result = _fit(model, effort)
         model.eval()

@@ -55,7 +55,9 @@ def _member(model: MetricGP, index: tuple[int, ...]) -> MetricGP:
     return member
 
 
-def _joined(labels: Sequence[str], results: Sequence[FitResult]) -> FitResult:
+def joined(labels: Sequence[str], results: Sequence[FitResult]) -> FitResult:
+    """One result for independent fits, with each one's label on its estimates."""
+
     def total(name: str) -> float:
         return sum(getattr(result, name) for result in results)
 
@@ -88,4 +90,4 @@ def fit_members(model: MetricGP, fit: Callable[[MetricGP], FitResult]) -> FitRes
         results.append(fit(member := _member(model, index)))
         for whole, part in zip(model.parameters(), member.parameters(), strict=True):
             whole.detach()[index] = part.detach()
-    return _joined([", ".join(map(str, index)) for index in indices], results)
+    return joined([", ".join(map(str, index)) for index in indices], results)

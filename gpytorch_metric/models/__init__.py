@@ -1,6 +1,7 @@
 """Gaussian-process models for any pointwise GPyTorch kernel."""
 
 from ..predictions.marginals import MarginalNormal
+from ..predictions.on_manifold import ManifoldNormal
 from .counts import LogNegativeBinomial, LogPoisson
 from .exact import ExactGP
 from .frozen import FrozenGP
@@ -8,6 +9,7 @@ from .latent import LatentGP, LatentLeaveOneOut
 from .leave_one_out import LeaveOneOut
 from .likelihoods import KnownNoise
 from .local import LocalDesigns, LocalGP
+from .manifold_valued import ManifoldValuedGP
 from .means import Trend
 from .metric_gp import MetricGP
 from .paths import SamplePaths
@@ -26,6 +28,8 @@ __all__ = [
     "LocalGP",
     "LogNegativeBinomial",
     "LogPoisson",
+    "ManifoldNormal",
+    "ManifoldValuedGP",
     "MarginalNormal",
     "MetricGP",
     "RecursiveGP",

@@ -441,6 +441,25 @@ CASES["MetricGP, vector field"] = Case(
     lambda model, x: moments(model.observe(x[0], x[0].cross(x[1], -1))(x)),
     partial(field_model, 3),
 )
+
+
+def pose_model(count):
+    poses, time = gm.SpecialEuclidean(3), torch.linspace(0, 3, count, dtype=torch.float64)[:, None]
+    path = torch.cat((time, time.sin(), time.cos()), -1) + 0.05 * torch.randn(count, 3)
+    kernel = gpytorch.kernels.ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(2.5)))
+    return gm.ManifoldValuedGP(time, poses.from_pose(path, poses.rotations.from_rotvec(path)), kernel, poses)
+
+
+def fitted_pose_model():
+    gm.fit(model := pose_model(20), progress=False)
+    return model, torch.tensor([[0.4], [3.5]], dtype=torch.float64)
+
+
+CASES["ManifoldValuedGP"] = Case(
+    fitted_pose_model,
+    lambda model, x: {"mean": model(x).mean, "covariance": model(x).covariance},
+    partial(pose_model, 3),
+)
 add_model("MetricGP, window", partial(exact, window=12))
 add_model("MetricGP, float32", partial(exact, dtype=torch.float32))
 add_model("MetricGP, float32 solves", partial(exact, dtype=torch.float32, solve_dtype=torch.float32))

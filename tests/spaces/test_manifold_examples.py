@@ -29,3 +29,9 @@ def test_variational(run):
     variables, (fixed, learned) = run("variational.py")
     assert learned < 0.6 * fixed
     assert variables["drift"] < 1e-12
+
+
+def test_orientation(run):
+    variables, (ours, slerp) = run("orientation.py")
+    assert ours < 0.9 * slerp
+    assert 0.9 < variables["coverage"] < 0.99

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpytorch.kernels import ScaleKernel
 from scipy.spatial.distance import cdist
 
 import gpytorch_metric as gm
@@ -47,6 +48,13 @@ def test_a_gaussian_of_the_distance_is_indefinite_and_refused():
     assert torch.linalg.eigvalsh(torch.exp(-space.pairwise(x, x).square() / 10))[0] < -1e-4
     with pytest.raises(gm.InvalidKernelError):
         gm.MetricKernel(space, gm.Gaussian())
+
+
+def test_frozen_model_is_right_at_other_counts():
+    x, others = fingerprints(30, 1).double(), fingerprints(10, 4).double()
+    model = gm.MetricGP(x, x[:, :5].sum(-1), ScaleKernel(gm.ChordalKernel(gm.Tanimoto(40), gm.Matern(2.5))))
+    frozen = model.eval().freeze()
+    torch.testing.assert_close(torch.export.export(frozen, (x[:10],)).module()(others)[0], model(others).mean)
 
 
 @pytest.mark.parametrize(("value", "message"), [(-1, "out of range"), (0.5, "whole"), (torch.nan, "NaN|nan")])

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compute.precision import safe_dtype
 from ...compute.transforms import is_readable, is_traced
 from ...validity import Validity
 from ..arguments import require_count
@@ -16,26 +15,22 @@ from .indexed import require_indices
 
 # Counts are spelt out as bits for a matrix product, unless that makes a row this many times as wide.
 _WIDEST_SPELLING = 8
-# Whole numbers below this are exact in float32.
-_EXACT_IN_SINGLE = 2**24
 
 
 def _shared_counts(x: Tensor, y: Tensor) -> Tensor:
-    """The sum of the smaller of each two counts, for all pairs."""
+    """The sum of the smaller of each two counts, for all pairs of prepared points."""
+    rows, columns = x[..., :-2], y[..., :-2]
     if is_readable(x) and is_readable(y) and not is_traced() and x.numel() and y.numel():
-        levels = torch.minimum(x.flatten(0, -2).amax(0), y.flatten(0, -2).amax(0))
-        highest, width = torch.stack((levels.max(), levels.sum())).tolist()
-        if width <= min(_WIDEST_SPELLING * len(levels), _EXACT_IN_SINGLE - 1):
-            dtype = safe_dtype(torch.float32, x.device)
-            rows, columns = x.to(dtype), y.to(dtype)
+        if x[..., -2].max().maximum(y[..., -2].max()) <= 1:
+            return rows @ columns.mT
+        levels = torch.minimum(rows.flatten(0, -2).amax(0), columns.flatten(0, -2).amax(0))
+        if levels.mean() <= _WIDEST_SPELLING:
             # The smaller of two counts is the number of levels that both reach.
-            shared = rows.clamp_max(1) @ columns.clamp_max(1).mT
-            if highest > 1:
-                places = torch.repeat_interleave((levels.long() - 1).relu())
-                steps = torch.arange(len(places), device=x.device) - torch.searchsorted(places, places) + 1
-                shared += (rows[..., places] > steps).to(dtype) @ (columns[..., places] > steps).to(dtype).mT
-            return shared.to(x.dtype)
-    return (x.sum(-1, keepdim=True) + y.sum(-1).unsqueeze(-2) - torch.cdist(x, y, p=1)) / 2
+            places = torch.repeat_interleave((levels.long() - 1).relu())
+            steps = torch.arange(len(places), device=x.device) - torch.searchsorted(places, places) + 1
+            further = (rows[..., places] > steps).to(x.dtype) @ (columns[..., places] > steps).to(x.dtype).mT
+            return rows.clamp_max(1) @ columns.clamp_max(1).mT + further
+    return (x[..., -1:] + y[..., -1:].mT - torch.cdist(rows, columns, p=1)) / 2
 
 
 @dataclass(frozen=True)
@@ -72,17 +67,19 @@ class Tanimoto(PairedSpace):
         return ImplicitChordal(self)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """The counts, and then their sum.
+        """The counts, then the largest, then their sum.
 
         :meta private:
         """
         self._check_width(x)
         require_indices(x, 2**53, "the points", "a count")
-        return torch.cat((x, x.sum(-1, keepdim=True)), -1).detach()
+        return torch.cat((x, x.amax(-1, keepdim=True), x.sum(-1, keepdim=True)), -1).detach()
 
     def measure(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        counts = x[..., :-1], y[..., :-1]
-        shared = _shared_counts(*counts) if pairing is ALL_PAIRS else torch.minimum(*counts).sum(-1)
+        if pairing is ALL_PAIRS:
+            shared = _shared_counts(x, y)
+        else:
+            shared = torch.minimum(x[..., :-2], y[..., :-2]).sum(-1)
         either = torch.add(*pairing.align(x[..., -1:], y[..., -1:])).squeeze(-1) - shared
         return (either - shared) / either.clamp_min(1)
 
