@@ -1,12 +1,9 @@
-"""A variational GP on rotations, whose inducing points are trained on the manifold by RiemannianAdam."""
+"""A variational GP on rotations, whose inducing points are trained on the manifold by plain Adam."""
 
 import gpytorch
 import torch
 
 import gpytorch_metric as gm
-
-# isort: split
-import geoopt  # From torch 2.16 on, it loads only after gpytorch_metric.
 
 TRAINING, HELD_OUT, INDUCING, BATCH, STEPS = 5000, 1000, 12, 256, 300
 
@@ -23,9 +20,6 @@ class VariationalGP(gpytorch.models.ApproximateGP):
     def __init__(self, inducing, learn):
         distribution = gpytorch.variational.CholeskyVariationalDistribution(len(inducing))
         strategy = gpytorch.variational.VariationalStrategy(self, inducing, distribution, learn)
-        if learn:
-            # The strategy has made a plain parameter, which an optimiser would push off the manifold.
-            strategy.inducing_points = geoopt.ManifoldParameter(inducing, manifold=rotations.to_geoopt())
         super().__init__(strategy)
         self.mean_module = gpytorch.means.ConstantMean()
         self.covar_module = gpytorch.kernels.ScaleKernel(gm.ChordalKernel(rotations, gm.Matern(2.5)))
@@ -37,7 +31,7 @@ class VariationalGP(gpytorch.models.ApproximateGP):
 for learn in (False, True):
     model = VariationalGP(x[:INDUCING].clone(), learn)
     elbo = gpytorch.mlls.VariationalELBO(gpytorch.likelihoods.GaussianLikelihood(), model, TRAINING).double()
-    optimizer = geoopt.optim.RiemannianAdam(elbo.parameters(), lr=0.03)
+    optimizer = torch.optim.Adam(elbo.parameters(), lr=0.03)
     for batch in torch.randint(TRAINING, (STEPS, BATCH)):
         optimizer.zero_grad()
         (-elbo(model(x[batch]), y[batch])).backward()

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .compute.norms import masked_power
+from .compute.transforms import kept_constants
 from .inputs import require_whole
 from .special import spectral_laws as laws
 from .special.bessel import matern_correlation
@@ -203,7 +204,7 @@ class Exponential(Profile):
         return laws.matern_lengths(0.5, tails, dim)
 
 
-@cache
+@kept_constants(32)
 def _matern_coefficients(order: int) -> tuple[float, ...]:
     """Those of ``r``, ``r^2``, ... for ``nu = order + 1/2``."""
     rate = math.sqrt(2 * order + 1)

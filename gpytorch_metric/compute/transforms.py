@@ -18,7 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.pyfunctorch import (
+    retrieve_current_functorch_interpreter,
+    temporarily_clear_interpreter_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
@@ -73,8 +76,21 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def is_constant(tensor: Tensor) -> bool:
-    """Whether no transform has touched the tensor."""
-    return not (_functorch.is_functorch_wrapped_tensor(tensor) or has_tangent(tensor))
+    """Whether no transform at work batches the tensor or takes a derivative through it."""
+    if not _are_functorch_transforms_active():
+        return not has_tangent(tensor)
+    innermost = retrieve_current_functorch_interpreter()
+    if _functorch.maybe_get_level(tensor) == innermost.level():
+        is_forward = innermost.key() == _functorch.TransformType.Jvp
+        if (
+            _functorch.is_batchedtensor(tensor)
+            or tensor.requires_grad
+            or (is_forward and has_tangent(tensor))
+        ):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    with innermost.lower():
+        return is_constant(tensor)
 
 
 def is_vectorised(gradient: Tensor) -> bool:

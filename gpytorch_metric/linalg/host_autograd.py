@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from .implicit import DerivativeLimit
 
 #: From the gradient of a result to those of its sources.
 Pullback = Callable[[np.ndarray], Sequence[np.ndarray]]
 HostMap = Callable[[np.ndarray], np.ndarray]
+
+_REFUSAL = "The solves on a large graph or mesh have only first derivatives. Pass eigenpairs= for more."
 
 
 def host_array(tensor: Tensor) -> np.ndarray:
@@ -21,12 +24,16 @@ class _FromHost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: np.ndarray, pullback: Pullback, *sources: Tensor) -> Tensor:
         ctx.pullback = pullback
+        ctx.save_for_backward(*sources)
         return sources[0].new_tensor(result)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient.new_tensor(own) for own in ctx.pullback(host_array(gradient)))
+        slopes = [gradient.new_tensor(slope) for slope in ctx.pullback(host_array(gradient))]
+        if torch.is_grad_enabled():
+            inputs = sum(tensor.sum() for tensor in (gradient, *ctx.saved_tensors))
+            slopes = [slope + DerivativeLimit.apply(inputs, 0, _REFUSAL) for slope in slopes]
+        return None, None, *slopes
 
 
 def from_host(result: np.ndarray | float, pullback: Pullback, *sources: Tensor) -> Tensor:

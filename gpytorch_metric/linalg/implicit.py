@@ -10,24 +10,23 @@ from ..compute.transforms import derivative_order, is_transformed
 
 # How many derivatives ordinary autograd may take, beside those of any transforms.
 _AUTOGRAD_ORDER = 2
+_REFUSAL = f"Autograd takes only {_AUTOGRAD_ORDER} derivatives of this. Use torch.func for more."
 
 
 class DerivativeLimit(torch.autograd.Function):
-    """Zeros that have ``order`` derivatives, and refuse any more."""
+    """Zeros that have ``order`` derivatives, and refuse any more, which would silently be zero."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, order: int) -> Tensor:
+    def forward(ctx: Any, values: Tensor, order: int, refusal: str) -> Tensor:
         ctx.save_for_backward(values)
-        ctx.order = order
+        ctx.order, ctx.refusal = order, refusal
         return torch.zeros_like(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if not ctx.order:
-            raise NotImplementedError(
-                f"Autograd takes only {_AUTOGRAD_ORDER} derivatives of this. Use torch.func for more."
-            )
-        return gradient * DerivativeLimit.apply(*ctx.saved_tensors, ctx.order - 1), None
+            raise NotImplementedError(ctx.refusal)
+        return gradient * DerivativeLimit.apply(*ctx.saved_tensors, ctx.order - 1, ctx.refusal), None, None
 
 
 def is_followed(*inputs: Tensor) -> bool:
@@ -48,4 +47,8 @@ def with_derivatives(solution: Tensor, correction: Callable[[Tensor], Tensor], *
     for _ in range(derivative_order() + _AUTOGRAD_ORDER):
         step = correction(solution)
         solution = solution + (step - step.detach())
-    return solution if is_transformed() else solution + DerivativeLimit.apply(solution, _AUTOGRAD_ORDER)
+    return (
+        solution
+        if is_transformed()
+        else solution + DerivativeLimit.apply(solution, _AUTOGRAD_ORDER, _REFUSAL)
+    )

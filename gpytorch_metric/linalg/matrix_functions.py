@@ -6,21 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compute.transforms import derivative_order, is_transformed
+from ..compute.transforms import is_transformed
+from .implicit import DerivativeLimit, with_derivatives
 
-
-class NoSecondDerivative(torch.autograd.Function):
-    """Zeros that refuse to be differentiated. With ``once_differentiable``, a Hessian is silently zero."""
-
-    @staticmethod
-    def forward(ctx: Any, matrices: Tensor) -> Tensor:
-        return torch.zeros_like(matrices)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        raise NotImplementedError(
-            "Matrix logarithms and roots have only first derivatives here. LogCholeskySPD has all of them."
-        )
+_REFUSAL = (
+    "Autograd has only first derivatives of matrix logarithms and roots. Use torch.func, or LogCholeskySPD."
+)
 
 
 def _change(step: Tensor, axes: Tensor, roots: Tensor, slope: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -55,7 +46,7 @@ class SpectralFunction(torch.autograd.Function):
         matrices, axes, roots = ctx.saved_tensors
         pulled = _change(gradient, axes, roots, ctx.slope)
         # As a factor, the refusal also reaches a derivative of this result in the gradient.
-        return pulled.addcmul(pulled, NoSecondDerivative.apply(matrices)), None, None, None
+        return pulled.addcmul(pulled, DerivativeLimit.apply(matrices, 0, _REFUSAL)), None, None, None
 
 
 def _apply(
@@ -70,11 +61,7 @@ def _apply(
         return SpectralFunction.apply(matrices, factors.detach(), function, slope)
     axes, roots, _ = torch.linalg.svd(factors.detach())
     result = (axes * function(roots).unsqueeze(-2)) @ axes.mT
-    # Each step makes one more derivative right. Ordinary autograd may add two to those of the transforms.
-    for _ in range(derivative_order() + 2):
-        misfit = matrices - inverse(result)
-        result = result + _change(misfit - misfit.detach(), axes, roots, slope)
-    return result
+    return with_derivatives(result, lambda guess: _change(matrices - inverse(guess), axes, roots, slope))
 
 
 def _log_slope(low: Tensor, high: Tensor) -> Tensor:

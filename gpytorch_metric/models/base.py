@@ -130,6 +130,7 @@ class Model(gpytorch.models.GP):
         :return: A distribution of event shape ``(m,)``; ``(m, tasks)``; or ``(m, D)`` for vectors.
         :raises ValueError: For a point off its space, one that is not finite, or a wrong width.
         """
+        self._require_no_transform()
         with lock_of(self):
             conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
             if len(inputs) == 1 and isinstance(inputs[0], (Gradient, Average)):
@@ -253,6 +254,7 @@ class Model(gpytorch.models.GP):
         :param options: Further arguments of ``forward``.
         :meta private:
         """
+        self._require_no_transform()
         with lock_of(self):
             return self._ask(*self._read_queries(inputs), options, conditioned and self._has_data(), False)
 
@@ -532,14 +534,16 @@ class Model(gpytorch.models.GP):
             require_whole(window, "window")
         self.window = window
 
-    def _read_queries(self, inputs: Any) -> tuple[Inputs, Inputs]:
-        """The points as they were given, and in the model's float types."""
+    def _require_no_transform(self) -> None:
         if not self.takes_transforms and is_transformed():
             raise TypeError(
                 f"A {type(self).__name__} chooses neighbours for each point, which a trace would freeze and "
                 "torch.func and forward mode cannot follow. Differentiate it with torch.autograd.grad, or "
                 "use a MetricGP or a RecursiveGP, which also have freeze()."
             )
+
+    def _read_queries(self, inputs: Any) -> tuple[Inputs, Inputs]:
+        """The points as they were given, and in the model's float types."""
         given, known = self.read_points(*inputs), self._known_inputs()
         return given, given if known is None else data.like_inputs(given, known)
 

@@ -1,9 +1,9 @@
 """From a prior and a dataset to a solver, and the observations that it takes."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
-from ..compute.transforms import is_constant, is_traced
+from ..compute.transforms import is_constant
 from ..inference.covariances import Covariance, NoisyGram
 from ..inference.protocols import Cache, Observations, StoredPosterior
 from ..inference.trend import TrendPosterior
@@ -28,12 +28,16 @@ def _flat_targets(dataset: Dataset, tasks: int | None) -> Tensor:
     return targets.flatten(-2) if tasks else targets
 
 
-def takes_constants(model: nn.Module, dataset: Dataset, prior: Prior) -> bool:
-    """Whether a transform moves the queries alone, so that the posterior may be found outside it."""
-    if is_traced() or prior.covariance.stored or not (prior.direct or prior.exact_points):
-        return False
-    held = [*model.parameters(), *model.buffers(), *dataset.inputs, dataset.targets, dataset.noise]
-    return all(is_constant(tensor) for tensor in held if tensor is not None)
+def rests_on_constants(prior: Prior, dataset: Dataset, noise: Tensor) -> bool:
+    """Whether no transform moves the data, its ``prior`` or its ``noise``.
+
+    Results are examined and not parameters, since a user's function may read any tensor.
+    """
+    covariance = prior.covariance
+    values = [prior.mean, prior.sites, dataset.targets, noise, *covariance.sources]
+    if covariance.opaque:
+        values.append(covariance.sample(covariance.prepare(prior.points)))
+    return all(map(is_constant, values))
 
 
 def for_transforms(posterior: StoredPosterior, covariance: Covariance) -> StoredPosterior:

@@ -23,7 +23,7 @@ from torch import Tensor
 from ..compute.batches import concatenate
 from ..compute.precision import safe_dtype
 from ..compute.stamp import Stamp
-from ..compute.transforms import is_transformed, outside_transforms
+from ..compute.transforms import is_traced, is_transformed, outside_transforms
 from ..inference.binding import is_pointwise
 from ..inference.covariances import Covariance
 from ..inference.functionals import SLOPE
@@ -46,7 +46,7 @@ from ..solvers.dense.posterior import DenseCache
 from ..solvers.dense.solution import Slack
 from .base import Model
 from .columns import introduce_columns
-from .conditioning import for_transforms, solver_for, takes_constants, with_trend
+from .conditioning import for_transforms, rests_on_constants, solver_for, with_trend
 from .dataset import Dataset
 from .functionals import FunctionalPriors
 from .likelihoods import NoiseFunction, PerPointNoise, task_count
@@ -463,9 +463,14 @@ class ExactGP(Model, gpytorch.models.ExactGP):
 
     def _posterior_for_queries(self, prior: Prior, options: dict[str, Any], forked: bool) -> StoredPosterior:
         """Under a transform, the factor is made and kept outside it wherever that loses no derivative."""
-        if is_transformed() and not options and takes_constants(self, self._held_data, prior):
-            with outside_transforms():
-                return for_transforms(self._training_posterior(options), prior.covariance)
+        has_own_rows = (prior.direct or prior.exact_points) and not prior.covariance.stored
+        if has_own_rows and is_transformed() and not is_traced():
+            dataset = self._in_components(self._dataset() or self._held_data)
+            if rests_on_constants(
+                self._training_prior(options), dataset, row_noise(self, dataset, prior.tasks)
+            ):
+                with outside_transforms():
+                    return for_transforms(self._training_posterior(options), prior.covariance)
         return self._posterior(prior, forked)
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:

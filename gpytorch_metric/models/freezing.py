@@ -80,7 +80,8 @@ def freeze(model: Any) -> FrozenGP:
     covariance = posterior and posterior.covariance
     if covariance and covariance.stored:
         raise _refusal(model, "its covariance is a whole matrix, and no function of two points")
-    rounds = model.query_at(*model.model_inputs((example.float(),)), conditioned=False).dtype == torch.float32
+    single = [x.float() for x in model.model_inputs((example,))]
+    rounds = model.query_at(*single, conditioned=False).dtype == torch.float32
     prior, (offset, gain) = _prior_of(model), _units(model, posterior)
     terms = covariance.given_terms if isinstance(covariance, FunctionalCovariance) else None
     sites = None if model.keeps_data else kernel_inputs(model.covar_module, model.basis).double()

@@ -649,6 +649,9 @@ def grid():
 
 CASES |= {
     "Watch": result(lambda model, x: model.watch(x), ask_watch),
+    "FrozenGP": Case(
+        lambda: (exact(20).freeze(), grid()), lambda frozen, x: {"moments": torch.stack(frozen(x))}
+    ),
     "SamplePaths": Case(lambda: paths(matern()), lambda drawn, x: {"values": drawn(x)}),
     "SamplePaths intrinsic": Case(
         lambda: paths(gm.IntrinsicMaternKernel(SPHERE)), lambda drawn, x: {"values": drawn(x)}

@@ -9,7 +9,7 @@ from ..processes import ROOT
 @pytest.fixture
 def run(capsys):
     def errors(name):
-        variables = runpy.run_path(ROOT / "examples" / name)
+        variables = runpy.run_path(str(ROOT / "examples" / name))
         return variables, [float(error) for error in re.findall(r"RMSE ([\d.]+)", capsys.readouterr().out)]
 
     return errors
