@@ -68,12 +68,18 @@ def spans(start: int, stop: int, step: int) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def require_memory(entries: float, like: torch.Tensor, purpose: str, remedy: str) -> None:
-    """Refuse a job that needs ``entries`` numbers of ``like``'s type when its device has no room."""
+def require_memory(
+    entries: float, like: torch.Tensor, purpose: str, remedy: str, widest: float = math.inf
+) -> None:
+    """Refuse a job that needs ``entries`` numbers of ``like``'s type when its device has no room.
+
+    :param widest: The entries of its largest block. On a card, that of a small job is far less than a tile.
+    """
     needed = entries * like.element_size()
     if needed <= _ALWAYS_FITS_BYTES:
         return
-    needed = needed * _ALLOCATOR_SLACK + _TILES_AT_WORK * tile_entries(like.device) * like.element_size()
+    tile = min(tile_entries(like.device), entries, widest)
+    needed = needed * _ALLOCATOR_SLACK + _TILES_AT_WORK * tile * like.element_size()
     available, limit = free_bytes(like.device)
     if needed > available:
         raise MemoryError(

@@ -63,6 +63,7 @@ def require_factor_memory(size: int, batch_shape: torch.Size, like: Tensor, tria
         like,
         f"An exact GP on {size:,} points",
         "Use fewer points, or an inducing-point or variational model.",
+        batch_shape.numel() * size * min(size, panel_rows(like.device, size)),
     )
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.compute import memory
+from gpytorch_metric.compute import memory, sizes
+from gpytorch_metric.linalg.cholesky import require_factor_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
@@ -39,6 +40,15 @@ def test_a_model_too_large_for_its_container_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "_free_in_container", lambda: 1e8)
     with pytest.raises(MemoryError, match=r"0.10 GB are free within the container's limit"):
         gm.Euclidean(1).pairwise(torch.arange(6000.0), torch.arange(6000.0))
+
+
+def test_a_small_job_on_a_card_is_not_charged_for_whole_tiles(monkeypatch):
+    # Any device but the CPU has a card's tiles.
+    like = torch.empty(0, dtype=torch.float64, device="meta")
+    monkeypatch.setattr(sizes, "free_bytes", lambda _: (4e8, "on the card"))
+    require_factor_memory(1400, torch.Size(), like, triangles=2)
+    with pytest.raises(MemoryError, match="on the card"):
+        require_factor_memory(5000, torch.Size(), like, triangles=2)
 
 
 @pytest.mark.parametrize(("limit", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
