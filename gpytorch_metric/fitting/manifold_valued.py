@@ -14,26 +14,35 @@ from .members import joined
 from .result import Estimate, FitResult
 
 
+def _error_shape(errors: Tensor, even: Tensor) -> Tensor:
+    """The scatter of errors ``(count, n)``, against the ``even`` one that favours no tangent direction.
+
+    Both have the trace ``n``. Ledoit and Wolf's shrinkage takes out what chance explains of their difference,
+    and one observation for each coordinate keeps the result definite.
+    """
+    size, identity = errors.shape[-1], torch.eye(len(errors), dtype=errors.dtype, device=errors.device)
+    values, axes = torch.linalg.eigh(even + identity)
+    whitener = axes * values.rsqrt() @ axes.mT
+    white = whitener @ errors * (size / errors.square().sum()).sqrt()
+    excess = white @ white.mT - whitener @ even @ whitener
+    chance = white.square().sum(0).square().sum() - (white @ white.mT).square().sum() / size
+    kept = (1 - chance / excess.square().sum()).relu()
+    # Outputs that never change leave no errors, and so the identity.
+    return identity + (kept * excess).nan_to_num(0, 0, 0)
+
+
 @torch.no_grad()
 def _error_shapes(model: ManifoldValuedGP, all_coordinates: list[OutputCoordinates]) -> list[Tensor]:
-    """How the errors of leaving each observation out are scattered, against errors that favour no direction.
-
-    Both scatters are shrunk towards the identity, which counts as one observation for each coordinate.
-    """
+    """Each part's shape, from the errors of leaving each observation out."""
     pairs = list(zip(model.parts, all_coordinates, strict=True))
     embedded = [(each, part.train_targets.mT.double() / coordinate_scale(each)) for part, each in pairs]
     points = torch.cat([each.nearest(values, torch.float64) for each, values in embedded], -1)
     maps, shapes = tangent_maps(all_coordinates, points, model.space.tangent_frame(points)), []
     for (part, coordinates), (to_frame, slopes) in zip(pairs, maps, strict=True):
         left_out = part.leave_one_out()
-        errors = ((left_out.targets - left_out.mean) / left_out.predictive_variance.sqrt()).double()
-        identity = torch.eye(coordinates.count, dtype=errors.dtype, device=errors.device)
-        # Outputs that never change leave no errors, and so the identity.
-        scatter = len(points) * (errors @ errors.mT / errors.square().sum()).nan_to_num(0, 0, 0) + identity
-        even = to_frame.flatten(0, 1).mT @ slopes.flatten(0, 1) / coordinates.dim + identity
-        sizes, axes = torch.linalg.eigh(even)
-        whitener = axes * sizes.rsqrt() @ axes.mT
-        shapes.append((whitener @ scatter @ whitener).to(left_out.mean.dtype))
+        errors = (left_out.targets - left_out.mean) / left_out.predictive_variance.sqrt()
+        even = to_frame.flatten(0, 1).mT @ slopes.flatten(0, 1) / coordinates.dim
+        shapes.append(_error_shape(errors.double(), even).to(errors.dtype))
     return shapes
 
 

@@ -47,6 +47,8 @@ class ModelObjective(Objective):
 
     @torch.no_grad()
     def solver(self) -> str:
+        # Estimating a trend leaves the model predicting.
+        self.problem.model.train()
         covariance = self.problem.model.likelihood(self._prior(), *self._inputs).lazy_covariance_matrix
         if not isinstance(covariance, ExactCovariance):
             return "gpytorch"

@@ -12,7 +12,7 @@ from .implicit import is_followed, with_derivatives
 
 def skew_part(matrices: Tensor) -> Tensor:
     """Half the difference of matrices and their conjugate transposes."""
-    return (matrices - matrices.mH) / 2
+    return (matrices - matrices.conj_physical().mT) / 2
 
 
 def matrix_exp(matrices: Tensor) -> Tensor:
@@ -72,13 +72,14 @@ def group_log(matrices: Tensor) -> Tensor:
     if not is_followed(matrices):
         return logs
     axes = in_batches(lambda part: torch.linalg.eigh(part).eigenvectors, logs * -1j)
-    angles = (axes.mH @ (logs * -1j) @ axes).diagonal(dim1=-2, dim2=-1).real
+    inverse = axes.conj_physical().mT
+    angles = (inverse @ (logs * -1j) @ axes).diagonal(dim1=-2, dim2=-1).real
     rows, columns = angles.unsqueeze(-1), angles.unsqueeze(-2)
     slopes = torch.exp((rows + columns) * -0.5j) / torch.sinc((rows - columns) / (2 * torch.pi))
 
     def correction(logs: Tensor) -> Tensor:
         misfit = (matrices - matrix_exp(logs)).to(axes.dtype)
-        step = axes @ (slopes * (axes.mH @ misfit @ axes)) @ axes.mH
+        step = axes @ (slopes * (inverse @ misfit @ axes)) @ inverse
         return step if matrices.is_complex() else step.real
 
     return with_derivatives(logs, correction, matrices)

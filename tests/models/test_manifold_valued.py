@@ -121,6 +121,18 @@ def test_turning_the_outputs_turns_the_predictions():
         close(turn @ before.covariance @ turn.T * 1e4, after.covariance * 1e4, 1e-3)
 
 
+def test_few_observations_do_not_make_a_region_thin_by_chance():
+    time = torch.linspace(0, 5, 20, dtype=torch.float64)
+    model = fitted(time, torch.randn(20, 6, dtype=torch.float64), gm.Euclidean(6))
+    assert torch.linalg.cond(model(QUERIES).covariance).max() < 2
+
+
+def test_error_bars_and_a_learned_nugget():
+    x, y = curve(ROTATIONS, noise=0.05)
+    model = fitted(x, y, ROTATIONS, noise=gm.KnownNoise(torch.full((40,), 0.03**2)))
+    close(model.response(x, noise=torch.full((40,), 0.03**2)).stddev.median(), 0.05 * math.sqrt(3), 0.02)
+
+
 def test_a_region_is_thin_where_the_outputs_never_moved():
     time = torch.linspace(0, 20, 100, dtype=torch.float64)
     yaw = time.sin() + 0.05 * torch.randn(100)

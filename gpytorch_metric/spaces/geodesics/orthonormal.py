@@ -51,7 +51,7 @@ class Turns(OrthonormalColumns):
     """Among rotations. The way to a half turn is about either direction of its axis."""
 
     def _generator(self, x: Tensor, change: Tensor) -> Tensor:
-        return skew_part(self._matrices(x).mH @ self._matrices(change))
+        return skew_part(self._matrices(x).conj_physical().mT @ self._matrices(change))
 
     def tangent_part(self, x: Tensor, change: Tensor) -> Tensor:
         return self._rows(self._matrices(x) @ self._generator(x, change))
@@ -61,7 +61,7 @@ class Turns(OrthonormalColumns):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         start = self._matrices(x)
-        return self._rows(start @ self._log(start.mH @ self._matrices(y)))
+        return self._rows(start @ self._log(start.conj_physical().mT @ self._matrices(y)))
 
     def _log(self, turns: Tensor) -> Tensor:
         if self.k > 3 or turns.is_complex():
