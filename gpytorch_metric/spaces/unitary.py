@@ -23,6 +23,7 @@ from .spectra.base import Spectrum
 from .spectra.groups import GroupSpectrum
 from .spectra.root_systems import Unitary
 from .spectra.round import Round, RoundSpectrum
+from .spectra.traces import TraceSpectrum
 from .sphere import half_angle
 from .tolerance import tolerance
 
@@ -151,7 +152,7 @@ class SpecialUnitary(PairedSpace, IsometricManifold):
         """
         if self.n == 2:
             return RoundSpectrum(self, Round(3, antipodal=False), radius=math.sqrt(2))
-        return GroupSpectrum(self, Unitary(self.n))
+        return (TraceSpectrum if self.n == 3 else GroupSpectrum)(self, Unitary(self.n))
 
     def geodesics(self) -> Geodesics:
         return UnitaryTurns(self.n)

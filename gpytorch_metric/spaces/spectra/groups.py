@@ -7,7 +7,7 @@ Jacobian: the first term of the Poisson sum of Weyl's character formula. Later, 
 import math
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from .root_systems import RootSystem
 
 LARGEST_RANK = 5
 # Before this time, the Gaussian is below 1e-10 where a second geodesic becomes as short as the first.
-_ROUND_TRIP = 0.1
+ROUND_TRIP = 0.1
 # The share of the heat kernel that the characters leave out at that time.
 _TAIL = 1e-9
 # The highest power of the angles in the logarithm of the Jacobian.
@@ -36,21 +36,21 @@ _METROPOLIS_STEPS = 300
 
 
 @cache
-def _representations(group: RootSystem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def representations(group: RootSystem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The degrees, dimensions and eigenvalues of those that count after the round trip."""
     from scipy.special import gammainccinv
 
     # At the time t, t |weight|^2 has nearly a gamma distribution.
-    radius = math.sqrt(gammainccinv(group.dimension / 2, _TAIL) / _ROUND_TRIP)
+    radius = math.sqrt(gammainccinv(group.dimension / 2, _TAIL) / ROUND_TRIP)
     degrees = group.degrees_within(radius)
     squares = np.square(group.weights(degrees)).sum(1)
     degrees, squares = degrees[squares < radius**2], squares[squares < radius**2]
     return degrees, np.exp(group.log_dimensions(degrees)), squares - group.rho @ group.rho
 
 
-def _late_terms(group: RootSystem, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def late_terms(group: RootSystem, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each determinant's weight in the heat kernels, ``(times, K)``, and their values at the identity."""
-    degrees, dimensions, eigenvalues = _representations(group)
+    degrees, dimensions, eigenvalues = representations(group)
     terms = dimensions * np.exp((-times[:, None] * eigenvalues).clip(-200))
     return terms, terms @ (dimensions * group.copies(degrees))
 
@@ -69,14 +69,14 @@ class CompactGroup(HomogeneousSpace):
         return self.group.dimension
 
     def log_diagonal(self, times: np.ndarray) -> np.ndarray:
-        found = times.clip(max=_ROUND_TRIP) * (self.group.rho @ self.group.rho)
-        late = np.append(_ROUND_TRIP, times[times > _ROUND_TRIP])
-        totals = np.log(_late_terms(self.group, late)[1]) + self.dimension / 2 * np.log(late)
-        found[times > _ROUND_TRIP] += totals[1:] - totals[0]
+        found = times.clip(max=ROUND_TRIP) * (self.group.rho @ self.group.rho)
+        late = np.append(ROUND_TRIP, times[times > ROUND_TRIP])
+        totals = np.log(late_terms(self.group, late)[1]) + self.dimension / 2 * np.log(late)
+        found[times > ROUND_TRIP] += totals[1:] - totals[0]
         return found
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.log_diagonal(times), flat_heat(times, distances, _ROUND_TRIP)
+        return self.log_diagonal(times), flat_heat(times, distances, ROUND_TRIP)
 
 
 class Constants(NamedTuple):
@@ -97,7 +97,7 @@ def _fitted_powers(group: RootSystem, count: int) -> np.ndarray:
     basis = group.polynomials(count, angles)
     basis = np.hstack((basis.real, basis.imag)) if np.iscomplexobj(basis) else basis
     wanted = np.column_stack((angles**2 - 4 * np.sin(angles / 2) ** 2, np.vander(angles, _ORDER + 1, True)))
-    weights = np.exp(-(angles[:, None] ** 2) / (4 * _ROUND_TRIP)) + 1e-9
+    weights = np.exp(-(angles[:, None] ** 2) / (4 * ROUND_TRIP)) + 1e-9
     return np.linalg.lstsq(basis * weights, wanted * weights, rcond=1e-14)[0].T
 
 
@@ -105,7 +105,7 @@ def _fitted_powers(group: RootSystem, count: int) -> np.ndarray:
 def _constants(group: RootSystem, device: torch.device) -> Constants:
     from scipy.special import zeta
 
-    degrees, jacobian = _representations(group)[0], np.zeros((_ORDER + 1, _ORDER + 1))
+    degrees, jacobian = representations(group)[0], np.zeros((_ORDER + 1, _ORDER + 1))
     # The series of -log(sin(x) / x), at half of each root.
     for power in range(4, _ORDER + 1, 2):
         orders, factor = np.arange(power + 1), zeta(power) / (power / 2 * (2 * math.pi) ** power)
@@ -121,7 +121,7 @@ def _constants(group: RootSystem, device: torch.device) -> Constants:
 def _late_rows(group: RootSystem, first: float, step: float, rows: int, device: torch.device) -> Tensor:
     """The weights of the determinants in those rows of a heat table that lie after the round trip."""
     times = np.exp(first + step * np.arange(rows))
-    terms, totals = _late_terms(group, times[times >= _ROUND_TRIP])
+    terms, totals = late_terms(group, times[times >= ROUND_TRIP])
     return on_device(terms / totals[:, None], device)
 
 
@@ -140,41 +140,53 @@ class GroupMatern(HigherRankMatern):
     """The tables are the mixture of the early Gaussians, and the form that sums the late characters."""
 
     group: RootSystem
-    constants: Constants
+    #: What `_terms` needs beside the tables.
+    constants: Any
 
     def evaluate(self, x: Tensor, y: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]:
         chords = pairing.squared_l2(x, y) * self.group.chord_scale
-        polynomials = self.group.characteristic(_products(self.group, x, y, pairing))
-        return on_pairs(self._in_pieces, (polynomials, chords), pairing, y is x), chords
+        return on_pairs(self._in_pieces, (self._invariants(x, y, pairing), chords), pairing, y is x), chords
 
-    def _in_pieces(self, polynomials: Tensor, chords: Tensor) -> Tensor:
-        depth = 2 * (self.constants.degrees * self.group.angles + self.tables[1].shape[-2])
-        step = chunk_entries(chords.device) // max(depth * chords.shape[:-1].numel(), 1)
+    def _invariants(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
+        """What decides a pair's angles, beside its chord: the characteristic polynomial."""
+        return self.group.characteristic(_products(self.group, x, y, pairing))
+
+    @property
+    def _depth(self) -> int:
+        """About how many numbers a pair takes at once."""
+        return 2 * (self.constants.degrees * self.group.angles + self.tables[1].shape[-2])
+
+    def _in_pieces(self, invariants: Tensor, chords: Tensor) -> Tensor:
+        step = chunk_entries(chords.device) // max(self._depth * chords.shape[:-1].numel(), 1)
         if is_traced() or chords.shape[-1] <= step:
-            return self._at(polynomials, chords)
+            return self._at(invariants, chords)
 
         def piece(part: slice) -> Tensor:
-            return self._at(polynomials[..., part], chords[..., part])
+            return self._at(invariants[..., part], chords[..., part])
 
-        return in_pieces(piece, chords.shape[-1], step, -1, (polynomials, chords, *self.sources))
+        return in_pieces(piece, chords.shape[-1], step, -1, (invariants, chords, *self.sources))
 
-    def _at(self, polynomials: Tensor, chords: Tensor) -> Tensor:
+    def _terms(self, invariants: Tensor, chords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The squared distance less the squared chord, the Jacobian's higher terms, and the late times."""
         group, (count, powers, jacobian, characters) = self.group, self.constants
-        polynomials = polynomials.flatten(1)
+        polynomials = invariants.flatten(1)
         remainders = group.remainders(polynomials, count)
         sums = remainders[:, 0] * group.angles
         for power, total in enumerate(group.power_sums(polynomials), 1):
             sums.addcmul_(remainders[:, power], total)
         sums = powers @ (torch.cat((sums.real, sums.imag)) if sums.is_complex() else sums)
         excess, bend = sums[0].view_as(chords), (jacobian @ sums[1:] * sums[1:]).sum(0).view_as(chords)
+        remainders = remainders[:, -group.rank :].unflatten(-1, chords.shape)
+        return excess, bend, characters.real_values(self.tables[1], remainders)
+
+    def _at(self, invariants: Tensor, chords: Tensor) -> Tensor:
+        group, (excess, bend, late) = self.group, self._terms(invariants, chords)
         # These bounds always hold. They keep rounding from close pairs, and the fits' ends from far ones.
         least = chords.square() / 12
         squares = chords + excess.clamp(least / group.angles, least * (1 + chords))
         near = squares.clamp_max(self.grid.end**2)
         log_factor = group.coxeter * near / 24 + bend.relu().minimum(group.coxeter * near.square() / 1000)
-        early = self._radial(squares.unsqueeze(-1)).squeeze(-1) * log_factor.exp()
-        remainders = remainders[:, -group.rank :].unflatten(-1, chords.shape)
-        return early + characters.real_values(self.tables[1], remainders)
+        return self._radial(squares.unsqueeze(-1)).squeeze(-1) * log_factor.exp() + late
 
 
 def _drawn_degrees(group: RootSystem, times: np.ndarray, rng: np.random.Generator) -> np.ndarray:
