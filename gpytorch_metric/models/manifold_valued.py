@@ -73,7 +73,7 @@ class ManifoldValuedGP(nn.Module):
         x, targets, noise = (x, None, noise) if y is None else self._read(x, y, noise)
         #: A ``MetricGP`` for each angle of a torus, for a pose's position and its rotation, or else for all.
         #: The first has the given kernel, and the others have copies.
-        self.parts = nn.ModuleList()
+        self.parts: Any = nn.ModuleList()
         for index, coordinates in enumerate(self._coordinates):
             if index:
                 kernel = independent_copy(kernel)
@@ -225,10 +225,11 @@ class ManifoldValuedGP(nn.Module):
         """Make one change to the data of each part: all, or none."""
 
         def from_part(index: int) -> None:
-            if index < len(changes):
-                change_data(self.parts[index], lambda: (changes[index](), from_part(index + 1)))
+            changes[index]()
+            if index + 1 < len(changes):
+                change_data(self.parts[index + 1], partial(from_part, index + 1))
 
-        from_part(0)
+        change_data(self.parts[0], partial(from_part, 0))
 
     def _predict(self, x: Any, ask: Callable[[MetricGP, Any], Any]) -> ManifoldNormal:
         # The parts' batch is that of the coordinates, so the inputs go to them as one list.

@@ -193,13 +193,25 @@ class _Checks:
             not wrong.any(), f"The gradient at point {wrong.int().argmax()} is not the slope of the distance."
         )
 
+    def _has_log(self, x: Tensor, y: Tensor) -> bool:
+        """A space may refuse a pair, such as two points in different components."""
+        try:
+            self.space.log(x, y)
+        except ValueError:
+            return False
+        return True
+
     def geodesics(self) -> None:
         space, x, y = self.space, self.few, self.few.roll(1, 0)
         try:
             space.geodesics()
         except TypeError:
             return
-        zeros, vectors = torch.zeros_like(self.corner[0]), space.log(x, y)
+        joined = [row for row in range(len(x)) if self._has_log(x[row], y[row])]
+        if not joined:
+            return
+        x, y = x[joined], y[joined]
+        zeros, vectors = x.new_zeros(len(x)), space.log(x, y)
         _require(vectors.shape == x.shape, f"log gave shape {tuple(vectors.shape)} for {tuple(x.shape)}.")
         self._agree(space.distance(space.exp(x, vectors), y), zeros, "From exp(x, log(x, y)) to y")
         self._agree(space.distance(space.exp(x, space.log(x, x)), x), zeros, "From exp(x, log(x, x)) to x")
@@ -207,8 +219,9 @@ class _Checks:
         if space.validity != Validity.HILBERTIAN:
             third, whole = space.exp(x, vectors / 3), space.distance(x, y).detach()
             self._agree(space.distance(x, third), whole / 3, "A third of the way along a geodesic")
-        near = space.exp(x[:1], space.log(x[:1], x) / 4).detach()
-        weights = torch.arange(1, len(x) + 1).to(x)
+        others = self.few[[row for row, point in enumerate(self.few) if self._has_log(x[0], point)]]
+        near = space.exp(x[:1], space.log(x[:1], others) / 4).detach()
+        weights = torch.arange(1, len(near) + 1).to(x)
         mean = space.mean(near, weights)
         pull = (weights / weights.sum()) @ space.log(mean, near)
         self._agree(space.distance(space.exp(mean, pull), mean), zeros[0], "The mean logarithm at the mean")

@@ -173,6 +173,7 @@ def test_frames_at_and_past_the_cut_locus():
     close(space.exp(x, space.log(x, -x)), -x)
     with pytest.raises(ValueError, match=r"Row 0 of y .*opposite orientation"):
         gm.Stiefel(2, 2).log([1.0, 0, 0, 1], [[1.0, 0, 0, -1]])
+    gm.testing.check_space(gm.Stiefel(2, 2))
 
 
 def test_rotations_and_covariances_against_scipy():
@@ -216,6 +217,7 @@ def test_empty_bins():
     close(space.mean(x[::2]), [0.25, 0.25, 0.5])
     with pytest.raises(ValueError, match=r"Row 2 of x has an empty bin"):
         space.log(x[0], x)
+    gm.testing.check_space(space, torch.cat((x, random(space, 3))))
 
 
 @pytest.mark.parametrize(
