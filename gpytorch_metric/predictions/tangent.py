@@ -187,9 +187,9 @@ class TangentCovariance(ExactCovariance):
             moments = _MemberMoments(whole.moments, batch, members)
             noise = None if whole.noise is None else pick(whole.noise)
             part = ExactCovariance(moments, moments.shape, whole.dtype, noise)
-            if (noise := whole.own_noise) is not None:
-                stock = None if noise.stock is None else pick(noise.stock)
-                part.own_noise = noise._replace(variances=pick(noise.variances), stock=stock)
+            if (of_rows := whole.own_noise) is not None:
+                stock = None if of_rows.stock is None else pick(of_rows.stock)
+                part.own_noise = of_rows._replace(variances=pick(of_rows.variances), stock=stock)
             return TangentCovariance(part, Frame(*(pick(field, 3) for field in self.frame)), along)
 
     def __add__(self, other: Any) -> LinearOperator:
@@ -240,7 +240,7 @@ class TangentNormal(ExactMultitaskNormal):
         if chosen.numel() and chosen.dim() > 1 and not isinstance(covariance.moments, OperatorMoments):
             members = chosen[..., 0, 0] // shape[-2:].numel()
             points = chosen.flatten(0, -2)[: chosen.shape[-2], 0] // shape[-1] % shape[-2]
-            distinct = all(len(places.unique()) == places.numel() for places in (members, points))
+            distinct = all(len(side.unique()) == side.numel() for side in (members, points))
             if distinct and chosen.equal(places[members][..., points, :]):
                 part = covariance.of_points(points)
                 if not members.equal(places.view(shape)[..., 0, 0] // shape[-2:].numel()):
