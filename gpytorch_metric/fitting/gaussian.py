@@ -17,6 +17,7 @@ from ..solvers.choice import choose_solver
 from ..solvers.dense.solver import DenseSolver
 from ..solvers.neighbours.blocks import Level
 from ..solvers.neighbours.vecchia import Density, VecchiaDensity
+from ..solvers.rooted import RootedSolver
 from .axes import axes_of
 from .coordinates import Coordinates
 from .exact_density import ExactDensity
@@ -28,14 +29,13 @@ from .regression import Regression, RegressionObjective
 from .result import Estimate
 from .stages import Optimum, Route
 from .structure import Structure
+from .subtables import subtables
 from .surrogates import Surrogates
 
 # The neighbours of the likelihood that stands in for an exact one.
 _NEIGHBOURS = 30
 # The terms on which all scales are tried.
 _SEARCH_TERMS = 1024
-# A solver's work times the square of the lengthscales to try, up to which it is searched on itself.
-_SEARCH_WORK = 1e9
 # The least terms that give the Hessian.
 _HESSIAN_TERMS = 8000
 # At least one in this many of the last stage's terms give the Hessian.
@@ -112,15 +112,13 @@ class GaussianPlan(Plan):
             # One block of all the rows is exact too, and tries many noises on one Gram matrix.
             everything = Level(torch.arange(count, device=data.points.device).unsqueeze(0), count, 1)
             whole = objective(VecchiaDensity([[everything]], self._alone), is_exact=True)
-        # A structure is faster than neighbours, but for that of a few outputs at each point or a large table.
-        is_slow, is_quick = is_dense or self.structure.per_point > 1, solver.is_quick
-        if solver.work is not None:
-            is_slow = solver.work * len(axes_of(self._searched, self.problem.coordinates)) ** 2 > _SEARCH_WORK
-            is_quick = not is_slow
-        if not few and is_slow and self._suits_neighbours(data):
+        if isinstance(solver, RootedSolver):
+            yield self._by_subtables(solver, objective, whole)
+        # A structure is faster than neighbours, but for that of a few outputs at each point.
+        elif not few and (is_dense or self.structure.per_point > 1) and self._suits_neighbours(data):
             yield self._by_neighbours(data, objective, whole)
         # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
-        yield Route(whole, self._searched, thorough=is_quick)
+        yield Route(whole, self._searched, thorough=solver.is_quick)
 
     def reported(self, best: Optimum) -> Point:
         if self._reported is None:
@@ -174,6 +172,17 @@ class GaussianPlan(Plan):
         ):
             return False
         return data.suits_blocks()
+
+    def _by_subtables(
+        self, solver: RootedSolver, objective: Callable[[Density], Objective], whole: Objective
+    ) -> Route:
+        """Ever larger parts of a table, and then the ``whole``."""
+        lengthscales = len(axes_of(self._searched, self.problem.coordinates))
+        if not (parts := subtables(solver, self._alone, lengthscales)):
+            return Route(whole, self._searched, True)
+        middle = objective(parts[1]) if len(parts) > 1 else whole
+        stages = (lambda _: middle), (lambda _: whole)
+        return Route(objective(parts[0]), self._searched, True, stages, remeasures=middle is not whole)
 
     def _by_neighbours(
         self, data: Regression, objective: Callable[[Density], Objective], whole: Objective | None

@@ -55,6 +55,8 @@ class Route(NamedTuple):
     thorough: bool = False
     #: The finer objectives. The one before the last gives the Hessian for the last steps.
     stages: Sequence[Stage] = ()
+    #: Whether that Hessian is too rough for standard errors, however few those steps are.
+    remeasures: bool = False
 
 
 def follow(route: Route) -> Optimum | None:
@@ -77,7 +79,7 @@ def follow(route: Route) -> Optimum | None:
     if best.objective is not start.objective and first.count <= _RECHECKED_OBSERVATIONS:
         best = _descended(_off_plateaus(best, route.guesses), last, True)
     best = _with_signal_restored(best, search.axes)
-    is_stale = _has_left(start, best) and first.count <= MANY_OBSERVATIONS
+    is_stale = (route.remeasures or _has_left(start, best)) and first.count <= MANY_OBSERVATIONS
     return _with_hessian(best) if is_stale else best._replace(hessian=start.hessian)
 
 

@@ -65,11 +65,6 @@ class Solver(ABC):
         raise NotImplementedError
 
     @property
-    def work(self) -> float | None:
-        """About how long ``whiten`` takes, in the units of ``solvers.work``, if neighbours are a rival."""
-        return None
-
-    @property
     def is_affordable(self) -> bool:
         """Whether a model for large data should take it in place of its approximation."""
         return True

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,10 +98,29 @@ class MatrixStamp:
         return self._stamp.holds(*self._described(matrix))
 
 
+class Side(NamedTuple):
+    """The sites of a table, or its times."""
+
+    #: For each point, which of them it has. Times are numbered in order.
+    numbers: Tensor
+    #: The covariance of the sites; ``None`` for times.
+    covariance: Tensor | None
+    length: int
+
+
 class RootedSolver(Solver):
     """A solver whose ``whiten`` has first derivatives. Batches and second ones go to the dense solver."""
 
     fewest_rows = _REVIEWED_ROWS
+
+    @property
+    @abstractmethod
+    def work(self) -> float:
+        """About how long ``whiten`` takes, in the units of ``solvers.work``."""
+
+    @abstractmethod
+    def sides(self) -> tuple[Side, Side]:
+        """The table's two sides. The points at some of each are a table again."""
 
     def log_density(self, residual: Tensor, features: Tensor | None = None) -> Tensor:
         dense = DenseSolver(self.matrix).log_density

@@ -20,7 +20,7 @@ from ..inference.protocols import Cache, Observations
 from ..inference.terms import Product, products
 from ..linalg.kronecker import KroneckerGram, KroneckerRoot
 from .base import Whitened, linked
-from .rooted import MatrixStamp, RootedPosterior, RootedSolver, is_plain, keeps_dense_factor
+from .rooted import MatrixStamp, RootedPosterior, RootedSolver, Side, is_plain, keeps_dense_factor
 from .state_space.posterior import StateSpaceCache
 from .state_space.solver import StateSpaceSolver
 from .work import AFFORDABLE_WORK, PYTHON_STEP, dense_work
@@ -161,6 +161,10 @@ class TableSolver(RootedSolver):
     @property
     def is_affordable(self) -> bool:
         return self.work <= AFFORDABLE_WORK
+
+    def sides(self) -> tuple[Side, Side]:
+        (rows, columns, _), cells = self._gram(), self.table.cells
+        return Side(cells // len(columns), rows, len(rows)), Side(cells % len(columns), columns, len(columns))
 
     def _gram(self) -> KroneckerGram:
         table = self.table

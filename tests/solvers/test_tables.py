@@ -286,3 +286,14 @@ def test_fit_ends_on_the_exact_likelihood(kind, kept, solver):
     density = torch.distributions.MultivariateNormal(model.mean_module(x), gram).log_prob(y)
     assert result.solver == solver and result.log_likelihood == pytest.approx(density.item(), abs=1e-6)
     assert torch.autograd.grad(density, model.likelihood.raw_noise)[0].abs() < 1
+
+
+def test_a_search_on_part_of_a_table_ends_at_the_optimum_of_the_whole(monkeypatch):
+    x, y = table(70, 50)
+    model = gm.MetricGP(x, y, ScaleKernel(place() * time()))
+    monkeypatch.setattr("gpytorch_metric.fitting.subtables._WHOLE_WORK", 0)
+    result = gm.fit(model, progress=False)
+    assert result.solver == "state-space" and result.evaluations < 25 < result.surrogate_evaluations
+    density = model.likelihood(model.train()(x)).log_prob(y)
+    assert result.log_likelihood == pytest.approx(density.item())
+    assert max(slope.abs() for slope in torch.autograd.grad(density, list(model.parameters()))) < 3

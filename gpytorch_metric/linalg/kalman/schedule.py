@@ -15,6 +15,8 @@ from .lanes import add_product, arranged, product
 _LANE_ENTRIES = 2**17
 # Fewer lanes do not repay the second pass that they take.
 _FEWEST_LANES = 8
+# Lanes pay where a step has at most this many products, so that its time is that of its calls.
+_LIGHT_STEP = 50_000
 # A lane has at least this many rows for each state, so that the scan costs no more than the steps.
 _ROWS_PER_STATE = 4
 # A step may take this many rows, however small the state.
@@ -85,7 +87,7 @@ def lane_count(rows: int, steps: int, size: int) -> int:
     """Into how many stretches to cut so many steps of a state of this ``size``."""
     length = max(math.sqrt(steps) / 8, _ROWS_PER_STATE * size * steps / rows, 4)
     lanes = min(int(steps / length), _LANE_ENTRIES // size**2)
-    return lanes if lanes >= _FEWEST_LANES else 1
+    return lanes if lanes >= _FEWEST_LANES and rows * size**2 <= _LIGHT_STEP * steps else 1
 
 
 class Schedule:

@@ -18,7 +18,7 @@ from ...inference.terms import has_factor
 from ...linalg.kalman.filter import KalmanFilter
 from ...linalg.kalman.process import Block, Process
 from ..base import Whitened, linked
-from ..rooted import RootedSolver, is_plain, keeps_dense_factor
+from ..rooted import RootedSolver, Side, is_plain, keeps_dense_factor
 from ..work import AFFORDABLE_WORK, dense_work
 from .posterior import StateSpaceCache, StateSpacePosterior
 from .structure import Plan, cheapest_plan, is_markov
@@ -69,6 +69,15 @@ class StateSpaceSolver(RootedSolver):
             return True
         quick = plan.work <= max(AFFORDABLE_WORK, _AFFORDABLE_ROW * self.matrix.size)
         return quick and plan.numbers_held(with_gradient=True) <= _AFFORDABLE_NUMBERS
+
+    def sides(self) -> tuple[Side, Side]:
+        assert self.plan is not None
+        layout, points = self.plan.layout, self.matrix.points
+        terms = zip(layout.terms(self.matrix.covariance), layout.sites, strict=True)
+        term, sites = max(terms, key=lambda pair: len(pair[1]) * (pair[0].time is not None))
+        times, moments = self.plan.rows.times.unique(return_inverse=True)
+        places = Side(term.numbers(sites, points), term.sites.matrix(sites, sites), len(sites))
+        return places, Side(moments, None, len(times))
 
     def _filter(self, with_gradient: bool) -> tuple[list[Block], KalmanFilter]:
         matrix, plan = self.matrix, self.plan
