@@ -14,7 +14,7 @@ from ..inputs import data, paired, require_whole
 from ..inputs.missing import masks_missing
 from ..models.base import Model
 from ..models.latent import LatentGP
-from ..models.likelihoods import task_count
+from ..models.likelihoods import targets_for
 from ..models.manifold_valued import ManifoldValuedGP
 from ..models.metric_gp import MetricGP
 from ..models.neighbour_model import NeighbourModel
@@ -24,6 +24,7 @@ from ..solvers.neighbours.ordering import scattered
 from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
 from .copies import without_copies
+from .fields import with_fields
 from .gaussian import GaussianPlan
 from .heavy_tails import with_lighter_tails
 from .latent import LatentPlan
@@ -46,7 +47,11 @@ class ConvergenceWarning(UserWarning):
 def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
-    data.as_targets(model.train_targets, model.train_inputs[0], tasks=task_count(model.likelihood))
+    targets_for(model.likelihood, model.train_targets, model.train_inputs[0])
+    return with_fields(model, lambda: _fit_stationary(model, effort), effort)
+
+
+def _fit_stationary(model: gpytorch.models.GP, effort: Effort) -> FitResult:
     if isinstance(model, LatentGP):
         return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
     if has_independent_members(model):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..inference.hyperparameters import set_raw_values, set_within_bounds
+from ..inference.target_kinds import TargetLikelihood
 from ..inference.trend import standardizer
 from ..models.latent import LatentGP
 from ..solvers.neighbours.ordering import scattered
@@ -60,6 +61,8 @@ class LatentPlan(Plan):
 
 def _start(model: LatentGP, effort: Effort) -> Coordinates:
     """Unless the user has set the kernel, search all its scales with a regression on the targets."""
+    if isinstance(model.likelihood, TargetLikelihood):
+        model.likelihood.start_from(model.train_targets.double())
     stand_in = model.gaussian_stand_in()
     means = [parameter.detach().clone() for parameter in model.mean_module.parameters()]
     plan = GaussianPlan(stand_in, effort)
@@ -73,7 +76,7 @@ def _start(model: LatentGP, effort: Effort) -> Coordinates:
         noise, scale = stand_in.likelihood.noise.double(), getattr(model.likelihood, "raw_noise", None)
         if scale is not None and scale.requires_grad and not scale.any():
             least = structure.variance * 1e-4
-            if is_location(model.likelihood):
+            if is_location(model.likelihood) and model.train_targets.dim() == 1:
                 # Under too little noise, the kernel would bend to the outliers that were clipped.
                 clipped = (model.train_targets - stand_in.train_targets).abs().mean()
                 least = least.maximum((noise.sqrt() + clipped).square())

@@ -17,6 +17,7 @@ from ..inference.binding import kernel_inputs
 from ..inference.hyperparameters import set_within_bounds
 from ..inference.module_copies import snapshot
 from ..kernels.base import SpaceKernel
+from ..kernels.nonstationary import NonstationaryKernel
 from ..kernels.theorems import child_kernels
 from ..kernels.vector_field import VectorFieldKernel
 from ..solvers.neighbours.ordering import scattered
@@ -43,6 +44,7 @@ _WEIGHT_RANGE = 20
 _UNITLESS_LENGTHSCALE = (kernels.PeriodicKernel, kernels.ArcKernel, kernels.HammingIMQKernel)
 _AMPLITUDES = {
     kernels.ScaleKernel: "raw_outputscale",
+    NonstationaryKernel: "raw_outputscale",
     kernels.LinearKernel: "raw_variance",
     kernels.ConstantKernel: "raw_constant",
 }
@@ -173,7 +175,10 @@ def _kernel_guesses(
         yield Guess(kernel, "raw_outputscale", per_batch(variance, kernel.raw_outputscale, 0))
         yield from _kernel_guesses(kernel.base_kernel, points, count, one)
         return
-    if isinstance(kernel, kernels.LinearKernel):
+    if isinstance(kernel, NonstationaryKernel):
+        yield Guess(kernel, "raw_outputscale", variance.mean())
+        variance = one
+    elif isinstance(kernel, kernels.LinearKernel):
         size = points.square().sum(-1).mean().clamp_min(torch.finfo(points.dtype).tiny ** 0.5)
         yield Guess(kernel, "raw_variance", per_batch(variance, kernel.raw_variance, 2) / size)
     elif isinstance(kernel, kernels.IndexKernel):
@@ -213,7 +218,7 @@ def amplitudes(terms: Sequence[kernels.Kernel]) -> list[nn.Parameter]:
             found.append([scale])
         elif kind in (kernels.AdditiveKernel, VectorFieldKernel):
             found.append(amplitudes(list(child_kernels(kernel))))
-        elif kind in (kernels.ScaleKernel, kernels.ProductKernel):
+        elif kind in (kernels.ScaleKernel, NonstationaryKernel, kernels.ProductKernel):
             found.append(next(filter(None, (amplitudes([part]) for part in child_kernels(kernel))), []))
         else:
             return []

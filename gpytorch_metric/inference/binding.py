@@ -56,7 +56,7 @@ def active_columns(kernel: kernels.Kernel) -> list[int] | None:
 def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
     """The covariance that ``kernel.forward`` computes now, in the dtype of ``points``.
 
-    A kernel may offer a faster form than its ``forward`` through a method ``as_covariance(dtype)``.
+    A kernel may offer a faster form than its ``forward`` through a method ``as_covariance(points)``.
     """
     kind = type(kernel)
     if kind is kernels.ScaleKernel:
@@ -70,9 +70,7 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
             columns = active_columns(part)
             parts.append((bind(part, at_columns(no_points, columns)), columns))
         return CombinedCovariance(_COMBINERS[kind], parts, no_points)
-    own_form: Covariance | None = (
-        kernel.as_covariance(points.dtype) if hasattr(kind, "as_covariance") else None
-    )
+    own_form: Covariance | None = kernel.as_covariance(points) if hasattr(kind, "as_covariance") else None
     if own_form is not None:
         return own_form
     if kind is kernels.LinearKernel:

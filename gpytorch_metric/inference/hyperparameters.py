@@ -1,10 +1,13 @@
 """Set a module's hyperparameters."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import gpytorch
 import torch
 from torch import Tensor
+
+from ..inputs import as_floats
 
 
 @torch.no_grad()
@@ -24,3 +27,16 @@ def set_raw_values(parameters: Iterable[Tensor], values: Iterable[Tensor]) -> No
     """Give each parameter the matching value, such as one that it had before."""
     for parameter, value in zip(parameters, values, strict=True):
         parameter.copy_(value)
+
+
+def set_checked(module: gpytorch.Module, name: str, value: Any) -> None:
+    """Give the positive parameter behind the property ``name`` a user's value, or refuse that."""
+    # GPyTorch would pass a Python number through float32.
+    parameter, constraint = getattr(module, f"raw_{name}"), getattr(module, f"raw_{name}_constraint")
+    value = as_floats(value, name, parameter.device).double()
+    raw = constraint.inverse_transform(value)
+    if not (raw.isfinite().all() and (value > 0).all()):
+        raise ValueError(
+            f"The {name} must be positive and strictly within {constraint}, but is {value.tolist()}."
+        )
+    module.initialize(**{f"raw_{name}": raw.to(parameter)})

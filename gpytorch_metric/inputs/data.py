@@ -183,6 +183,7 @@ def as_targets(
     tasks: int | None = None,
     allow_missing: bool = False,
     batch_of_one: bool = False,
+    allow_infinite: bool = False,
 ) -> Tensor:
     """Finite floats, one for each row of ``x``, or one row of ``tasks`` for each.
 
@@ -216,7 +217,10 @@ def as_targets(
         raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")
     missing_allowed = allow_missing or (name == "y" and masks_missing())
     try:
-        require_finite(y.masked_fill(y.isnan(), 0) if missing_allowed else y, name, row_dims=len(event) - 1)
+        known = y.masked_fill(y.isinf(), 0) if allow_infinite else y
+        require_finite(
+            known.masked_fill(y.isnan(), 0) if missing_allowed else known, name, row_dims=len(event) - 1
+        )
     except ValueError as error:
         if name != "y" or missing_allowed or not y.isnan().any():
             raise
@@ -274,6 +278,7 @@ def as_observations(
     batch_of_one: bool = False,
     schema: Schema | None = None,
     outputs: Callable[[], torch.Size] = torch.Size,
+    allow_infinite: bool = False,
 ) -> tuple[Inputs, Tensor]:
     """New inputs and targets for a model that holds the ``known`` inputs, or else takes ``count``.
 
@@ -286,7 +291,9 @@ def as_observations(
         # With nothing to compare it with, a flat x beside a single target is a single point.
         inputs = tuple(column.mT for column in inputs)
     y = in_output_rows(y, inputs[0], outputs, "y") if tasks is None else y
-    return inputs, as_targets(y, inputs[0], tasks=tasks, batch_of_one=batch_of_one)
+    return inputs, as_targets(
+        y, inputs[0], tasks=tasks, batch_of_one=batch_of_one, allow_infinite=allow_infinite
+    )
 
 
 def values_at(function: Callable[[Tensor], Any], x: Tensor, name: str) -> Tensor:

@@ -6,6 +6,7 @@ from .extrinsic import ExtrinsicKernel
 from .intrinsic import IntrinsicMaternKernel
 from .invariant import InvariantKernel
 from .metric import ChordalKernel, GeodesicKernel, MetricKernel
+from .nonstationary import NonstationaryKernel
 from .vector_field import VectorFieldKernel
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "IntrinsicMaternKernel",
     "InvariantKernel",
     "MetricKernel",
+    "NonstationaryKernel",
     "UnresolvedLengthscaleError",
     "VectorFieldKernel",
     "check_positive_definite",

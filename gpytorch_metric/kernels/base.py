@@ -20,6 +20,7 @@ from ..compute.transforms import is_transformed, may_differentiate
 from ..inference.binding import UNPLACED, active_columns
 from ..inference.covariances import Covariance
 from ..inference.gpytorch_internals import module_tables, own_batch_shape, restore_active_dims
+from ..inference.hyperparameters import set_checked
 from ..inputs import as_floats
 from ..inputs.axes import unlabelled
 from ..inputs.columns import column_names, in_column_order
@@ -82,6 +83,14 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """
         raise NotImplementedError
 
+    def covariance_at(self, points: Tensor) -> Covariance:
+        """:meth:`covariance`, for a kernel that must know the width of the points too.
+
+        :param points: Any number of points, in the float type to compute in.
+        :meta private:
+        """
+        return self.covariance(points.dtype)
+
     def why_definite(self) -> str | None:
         """The theorem that makes the kernel positive definite at every reachable value, if one does.
 
@@ -92,13 +101,13 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
     def _any_parameter(self) -> Tensor:
         return next(self.parameters(), torch.empty(0))
 
-    def as_covariance(self, dtype: torch.dtype) -> Covariance | None:
-        """:meth:`covariance`, unless a subclass computes something else in its ``forward``.
+    def as_covariance(self, points: Tensor) -> Covariance | None:
+        """:meth:`covariance_at`, unless a subclass computes something else in its ``forward``.
 
-        :param dtype: The float type to compute in.
+        :param points: Any number of points, in the float type to compute in.
         :meta private:
         """
-        return self.covariance(dtype) if type(self).forward is CovarianceKernel.forward else None
+        return self.covariance_at(points) if type(self).forward is CovarianceKernel.forward else None
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -129,7 +138,7 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
             dtype = torch.promote_types(x1.dtype, x2.dtype)
             dtype = dtype if dtype.is_floating_point else self._any_parameter().dtype
             working = self.working_dtype or safe_dtype(dtype, x1.device)
-            covariance = self.covariance(working)
+            covariance = self.covariance_at(x1[..., :0, :].to(working))
             x = covariance.prepare(x1.to(working))
             if x1.requires_grad and not (is_transformed() or torch.compiler.is_compiling()):
                 hold_inducing_points(self, covariance, x1)
@@ -219,18 +228,7 @@ class SpaceKernel(CovarianceKernel):
 
     @lengthscale.setter
     def lengthscale(self, value: Any) -> None:
-        self._set_positive("lengthscale", value)
-
-    def _set_positive(self, name: str, value: Any) -> None:
-        # GPyTorch would pass a Python number through float32.
-        parameter, constraint = getattr(self, f"raw_{name}"), getattr(self, f"raw_{name}_constraint")
-        value = as_floats(value, name, parameter.device).double()
-        raw = constraint.inverse_transform(value)
-        if not (raw.isfinite().all() and (value > 0).all()):
-            raise ValueError(
-                f"The {name} must be positive and strictly within {constraint}, but is {value.tolist()}."
-            )
-        self.initialize(**{f"raw_{name}": raw.to(parameter)})
+        set_checked(self, "lengthscale", value)
 
     def _register_positive(self, name: str, start: float, constraint: Interval, prior: Prior | None) -> None:
         """Add a learned number, with one value for each batch, behind the property ``name``."""
@@ -238,7 +236,7 @@ class SpaceKernel(CovarianceKernel):
             f"raw_{name}", torch.nn.Parameter(self.raw_lengthscale.new_zeros(self.batch_shape))
         )
         self.register_constraint(f"raw_{name}", constraint)
-        self._set_positive(name, start)
+        set_checked(self, name, start)
         if prior is not None:
             self.register_prior(f"{name}_prior", prior, partial(_read, name), partial(_write, name))
 

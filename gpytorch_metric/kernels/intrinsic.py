@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope
+from ..inference.hyperparameters import set_checked
 from ..linalg.sparse.precision import SparsePrecision
 from ..spaces import Space, as_space
 from ..spaces.pairing import ALL_PAIRS, MATCHING
@@ -215,7 +216,7 @@ class IntrinsicMaternKernel(SpaceKernel):
     @nu.setter
     def nu(self, value: Any) -> None:
         if self.learn_nu:
-            self._set_positive("nu", value)
+            set_checked(self, "nu", value)
         elif isinstance(value, Real) and value > 0 and value >= self.smallest_nu:  # type: ignore[operator]
             self.fixed_nu = float(value)
         else:

@@ -16,6 +16,7 @@ from ..compute.recompute import hidden_sources, needing_gradients
 from ..compute.transforms import is_transformed, may_differentiate
 from ..inference.covariances import Covariance, Factors, Features
 from ..inference.envelopes import Envelope, stretched_envelope
+from ..inference.hyperparameters import set_checked
 from ..inference.module_copies import snapshot
 from ..inference.stock_derivatives import CLOSED_FORMS
 from ..profiles import Exponential, Matern, Profile
@@ -409,7 +410,7 @@ class ChordalKernel(MetricKernel):
     def _set_weight(self, name: str, value: Any) -> None:
         if not hasattr(self, f"raw_{name}"):
             raise AttributeError(f"This kernel has no {name} to set. Build it with learn_{name}=True.")
-        self._set_positive(name, value)
+        set_checked(self, name, value)
 
     @property
     def anisotropy(self) -> Tensor:

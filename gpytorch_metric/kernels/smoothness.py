@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..compute.recompute import needing_gradients
 from ..compute.transforms import kept_constants
+from ..inference.hyperparameters import set_checked
 from ..profiles import Matern, Profile
 from ..special.matern_mixture import GRID, LARGEST_NU, SMALLEST_NU, mixture_table, mixture_weights
 from ..special.sampling import directions, tail_shares
@@ -131,7 +132,7 @@ class ProfileKernel(SpaceKernel):
     def nu(self, value: Any) -> None:
         if not self.learn_nu:
             raise AttributeError("The smoothness is fixed. Build the kernel with learn_nu=True to change it.")
-        self._set_positive("nu", value)
+        set_checked(self, "nu", value)
 
     def _present_profile(self, dtype: torch.dtype) -> Profile:
         if not self.learn_nu:

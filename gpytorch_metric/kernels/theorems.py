@@ -40,15 +40,16 @@ def parts_with_columns(
     own = active_columns(kernel)
     if own is not None:
         columns = own if columns is None else [columns[index] for index in own]
-    yield from _selected(kernel, columns)
+    yield from parts_of_forward(kernel, columns)
 
 
-def _selected(
+def parts_of_forward(
     kernel: kernels.Kernel, columns: list[int] | None
 ) -> Iterator[tuple[kernels.Kernel, list[int] | None]]:
+    """``parts_with_columns``, where ``columns`` are those that the kernel's ``forward`` is given."""
     yield kernel, columns
     # A ScaleKernel selects its base's columns itself.
-    descend = _selected if isinstance(kernel, kernels.ScaleKernel) else parts_with_columns
+    descend = parts_of_forward if isinstance(kernel, kernels.ScaleKernel) else parts_with_columns
     for child in child_kernels(kernel):
         yield from descend(child, columns)
 

@@ -233,8 +233,8 @@ class VectorFieldKernel(CovarianceKernel):
     def covariance(self, dtype: torch.dtype) -> Covariance:
         return FieldCovariance(self, dtype)
 
-    def as_covariance(self, dtype: torch.dtype) -> Covariance:
-        return self.covariance(dtype)
+    def as_covariance(self, points: Tensor) -> Covariance:
+        return self.covariance_at(points)
 
     def why_definite(self) -> str:
         return "its fields are derivatives and projections of chordal Matern processes"

@@ -2,22 +2,27 @@
 
 from ..predictions.marginals import MarginalNormal
 from ..predictions.on_manifold import ManifoldNormal
+from ..predictions.response import Response
+from .amounts import LogGamma, LogTweedie
 from .counts import LogNegativeBinomial, LogPoisson
 from .exact import ExactGP
 from .frozen import FrozenGP
 from .latent import LatentGP, LatentLeaveOneOut
 from .leave_one_out import LeaveOneOut
-from .likelihoods import KnownNoise
+from .likelihoods import KnownNoise, VaryingNoise
 from .local import LocalDesigns, LocalGP
 from .manifold_valued import ManifoldValuedGP
 from .means import Trend
 from .metric_gp import MetricGP
 from .paths import SamplePaths
 from .recursive import RecursiveGP
+from .two_columns import Binomial, Censored
 from .vecchia import VecchiaGP
 from .watch import Watch
 
 __all__ = [
+    "Binomial",
+    "Censored",
     "ExactGP",
     "FrozenGP",
     "KnownNoise",
@@ -26,15 +31,19 @@ __all__ = [
     "LeaveOneOut",
     "LocalDesigns",
     "LocalGP",
+    "LogGamma",
     "LogNegativeBinomial",
     "LogPoisson",
+    "LogTweedie",
     "ManifoldNormal",
     "ManifoldValuedGP",
     "MarginalNormal",
     "MetricGP",
     "RecursiveGP",
+    "Response",
     "SamplePaths",
     "Trend",
+    "VaryingNoise",
     "VecchiaGP",
     "Watch",
 ]

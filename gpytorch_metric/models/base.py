@@ -21,6 +21,7 @@ from ..inference.moments import ConditionalMoments, Moments
 from ..inference.noise import check_new_noise, per_point_noise, require_variances
 from ..inference.protocols import Posterior, StoredPosterior
 from ..inference.rows import Functionals
+from ..inference.target_kinds import target_width
 from ..inputs import Average, Gradient, data, paired, require_whole
 from ..inputs.columns import in_output_order
 from ..inputs.containers import device_of
@@ -30,6 +31,7 @@ from ..inputs.missing import has_missing
 from ..inputs.pairs import axes_of_points, paired_vectors, row_as_table, row_labels
 from ..inputs.schema import Schema
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
+from ..predictions.response import NormalResponse, Response
 from ..predictions.tangent import tangent_normal
 from ..saved.models import as_schema, with_one_dataset
 from ..saved.posteriors import Saveable
@@ -40,7 +42,7 @@ from .freezing import freeze
 from .frozen import FrozenGP
 from .functionals import averages_of_values
 from .leave_one_out import LeaveOneOut, leave_one_out
-from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, task_count
+from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, VaryingNoise, target_columns, task_count
 from .means import Trend
 from .paths import SamplePaths
 from .priors import Prior, Query, Rows
@@ -197,6 +199,25 @@ class Model(gpytorch.models.GP):
         with lock_of(self):
             twin = self._twin()
         return twin.observe(inputs, targets, noise, **options)
+
+    def response(self, *inputs: Any, **options: Any) -> Response:
+        """The distribution of a new reading at each point, noise included, in the targets' units.
+
+        :param inputs: Points ``(..., m, D)``, as for a call.
+        :param options: ``noise``, the readings' variances, where the model has one for each point or they
+            are to differ from its own; ``trials`` under a ``Binomial``; and further arguments of ``forward``.
+        :return: A :class:`Response`, with ``mean``, ``variance``, ``quantile``, ``probability_above``,
+            ``crps`` and ``sample``.
+        :raises ValueError: For points that a call refuses, or if ``noise`` is needed and missing.
+        """
+        with lock_of(self), torch.no_grad():
+            if not self._is_conditioned() and self._has_data():
+                return self._twin().eval().response(*inputs, **options)
+            given = {name: options.pop(name) for name in ("noise", "trials") if name in options}
+            latent = self(*self.model_inputs(inputs), **options)
+            response = self._response_to(latent, **given)
+        response.dtype, response.axes = latent.mean.dtype, axes_of_points(inputs[0])
+        return response
 
     def watch(self, *points: Any, **options: Any) -> Watch:
         """A handle whose ``mean`` and ``variance`` follow the model; an exact one at O(n m) per change.
@@ -471,7 +492,7 @@ class Model(gpytorch.models.GP):
         held = self._held_data
         if held.inputs is None:
             return None
-        noise, tasks = per_point_noise(likelihood := self.likelihood), task_count(likelihood)
+        noise, tasks = per_point_noise(likelihood := self.likelihood), target_columns(likelihood)
         if held.tasks != tasks or (noise is not None and noise is not held.noise):
             held = held._replace(noise=held.noise if noise is None else noise, tasks=tasks)
         return held if held.labels is None or len(held.labels) == held.size else held._replace(labels=None)
@@ -548,7 +569,7 @@ class Model(gpytorch.models.GP):
         return given, given if known is None else data.like_inputs(given, known)
 
     def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
-        if task_count(self.likelihood):
+        if target_columns(self.likelihood):
             return paired_vectors(x, self._in_output_order(x, y, self._holds_vectors()), noise)
         # A kernel takes long to find its batch shape, and only points with batches have a use for it.
         batched = getattr(x, "ndim", 3) > 2
@@ -556,7 +577,7 @@ class Model(gpytorch.models.GP):
 
     def _name_targets(self, y: Any, is_gradient: bool = False) -> None:
         """Have later tables of several outputs read in the order of the first."""
-        if self._target_columns is None and (is_gradient or task_count(self.likelihood)):
+        if self._target_columns is None and (is_gradient or target_columns(self.likelihood)):
             self._target_columns = data.column_names(y)
 
     def _in_output_order(self, x: Any, y: Any, are_vectors: bool) -> Any:
@@ -564,7 +585,7 @@ class Model(gpytorch.models.GP):
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
         x, y, noise = self._paired(x, y, noise)
-        known, tasks = self._known_inputs(), task_count(self.likelihood)
+        known, tasks = self._known_inputs(), target_columns(self.likelihood)
         inputs, targets = data.as_observations(
             x,
             y,
@@ -575,6 +596,7 @@ class Model(gpytorch.models.GP):
             batch_of_one,
             self._columns,
             self._output_batch,
+            allow_infinite=target_width(self.likelihood) is not None,
         )
         if noise is not None:
             noise = data.in_output_rows(noise, inputs[0], self._output_batch, "noise")
@@ -674,6 +696,12 @@ class Model(gpytorch.models.GP):
         if rows:
             self._store(dataset.without(rows))
 
+    def _response_to(self, latent: Prediction, noise: Any = None) -> Response:
+        """The response where a call has given ``latent``."""
+        noisy = self.likelihood(latent, **({} if noise is None else {"noise": noise}))
+        mean, variance = self.user_outputs(noisy.mean, noisy.variance)
+        return NormalResponse(mean.double(), variance.double())
+
     def _observed(self) -> None:
         """The last step of ``observe``."""
 
@@ -704,7 +732,7 @@ class Model(gpytorch.models.GP):
 
     def _check_new_noise(self, noise: Tensor | None) -> None:
         """Refuse the ``noise`` of new observations, or its absence, unless the model can keep to it."""
-        shared = type(self.likelihood) in (LearnedNoise, FixedNoise, NoiseFunction)
+        shared = type(self.likelihood) in (LearnedNoise, FixedNoise, NoiseFunction, VaryingNoise)
         if noise is not None and shared and not task_count(self.likelihood) and self._solves_itself():
             require_variances(noise, "noise")
         else:

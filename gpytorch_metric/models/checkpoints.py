@@ -12,11 +12,11 @@ from ..inference.functionals import Terms
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inference.rows import Functionals
-from ..inputs.data import Inputs, as_targets
+from ..inputs.data import Inputs
 from ..saved.first_release import has_doubled_faces, keep_variances, revert_kernels
 from ..saved.models import one_noise_column
 from .dataset import Dataset
-from .likelihoods import task_count
+from .likelihoods import target_columns, targets_for, task_count
 from .means import Trend
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ def loaded_data(
     """The observations of a checkpoint, in tensors of their own."""
     if state["inputs"] is None:
         return None
-    noise, rows, tasks = state["noise"], state.get("functionals"), task_count(likelihood)
+    noise, rows, tasks = state["noise"], state.get("functionals"), target_columns(likelihood)
     if (per_point_noise(likelihood) is None) != (noise is None):
         raise ValueError(
             "one of the two has a noise variance for each point, as noise=[] gives an empty model, "
@@ -75,7 +75,7 @@ def loaded_data(
         noise = one_noise_column(state.get("given_noise"), rows and rows.get("noise"))
     rows = rows and Functionals(rows["velocities"], rows["kinds"], Terms(**rows["terms"]))
     inputs, targets = tuple(state["inputs"]), state["targets"]
-    as_targets(targets, inputs[0], tasks=tasks, allow_missing=True)
+    targets_for(likelihood, targets, inputs[0], allow_missing=True)
     if noise is not None and noise.shape[-1] not in [
         inputs[0].shape[-2] * each for each in range(1, (tasks or 1) + 1)
     ]:

@@ -9,13 +9,16 @@ from ..inference.gpytorch_internals import replace_child
 from ..inference.module_copies import independent_copy
 from ..inputs.schema import Schema
 from ..kernels.named_columns import is_placed_otherwise, place_columns
+from ..kernels.nonstationary import NonstationaryKernel
 from ..kernels.theorems import child_kernels, parts_with_columns
+from .likelihoods import VaryingNoise
 from .means import Trend
 
 
 def introduce_columns(model: nn.Module, schema: Schema) -> Schema:
     """Have the model's modules read its points by name. Gives the schema with the factors of its trends."""
     if not (schema.names or schema.levels):
+        _introduce_to_fields(model, schema)
         return schema
     if schema.names:
         for name, child in list(model.named_children()):
@@ -25,7 +28,22 @@ def introduce_columns(model: nn.Module, schema: Schema) -> Schema:
         place_columns(model, schema)
     trends = [module for module in model.modules() if isinstance(module, Trend)]
     factors = {place for trend in trends for place in trend.with_columns(schema).factors()}
-    return replace(schema, factors=tuple(sorted(factors)))
+    return replace(schema, factors=tuple(sorted(factors | _introduce_to_fields(model, schema))))
+
+
+def _introduce_to_fields(model: nn.Module, schema: Schema) -> set[int]:
+    """Tell all fields their spaces and columns. Gives the places of their covariates that have levels."""
+    factors: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, (NonstationaryKernel, VaryingNoise)):
+            (fields := module.fields).with_columns(schema)
+            if isinstance(module, VaryingNoise) and (kernel := next(child_kernels(model), None)) is not None:
+                fields.on(kernel)
+            if schema.levels:
+                factors |= {
+                    place for place in fields.chosen_places(len(schema.levels)) if schema.levels[place]
+                }
+    return factors
 
 
 def require_no_text(kernel: Kernel, schema: Schema) -> None:

@@ -13,10 +13,14 @@ from torch import Tensor
 from ..inference.chunks import in_chunks
 from ..inference.module_copies import snapshot
 from ..inference.protocols import Posterior, StoredPosterior
+from ..inference.target_kinds import target_width
 from ..inputs import device_of
 from ..inputs.data import Inputs
+from ..inputs.labels import aligned
 from ..predictions.classes import ClassMoments, ClassPosteriors
 from ..predictions.distribution import Prediction, exact_normal
+from ..predictions.latent_response import class_response, latent_response
+from ..predictions.response import Response
 from ..saved.posteriors import Saveable
 from ..solvers.neighbours.pool import Pool
 from ..solvers.neighbours.solver import JointNeighbours
@@ -37,6 +41,7 @@ from .means import Trend
 from .neighbour_model import NeighbourModel
 from .priors import Prior, Query
 from .transaction import lock_of
+from .two_columns import Binomial, as_trials
 from .vecchia import VecchiaGP
 
 # How far the marginals may still move in a sweep, in their standard deviations, on little data and on much.
@@ -65,7 +70,7 @@ class LatentGP(NeighbourModel):
     Expectation propagation replaces each target by a Gaussian pseudo-observation: see section 3.6 of
     `Rasmussen and Williams (2006) <https://gaussianprocess.org/gpml/>`__. On those the model is the exact GP
     up to 1,000 points, and a :class:`VecchiaGP` beyond. ``model(x)`` is the joint posterior of the latent
-    function, and ``model.likelihood(model(x))`` is as in GPyTorch.
+    function, and ``model.response(x)`` the distribution of a new target.
 
     >>> x = gm.Sphere(2).random(40)
     >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
@@ -74,10 +79,11 @@ class LatentGP(NeighbourModel):
     tensor([0, 1])
 
     :param x: Points ``(n, D)``, or ``None`` to start without data.
-    :param y: Their targets ``(n,)``: labels from 0 on, counts, or readings.
+    :param y: Their targets ``(n,)``: labels from 0 on, counts, amounts or readings. A ``Binomial`` and a
+        ``Censored`` likelihood take two columns.
     :param kernel: Any pointwise kernel without batches. Several classes share it.
-    :param likelihood: ``BernoulliLikelihood``, ``PoissonLikelihood``, ``StudentTLikelihood``,
-        ``SoftmaxLikelihood(num_classes=C, mixing_weights=False)``, or any other whose ``forward`` turns each
+    :param likelihood: One of this library's; ``BernoulliLikelihood``, ``StudentTLikelihood`` or
+        ``SoftmaxLikelihood(num_classes=C, mixing_weights=False)``; or any other whose ``forward`` turns each
         latent value into the distribution of one target.
     :param mean: That of the latent function, as for ``MetricGP``. Several classes also have learned
         ``class_offsets``, from the first class to each other one.
@@ -149,17 +155,44 @@ class LatentGP(NeighbourModel):
         """
         count = class_count(self.likelihood)
         if count is None:
-            raise TypeError("The targets are not classes. Use model.likelihood(model(x)) or log_predictive.")
-        latent = self(x)
+            raise TypeError("The targets are not classes. Use model.response(x) or log_predictive.")
+        return self._class_probabilities(self(x), count)
+
+    def _class_probabilities(self, latent: Prediction, count: int) -> Tensor:
         shape = latent.mean.shape[: latent.mean.dim() - isinstance(self.likelihood, SoftmaxLikelihood)]
         each = [self._log_evidence(latent.mean.new_full(shape, label), latent) for label in range(count)]
         return torch.stack(each, -1).softmax(-1)
 
+    def _response_to(self, latent: Prediction, noise: Any = None, trials: Any = None) -> Response:
+        self._check_new_noise(noise)
+        if trials is not None and not isinstance(self.likelihood, Binomial):
+            raise TypeError(
+                f"trials= goes with a Binomial, and not a {type(self.likelihood).__name__}. Leave it out."
+            )
+        if count := class_count(self.likelihood):
+            return class_response(self._class_probabilities(latent, count).double())
+        likelihood, mean = snapshot(self.likelihood, torch.float64)[0], latent.mean.double()
+        if trials is None:
+            return latent_response(
+                lambda values, _: likelihood.forward(values), mean, latent.variance.double()
+            )
+        counts = as_trials(aligned(trials, latent.axes, "trials"), mean).reshape(-1, 1)
+        return latent_response(
+            lambda values, rows: likelihood.forward(values, trials=counts[rows]),
+            mean,
+            latent.variance.double(),
+        )
+
     def _log_evidence(self, y: Tensor, latent: Prediction) -> Tensor:
         with torch.no_grad():
             likelihood, count = snapshot(self.likelihood, torch.float64)[0], function_count(self.likelihood)
+        shape = y.shape[:-1] if target_width(likelihood) else y.shape
         moments = (part.double().reshape(-1, count) for part in (latent.mean, latent.variance))
-        return log_evidence(likelihood, y.double().flatten(), *moments).view(y.shape).to(latent.mean.dtype)
+        return (
+            log_evidence(likelihood, y.double().reshape(-1, *y.shape[len(shape) :]), *moments)
+            .view(shape)
+            .to(latent.mean.dtype)
+        )
 
     @torch.no_grad()
     def leave_one_out(self, groups: None = None) -> LatentLeaveOneOut:  # type: ignore[override]
@@ -310,6 +343,6 @@ class LatentGP(NeighbourModel):
             )
 
     def _usable(self, new: Dataset) -> Dataset:
-        if new.targets.dim() == 1:
+        if new.targets.dim() == new.event_dims:
             require_targets(self.likelihood, new.targets)
         return super()._usable(new)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ..inference.protocols import StoredPosterior
 from ..linalg.semidefinite import without_rounding
+from ..predictions.response import normal_crps
 from ..special.tangent_frames import Frame
 from .dataset import Dataset
 
@@ -50,10 +50,7 @@ class LeaveOneOut(_Predictions):
     @property
     def crps(self) -> float:
         """The mean continuous ranked probability score, in the targets' units. Lower is better."""
-        errors, spreads = self._errors()
-        scores = errors / (spreads * math.sqrt(2))
-        bell = math.sqrt(2) * torch.exp(-scores.square()) - 1
-        return (errors * scores.erf() + spreads * bell / math.sqrt(math.pi)).mean().item()
+        return normal_crps(*self._errors()).mean().item()
 
     @property
     def coverage(self) -> float:

@@ -1,4 +1,4 @@
-"""Gaussian noise of five kinds. None has an absolute floor, so data may be in any units."""
+"""Gaussian noise of six kinds. None has an absolute floor, so data may be in any units."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import (
     FixedNoiseGaussianLikelihood,
     GaussianLikelihood,
@@ -19,10 +20,13 @@ from torch import Tensor
 
 from ..compute.batches import unexpand
 from ..inference.gpytorch_internals import NoiseHook
+from ..inference.module_copies import independent_copy
 from ..inference.noise import as_variances, per_point_noise, require_variances
+from ..inference.target_kinds import target_width
 from ..inputs import as_floats
-from ..inputs.data import values_at
+from ..inputs.data import as_targets, values_at
 from ..inputs.labels import aligned
+from ..kernels.smooth_fields import Covariates, SmoothFields
 from ..predictions.distribution import ExactCovariance
 
 
@@ -32,6 +36,13 @@ def _one_variance(value: Any, like: Tensor) -> Tensor:
     return variance.double()
 
 
+def _learned_variance(value: Any, like: Tensor) -> Tensor:
+    variance = _one_variance(value, like)
+    if not (variance > 0).all():
+        raise ValueError("A learned noise variance must be above zero. For none, build with noise=0.0.")
+    return variance
+
+
 class IndependentNoise(NoiseHook):
     """The common part: a ``noise=`` argument, of any array type, stands in for the likelihood's own."""
 
@@ -39,14 +50,24 @@ class IndependentNoise(NoiseHook):
     num_tasks: int | None = None
 
     def variances(self, shape: torch.Size, *inputs: Any) -> Tensor:
-        """The likelihood's own variances, in a shape that broadcasts to ``shape``."""
+        """The likelihood's own variances, in a shape that broadcasts to ``shape``.
+
+        :meta private:
+        """
         raise NotImplementedError
 
     def training_noise(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The variances at the training inputs."""
+        """The variances at the training inputs.
+
+        :meta private:
+        """
         return self.variances(inputs[0].shape[:-1], unexpand(inputs[0], 2))
 
     def noise_operator(self, shape: torch.Size, *inputs: Any, noise: Any = None, **_: Any) -> LinearOperator:
+        """The noise that ``marginal`` adds.
+
+        :meta private:
+        """
         variances = self.variances(shape, *inputs) if noise is None else noise
         return DiagLinearOperator(variances.expand(*variances.shape[:-1], shape[-1]))
 
@@ -98,10 +119,7 @@ class LearnedNoise(IndependentNoise, GaussianLikelihood):
 
     @noise.setter
     def noise(self, value: Any) -> None:
-        variance = _one_variance(value, self.raw_noise)
-        if not (variance > 0).all():
-            raise ValueError("A learned noise variance must be above zero. For none, build with noise=0.0.")
-        self.noise_covar.noise = variance
+        self.noise_covar.noise = _learned_variance(value, self.raw_noise)
 
     def variances(self, shape: torch.Size, *inputs: Any) -> Tensor:
         return self.noise
@@ -222,8 +240,66 @@ class NoiseFunction(IndependentNoise):
         return values
 
 
-def likelihood_for(noise: Any, batch_shape: Sequence[int] = ()) -> IndependentNoise:
+class VaryingNoise(NoiseFunction):
+    r"""A ``noise=`` whose logarithm is a smooth field over the kernel's space, plus terms in covariates.
+
+    ``gm.fit`` learns the field as it does those of a :class:`NonstationaryKernel`, and leaves the noise
+    constant unless the data shows it to vary. A model takes a copy, which becomes ``model.likelihood``.
+
+    >>> x = torch.rand(400, 1)
+    >>> y = (5 * x[:, 0]).sin() + (0.02 + 0.5 * x[:, 0]) * torch.randn(400)
+    >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(2.5)))
+    >>> model = gm.MetricGP(x, y, kernel, noise=gm.VaryingNoise())
+    >>> result = gm.fit(model)
+    >>> quiet, loud = model.likelihood.noise_at([0.1, 0.9])
+    >>> bool(10 * quiet < loud)
+    True
+
+    :param covariates: A function from points ``(..., n, D)`` to covariates ``(..., n, p)``, or a list of the
+        points' columns, by name or by number. Beyond its range in the data, a covariate has no more effect.
+    :raises TypeError: For another kind of covariates, or in a model whose kernel has batches.
+    """
+
+    def __init__(self, covariates: Covariates = None) -> None:
+        level = HomoskedasticNoise(noise_constraint=GreaterThan(0.0))
+        IndependentNoise.__init__(self, noise_covar=level)
+        self.fields = SmoothFields(["noise"], covariates)
+
+    @property
+    def noise(self) -> Tensor:
+        """The variance where the field is zero, ``(1,)``. It may be set."""
+        return self.noise_covar.noise
+
+    @noise.setter
+    def noise(self, value: Any) -> None:
+        self.noise_covar.noise = _learned_variance(value, self.noise_covar.raw_noise)
+
+    def noise_at(self, x: Any) -> Tensor:
+        """The noise variance.
+
+        :param x: Points ``(..., m, D)``, with all the model's columns.
+        :return: ``(..., m)``.
+        :raises ValueError: For points that are not finite or not on the space.
+        """
+        return self.function(self.fields.read(x, self.noise_covar.raw_noise.device))
+
+    def function(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        """:meth:`noise_at`, for points that have been read.
+
+        :param x: Points ``(..., m, D)``.
+        :meta private:
+        """
+        return self.noise * self.fields(x.double())[..., 0].exp().to(x.dtype)
+
+
+def likelihood_for(noise: Any, kernel: Kernel) -> IndependentNoise:
     """The likelihood for a model's ``noise`` argument. Per-point variances come later, with the data."""
+    batch_shape = kernel.batch_shape
+    if isinstance(noise, VaryingNoise):
+        if batch_shape:
+            raise TypeError("VaryingNoise takes a kernel without batches. Build one model for each output.")
+        # Its field follows the spaces of one model.
+        return independent_copy(noise, shared=(noise.fields.function,))
     if noise is None:
         return LearnedNoise(batch_shape)
     if callable(noise):
@@ -239,3 +315,14 @@ def task_count(likelihood: Likelihood) -> int | None:
     """The number of outputs at each point, where the likelihood is a multitask one."""
     several = isinstance(likelihood, (MultitaskGaussianLikelihood, IndependentNoise))
     return likelihood.num_tasks if several else None
+
+
+def target_columns(likelihood: Likelihood) -> int | None:
+    """The columns of the targets: one for each output, or the two that make one target."""
+    return task_count(likelihood) or target_width(likelihood)
+
+
+def targets_for(likelihood: Likelihood, y: Any, x: Tensor, **options: Any) -> Tensor:
+    """``as_targets``, in the form that a likelihood takes."""
+    are_pairs = target_width(likelihood) is not None
+    return as_targets(y, x, tasks=target_columns(likelihood), allow_infinite=are_pairs, **options)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, require_finite
+from ..inputs.covariates import chosen_columns, covariates_at, place_of
 from ..inputs.data import values_at
 from ..inputs.schema import Schema
 from ..kernels import IntrinsicMaternKernel
@@ -93,15 +94,7 @@ class Trend(Mean):
         self.offset = offset
         self.is_loose = True
         self.function = features if callable(features) else None
-        chosen = [] if callable(features) else [features] if isinstance(features, str) else features
-        if not hasattr(chosen, "__iter__") or not all(
-            isinstance(column, (str, Integral)) for column in chosen
-        ):
-            raise TypeError(
-                "Trend takes a function of the points, or a list of the names or numbers of their columns. "
-                "To use a covariate's values, make it a column of x."
-            )
-        self.chosen = [column if isinstance(column, str) else int(column) for column in chosen]
+        self.chosen = [] if callable(features) else chosen_columns(features, "Trend")
         self.columns = Schema()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -187,14 +180,7 @@ class Trend(Mean):
                 numbers = values.new_tensor([number for *_, number in terms])
                 values = values.where(numbers.isnan(), values == numbers)
         else:
-            values = as_floats(self.function(x), "the result of the trend's function", x.device)
-            values = values.unsqueeze(-1) if values.shape == x.shape[:-1] else values
-            if values.shape[:-1] != x.shape[:-1]:
-                raise ValueError(
-                    f"For points of shape {tuple(x.shape)}, the trend's function returned shape "
-                    f"{tuple(values.shape)}. It must return a row of covariates for each point."
-                )
-            require_finite(values, "the trend's covariates", row_dims=1)
+            values = covariates_at(self.function, x, "trend")
         return torch.nn.functional.pad(values.double(), (1, 0), value=1.0)
 
     def names(self, count: int) -> list[str]:
@@ -208,15 +194,7 @@ class Trend(Mean):
         return ["intercept", *(name for name, *_ in self._terms())]
 
     def _place(self, column: str | int, width: int) -> int:
-        if isinstance(column, int) and -width <= column < width:
-            return column
-        if isinstance(column, str) and column in self.columns:
-            return self.columns.index(column)
-        have = f"the columns {list(self.columns)}" if self.columns else f"{width} columns without names"
-        raise ValueError(
-            f"The trend's covariate {column!r} is missing: the points have {have}. Pass a data frame that "
-            "holds it, or name a column by its number."
-        )
+        return place_of(column, self.columns, width, "trend")
 
 
 def default_mean(kernel: Kernel) -> Mean:

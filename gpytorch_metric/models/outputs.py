@@ -95,7 +95,7 @@ def output_likelihood(kernel: kernels.Kernel, outputs: int, noise: Any) -> Any:
         return MultitaskGaussianLikelihood(
             outputs, batch_shape=kernel.batch_shape, noise_constraint=GreaterThan(0.0), has_global_noise=False
         )
-    likelihood = likelihood_for(noise, kernel.batch_shape)
+    likelihood = likelihood_for(noise, kernel)
     likelihood.num_tasks = outputs
     return likelihood
 

@@ -26,11 +26,12 @@ from ..inputs.data import Inputs
 from ..inputs.missing import has_missing
 from ..inputs.pairs import row_labels
 from ..inputs.schema import Schema
+from ..kernels.smooth_fields import SmoothFields
 from .base import Model
 from .columns import require_no_text
 from .dataset import Dataset
 from .leave_one_out import LeaveOneOut, VectorsLeftOut
-from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, task_count
+from .likelihoods import KnownNoise, NoiseFunction, likelihood_for, target_columns, targets_for, task_count
 from .means import default_mean, mean_for
 from .measurements import require_tangent
 from .outputs import (
@@ -83,7 +84,7 @@ class ReadyMade(Model):
                 f"ChordalKernel(space, Matern(1.5)), but got {kernel!r}."
             )
         if (outputs := output_count(kernel)) is None:
-            return likelihood_for(noise, kernel.batch_shape)
+            return likelihood_for(noise, kernel)
         if not self.takes_outputs:
             raise TypeError(
                 f"{type(self).__name__} has one output, and this kernel has {outputs}. Use MetricGP or "
@@ -232,9 +233,10 @@ class ReadyMade(Model):
         """Whether an exact model of several tasks is searched faster on Vecchia's likelihood than its own."""
         kernel, (x,), tasks = self.covar_module, dataset.inputs, dataset.tasks or 1
         parts = kernel.covar_module_list if type(kernel) is LCMKernel else [kernel]
+        # Fields are learned on that likelihood at any size.
+        is_large = tasks <= _MOST_TASKS_IN_BLOCKS and dataset.size >= _POINTS_PER_TASK * tasks
         return (
-            tasks <= _MOST_TASKS_IN_BLOCKS
-            and dataset.size >= _POINTS_PER_TASK * tasks
+            (is_large or any(isinstance(module, SmoothFields) for module in self.modules()))
             and x.dim() == dataset.targets.dim() == 2
             and all(type(part) is MultitaskKernel and not part.batch_shape for part in parts)
             and is_pointwise(kernel)
@@ -272,8 +274,8 @@ class ReadyMade(Model):
         require_no_text(self.covar_module, self._columns)
         variances = None if variances is None else self._read_noise(variances, x).to(x.dtype, copy=True)
         check_new_noise(self.likelihood, variances)
-        tasks = task_count(self.likelihood)
-        targets, labels = data.as_targets(y, x, tasks=tasks), row_labels(*tables, x.shape[-2])
+        tasks = target_columns(self.likelihood)
+        targets, labels = targets_for(self.likelihood, y, x), row_labels(*tables, x.shape[-2])
         first = self._usable(Dataset((x,), targets, variances, tasks, None, labels, has_missing(targets)))
 
         def keep() -> None:

@@ -417,6 +417,39 @@ for count_likelihood in (gm.LogPoisson, gm.LogNegativeBinomial):
         lambda model, x: moments(model(x)),
         partial(counts, count_likelihood, 3),
     )
+
+
+def of_kind(likelihood, n):
+    x, y = sphere_data(n)
+    pairs = torch.stack(((3 * y).abs().round(), torch.full_like(y, 5)), -1)
+    return gm.LatentGP(x, pairs if likelihood.target_width else y.exp(), matern(), likelihood())
+
+
+for target_likelihood in (gm.Binomial, gm.Censored, gm.LogGamma, gm.LogTweedie):
+    CASES[target_likelihood.__name__] = Case(
+        lambda kind=target_likelihood: (trained(of_kind(kind, 14)).eval(), sphere_data(4)[0]),
+        lambda model, x: moments(model(x)) | moments(model.response(x), "response "),
+        partial(of_kind, target_likelihood, 3),
+    )
+
+
+def varying(n):
+    kernel = gm.NonstationaryKernel(gm.ChordalKernel(SPHERE, gm.Matern(1.5)), covariates=[2])
+    return gm.MetricGP(*sphere_data(n), kernel, noise=gm.VaryingNoise())
+
+
+def with_fields(model):
+    for fields in (model.covar_module.fields, model.likelihood.fields):
+        fields.place(model.train_inputs[0], model.covar_module, 4)
+        fields.weights.normal_(0, 0.5)
+    return model
+
+
+CASES["NonstationaryKernel, VaryingNoise"] = Case(
+    lambda: (with_fields(trained(varying(14))).eval(), sphere_data(4)[0]),
+    lambda model, x: moments(model(x)) | moments(model.response(x), "response "),
+    partial(varying, 3),
+)
 CASES["LatentLeaveOneOut"] = Case(lambda: (latent(14).leave_one_out(),), moments)
 
 

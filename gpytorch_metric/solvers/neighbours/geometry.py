@@ -22,6 +22,7 @@ from ...inference.covariances import SUM, CombinedCovariance, Covariance, Foreig
 from ...inference.envelopes import Envelope, stretched_envelope
 from ...inference.functionals import FunctionalCovariance
 from ...inference.tasks import TaskCovariance
+from ...kernels.nonstationary import ModulatedCovariance
 
 # The steps per right angle in which a distance is split among this many metrics.
 _ANGLE_STEPS = {1: 1, 2: 16, 3: 8, 4: 4, 5: 3, 6: 2}
@@ -97,6 +98,10 @@ def _read(
         # Slopes are as near as their points. The bound is only the values', but will do for neighbours.
         points = slice(prepared.start, prepared.start + covariance.prepared_width)
         return _read(covariance.base, points, source, factors)
+    if isinstance(covariance, ModulatedCovariance):
+        selection = source if covariance.columns is None else (*source, covariance.columns)
+        base, terms = _read(covariance.base, slice(prepared.start, prepared.stop - 1), selection, factors)
+        return lambda distances: base(distances) * covariance.peak, terms
     if isinstance(covariance, TaskCovariance):
         return lambda distances: covariance.values.max().expand_as(distances[0]), [frozenset()]
     stock = covariance.kernel if isinstance(covariance, ForeignCovariance) else None

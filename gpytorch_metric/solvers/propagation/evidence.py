@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.special import log_ndtr
 
 from ...compute.sizes import tile_entries
+from ...inference.target_kinds import TargetLikelihood
 from ...linalg.cholesky import FactorizationError
 from ...special.normal import log_normal
 
@@ -60,13 +61,14 @@ def _log_integrals(integrand: LogIntegrand, low: Tensor, high: Tensor) -> Tensor
 def _any_likelihood(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     least = _LEAST_LATENT if type(likelihood).forward is NegativeBinomialLikelihood.forward else -torch.inf
 
+    def log_given(latent: Tensor, targets: Tensor) -> Tensor:
+        if isinstance(likelihood, TargetLikelihood):
+            return likelihood.log_given(latent, targets)
+        return likelihood.forward(latent).log_prob(targets)
+
     def integrand(rows: Tensor, latent: Tensor) -> Tensor:
         # Far out on a grid, a link function may overflow.
-        given = (
-            likelihood.forward(latent.clamp_min(least).T)
-            .log_prob(y[rows])
-            .T.nan_to_num(-torch.inf, -torch.inf)
-        )
+        given = log_given(latent.clamp_min(least).T, y[rows]).T.nan_to_num(-torch.inf, -torch.inf)
         return given + log_normal((latent - mean[rows, None]).square(), variance[rows, None])
 
     reach = _FIRST_DEVIATIONS * variance.sqrt()
@@ -115,7 +117,8 @@ def _by_kind(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor) 
         return log_ndtr((2 * y - 1) * mean * (1 + variance).rsqrt())
     if forward is StudentTLikelihood.forward:
         return _student_t(likelihood, y, mean, variance)
-    return _any_likelihood(likelihood, y, mean, variance)
+    closed = likelihood.log_evidence(y, mean, variance) if isinstance(likelihood, TargetLikelihood) else None
+    return _any_likelihood(likelihood, y, mean, variance) if closed is None else closed
 
 
 def rows_at_once(mean: Tensor) -> int:

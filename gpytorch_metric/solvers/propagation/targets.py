@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ...inference.gpytorch_internals import is_gaussian
+from ...inference.target_kinds import TargetLikelihood
 from ...inputs import require_rows
 from .sweeps import Normals, matching_sites
 
@@ -97,6 +98,8 @@ def is_location(likelihood: Likelihood) -> bool:
 
 def require_targets(likelihood: Likelihood, y: Tensor) -> None:
     """Refuse targets that have probability zero whatever the latent function is. Missing ones pass."""
+    if isinstance(likelihood, TargetLikelihood):
+        return likelihood.require_targets(y)
     support = _support(likelihood)
     if isinstance(likelihood, SoftmaxLikelihood):
         wanted = (
@@ -108,7 +111,7 @@ def require_targets(likelihood: Likelihood, y: Tensor) -> None:
         wanted = "counts: whole numbers from 0 on. Pass the counts themselves, and not rates"
     else:
         wanted = f"values in {support}"
-    require_rows(
+    return require_rows(
         support.check(y) | y.isnan(),
         "y",
         lambda index: f"is {y[index].item():g}, but {type(likelihood).__name__} takes {wanted}.",
@@ -124,9 +127,8 @@ def require_variety(likelihood: Likelihood, y: Tensor, fitting: bool) -> None:
             f"Every target is {y[0].item():g}, so there is only one class. Pass at least two classes."
         )
     if fitting:
-        raise ValueError(
-            f"Every target is {y[0].item():g}, which determines no hyperparameter. Set them by hand."
-        )
+        listed = " and ".join(f"{value:g}" for value in y[0].flatten().tolist())
+        raise ValueError(f"Every target is {listed}, which determines no hyperparameter. Set them by hand.")
 
 
 @torch.no_grad()
@@ -135,6 +137,8 @@ def on_latent_scale(likelihood: Likelihood, y: Tensor, offsets: Tensor) -> Tenso
 
     :param offsets: The prior mean at each target, up to a constant.
     """
+    if isinstance(likelihood, TargetLikelihood):
+        return likelihood.rough_latent(y)
     if class_count(likelihood):
         chosen = y.long().bincount().argmax() if isinstance(likelihood, SoftmaxLikelihood) else 1
         # The first step of a probit regression, from the share of that class.

@@ -1,0 +1,184 @@
+"""The fit of a model whose deviation, lengthscale or noise may vary.
+
+The fields start from the stationary optimum, and are learned on Vecchia's likelihood. The other parameters
+then go to the optimum of the model's own likelihood under those fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import gpytorch
+import torch
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from ..compute.workers import one_thread
+from ..inference.binding import bound_at
+from ..inference.hyperparameters import set_raw_values
+from ..inference.trend import standardizer
+from ..inputs.columns import at_columns
+from ..kernels import NonstationaryKernel
+from ..kernels.theorems import child_kernels, parts_of_forward
+from ..models.latent import LatentGP
+from ..models.likelihoods import VaryingNoise
+from .coordinates import Coordinates
+from .field_modes import Varying
+from .field_search import FieldSearch, Readings
+from .gaussian import GaussianPlan
+from .heavy_tails import with_lighter_tails
+from .latent import LatentPlan
+from .newton import MOST_DENSE
+from .objectives import Effort, Problem
+from .procedure import maximise
+from .result import FitResult
+from .stages import Route
+
+# A field's variation is reported between the quantiles that leave this share of the data on each side.
+_REPORTED_TAIL = 0.05
+_REPORTED_POINTS = 4096
+
+
+class _NearbyPlan(GaussianPlan):
+    """A plan that starts close to its optimum, and so skips the roughest likelihood."""
+
+    def __init__(self, model: gpytorch.models.GP, effort: Effort) -> None:
+        super().__init__(model, effort, nearby=True)
+
+    def routes(self) -> Iterator[Route]:
+        for route in super().routes():
+            yield (
+                route._replace(first=route.stages[0](self.problem.coordinates.start))
+                if route.stages
+                else route
+            )
+
+    def readings(self) -> Readings | None:
+        """The data, if it is a regression."""
+        if self._linear is None:
+            return None
+        data, structure, observed = self._regression(self._linear), self.structure, self._observed
+        sites = structure.sites()
+        owners = torch.arange(len(sites), device=sites.device) // structure.per_point
+        return Readings(
+            data.covariance,
+            sites[observed],
+            owners[observed],
+            lambda: [data.noise()],
+            lambda: [data.columns()],
+        )
+
+
+@torch.no_grad()
+def _pseudo_observations(model: LatentGP) -> Readings:
+    """The settled sites of a latent GP, at which the gradient of its likelihood is theirs."""
+    held, (x,) = model.latent_data(), model.train_inputs or ()
+    approximation, tolerance = model.approximation(held)
+    approximation.settle(held, tolerance)
+    each = [held.observations(approximation.sites, function) for function in range(held.offsets.shape[-1])]
+    features = (
+        held.points[:, :0] if held.features is None else held.features[0] @ standardizer(*held.features)
+    )
+    columns = [torch.column_stack((features, observations.residual)) for observations in each]
+    return Readings(
+        lambda: bound_at(model.covar_module, x[:1], torch.float64)[0],
+        held.points,
+        torch.arange(len(x), device=x.device),
+        lambda: [observations.noise for observations in each],
+        lambda: columns,
+    )
+
+
+def _varying(
+    model: gpytorch.models.GP, terms: Sequence[tuple[gpytorch.kernels.Kernel, Tensor]]
+) -> list[Varying]:
+    """The fields of a model, from each of its kernels with the points that its ``forward`` gets."""
+    found = {}
+    for kernel, points in terms:
+        for part, columns in parts_of_forward(kernel, None):
+            if isinstance(part, NonstationaryKernel):
+                found[part] = Varying(part.fields, part.base_kernel, at_columns(points, columns))
+    if isinstance(model.likelihood, VaryingNoise):
+        found[model.likelihood] = Varying(
+            model.likelihood.fields, next(child_kernels(model)), model.train_inputs[0]
+        )
+    return list(found.values())
+
+
+@torch.no_grad()
+def _variation(varying: Varying) -> Iterator[str]:
+    """A remark on each field."""
+    fields, x = varying.fields, varying.x
+    logs = fields(x[:: -(-len(x) // _REPORTED_POINTS)].double())
+    low, high = logs.quantile(logs.new_tensor([_REPORTED_TAIL, 1 - _REPORTED_TAIL]), 0).exp().tolist()
+    for column, name in enumerate(fields.names):
+        if fields.is_constant or not fields.weights[:, column].any():
+            yield f"the {name} is constant, as the data shows no variation"
+        else:
+            yield f"the {name} varies, mostly from {low[column]:.2g} to {high[column]:.2g} times its level"
+
+
+def _with_fields(
+    model: gpytorch.models.GP, stationary: FitResult, effort: Effort
+) -> tuple[FitResult, list[str]]:
+    """The fit with the fields that the data supports, and a remark on each."""
+    readings: Readings | None
+    if isinstance(model, LatentGP):
+        readings, others = _pseudo_observations(model), Coordinates(model.covar_module, [], {})
+        problem = Problem(model, others, len(readings.sites), effort, model.ranks())
+        varying = _varying(model, [(model.covar_module, readings.sites)])
+    else:
+        plan = _NearbyPlan(model, effort)
+        if (readings := plan.readings()) is None:
+            return stationary, [
+                "the fields are constant: they are learned for one pointwise kernel without batches"
+            ]
+        problem, terms = plan.problem, plan.structure.terms
+        varying = _varying(model, terms)
+    if problem.coordinates.size > MOST_DENSE:
+        problem = replace(problem, coordinates=Coordinates(model, [], {}, model.parameters()))
+    values, result = [parameter.detach().clone() for parameter in model.parameters()], stationary
+    try:
+        with torch.no_grad(), one_thread():
+            search = FieldSearch(varying, readings, problem)
+            is_found = search.run()
+        problem.ranks.agree_on([*model.parameters(), *(each.fields.weights for each in varying)])
+        if is_found:
+            result = _polished(model, effort)
+            steps = stationary.iterations + search.steps + result.iterations
+            result = replace(result, iterations=steps, aic=result.aic + 2 * search.freedom)
+    except NotPSDError:
+        # Without noise, a step may leave the lengthscales at which the covariance can be factored.
+        pass
+    # The model's own likelihood has the last word.
+    if not result.aic < stationary.aic:
+        result = stationary
+        set_raw_values(model.parameters(), values)
+        for each in varying:
+            each.fields.clear()
+    return result, [remark for each in varying for remark in _variation(each)]
+
+
+def _polished(model: gpytorch.models.GP, effort: Effort) -> FitResult:
+    if not isinstance(model, LatentGP):
+        return maximise(_NearbyPlan(model, effort))
+    return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
+
+
+def with_fields(
+    model: gpytorch.models.GP, fit_stationary: Callable[[], FitResult], effort: Effort
+) -> FitResult:
+    """Fit a model by ``fit_stationary``, with any fields at zero, and then learn those."""
+    owners = [module for module in model.modules() if isinstance(module, (NonstationaryKernel, VaryingNoise))]
+    for owner in owners:
+        owner.fields.clear()
+    result = fit_stationary()
+    if not owners:
+        return result
+    result, remarks = _with_fields(model, result, effort)
+    reasons = (owner.why_one_lengthscale() for owner in owners if isinstance(owner, NonstationaryKernel))
+    remarks += [
+        f"the lengthscale is constant, as no theorem lets it vary: {reason}" for reason in reasons if reason
+    ]
+    return replace(result, message="; ".join([result.message, *dict.fromkeys(remarks)]))
