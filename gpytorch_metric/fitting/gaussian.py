@@ -19,6 +19,7 @@ from ..solvers.neighbours.blocks import Level
 from ..solvers.neighbours.vecchia import Density, VecchiaDensity
 from ..solvers.rooted import RootedSolver
 from .axes import axes_of
+from .centres import at_centres
 from .coordinates import Coordinates
 from .exact_density import ExactDensity
 from .linear_terms import LinearTerms, with_priors
@@ -34,6 +35,11 @@ from .surrogates import Surrogates
 
 # The neighbours of the likelihood that stands in for an exact one.
 _NEIGHBOURS = 30
+# With several outputs at each point, all scales are tried with neighbours of this many rows in all.
+_NEIGHBOUR_ROWS = 20
+_FEWEST_NEIGHBOURS = 6
+# Before exact steps on several outputs, a neighbour is taken for this many points for each pair of outputs.
+_POINTS_PER_ENTRY = 10
 # The terms on which all scales are tried.
 _SEARCH_TERMS = 1024
 # The least terms that give the Hessian.
@@ -115,8 +121,11 @@ class GaussianPlan(Plan):
         if isinstance(solver, RootedSolver):
             yield self._by_subtables(solver, objective, whole)
         # A structure is faster than neighbours, but for that of a few outputs at each point.
-        elif not few and (is_dense or self.structure.per_point > 1) and self._suits_neighbours(data):
-            yield self._by_neighbours(data, objective, whole)
+        elif not few and (is_dense or self.structure.per_point > 1):
+            simpler = at_centres(data) or data
+            if self._suits_neighbours(simpler):
+                rough = partial(RegressionObjective, self.problem, simpler, scalable=whole.scales is not None)
+                yield self._by_neighbours(simpler, rough, whole)
         # Without noise, blocks can be factored at lengthscales where the whole matrix cannot.
         yield Route(whole, self._searched, thorough=solver.is_quick)
 
@@ -165,7 +174,7 @@ class GaussianPlan(Plan):
         )
 
     def _suits_neighbours(self, data: Regression) -> bool:
-        """Whether neighbours can stand in for the exact likelihood. They cannot for an average."""
+        """Whether neighbours can stand in for the exact likelihood. They cannot for a wide average."""
         covariance = data.covariance()
         if isinstance(covariance, FunctionalCovariance) and (
             len(covariance.terms.points) or self.problem.count <= _FEW_SLOPES
@@ -195,6 +204,10 @@ class GaussianPlan(Plan):
         # Rows with gaps between them, and slopes, are ordered one by one.
         together = per_point if isinstance(self._observed, slice) else 1
         neighbours *= 2 if isinstance(data.covariance(), FunctionalCovariance) else per_point // together
+        fewest = min(max(_NEIGHBOUR_ROWS // together, _FEWEST_NEIGHBOURS), neighbours)
+        if whole is not None and together > 1:
+            # Several outputs make costly blocks, which must stay far cheaper than the whole.
+            neighbours = min(max(problem.count // (_POINTS_PER_ENTRY * together**3), fewest), neighbours)
         surrogates = Surrogates(problem, data, objective, neighbours, wanted is not None, together)
 
         def at_most(size: int, finer: int) -> int:
@@ -202,6 +215,11 @@ class GaussianPlan(Plan):
 
         middle = at_most(max(wanted or _HESSIAN_TERMS, surrogates.terms // _HESSIAN_RATIO), surrogates.terms)
         axes = axes_of(self.guesses, problem.coordinates)
-        first = surrogates.for_all_scales(axes, at_most(_SEARCH_TERMS, middle))
+        if together == 1:
+            first = surrogates.for_all_scales(axes, at_most(_SEARCH_TERMS, middle))
+        else:
+            small_blocks = Surrogates(problem, data, objective, fewest, True, together)
+            small_blocks.terms = middle
+            first = small_blocks.for_all_scales(axes, at_most(_SEARCH_TERMS // 2, middle))
         last = partial(surrogates.at, terms=surrogates.terms) if whole is None else (lambda _: whole)
         return Route(first, self._searched, True, (partial(surrogates.at, terms=middle), last))

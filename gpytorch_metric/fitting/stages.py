@@ -131,6 +131,9 @@ def _descended(optimum: Optimum, stage: Stage, final: bool) -> Optimum:
         hessian = (
             None if before.hessian is None else before.hessian * objective.count / before.objective.count
         )
+        if hessian is not None and not is_same:
+            # On a plateau, a slope that differs by little would send the step far.
+            hessian = hessian + _PLATEAU_CURVATURE * np.eye(len(hessian))
         optimum = descend(objective, start, objective.tolerance(final), left, hessian)
         optimum = optimum._replace(steps=before.steps + optimum.steps)
         if optimum.loss == math.inf or stage(optimum.position) is objective:

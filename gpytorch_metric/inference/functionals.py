@@ -141,18 +141,16 @@ class FunctionalCovariance(Covariance):
         values = self._at_points(rows, columns)
         if not values.numel():
             return values
-        if rows.has_averages:
-            row_terms = self.terms.of(rows.averages)
-            values = values + rows.spread(self._with_averages(y, row_terms, len(rows.averages)).mT)
+        of_rows = self.terms.of(rows.averages) if rows.has_averages else None
+        if of_rows is not None and (columns.has_values or columns.has_slopes):
+            values = values + rows.spread(self._with_averages(y, of_rows, len(rows.averages)).mT)
         if columns.has_averages:
             terms, count = self.terms.of(columns.averages), len(columns.averages)
-            crosses = self._with_averages(x, terms, count)
-            if rows.has_averages:
-                both = row_terms.sums(
-                    self._with_averages(row_terms.points, terms, count), len(rows.averages), -2
-                )
-                crosses = crosses + rows.spread(both)
-            values = values + columns.spread(crosses.mT).mT
+            if rows.has_values or rows.has_slopes:
+                values = values + columns.spread(self._with_averages(x, terms, count).mT).mT
+            if of_rows is not None:
+                both = of_rows.sums(self._with_averages(of_rows.points, terms, count), len(rows.averages), -2)
+                values = values + columns.spread(rows.spread(both).mT).mT
         return values
 
     def with_values(self, sites: Tensor) -> Callable[[Tensor], Tensor]:

@@ -16,7 +16,8 @@ from ..inference.envelopes import Envelope
 from ..inputs import as_floats, require_choice
 from ..profiles import Matern
 from ..spaces import Space, as_space
-from ..special.jets import Runs, Tangents
+from ..spaces.euclidean import EmbeddedSpace
+from ..special.jets import Runs, Tangents, autograd_jet, squared_chord_jet
 from .base import CovarianceKernel
 from .metric import ChordalKernel, MetricCovariance
 
@@ -89,11 +90,14 @@ class FieldCovariance(Covariance):
     def between(self, x: Tensor, y: Tensor) -> Tensor:
         runs = Runs.of(self._points(x), self._points(y), len(self.batch_shape))
         terms = [
-            _pairs(name, part, *runs.apart(rows, columns)) * scale
+            term
             for name, (part, scale) in self.parts.items()
             for rows, columns in zip(self._moving(name, x), self._moving(name, y), strict=True)
+            for term in _terms(name, part, scale, *runs.apart(rows, columns))
         ]
-        values = runs.joined(reduce(torch.add, terms))
+        values = runs.joined(
+            reduce(lambda total, term: total.addcmul(*term), terms[1:], torch.mul(*terms[0]))
+        )
         if self.constant is None:
             return values
         return values + self._unmoved(x) * self.constant @ self._unmoved(y).mT
@@ -135,11 +139,25 @@ class FieldCovariance(Covariance):
         return features
 
 
-def _pairs(name: str, part: MetricCovariance, x: Tangents, y: Tangents) -> Tensor:
-    if name != "projected":
-        return part.squared_jet(x, y).then(part.radial).both
-    # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
-    return part.between(x.points, y.points) * part.squared_jet(x, y).both / -2
+def _terms(
+    name: str, part: MetricCovariance, scale: Tensor, x: Tangents, y: Tangents
+) -> list[tuple[Tensor, Tensor]]:
+    """Products that add up to a part: each of a function of the points alone, and one of the geometry alone.
+
+    So a gradient in the hyperparameters passes over the pairs of components only once for each.
+    """
+    is_chord = isinstance(part.space, EmbeddedSpace)
+    jet = squared_chord_jet(x, y) if is_chord else autograd_jet(part.space.squared_distance, x, y)
+    rate = part.inverse_lengthscale.square()
+    if name == "projected":
+        # The mixed derivative of a squared chord is -2 times the product of the embedded velocities.
+        return [(part.between(x.points, y.points) * (scale * rate / -2), jet.both)]
+    squares, slope = jet.value * rate, part.radial.derivative
+    roots = squares.detach().sqrt()
+    return [
+        (slope(squares, roots) * (scale * rate), jet.both),
+        (slope.derivative(squares, roots) * (scale * rate * rate), jet.left * jet.right),
+    ]
 
 
 def _part_features(name: str, part: MetricCovariance, waves: Features, x: Tangents) -> Tensor:

@@ -48,7 +48,9 @@ from .row_noise import row_noise
 from .transaction import change_hyperparameters
 
 # A block of neighbours grows with the square of the tasks, and the eigenvectors of the points do not.
-_MOST_TASKS_IN_BLOCKS, _POINTS_PER_TASK = 8, 250
+_MOST_TASKS_IN_BLOCKS = 8
+# So blocks are faster from this many points for each pair of tasks.
+_POINTS_PER_PAIR = 30
 
 
 class ReadyMade(Model):
@@ -234,7 +236,7 @@ class ReadyMade(Model):
         kernel, (x,), tasks = self.covar_module, dataset.inputs, dataset.tasks or 1
         parts = kernel.covar_module_list if type(kernel) is LCMKernel else [kernel]
         # Fields are learned on that likelihood at any size.
-        is_large = tasks <= _MOST_TASKS_IN_BLOCKS and dataset.size >= _POINTS_PER_TASK * tasks
+        is_large = tasks <= _MOST_TASKS_IN_BLOCKS and dataset.size >= _POINTS_PER_PAIR * tasks**2
         return (
             (is_large or any(isinstance(module, SmoothFields) for module in self.modules()))
             and x.dim() == dataset.targets.dim() == 2

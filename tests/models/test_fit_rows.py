@@ -42,7 +42,7 @@ def build(kind, device):
 def test_neighbours_lead_to_the_exact_optimum(kind, device, monkeypatch):
     expected = gm.fit(build(kind, device))
     monkeypatch.setattr(gaussian, "_FEW_SLOPES", 0)
-    monkeypatch.setattr(ready_made, "_POINTS_PER_TASK", 0)
+    monkeypatch.setattr(ready_made, "_POINTS_PER_PAIR", 0)
     found = gm.fit(model := build(kind, device))
     assert found.converged and found.surrogate_evaluations and not expected.surrogate_evaluations
     assert found.log_likelihood > expected.log_likelihood - 0.05
@@ -60,3 +60,20 @@ def test_a_factor_of_tasks_grows_by_ratios_and_passes_through_zero():
     assert_close(
         part.pull_back(weights, position.detach().numpy()), torch.autograd.grad(raw, position, weights)[0]
     )
+
+
+@pytest.mark.parametrize(("radius", "total"), [(0.05, 1.0), (0.05, 30.0), (2.0, 1.0)])
+def test_small_averages_are_searched_at_their_centres(radius, total, device, monkeypatch):
+    def fitted():
+        torch.manual_seed(0)
+        x = (6 * torch.rand(270, 1, 2) + radius * torch.randn(270, 2, 2)).double().to(device)
+        weights = total * torch.tensor([0.3, 0.7]).to(x)
+        y = total * noisy(waves(x) @ weights / total)
+        kernel = ScaleKernel(gm.ChordalKernel(gm.Euclidean(2), gm.Matern(2.5)))
+        return gm.fit(gm.MetricGP(gm.Average(x, weights), y, kernel))
+
+    found = fitted()
+    monkeypatch.setattr(gaussian, "at_centres", lambda data: None)
+    expected = fitted()
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.01)
+    assert (found.evaluations < expected.evaluations / 2) == (radius < 1)
