@@ -9,6 +9,7 @@ import gpytorch
 import harness as h
 import torch
 from botorch.acquisition import (
+    LogExpectedImprovement,
     qKnowledgeGradient,
     qLogNoisyExpectedImprovement,
     qNegIntegratedPosteriorVariance,
@@ -95,12 +96,26 @@ def acquisitions(table, device):
         compare(table, f"qLogNEI, n = {n:,}, 8 pairs at once", improvement, n, x, device)
 
 
+def searches(table, device, n=20):
+    """Stock searches the box round the sphere, from as many raw samples and restarts."""
+    ours, stock = (LogExpectedImprovement(model, 0.5) for model in models(n, device))
+    box = torch.tensor([[-1.0] * 3, [1.0] * 3], dtype=torch.float64, device=device)
+    our_ms = h.median_ms(lambda: gm.botorch.optimize_acqf(ours, h.SPHERE), device)
+    peer_ms = h.median_ms(lambda: botorch.optim.optimize_acqf(stock, box, 1, 8, 512), device)
+    with torch.no_grad():
+        scanned = ours(h.sphere_data(20_000, device, 1)[0][:, None]).max()
+    shortfall = (scanned - gm.botorch.optimize_acqf(ours, h.SPHERE)[1]).relu().item()
+    job = f"maximise LogEI, n = {n} (difference: short of the best of 20,000 points)"
+    table.row(job, our_ms, peer_ms, f"{peer_ms / our_ms:.1f}x", "", "", shortfall)
+
+
 def main():
-    options = h.arguments(__doc__)
+    parts = {"design": design, "acquisitions": acquisitions, "searches": searches}
+    options = h.arguments(__doc__, parts=list(parts))
     warnings.simplefilter("ignore", botorch.exceptions.BotorchWarning)
     table = h.Table("job", "ours, ms", "BoTorch, ms", "ratio", "our MB", "its MB", "difference")
-    design(table, options.device)
-    acquisitions(table, options.device)
+    for name in options.parts:
+        parts[name](table, options.device)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Maximise an acquisition function over a manifold, by geoopt's Riemannian Adam from many starts."""
+"""Maximise an acquisition function over a manifold, from many starts."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import geoopt
 import torch
 from botorch.acquisition import AcquisitionFunction, OneShotAcquisitionFunction
 from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
@@ -13,22 +13,16 @@ from torch import Tensor
 
 from ..inputs import require_whole
 from ..inputs.data import points_for
-from .regions import Factor, RandomSource, Spaces, factors
+from .ascent import ascend
+from .regions import Factor, RandomSource, Spaces, factors, joined
 
 # Batches of this many candidate sets keep Monte Carlo acquisition functions within memory.
 _SETS_AT_ONCE = 256
-# The first and the last step, as shares of the typical way between two points of the region.
-_FIRST_STEP, _LAST_STEP = 0.1, 1e-4
 
 
 def _values(acquisition: AcquisitionFunction, sets: Tensor) -> Tensor:
     values = torch.cat([acquisition(chunk) for chunk in sets.split(_SETS_AT_ONCE)])
     return values.masked_fill(values.isnan(), -torch.inf)
-
-
-def _joined(region: Sequence[Factor], parts: Sequence[Tensor]) -> Tensor:
-    columns = [column for factor in region for column in factor.columns]
-    return torch.cat(tuple(parts), -1)[..., sorted(range(len(columns)), key=columns.__getitem__)]
 
 
 def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, random: RandomSource) -> Tensor:
@@ -43,42 +37,7 @@ def _raw_points(region: Sequence[Factor], pool: Tensor | None, count: int, rando
         points = torch.where(inside.unsqueeze(-1), points, random.rows(points[inside], count))
         # Each factor's points come in an order of their own kind, which must not pair them up.
         parts.append(points if pool is not None else points[random.uniform(count)[:, 0].argsort()])
-    return _joined(region, parts)
-
-
-def _ascend(
-    acquisition: AcquisitionFunction, region: Sequence[Factor], starts: Tensor, steps: int
-) -> tuple[Tensor, Tensor]:
-    """The best set that each start has passed through, and its value."""
-    parts = [starts[..., factor.columns] for factor in region]
-    moving = [
-        geoopt.ManifoldParameter(part / factor.scale, manifold=factor.manifold)
-        for factor, part in zip(region, parts, strict=True)
-    ]
-    # Adam's default epsilon would stop it wherever the acquisition's values are small.
-    optimizer = geoopt.optim.RiemannianAdam(
-        [{"params": [own]} for own in moving], betas=(0.8, 0.9), eps=1e-30, stabilize=1
-    )
-    best, best_values = starts, starts.new_full(starts.shape[:1], -torch.inf)
-    for step in range(steps + 1):
-        with torch.enable_grad():
-            current = _joined(region, parts).requires_grad_()
-            values = _values(acquisition, current)
-            slopes = torch.autograd.grad(values.sum(), current)[0].nan_to_num(0, 0, 0)
-        better = values > best_values
-        best = torch.where(better[:, None, None], current, best)
-        best_values = torch.where(better, values, best_values)
-        if step == steps:
-            break
-        share = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** ((step / steps) ** 2)
-        for factor, own, group in zip(region, moving, optimizer.param_groups, strict=True):
-            own.grad, group["lr"] = -slopes[..., factor.columns] * factor.scale, share * factor.reach
-        optimizer.step()
-        for index, (factor, own) in enumerate(zip(region, moving, strict=True)):
-            moved, inside = factor.confined(own.detach().as_subclass(Tensor) * factor.scale)
-            parts[index] = torch.where(inside.unsqueeze(-1), moved, parts[index])
-            own.copy_(parts[index] / factor.scale)
-    return best, best_values
+    return joined(region, parts)
 
 
 def _one_by_one(
@@ -138,7 +97,7 @@ def optimize_acqf(
         distance. By default, a compact manifold has no limit, and any other a ball that just holds the
         model's points and ``candidates``. Euclidean columns with two bounds ignore it.
     :param sequential: Choose the points one by one, each with the earlier ones pending, and not jointly.
-    :param steps: How many gradient steps each restart takes.
+    :param steps: The most steps that a restart takes.
     :param candidates: Points to draw the raw samples from, in place of random points and points
         between the model's own.
     :param generator: The source of randomness, or ``None`` for torch's own.
@@ -169,7 +128,7 @@ def optimize_acqf(
             singles = sets[:, :1]
             sets[:, count:] = singles[model.posterior(singles).mean.flatten(1).mean(-1).argmax()]
         starts = sets[_values(acq_function, sets).topk(num_restarts).indices]
-        found, values = _ascend(acq_function, region, starts, steps)
+        found, values = ascend(partial(_values, acq_function), region, starts, steps)
         best = found[values.argmax()]
         return (acq_function.extract_candidates(best) if one_shot else best), values.max()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..inputs import as_floats
 from ..spaces import Euclidean, Space, SpecialEuclidean, as_space
 from ..spaces.geoopt_bridge.factors import matrix_size
-from ..spaces.geoopt_bridge.manifolds import FlatManifold, Unitaries
+from ..spaces.geoopt_bridge.manifolds import FlatManifold, FlatSimplex, Unitaries
 
 Spaces: TypeAlias = Space | geoopt.Manifold | Sequence[Space | geoopt.Manifold]
 
@@ -23,6 +23,8 @@ _MEDIANS = 1.5
 _CENTRES, _PAIRS = 128, 256
 # Newton's steps back inside the constraints, and how far past the boundary each aims.
 _CORRECTIONS, _OVERSHOOT = 6, 1.02
+# A point is on the boundary within this share of the region's size.
+_NEAR = 1e-4
 
 
 class RandomSource:
@@ -45,7 +47,7 @@ class RandomSource:
 
 
 class Factor(ABC):
-    """Some of the columns. The optimiser moves ``x / scale`` on ``manifold``."""
+    """Some of the columns. The optimiser measures ``x / scale`` on ``manifold``."""
 
     columns: list[int]
     manifold: geoopt.Manifold
@@ -57,9 +59,40 @@ class Factor(ABC):
     def draw(self, count: int) -> Tensor:
         """Random points, most of which are inside."""
 
+    def velocity(self, x: Tensor, slopes: Tensor) -> Tensor:
+        """The direction of steepest ascent, in a metric in which the factor has a size of about one."""
+        return self.manifold.egrad2rgrad(x, slopes) * (self.scale * self.reach) ** 2
+
+    def squared_share(self, x: Tensor, step: Tensor) -> Tensor:
+        """The squared length of each point's step in that metric."""
+        tangent = self.manifold.proju(x, step / (self.scale * self.reach))
+        return self.manifold.inner(x, tangent)
+
+    def moved(self, x: Tensor, step: Tensor) -> Tensor:
+        """The points after a step, or as near as the region allows."""
+        moved, inside = self.confined(self._retracted(x, self.manifold.proju(x, step)))
+        return moved.where(inside.unsqueeze(-1), x)
+
+    def _retracted(self, x: Tensor, step: Tensor) -> Tensor:
+        if isinstance(self.manifold, FlatSimplex):
+            # Maxima often lie on a face, where the roots would bounce back. A root stops there.
+            squares = (x + step / 2).relu().square() / x.masked_fill(x == 0, 1)
+            return squares / squares.sum(-1, keepdim=True)
+        return self.manifold.retr(x, step)
+
+    @abstractmethod
+    def free_slopes(self, x: Tensor, slopes: Tensor) -> Tensor:
+        """The slopes, less what pushes a point on the boundary outwards."""
+
     @abstractmethod
     def confined(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The points moved inside, and where that succeeded."""
+
+
+def joined(region: Sequence[Factor], parts: Sequence[Tensor]) -> Tensor:
+    """Rows from the columns of each factor."""
+    columns = [column for factor in region for column in factor.columns]
+    return torch.cat(tuple(parts), -1)[..., sorted(range(len(columns)), key=columns.__getitem__)]
 
 
 class Box(Factor):
@@ -67,11 +100,14 @@ class Box(Factor):
 
     def __init__(self, columns: list[int], bounds: Tensor, random: RandomSource) -> None:
         self.columns, self.random, (self.lower, self.upper) = columns, random, bounds[:, columns]
-        self.manifold, self.reach = geoopt.Euclidean(), 1.0
+        self.manifold, self.reach = geoopt.Euclidean(1), 1.0
         self.scale = (self.upper - self.lower).masked_fill(self.upper == self.lower, 1)
 
     def draw(self, count: int) -> Tensor:
         return torch.lerp(self.lower, self.upper, self.random.uniform(count, len(self.columns)))
+
+    def free_slopes(self, x: Tensor, slopes: Tensor) -> Tensor:
+        return slopes * torch.where(slopes > 0, x < self.upper, x > self.lower)
 
     def confined(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x.clamp(self.lower, self.upper), x.isfinite().all(-1)
@@ -103,6 +139,7 @@ class Patch(Factor):
             # One point has no scale, so the space's own random points give one.
             self.extent = self.space.distance(*random.points(self.space, 2 * _PAIRS).chunk(2)).median().item()
         self.radius = (math.inf if self.is_compact else self.extent) if radius is None else radius
+        self.is_whole = math.isinf(self.radius) and bool(self.bounds.isinf().all())
         self.extent = self.extent if math.isinf(self.radius) else self.radius
         # The optimiser's manifold may measure in other units than the space: it knows nothing of a radius.
         starts = random.rows(self.known, _PAIRS)
@@ -146,9 +183,23 @@ class Patch(Factor):
             return excess
         return excess.maximum(self.space.distance(x, self.centre) - self.radius)
 
+    def free_slopes(self, x: Tensor, slopes: Tensor) -> Tensor:
+        if self.is_whole:
+            return slopes
+        with torch.enable_grad():
+            excess = self._excess(tracked := x.detach().requires_grad_())
+            (normals,) = torch.autograd.grad(excess.sum(), tracked)
+        outwards = self.manifold.egrad2rgrad(x, normals)
+        steepness = (normals * outwards).sum(-1)
+        is_near = -excess.detach() < _NEAR * self.reach * steepness.sqrt()
+        pressure = ((slopes * outwards).sum(-1) / steepness).relu().where(is_near, 0)
+        return slopes - (pressure.unsqueeze(-1) * normals).nan_to_num(0, 0, 0)
+
     def confined(self, x: Tensor) -> tuple[Tensor, Tensor]:
         finite = x.isfinite().all(-1)
         x = torch.where(finite.unsqueeze(-1), x, self.centre)
+        if self.is_whole:
+            return x, finite
         for _ in range(_CORRECTIONS):
             with torch.enable_grad():
                 tracked = x.detach().requires_grad_()

@@ -128,6 +128,12 @@ class FrozenGP(nn.Module):
     """
 
     example: Tensor
+    #: It shows the float type of the arithmetic, through any cast.
+    zero: Tensor
+    sites: Tensor
+    term_points: Tensor
+    term_weights: Tensor
+    term_owners: Tensor
     _bound: _Bound
 
     def __init__(
@@ -190,18 +196,19 @@ class FrozenGP(nn.Module):
         else:
             columns = columns_at(points)
             mean = mean + (weights @ columns).squeeze(-2)
-        if coefficients is not None:
+        if coefficients is not None and features is not None:
             features = features.to(working).mT
             mean = mean + (coefficients @ features).squeeze(-2)
-        moments = [mean if gain is None else torch.addcmul(offset, gain, mean)]
+        moments = [mean if offset is None or gain is None else torch.addcmul(offset, gain, mean)]
         if with_variance:
-            variance = covariance.variance(points) if spread is None or explained is not None else 0
+            has_prior = spread is None or explained is not None
+            variance = covariance.variance(points) if has_prior else points.new_zeros(())
             if explained is not None:
                 variance = (variance - _squares(explained @ columns)).clamp_min(0)
             if spread is not None:
                 root = spread @ columns
                 variance = variance + _squares(
-                    root if trend_spread is None else root + trend_spread @ features
+                    root if trend_spread is None or features is None else root + trend_spread @ features
                 )
             variance = variance if gain is None else variance * gain.square()
             moments.append(variance.expand_as(moments[0]))

@@ -106,6 +106,9 @@ class _Recorder(nn.Module):
 class ForwardPrior(nn.Module):
     """The prior of a model with a ``forward`` of its own, of which it takes a copy without a cache."""
 
+    #: The model with a ``_Recorder`` for each kernel. It is no child, and shares the model's buffers.
+    _recording: Any
+
     def __init__(self, model: Any, tasks: int | None) -> None:
         super().__init__()
         self.model, self.tasks = as_buffers(model), tasks

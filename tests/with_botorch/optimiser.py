@@ -92,6 +92,24 @@ def test_exploration_stays_near_the_data(space):
         model.observe(point, (-space.distance(point, x[0]).square() / 2).exp())
 
 
+def test_the_ascent_stops_when_it_has_arrived():
+    x = SPHERE.random(20, dtype=torch.float64)
+    acquisition, calls = PosteriorMean(fitted(x, x[:, 2], gm.ChordalKernel(SPHERE, gm.Matern(2.5)))), []
+    acquisition.register_forward_hook(lambda *_: calls.append(1))
+    point, _ = optimize_acqf(acquisition, SPHERE)
+    assert len(calls) < 20
+    (slope,) = torch.autograd.grad(acquisition(point.requires_grad_()).sum(), point)
+    assert slope.norm() < 1e-3
+
+
+def test_a_maximum_at_a_corner_of_the_simplex_is_reached():
+    simplex = gm.Simplex(3)
+    x = simplex.random(20, dtype=torch.float64)
+    y = x[:, 1] - x[:, 0].sqrt() - x[:, 2].sqrt()
+    acquisition = PosteriorMean(fitted(x, y, gm.ChordalKernel(simplex, gm.Matern(2.5))))
+    assert optimize_acqf(acquisition, simplex)[0].tolist() == [[0.0, 1.0, 0.0]]
+
+
 def test_the_ball_follows_the_data_and_takes_a_radius():
     x = 1e6 + torch.linspace(0, 1, 11, dtype=torch.float64)[:, None]
     acquisition = PosteriorMean(fitted(x, x[:, 0] - 1e6, gm.ChordalKernel(LINE, gm.Matern(2.5))))
