@@ -91,11 +91,6 @@ class Search:
             # Earlier values are a candidate, though never the only one.
             starts.append(self.objective.at(self.coordinates.start, gradient=False))
         starts.sort(key=lambda point: point.loss)
-        if not self.thorough and len(noise := self.objective.problem.noise):
-            # One descent has no second chance to find a noise that it began without.
-            lifted = np.maximum(starts[0].position[noise], -_FAR)
-            if starts[0].position is not self.coordinates.start:
-                starts[0] = starts[0]._replace(position=self._with(starts[0].position, (noise, lifted)))
         self._follow(starts if self.thorough else starts[:1])
         if self.coordinates.size > MOST_DENSE and any(len(axis.places) > _MOST_SINGLY for axis in self.axes):
             # For the lengthscales of many coordinates, the best common one is not always the best start.

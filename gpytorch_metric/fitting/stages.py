@@ -98,14 +98,8 @@ def _has_left(start: Optimum, end: Optimum) -> bool:
 
 
 def _same_basin(better: Optimum, other: Optimum) -> bool:
-    """Descents stop at different places on one flat ridge, between which the loss does not rise."""
-    slack = _SAME_LOSS * better.objective.thinning
-    if np.abs(other.position - better.position).max() < _SAME_POSITION or other.loss - better.loss < slack:
-        return True
-    if other.objective is not better.objective:
-        return False
-    middle = (better.position + other.position) / 2
-    return better.objective.at(middle, gradient=False).loss < other.loss + slack
+    is_near = np.abs(other.position - better.position).max() < _SAME_POSITION
+    return is_near or other.loss - better.loss < _SAME_LOSS * better.objective.thinning
 
 
 def _rivals(optima: Sequence[Optimum]) -> list[Optimum]:

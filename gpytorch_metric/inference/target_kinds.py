@@ -26,6 +26,14 @@ class TargetLikelihood(Likelihood):
         """
         raise NotImplementedError
 
+    def open_sides(self, y: Tensor) -> Tensor:
+        """-1 or 1 for a target that grows ever likelier as its latent value falls or rises, and else 0.
+
+        :param y: The targets.
+        :meta private:
+        """
+        return -(y == 0).to(y.dtype)
+
     def start_from(self, y: Tensor) -> None:
         """Bring the parameters that nobody has set to the targets' units.
 

@@ -63,6 +63,9 @@ class Binomial(TargetLikelihood):
     def rough_latent(self, y: Tensor) -> Tensor:
         return ((y[:, 0] + 0.5) / (y[:, 1] + 1)).logit()
 
+    def open_sides(self, y: Tensor) -> Tensor:
+        return (y[:, 0] == y[:, 1]).to(y.dtype) - (y[:, 0] == 0).to(y.dtype)
+
 
 def as_trials(trials: Any, like: Tensor) -> Tensor:
     """A user's numbers of trials, one for each entry of ``like``."""
@@ -143,6 +146,9 @@ class Censored(TargetLikelihood):
                 "comes first, and is -inf where it is open."
             ),
         )
+
+    def open_sides(self, y: Tensor) -> Tensor:
+        return y[:, 1].isinf().to(y.dtype) - y[:, 0].isinf().to(y.dtype)
 
     def rough_latent(self, y: Tensor) -> Tensor:
         bounds = y.where(y.isfinite(), torch.nan)

@@ -89,6 +89,24 @@ def test_a_level_with_only_zeros_gets_a_low_rate(likelihood, level, empty, devic
     assert (found[8:] / rates[8:]).log().square().mean().sqrt() < 0.35
 
 
+@pytest.mark.parametrize("kind", ["binomial", "censored", "tweedie"])
+def test_a_level_that_is_never_detected(kind):
+    torch.manual_seed(0)
+    x, empty = points(60), torch.arange(60) < 8
+    if kind == "binomial":
+        successes = torch.binomial(torch.full((60,), 20.0).double(), field(x).sigmoid()) * ~empty
+        likelihood, y, limit = gm.Binomial(), torch.stack((successes, torch.full((60,), 20.0)), -1), -3
+    elif kind == "censored":
+        likelihood, y, limit = gm.Censored(), 1e3 * (field(x) + 0.1 * torch.randn(60)).repeat(2, 1).T, -1500
+        y[empty] = y.new_tensor([-math.inf, limit])
+    else:
+        likelihood, y, limit = gm.LogTweedie(), 5 * (field(x) + 0.3 * torch.randn(60)).exp() * ~empty, -1
+    x = torch.column_stack((x, empty))
+    model = gm.LatentGP(x, y, scaled(active_dims=[0, 1]), likelihood, gm.Trend([2]))
+    assert gm.fit(model).converged
+    assert 20 * limit < model(x[empty]).mean.mean() < limit
+
+
 def test_a_covariate_that_separates_the_classes():
     torch.manual_seed(0)
     x = torch.column_stack((points(260), 1000 + 50 * torch.randn(260)))

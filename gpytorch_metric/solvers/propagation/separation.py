@@ -12,7 +12,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from ...inference.trend import standardizer
-from .targets import latent_unit, open_sides
+from .targets import is_location, on_latent_scale, open_sides
 
 # The prior deviation of a separated effect about the trend's mean, on the scale of a logarithm or a logit.
 _DEVIATION = 2.5
@@ -42,6 +42,15 @@ def _separated(table: bytes, width: int) -> np.ndarray:
     return found[places]
 
 
+def _deviation(likelihood: Likelihood, y: Tensor) -> float:
+    """``_DEVIATION``, unless the latent values are in the targets' units."""
+    if is_location(likelihood):
+        return _DEVIATION * on_latent_scale(likelihood, y, torch.zeros_like(y)).std().item()
+    lower, higher = likelihood.forward(y.new_tensor([10.0, 20.0])).mean
+    is_softplus = 1.5 * lower < higher < 3 * lower
+    return max(_DEVIATION, y.mean().item()) if is_softplus else _DEVIATION
+
+
 @torch.no_grad()
 def separation_prior(likelihood: Likelihood, y: Tensor, features: Tensor, names: list[str]) -> Tensor | None:
     """Rows ``(k, p)`` whose products with the coefficients are standard normal, if any row is separated."""
@@ -59,4 +68,4 @@ def separation_prior(likelihood: Likelihood, y: Tensor, features: Tensor, names:
     # With their leverages as weights, the rows of each level count once together.
     basis, values, _ = torch.linalg.svd(effects @ transform, full_matrices=False)
     weights = basis[:, values > _LEAST_MARGIN * values[0]].norm(dim=-1, keepdim=True)
-    return torch.linalg.qr(effects * weights).R / max(_DEVIATION, latent_unit(likelihood, y))
+    return torch.linalg.qr(effects * weights).R / _deviation(likelihood, y)

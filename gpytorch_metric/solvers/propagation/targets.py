@@ -17,10 +17,6 @@ from .sweeps import Normals, matching_sites
 
 # At the start of a fit, readings are clipped at this many median absolute deviations.
 _CLIP = 8.0
-# A link is linear if, at this latent value, the mean of a target is near that value.
-_LARGE_LATENT = 30.0
-# How near, in logarithms.
-_LINEAR = 10.0
 
 
 def require_likelihood(likelihood: object) -> None:
@@ -74,17 +70,12 @@ def class_count(likelihood: Likelihood) -> int | None:
 
 def open_sides(likelihood: Likelihood, y: Tensor) -> Tensor:
     """-1 or 1 for a target that grows ever likelier as its latent value falls or rises, and else 0."""
+    if isinstance(likelihood, TargetLikelihood):
+        return likelihood.open_sides(y)
     if class_count(likelihood):
         return 2 * y - 1
     is_bounded = not _support(likelihood).check(y.new_tensor(-1.0))
     return -((y == 0) & is_bounded).to(y.dtype)
-
-
-@torch.no_grad()
-def latent_unit(likelihood: Likelihood, y: Tensor) -> float:
-    """One, unless the latent values are in the targets' units, as under a softplus: then the mean target."""
-    is_linear = (likelihood.forward(y.new_tensor([_LARGE_LATENT])).mean / _LARGE_LATENT).log().abs() < _LINEAR
-    return y.mean().item() if is_linear and not class_count(likelihood) else 1.0
 
 
 @torch.no_grad()
