@@ -54,7 +54,7 @@ def test_value_and_gradient_equal_a_plain_product_of_conditionals(device, kept_t
         return torch.distributions.MultivariateNormal(0 * y[rows], noisy).log_prob(residual[rows])
 
     expected = sum(
-        level.weight * (joint(rows) - (joint(rows[: -level.own]) if len(rows) > level.own else 0))
+        level.weight * (joint(rows) - (joint(rows[: -level.members]) if len(rows) > level.members else 0))
         for level in levels
         for rows in level.rows
     )
@@ -77,11 +77,11 @@ def test_the_terms_multiply_to_one_joint_density(count, repeats):
     levels, known = levels_of(local_gp(x, x[:, 0]), 30), set()
     for level in levels:
         for rows in level.rows.tolist():
-            assert len(set(rows)) == len(rows) and known >= set(rows[: -level.own])
-            known |= set(rows[-level.own :])
+            assert len(set(rows)) == len(rows) and known >= set(rows[: -level.members])
+            known |= set(rows[-level.members :])
     assert len(known) == term_count(levels) == len(x)
     sample = sampled(levels, 500)
-    assert sum(level.weight * level.own * len(level.rows) for level in sample) == pytest.approx(len(x))
+    assert sum(level.weight * level.members * len(level.rows) for level in sample) == pytest.approx(len(x))
     assert term_count(sample) == pytest.approx(min(500, len(x)), abs=32)
 
 

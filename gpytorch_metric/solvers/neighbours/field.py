@@ -21,10 +21,9 @@ from ...compute.workers import share
 from ...linalg.autoregression import Autoregression, NoisyAutoregression, weight_matrix
 from ...linalg.batched import noisy_factor
 from ...linalg.cholesky import FactorizationError
-from .blocks import first_distinct
 from .kriging import designs_per_tile
 from .ordering import Separations, max_min_order, scattered
-from .pool import Pool
+from .pool import Pool, first_distinct
 from .predecessors import predecessors
 from .scales import Scales
 

@@ -23,11 +23,10 @@ from ...inference.envelopes import Envelope, stretched_envelope
 from ...inference.functionals import FunctionalCovariance
 from ...inference.tasks import TaskCovariance
 from ...kernels.nonstationary import ModulatedCovariance
+from .terms import Term
 
 # The steps per right angle in which a distance is split among this many metrics.
 _ANGLE_STEPS = {1: 1, 2: 16, 3: 8, 4: 4, 5: 3, 6: 2}
-# Among the points that are closest for one term of a sum, the other factors count with this weight.
-_IGNORED_WEIGHT, _MOST_TERMS = 0.1, 6
 
 #: A bound on a covariance, from a distance in each factor.
 _Bound = Callable[[Sequence[Tensor]], Tensor]
@@ -51,8 +50,8 @@ class _Factor:
     ranks: bool = True
 
     def locate(self, points: Tensor) -> Tensor:
-        own, embed = points[..., self.columns], self.envelope.embed
-        return own if embed is None else embed(own)
+        selected, embed = points[..., self.columns], self.envelope.embed
+        return selected if embed is None else embed(selected)
 
 
 def _stock_envelope(kernel: kernels.Kernel) -> Envelope | None:
@@ -81,17 +80,19 @@ def _read(
     :param prepared: Its columns of the whole's prepared points.
     :param source: The selections of columns that lead to its points.
     """
+    if isinstance(covariance, Term):
+        return _read(covariance.base, covariance.columns, source, factors)
     if isinstance(covariance, ScaledCovariance):
         base, terms = _read(covariance.base, prepared, source, factors)
         return lambda distances: base(distances) * covariance.scale, terms
     if isinstance(covariance, CombinedCovariance):
         parts, start = [], prepared.start
         for part, columns, width in zip(covariance.parts, covariance.columns, covariance.widths, strict=True):
-            own = source if columns is None else (*source, columns)
-            parts.append(_read(part, slice(start, start + width), own, factors))
+            selections = source if columns is None else (*source, columns)
+            parts.append(_read(part, slice(start, start + width), selections, factors))
             start += width
         bounds, each = zip(*parts, strict=True)
-        products = (frozenset(chain(*own)) for own in product(*each))
+        products = (frozenset(chain(*choice)) for choice in product(*each))
         terms = list(dict.fromkeys(chain(*each) if covariance.combine is SUM else products))
         return lambda distances: reduce(covariance.combine, (bound(distances) for bound in bounds)), terms
     if isinstance(covariance, FunctionalCovariance):
@@ -145,16 +146,12 @@ class CovarianceGeometry:
             width == 1 and factor.envelope.distance is not pairwise_l2
             for factor, width in zip(factors, self._widths, strict=True)
         )
+        #: Whether all terms and factors are functions of one metric.
+        self.has_one_metric = len(factors) == 1
         #: Whether the closer of two points is always the more correlated.
-        self.ranks = len(factors) == 1 and factors[0].ranks
-        #: For each term of a sum that ignores some factors, weights for them all that stress its own.
-        self.emphases = [
-            [1.0 if place in own else _IGNORED_WEIGHT for place in range(len(factors))]
-            for own in terms
-            if 0 < len(own) < len(factors)
-        ][:_MOST_TERMS]
+        self.ranks = self.has_one_metric and factors[0].ranks
         #: Whether points can be well correlated by being close in just some of several factors.
-        self.additive = bool(self.emphases)
+        self.additive = any(0 < len(term) < len(factors) for term in terms)
         #: The hyperparameters that the metric depends on.
         self.settings = [
             *self._scales,
@@ -175,20 +172,13 @@ class CovarianceGeometry:
         """Each factor's columns of located points."""
         return located.split(self._widths, -1)
 
-    def distance(self, x: Tensor, y: Tensor, weights: Sequence[float] = ()) -> Tensor:
-        """Distances between all pairs of located points, with any ``weights`` for the factors."""
-        if self.flat and weights:
-            x, y = self.weighted(x, weights), self.weighted(y, weights)
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """Distances between all pairs of located points."""
         if self.flat or not self._scales:
             return self._factors[0].envelope.distance(x, y)
-        scales = map(torch.mul, self._scales, weights) if weights else self._scales
-        sides = self._factors, scales, self.split(x), self.split(y)
+        sides = self._factors, self._scales, self.split(x), self.split(y)
         parts = (factor.envelope.distance(a, b) * scale for factor, scale, a, b in zip(*sides, strict=True))
         return reduce(torch.hypot, parts)
-
-    def weighted(self, located: Tensor, weights: Sequence[float]) -> Tensor:
-        """Located points of a flat metric, with each factor's distances multiplied by its weight."""
-        return torch.cat(list(map(torch.mul, self.split(located), weights)), -1)
 
     def envelope(self, distances: Tensor) -> Tensor:
         """The most that the covariance can be at this distance or beyond. At zero, it is the variance."""

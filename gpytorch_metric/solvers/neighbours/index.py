@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,21 +23,20 @@ _FEWEST_IN_BALLS = 2048
 # SciPy starts its threads anew in each call, which takes as long as about this many queries.
 _QUERIES_PER_WORKER = 1024
 
-_Map = Callable[[Tensor], Tensor]
 
 
 def _scan(pairs: Pairs, queries: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """``pairs(queries, points)``, for a few queries at a time. Each result overwrites the one before."""
     step, values = max(chunk_entries(points.device) // len(points), 1), None
     for rows in spans(0, len(queries), step):
-        own = queries[rows]
-        for columns in spans(0, len(points), tile_entries(points.device) // len(own)):
-            tile = pairs(own, points[columns])
+        chunk = queries[rows]
+        for columns in spans(0, len(points), tile_entries(points.device) // len(chunk)):
+            tile = pairs(chunk, points[columns])
             # A fresh block each time would leave gaps, between the small results, that are never filled.
-            values = tile.new_empty(len(own), len(points)) if values is None else values
-            values[: len(own), columns] = tile
+            values = tile.new_empty(len(chunk), len(points)) if values is None else values
+            values[: len(chunk), columns] = tile
         assert values is not None
-        yield rows, values[: len(own)]
+        yield rows, values[: len(chunk)]
 
 
 def smallest(pairs: Pairs, queries: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -54,8 +52,6 @@ class Forest:
         self.trees: list[Any] = []
         #: Forests over the columns of single factors, which are planted when a search first needs them.
         self.factors: defaultdict[int, Forest] = defaultdict(Forest)
-        #: Likewise, forests over the points as each term of a sum weights them.
-        self.terms: defaultdict[int, Forest] = defaultdict(Forest)
         self._balls = balls
 
     def balls(self, distance: Pairs, located: Tensor) -> Balls:
@@ -64,8 +60,8 @@ class Forest:
             self._balls = Balls(distance, located)
         return self._balls
 
-    def covering(self, located: Tensor, moved: _Map = Tensor.detach) -> list[Any]:
-        """The trees, after adding the rows of ``located`` that they do not hold yet, as ``moved``."""
+    def covering(self, located: Tensor) -> list[Any]:
+        """The trees, after adding the rows of ``located`` that they do not hold yet."""
         from scipy.spatial import KDTree
 
         trees, start = list(self.trees), sum(tree.n for tree in self.trees)
@@ -74,7 +70,7 @@ class Forest:
                 start -= trees.pop().n
             self.trees = [
                 *trees,
-                KDTree(moved(located[start:]).cpu().numpy(), leafsize=16, balanced_tree=False),
+                KDTree(located[start:].detach().cpu().numpy(), leafsize=16, balanced_tree=False),
             ]
         return self.trees
 
@@ -85,14 +81,14 @@ class Forest:
         return twin
 
     def closest(
-        self, located: Tensor, queries: Tensor | np.ndarray, count: int, moved: _Map = Tensor.detach
+        self, located: Tensor, queries: Tensor | np.ndarray, count: int
     ) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
-        for tree in self.covering(located, moved):
+        for tree in self.covering(located):
             workers = min(worker_count(), 1 + len(on_host) // _QUERIES_PER_WORKER)
-            own = tree.query(on_host, min(count, tree.n), workers=workers)
-            found.append((own[0].reshape(len(queries), -1), own[1].reshape(len(queries), -1) + start))
+            lengths, places = tree.query(on_host, min(count, tree.n), workers=workers)
+            found.append((lengths.reshape(len(queries), -1), places.reshape(len(queries), -1) + start))
             start += tree.n
         distances, rows = (
             torch.from_numpy(np.hstack(parts)).to(located.device) for parts in zip(*found, strict=True)
@@ -137,19 +133,9 @@ class MetricIndex:
         return self._forest.closest(self.located, on_host, count)[1]
 
     def closest_in_each(self, queries: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
-        """The same in each factor of the metric on its own. It needs trees."""
+        """``closest`` in each factor of the metric alone. It needs trees."""
         sides = zip(self.geometry.split(self.located), self.geometry.split(queries), strict=True)
         return [self._forest.factors[place].closest(*side, count) for place, side in enumerate(sides)]
-
-    def closest_for_terms(self, queries: Tensor, count: int) -> Iterator[Tensor]:
-        """The rows of the ``count`` closest points under each of the geometry's ``emphases``."""
-        geometry, located = self.geometry, self.located
-        for place, weights in enumerate(geometry.emphases):
-            if self.has_trees:
-                weighted = partial(geometry.weighted, weights=weights)
-                yield self._forest.terms[place].closest(located, weighted(queries), count, weighted)[1]
-            else:
-                yield smallest(partial(geometry.distance, weights=weights), queries, located, count)[1]
 
     def count_within(self, queries: Tensor, radii: Tensor) -> Tensor:
         """How many points lie within its radius of each query."""

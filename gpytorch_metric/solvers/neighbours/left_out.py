@@ -11,12 +11,11 @@ from ...inference.covariances import Covariance
 from ...inference.protocols import LeftOut
 from ...linalg.batched import noisy_factor, require_sound_rows
 from .balls import compact_blocks
-from .blocks import first_distinct
 from .cells import Cells
 from .kriging import designs_per_tile, whiten
 from .ordering import Separations
-from .pool import Pool
-from .scales import Scales, most_telling
+from .pool import Pool, first_distinct
+from .scales import Scales
 
 # A design has this many readings for each point of its block.
 _READINGS_PER_POINT = 3
@@ -49,12 +48,12 @@ class BlockDesigns:
             members = self.members[part]
             central = separations.medoids(members).unsqueeze(-1)
             centres = pool.at(members.gather(-1, central).squeeze(-1))
-            near = most_telling(scales.pool, pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
+            near = scales.pool.most_correlated(pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
             wanted = (
                 cells.labels[members],
                 *scales.far(centres, size // 2),
                 near.unflatten(0, members.shape).mT.flatten(1),
-                most_telling(scales.pool, centres, size),
+                scales.pool.most_correlated(centres, size),
             )
             return first_distinct(torch.cat(wanted, -1), size)
 

@@ -53,6 +53,14 @@ def scattered(count: int, device: torch.device, seed: int = 0) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu").to(device)
 
 
+def hashed_uniforms(start: int, stop: int, device: torch.device) -> Tensor:
+    """A number in [0, 1) for each of these rows, which has no period and depends on no other row."""
+    bits = torch.arange(start + 1, stop + 1, device=device)
+    for _ in range(3):
+        bits = (bits ^ (bits >> 16)) * 0x45D9F3B & 0xFFFFFFFF
+    return bits.double() / 2**32
+
+
 def _proposals(gaps: Tensor, cells: Tensor, chosen: int) -> Tensor:
     """The farthest candidate in each chosen point's cell, and the farthest of all; the farthest first."""
     farthest = gaps.new_zeros(chosen).scatter_reduce_(0, cells, gaps, "amax")

@@ -36,7 +36,7 @@ def predecessors(
 
     :param order: Rows of the pool.
     :param places: The places in the order to search for, ``(N,)``; by default all.
-    :param limits: For each of them, the place before which its predecessors lie; by default its own.
+    :param limits: For each of them, the place before which its predecessors lie; by default its place.
     :return: ``(N, count)``, filled up with -1 where there are fewer predecessors.
     """
     places = torch.arange(len(order), device=order.device) if places is None else places
@@ -46,24 +46,24 @@ def predecessors(
     stretches = []
     while stop:
         start = int(stop / _GROWTH) if stop > 4 * count else 0
-        if len(own := ((limits > start) & (limits <= stop)).nonzero().squeeze(-1)):
-            stretches.append((stop, own))
+        if len(within := ((limits > start) & (limits <= stop)).nonzero().squeeze(-1)):
+            stretches.append((stop, within))
         stop = start
 
     def search(job: tuple[Pool, Tensor]) -> Tensor:
-        earlier, own = job
-        return _before(earlier, count, pool.at(order[places[own]]), limits[own])
+        earlier, chunk = job
+        return _before(earlier, count, pool.at(order[places[chunk]]), limits[chunk])
 
     def planted(stretch: tuple[int, Tensor]) -> list[tuple[Pool, Tensor]]:
         """The chunks of a stretch, with the trees that they share. One query plants those."""
-        earlier, own = pool.subset(order[: stretch[0]]), stretch[1]
-        if len(chunks := own.split(max(chunk_entries(order.device) // (32 * count), 1))) > 1:
-            search((earlier, own[:1]))
+        earlier, within = pool.subset(order[: stretch[0]]), stretch[1]
+        if len(chunks := within.split(max(chunk_entries(order.device) // (32 * count), 1))) > 1:
+            search((earlier, within[:1]))
         return [(earlier, chunk) for chunk in chunks]
 
     # On little work, workers mostly wait for each other's hold on the interpreter.
     safe = not pool.covariance.opaque and found.numel() > tile_entries(order.device)
     jobs = list(chain.from_iterable(share(planted, stretches, order.device, safe)))
-    for (_, own), rows in zip(jobs, share(search, jobs, order.device, safe), strict=True):
-        found[own] = rows
+    for (_, chunk), rows in zip(jobs, share(search, jobs, order.device, safe), strict=True):
+        found[chunk] = rows
     return found

@@ -12,34 +12,13 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .blocks import first_distinct
 from .index import MetricIndex
-from .pool import Pool
+from .ordering import hashed_uniforms
+from .pool import Pool, first_distinct
 
 # The first sample holds one in this many points, each next one at most that share of it, and the last a few.
 _FIRST_THINNING, _LEAST_RATIO, _FEWEST = 16, 4, 8
 _MOST_SAMPLES = 5
-
-
-def _hashed_uniforms(start: int, stop: int, device: torch.device) -> Tensor:
-    """A number in [0, 1) for each of these rows, which has no period and depends on no other row."""
-    bits = torch.arange(start + 1, stop + 1, device=device)
-    for _ in range(3):
-        bits = (bits ^ (bits >> 16)) * 0x45D9F3B & 0xFFFFFFFF
-    return bits.double() / 2**32
-
-
-def most_telling(pool: Pool, queries: Tensor, count: int) -> Tensor:
-    """The rows of ``count`` points for each query: the most correlated, unless the covariance is a sum.
-
-    Under place plus time, those would all be of one place and tell nothing of the day. So each term's
-    closest points take turns with them.
-    """
-    rows, index = pool.most_correlated(queries, count), pool.index
-    if not (index and index.geometry.additive):
-        return rows
-    each = index.closest_for_terms(index.geometry.locate(queries), count)
-    return first_distinct(torch.stack((rows, *each), -1).flatten(1), count)
 
 
 class _Sample(NamedTuple):
@@ -61,7 +40,7 @@ class Scales(NamedTuple):
         """With random samples; or with its beginnings, which are more even, if the pool is ``in_order``."""
         count, device = len(pool), pool.points.device
         uniforms = (
-            torch.arange(count, device=device) / count if in_order else _hashed_uniforms(0, count, device)
+            torch.arange(count, device=device) / count if in_order else hashed_uniforms(0, count, device)
         )
         reach = count / (_FIRST_THINNING * _FEWEST)
         ratio, samples = max(reach ** (1 / (_MOST_SAMPLES - 0.5)), _LEAST_RATIO), []
@@ -73,7 +52,7 @@ class Scales(NamedTuple):
     def followed_by(self, later: Pool) -> Scales:
         """With further points, at the cost of trees for those alone."""
         count, samples = len(self.pool), []
-        uniforms = _hashed_uniforms(count, count + len(later), later.points.device)
+        uniforms = hashed_uniforms(count, count + len(later), later.points.device)
         for thinning, rows, pool in self.samples:
             if len(new := (uniforms * thinning < 1).nonzero().squeeze(-1)):
                 rows, pool = torch.cat((rows, new + count)), pool.followed_by(later.subset(new))
@@ -81,10 +60,10 @@ class Scales(NamedTuple):
         return self._replace(pool=self.pool.followed_by(later), samples=samples)
 
     def _search(self, queries: Tensor) -> Callable[[Pool, int], Tensor]:
-        """``most_telling`` in any of the pools, with one copy of the queries to the host for all trees."""
+        """``most_correlated`` in any of the pools, with one copy of the queries to the host for all trees."""
         index = self.pool.index
-        if not (index and index.has_trees and index.geometry.ranks):
-            return lambda pool, count: most_telling(pool, queries, count)
+        if self.pool.terms[1:] or not (index and index.has_trees and index.geometry.ranks):
+            return lambda pool, count: pool.most_correlated(queries, count)
         on_host = index.geometry.locate(queries).cpu().numpy()
         return lambda pool, count: cast(MetricIndex, pool.index).closest_rows(on_host, count)
 
