@@ -18,6 +18,12 @@ from .pool import Pool
 _SLOPE_SHARE = 1 / 64
 # Lengths that agree to this share are equal. Rounding must not choose between a pair, or on a grid.
 _TIE = 1e-4
+# Merging costs a few percent of the posterior's standard deviation at this tolerance.
+_DESIGN_TOLERANCE = 0.06
+# It costs next to nothing at this one, which is for solves on all the cells at once.
+_FINE_TOLERANCE = 0.03
+_FEWEST_CELLS = 256
+_FEWEST_FINE_CELLS = 2000
 
 
 class Cells(NamedTuple):
@@ -158,3 +164,13 @@ def merged_cells(pool: Pool, tolerance: float, fewest: int = 1, groups: Tensor |
         count, finished = 2 * halved, finished + count - halved
     is_centre = centres == torch.arange(len(pool), device=noise.device)
     return Cells(centres[is_centre], (is_centre.cumsum(0) - 1)[centres], inflation[is_centre])
+
+
+def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None) -> Cells:
+    """The cells among which designs of this size are chosen; with size zero, cells that join others."""
+    return merged_cells(pool, _DESIGN_TOLERANCE, max(2 * size, _FEWEST_CELLS) if size else 1, groups)
+
+
+def fine_cells(pool: Pool) -> Cells:
+    """The cells that stand for all the readings in a joint posterior or a likelihood."""
+    return merged_cells(pool, _FINE_TOLERANCE, _FEWEST_FINE_CELLS)

@@ -33,10 +33,10 @@ class FeatureSearch:
         self.features = points.new_empty(len(pool), self.basis.projection.shape[-1])
         self.noise, self.lengths = pool.noise.clone(), points.new_empty(len(pool))
         for rows in spans(0, len(pool), self.basis.chunk_rows(points)):
-            own = self.features[rows] = self.basis.features(points[rows])
-            self.lengths[rows] = own.square().sum(-1)
+            features = self.features[rows] = self.basis.features(points[rows])
+            self.lengths[rows] = features.square().sum(-1)
             # What the features miss counts as noise.
-            self.noise[rows] += self.basis.rest(points[rows], own)
+            self.noise[rows] += self.basis.rest(points[rows], features)
         self.prior = pool.covariance.variance(points)
 
     def survivors(self, queries: Tensor, size: int, count: int) -> Tensor:
@@ -59,10 +59,10 @@ class FeatureSearch:
             gains = reductions(cross.unsqueeze(-2), variance, self.noise, self.prior).scatter_(-1, picks, -1)
             gain, best = gains.max(-1, keepdim=True)
             kept.append(gains.scatter_(-1, torch.cat(kept, -1), -1).topk(per_step).indices)
-            picks, own = torch.cat((picks, best), -1), features[best]
+            picks, picked = torch.cat((picks, best), -1), features[best]
             # The pick's feature, less its part along the earlier ones, gives its covariance with all points.
             scale = torch.where(gain > 0, (variance.gather(-1, best) + self.noise[best]).rsqrt(), 0)
-            directions[:, step] = (own - own @ directions.mT @ directions).squeeze(-2) * scale
+            directions[:, step] = (picked - picked @ directions.mT @ directions).squeeze(-2) * scale
             row = directions[:, step] @ features.T
             variance.addcmul_(row, row, value=-1)
             cross.addcmul_(cross.gather(-1, best) * scale, row, value=-1)

@@ -19,13 +19,12 @@ from ...compute.ranks import Ranks
 from ...compute.sizes import require_memory, spans
 from ...compute.workers import share
 from ...linalg.autoregression import Autoregression, NoisyAutoregression, weight_matrix
-from ...linalg.batched import noisy_factor
-from ...linalg.cholesky import FactorizationError
-from .kriging import designs_per_tile
+from .kriging import designs_per_tile, last_whitening_rows
 from .ordering import Separations, max_min_order, scattered
 from .pool import Pool, first_distinct
 from .predecessors import predecessors
 from .scales import Scales
+from .terms import Remainder
 
 # This share of each reading's noise counts as part of the latent value, which leaves the model as it is and
 # keeps a smooth kernel's matrices regular. The second number is the least, as a share of the variance.
@@ -56,7 +55,9 @@ def _coarse_to_fine(pool: Pool, limits: Tensor | None = None) -> tuple[Tensor, T
 
 def _variances(pool: Pool) -> Tensor:
     """The prior variance of each point, or the mean one where that is larger."""
-    variances = pool.covariance.variance(pool.points).expand(len(pool))
+    # A remainder carries the rounding of the whole.
+    covariance = pool.covariance.whole if isinstance(pool.covariance, Remainder) else pool.covariance
+    variances = covariance.variance(pool.points).expand(len(pool))
     return variances.maximum(variances.mean())
 
 
@@ -76,30 +77,21 @@ def _conditionals(
     require_memory(_NUMBERS_PER_NEIGHBOUR * count * len(wanted), nuggets, purpose, "Use a LocalGP.")
 
     def regress(rows: Tensor) -> Tensor:
-        used, points = rows >= 0, pool.at(rows.clamp_min(0))
-        gram = pool.covariance.between(points, points)
-        if not used.all():
-            gram = gram * (used.unsqueeze(-1) & used.unsqueeze(-2))
-        lower, sound = noisy_factor(gram, nuggets[rows].where(used, 1))
-        if not sound.all():
-            raise FactorizationError(
-                "The covariance matrix of some neighbours is not positive definite: the kernel is not valid "
-                "on this space, or too inexact at short distances. Choose a valid or a rougher kernel."
-            )
-        weights = torch.linalg.solve_triangular(lower[:, :-1, :-1].mT, lower[:, -1:, :-1].mT, upper=True)
-        return torch.column_stack((rows[:, :-1], weights.squeeze(-1), lower[:, -1, -1].square()))
+        taken = rows.clamp_min(0)
+        weights = last_whitening_rows(pool.covariance, pool.at(taken), nuggets[taken], rows >= 0)
+        return torch.column_stack((rows[:, :-1], weights[:, :-1] / -weights[:, -1:], weights[:, -1] ** -2))
 
-    def own_share() -> Tensor:
-        found, own = nuggets.new_zeros(len(wanted), 2 * count + 1), ranks.share(len(wanted))
-        places = torch.arange(wanted.start + own.start, wanted.start + own.stop, device=nuggets.device)
+    def this_ranks_share() -> Tensor:
+        found, mine = nuggets.new_zeros(len(wanted), 2 * count + 1), ranks.share(len(wanted))
+        places = torch.arange(wanted.start + mine.start, wanted.start + mine.stop, device=nuggets.device)
         rows = torch.column_stack((search(places), places))
         parts = list(spans(0, len(rows), designs_per_tile(count + 1, rows.device)))
         results = share(regress, (rows[part] for part in parts), rows.device, not pool.covariance.opaque)
         for part, values in zip(parts, results, strict=True):
-            found[own][part] = values
+            found[mine][part] = values
         return found
 
-    found = ranks.total(own_share).cpu().numpy()
+    found = ranks.total(this_ranks_share).cpu().numpy()
     weights = weight_matrix(found[:, :count].astype(np.int32), found[:, count:-1], len(pool))
     return _Conditionals(weights, found[:, -1].copy())
 
@@ -124,21 +116,28 @@ class LatentField:
     def means(self, readings: Tensor) -> Tensor:
         """The posterior means at the ordered points, for some columns of the pool's ``readings``."""
         # Each column is solved as if it had the prior's scale, whatever its units.
-        sizes = readings.square().mean(0).sqrt() / _variances(self.ordered).mean().sqrt()
-        sizes = sizes.where(sizes > 0, 1)
-        loads = self.system.precisions * (readings / sizes)[self.order].cpu().numpy()
-        solution = torch.from_numpy(self.system.solve(loads, absolute=_MEAN_ERROR)).to(readings.device)
-        return solution * sizes
+        precisions = self.system.precisions
+        loads = precisions * readings[self.order].cpu().numpy()
+        sizes = np.abs(loads).sum(0) / precisions.sum() / _variances(self.ordered).mean().sqrt().item()
+        sizes = np.where(sizes > 0, sizes, 1)
+        solution = self.system.solve(loads / sizes, absolute=_MEAN_ERROR) * sizes
+        return torch.from_numpy(solution).to(readings.device)
 
 
 class ExtendedField:
-    """The joint posterior covariance at further points, the ``queries``."""
+    """The joint posterior covariance at further points, the ``queries``.
 
-    def __init__(self, field: LatentField, queries: Pool, ranks: Ranks) -> None:
+    :param lower: The factor of the precision of a low-rank part's weights. The field is then that of the
+        remainder, and all points end in their features.
+    """
+
+    def __init__(self, field: LatentField, queries: Pool, ranks: Ranks, lower: Tensor) -> None:
+        self._lower, width = lower, queries.points.shape[-1] - len(lower)
+        self._features, self._training_features = queries.points[:, width:], field.ordered.points[:, width:]
         count, neighbours = len(field.ordered), field.neighbours
         nearest = field.ordered.most_correlated(queries.points, 1)
-        own = torch.arange(count, count + len(queries), device=nearest.device).unsqueeze(-1)
-        gaps = Separations(field.ordered.followed_by(queries)).between(own, nearest).flatten()
+        later = torch.arange(count, count + len(queries), device=nearest.device).unsqueeze(-1)
+        gaps = Separations(field.ordered.followed_by(queries)).between(later, nearest).flatten()
         order, spacings = _coarse_to_fine(queries, gaps)
         pool = field.ordered.followed_by(queries.subset(order))
         mixed = torch.cat((field.spacings, _NEIGHBOUR_SPACING * spacings)).argsort(
@@ -171,13 +170,23 @@ class ExtendedField:
         values = self._among.forward(self._on_training @ training + innovations)
         return torch.from_numpy(values).to(self._places.device)[self._places]
 
+    def _loads_of(self, weights: Tensor) -> np.ndarray:
+        """The loads of readings of the low-rank part."""
+        return self._system.precisions * (self._training_features @ weights).cpu().numpy()
+
     def times(self, columns: Tensor) -> Tensor:
         """The covariance times ``columns``, ``(m, k)``."""
         found = []
         for part in columns.split(_COLUMNS_PER_SOLVE, -1):
             loads = self._among.backward(part[self._order].cpu().numpy())
             training = self._system.solve(self._on_training.T @ loads, relative=_COVARIANCE_ERROR)
-            found.append(self._at_queries(training, self._among.variances * loads))
+            weights = part[:0]
+            if len(self._lower):
+                # The weights matter by what the remainder's posterior mean does not take over from them.
+                taken_over = self._training_features.T @ part.new_tensor(self._system.precisions * training)
+                weights = torch.cholesky_solve(self._features.T @ part - taken_over, self._lower)
+                training = training - self._system.solve(self._loads_of(weights), relative=_COVARIANCE_ERROR)
+            found.append(self._at_queries(training, self._among.variances * loads) + self._features @ weights)
         return torch.cat(found, -1)
 
     def sample(self, count: int) -> Tensor:
@@ -190,5 +199,8 @@ class ExtendedField:
         for part in draws.split(_COLUMNS_PER_SOLVE):
             loads = self._system.loads_of_draws(white(2, self._on_training.shape[1], len(part)))
             innovations = np.sqrt(self._among.variances) * white(len(self._places), len(part))
-            part.copy_(self._at_queries(self._system.solve(loads, absolute=_DRAW_ERROR), innovations).T)
+            weights = part.new_tensor(white(len(self._lower), len(part)))
+            weights = torch.linalg.solve_triangular(self._lower.T, weights, upper=True)
+            training = self._system.solve(loads - self._loads_of(weights), absolute=_DRAW_ERROR)
+            part.copy_((self._at_queries(training, innovations) + self._features @ weights).T)
         return draws

@@ -41,8 +41,8 @@ def _search(pool: Pool, queries: Tensor, size: int, start: int, rows: Tensor | N
     else:
         points, noise = pool.at(rows), pool.noise[rows]
 
-    def with_candidates(own: Tensor) -> Tensor:
-        return pool.covariance.between(own if points.dim() == 2 else own.unsqueeze(-2), points).reshape(
+    def with_candidates(others: Tensor) -> Tensor:
+        return pool.covariance.between(others if points.dim() == 2 else others.unsqueeze(-2), points).reshape(
             rows.shape
         )
 

@@ -24,7 +24,6 @@ _FEWEST_IN_BALLS = 2048
 _QUERIES_PER_WORKER = 1024
 
 
-
 def _scan(pairs: Pairs, queries: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """``pairs(queries, points)``, for a few queries at a time. Each result overwrites the one before."""
     step, values = max(chunk_entries(points.device) // len(points), 1), None
@@ -80,9 +79,7 @@ class Forest:
         twin.trees = self.covering(located)
         return twin
 
-    def closest(
-        self, located: Tensor, queries: Tensor | np.ndarray, count: int
-    ) -> tuple[Tensor, Tensor]:
+    def closest(self, located: Tensor, queries: Tensor | np.ndarray, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
         on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
         for tree in self.covering(located):

@@ -20,7 +20,7 @@ from .scales import Scales
 # A design has this many readings for each point of its block.
 _READINGS_PER_POINT = 3
 # A design is filled with this many neighbours of each point of its block, and then with those of the centre.
-_OWN_NEIGHBOURS = 12
+_NEAREST_OF_EACH = 12
 _BLOCKS_PER_SEARCH = 512
 
 
@@ -29,7 +29,7 @@ class BlockDesigns:
 
     It outlives small changes of the noise and the hyperparameters.
 
-    :param scales: Those of the cells' centres.
+    :param scales: The scales of the cells' centres.
     :param room: How many kernel values to keep, for further calls with the same covariance.
     """
 
@@ -48,7 +48,7 @@ class BlockDesigns:
             members = self.members[part]
             central = separations.medoids(members).unsqueeze(-1)
             centres = pool.at(members.gather(-1, central).squeeze(-1))
-            near = scales.pool.most_correlated(pool.at(members.flatten()), min(_OWN_NEIGHBOURS, size))
+            near = scales.pool.most_correlated(pool.at(members.flatten()), min(_NEAREST_OF_EACH, size))
             wanted = (
                 cells.labels[members],
                 *scales.far(centres, size // 2),
@@ -86,20 +86,20 @@ class BlockDesigns:
 
         def predict(part: slice) -> Tensor:
             members, design = self.members[part], self.designs[part]
-            own, (gram, cross, prior) = cells.labels[members], kept.get(part.start) or covariances(part)
+            inside, (gram, cross, prior) = cells.labels[members], kept.get(part.start) or covariances(part)
             lower, sound = noisy_factor(gram, noise[design])
             require_sound_rows(sound, cells.centres[design])
-            units = (design.unsqueeze(-2) == own.unsqueeze(-1)).to(noise.dtype)
+            units = (design.unsqueeze(-2) == inside.unsqueeze(-1)).to(noise.dtype)
             sides = torch.cat((cross, units, values[design].mT), -2)
             cross, units, whitened = whiten(lower, sides.mT).mT.split(
-                [own.shape[-1]] * 2 + [values.shape[-1]], -2
+                [inside.shape[-1]] * 2 + [values.shape[-1]], -2
             )
             # Taking a point out of its cell changes one reading and its noise: an update of rank one.
             rest = 1 - shares[members]
-            inverse_noise = torch.where(rest > 0, 1 / noise[own], 0)
+            inverse_noise = torch.where(rest > 0, 1 / noise[inside], 0)
             weight = (cross * units).sum(-1)
             gain = weight / (units.square().sum(-1) + inverse_noise * rest / shares[members])
-            shift = (values[own] - residuals[members]) * inverse_noise.unsqueeze(-1) - units @ whitened.mT
+            shift = (values[inside] - residuals[members]) * inverse_noise.unsqueeze(-1) - units @ whitened.mT
             variance = prior - cross.square().sum(-1) + gain * weight
             return torch.cat((cross @ whitened.mT + gain.unsqueeze(-1) * shift, variance.unsqueeze(-1)), -1)
 
@@ -108,3 +108,17 @@ class BlockDesigns:
         blocks = torch.cat(list(share(predict, parts, device, not covariance.opaque)))
         found = blocks.flatten(0, 1)[self._places]
         return LeftOut(residuals - found[:, :-1], found[:, -1].clamp_min(0) + pool.noise)
+
+
+def with_far_part(left_out: LeftOut, lower: Tensor, means: Tensor) -> LeftOut:
+    """Add a low-rank part, whose weights do without each row in turn.
+
+    :param left_out: Under the remainder, for the features followed by some columns.
+    :param lower: The factor of the weights' precision given all rows.
+    :param means: The weights' means for those columns.
+    """
+    (unexplained, errors), variance = left_out.errors.split(list(means.shape), -1), left_out.variance
+    leverage = whiten(lower, unexplained.T).square().sum(0) / variance
+    # The two come from different neighbours. Without any row, the weights are no less certain than the prior.
+    kept = (1 - leverage).maximum(variance / (variance + unexplained.square().sum(-1)))
+    return LeftOut((errors - unexplained @ means) / kept.unsqueeze(-1), variance / kept)

@@ -42,8 +42,8 @@ class LocalLengthscales:
         values = torch.full_like(data.noise[:, 0], -torch.inf)
         for level in levels[levels.abs() <= _FARTHEST_LEVEL].unique().tolist():
             try:
-                own = levels == level
-                values[own] = log_likelihoods(self._covariance(level), data.select(own))
+                chosen = levels == level
+                values[chosen] = log_likelihoods(self._covariance(level), data.select(chosen))
             except UnresolvedLengthscaleError:
                 continue
         return values
@@ -68,6 +68,6 @@ class LocalLengthscales:
         levels = self.best_levels(data)
         moments = queries.new_empty(*queries.shape[:-1], data.residuals.shape[-1] + 1)
         for level in levels.unique().tolist():
-            own = levels == level
-            moments[own] = posterior(self._covariance(level), data.select(own), queries[own])
+            chosen = levels == level
+            moments[chosen] = posterior(self._covariance(level), data.select(chosen), queries[chosen])
         return moments

@@ -13,13 +13,13 @@ from torch import Tensor
 from ...inference.moments import ConditionalMoments, Moments
 from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ..choice import condition
-from .cells import Cells
-from .left_out import BlockDesigns
+from .cells import Cells, cells_for_designs
+from .left_out import BlockDesigns, with_far_part
 from .lengthscales import LocalLengthscales
 from .predictor import Predictor
 from .searches import Search
 from .storage import Memory
-from .training import TrainingPoints, cells_for_designs
+from .training import Split, TrainingPoints
 
 # Up to this many groups are each left out of a posterior of their own.
 _MOST_REBUILDS = 32
@@ -86,18 +86,25 @@ class LocalPosterior(StoredPosterior):
         self.training, self.observations, self.settings, self.refit = training, observations, settings, refit
         self.covariance = training.pool.covariance
         self._merges, self._exact = settings.search == "multiscale", len(training.pool) <= settings.size
+        #: Whether a low-rank part may join the designs, as it does those of the default search alone.
+        self.sees_far = self._merges and not self._exact and refit is None
         self._latest: tuple[Tensor, Tensor] | None = None
+
+    @cached_property
+    def split(self) -> Split:
+        """The training points, settled and loose."""
+        return self.training.split(self.settings.size, self.sees_far)
 
     def _predictor(self, search: Search, rows: Tensor, noise: Tensor) -> Predictor:
         return Predictor(search, rows, noise, self.training.ranks, self.training.progress, self.refit)
 
-    def _own_predictor(self, residuals: Tensor) -> tuple[Predictor, Tensor]:
-        """The predictor, and its readings of the residuals."""
+    def _with_readings(self, residuals: Tensor) -> tuple[Predictor, Tensor]:
+        """The predictor from designs alone, and its readings of the residuals."""
         pool, residuals = self.training.pool, residuals.detach()
-        if not self._merges:
+        if not self._merges or self._exact:
             rows = torch.arange(len(pool), device=residuals.device)
             return self._predictor(Search(pool, *self.settings), rows, self.observations.noise), residuals
-        rows, noise, values, scales = self.training.readings(self.settings.size, residuals)
+        rows, noise, values, scales = self.split.readings(residuals)
         return self._predictor(Search(scales.pool, *self.settings, scales), rows, noise), values
 
     def predict(self, residuals: Tensor, sites: Tensor, together: int = 1) -> Tensor:
@@ -105,22 +112,30 @@ class LocalPosterior(StoredPosterior):
 
         :param together: How many consecutive sites share a design.
         """
-        predictor, values = self._own_predictor(residuals)
-        return replace(predictor, together=together)(sites, values)
+        predictor, values = self._with_readings(residuals)
+        far = self.split.far_part(residuals) if self.sees_far else None
+        return replace(predictor, together=together, far=far)(sites, values)
+
+    def loose_means(self, residuals: Tensor, sites: Tensor) -> Tensor:
+        """The means from designs alone, for residuals that are zero in the settled rows."""
+        rows, noise, values, scales = self.split.readings(residuals, loose_only=True)
+        found = self._predictor(Search(scales.pool, *self.settings, scales), rows, noise)(sites, values)
+        self._latest = sites, found[..., -1]
+        return found[..., :-1]
 
     def moments(self, sites: Tensor) -> MarginalMoments:
         return MarginalMoments(self, sites)
 
     def designs(self, sites: Tensor) -> Tensor:
         """For each site its design's rows, then how many were examined, and the lengthscale's factor."""
-        predictor, values = self._own_predictor(self.observations.residual.unsqueeze(-1))
+        predictor, values = self._with_readings(self.observations.residual.unsqueeze(-1))
         return predictor.designs(sites, values)
 
     def information(self, residuals: Tensor) -> Tensor:
         """``residuals' B^-1 residuals`` for the noisy Gram matrix ``B``."""
         if self._exact:
             return condition(self.covariance, self.observations).regression(residuals).information()
-        return self.training.information(residuals)
+        return self.split.information(residuals)
 
     def regression(self, residuals: Tensor) -> NeighbourRegression:
         def means(sites: Tensor) -> Tensor:
@@ -142,10 +157,15 @@ class LocalPosterior(StoredPosterior):
             return condition(self.covariance, self.observations).leave_out(residuals, groups)
         pool, size = self.training.pool, self.settings.size
         if groups is None and self._merges and not self.refit:
-            return BlockDesigns(pool, *self.training.merged(size), size).leave_out(pool, residuals)
+            split = self.split.whole()
+            settled, far = split.settled, split.far_part(residuals)
+            blocks = BlockDesigns(settled.led(pool), settled.cells, settled.scales, size)
+            columns = torch.cat((settled.features, residuals), -1)
+            found = blocks.leave_out(pool.less(settled.features), columns)
+            return found if far is None else with_far_part(found, far.lower, far.means)
         groups = torch.arange(len(pool), device=residuals.device) if groups is None else groups
-        found = self._without_groups(residuals, groups)
-        return LeftOut(residuals - found[:, :-1], found[:, -1] + pool.noise)
+        moments = self._without_groups(residuals, groups)
+        return LeftOut(residuals - moments[:, :-1], moments[:, -1] + pool.noise)
 
     def _without_groups(self, residuals: Tensor, groups: Tensor) -> Tensor:
         """Each point's prediction from the readings of the other groups."""
@@ -169,8 +189,8 @@ class LocalPosterior(StoredPosterior):
                 order = (owners[chosen] == groups[part, None]).argsort(dim=-1, stable=True)
                 found[part] = predictor.krige(pool.at(part), chosen.gather(-1, order[:, :size]), values)
         for group in (~small & (sizes < len(pool))).nonzero()[:, 0].tolist():
-            own, others = groups == group, (groups != group).nonzero()[:, 0]
+            inside, others = groups == group, (groups != group).nonzero()[:, 0]
             training = replace(self.training, pool=pool.subset(others), memory=Memory({}, []))
             rest = LocalPosterior(training, self.observations.rows(others), self.settings, self.refit)
-            found[own] = rest.predict(residuals[others], self.observations.sites[own])
+            found[inside] = rest.predict(residuals[others], self.observations.sites[inside])
         return found

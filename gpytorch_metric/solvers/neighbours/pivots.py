@@ -35,8 +35,8 @@ _CANDIDATES = 8192
 _DRAWS_PER_PIVOT = 2
 _LEAST_ROUND = 16
 _LARGEST_ROUND = 128
-#: The pivots of each term in the smallest low-rank part. Each next one has twice as many.
-FIRST_RANK = 32
+# The pivots of each term in the smallest low-rank part. Each next one has twice as many.
+_FIRST_RANK = 32
 # Neighbours follow the terms that have at least this share of the largest remainder.
 _LEADING_SHARE = 0.03
 
@@ -51,6 +51,17 @@ class Pivots(NamedTuple):
     @property
     def rank(self) -> int:
         return sum(map(len, self.points))
+
+    @property
+    def next_growth(self) -> int:
+        """The most that the next low-rank part adds. A term that fell short of its share has nothing left."""
+        counts = list(map(len, self.points))
+        return max(counts) * counts.count(max(counts)) or _FIRST_RANK * len(counts)
+
+    @staticmethod
+    def none(pool: Pool) -> Pivots:
+        """No low-rank part."""
+        return next(growing_pivots(pool))
 
 
 class Features:
@@ -123,7 +134,10 @@ class _Factor:
         kept = drawn.new_tensor(places[:rank] - 1)
         cross = self._term.matrix(self._points, points[kept]) - self._columns @ known[kept].T
         columns = _whitened(cross, gram.new_tensor(upper[:rank, :rank]))
-        self._columns, self.rows = torch.cat((self._columns, columns), -1), torch.cat((self.rows, drawn[kept]))
+        self._columns, self.rows = (
+            torch.cat((self._columns, columns), -1),
+            torch.cat((self.rows, drawn[kept])),
+        )
         self.left = (self.left - columns.square().sum(-1)).clamp_min(0)
         return True
 
@@ -133,7 +147,7 @@ def growing_pivots(pool: Pool) -> Iterator[Pivots]:
     rows = scattered(len(pool), pool.points.device)[:_CANDIDATES]
     points, noise = pool.at(rows), pool.noise[rows]
     terms = terms_of(pool.covariance, points.shape[-1])
-    factors, each, rank = [_Factor(term, points, noise, len(pool)) for term in terms], FIRST_RANK, -1
+    factors, each, rank = [_Factor(term, points, noise, len(pool)) for term in terms], _FIRST_RANK, -1
     while (total := sum(len(factor.rows) for factor in factors)) > rank:
         left = torch.stack([factor.left.mean() for factor in factors]).tolist()
         places = sorted(range(len(left)), key=lambda place: -left[place])

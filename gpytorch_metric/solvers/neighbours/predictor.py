@@ -15,7 +15,7 @@ from ...compute.sizes import require_memory, spans
 from ...compute.workers import share
 from ...inference.chunks import require_points
 from . import kriging
-from .kriging import Neighbourhoods
+from .kriging import FarPart, Neighbourhoods
 from .lengthscales import LocalLengthscales
 from .searches import Search
 
@@ -34,6 +34,8 @@ class Predictor:
     refit: LocalLengthscales | None = None
     #: How many consecutive sites share a design.
     together: int = 1
+    #: A low-rank part, given the values that are passed.
+    far: FarPart | None = None
 
     def __call__(self, sites: Tensor, values: Tensor) -> Tensor:
         """At each site, the mean for each column of the readings' ``values``, and then the variance."""
@@ -51,29 +53,28 @@ class Predictor:
             chosen, examined = self.search(queries)
             factors = queries.new_ones(len(queries))
             if self.refit:
-                for part, own in self._tiles(chosen, values, self.search.takes_all):
-                    factors[part] = self.refit.factors(own)
+                for part, data in self._tiles(chosen, values, self.search.takes_all):
+                    factors[part] = self.refit.factors(data)
             return torch.column_stack((self.rows[chosen], examined, factors))
 
         return self._for_each(sites, self.search.size + 2, describe)
 
     def krige(self, queries: Tensor, chosen: Tensor, values: Tensor, shared: bool = False) -> Tensor:
-        """The same as a call, for prepared queries with given designs; or with the first, if ``shared``."""
-        posterior = (
-            self.refit.posterior if self.refit else partial(kriging.posterior, self.search.pool.covariance)
-        )
+        """Predict prepared queries from given designs; or all from the first, if ``shared``."""
+        plain = partial(kriging.posterior, self.search.pool.covariance, far=self.far)
+        posterior = self.refit.posterior if self.refit else plain
         grouped = queries.unflatten(0, (len(chosen), -1))
         moments = [
-            posterior(own, grouped[part].reshape(len(own.rows), -1, queries.shape[-1])).flatten(0, 1)
-            for part, own in self._tiles(chosen, values, shared)
+            posterior(data, grouped[part].reshape(len(data.rows), -1, queries.shape[-1])).flatten(0, 1)
+            for part, data in self._tiles(chosen, values, shared)
         ]
         return torch.cat(moments)
 
     def _tiles(self, chosen: Tensor, values: Tensor, shared: bool) -> Iterator[tuple[slice, Neighbourhoods]]:
         step = len(chosen) if shared else kriging.designs_per_tile(chosen.shape[-1], chosen.device)
         for part in spans(0, len(chosen), step):
-            own = chosen[:1] if shared else chosen[part]
-            yield part, Neighbourhoods(self.rows[own], self.search.pool.at(own), self.noise[own], values[own])
+            at = chosen[:1] if shared else chosen[part]
+            yield part, Neighbourhoods(self.rows[at], self.search.pool.at(at), self.noise[at], values[at])
 
     def _for_each(self, sites: Tensor, width: int, work: Callable[[Tensor], Tensor]) -> Tensor:
         """``width`` numbers for each site, from ``work`` on chunks of prepared ones."""
@@ -84,11 +85,11 @@ class Predictor:
         def chunk(part: slice) -> Tensor:
             return work(covariance.prepare(flat[part].double()))
 
-        def own_share() -> Tensor:
+        def this_ranks_share() -> Tensor:
             require_memory(4 * search.size**2, search.pool.points, "A design", "Pass a smaller size.")
             results, each = flat.new_zeros(len(flat), width, dtype=torch.float64), self.together
-            own = ranks.share(len(flat) // each)
-            parts = list(spans(each * own.start, each * own.stop, each * search.queries_per_chunk))
+            mine = ranks.share(len(flat) // each)
+            parts = list(spans(each * mine.start, each * mine.stop, each * search.queries_per_chunk))
             if len(parts) > 1:
                 # This plants the trees, which the workers then share.
                 search(covariance.prepare(flat[:1].detach().double()))
@@ -98,11 +99,11 @@ class Predictor:
             else:
                 found = share(chunk, parts, flat.device, not (covariance.opaque or self.refit))  # type: ignore[assignment]
             with optional_bar(
-                self.progress and not ranks.rank, "Predicting", "points", own.stop - own.start
+                self.progress and not ranks.rank, "Predicting", "points", mine.stop - mine.start
             ) as bar:
                 for part, values in zip(parts, found, strict=True):
                     results[part] = values
                     bar.update(len(values) // each)
             return results
 
-        return ranks.total(own_share).unflatten(0, sites.shape[:-1])
+        return ranks.total(this_ranks_share).unflatten(0, sites.shape[:-1])

@@ -12,14 +12,15 @@ from ...inference.protocols import Cache, Observations, StoredPosterior
 from ..base import Solver, Whitened
 from ..choice import Approximation, choose_solver
 from ..dense.solver import DenseSolver
-from .joint import VecchiaPosterior
+from .density import Densities
+from .joint import VARIANCE_DESIGN, VecchiaPosterior
 from .lengthscales import LocalLengthscales
 from .local import DesignSettings, LocalPosterior
-from .training import TrainingPoints, vecchia_density
+from .training import TrainingPoints
 
 # Up to this many observations, the dense solver is about as fast as a joint posterior from neighbours.
 _DENSE_OBSERVATIONS = 1000
-# The same where neighbours take a scan or, as under a sum across spaces, tell less.
+# Where neighbours take a scan, it is about as fast up to this many.
 _DENSE_WITHOUT_TREES = 2000
 
 
@@ -39,9 +40,8 @@ class NeighbourSolver(Solver):
 
     def whiten(self, columns: Tensor) -> Whitened:
         training = self.training
-        return vecchia_density(training.pool, training.neighbours, training.ranks()).whiten(
-            self.matrix, columns
-        )
+        densities = Densities(training.pool, training.neighbours)
+        return densities.at(densities.rank(0).pivots, training.ranks()).whiten(self.matrix, columns)
 
     def condition(self, observations: Observations) -> StoredPosterior:
         return self._posterior(observations)
@@ -72,7 +72,13 @@ class Neighbours(Approximation):
 
     def condition(self, observations: Observations) -> StoredPosterior:
         """The posterior by that solver."""
-        solver = self.chosen_solver()
+        return self._conditioned(self.chosen_solver(), observations)
+
+    def _needs_dense(self, size: int) -> bool:
+        """Whether designs of this size fall short at any rank that is faster than the dense solver."""
+        return self.training.split(size, sees_far=True).settled.rank.is_dense
+
+    def _conditioned(self, solver: Solver, observations: Observations) -> StoredPosterior:
         if solver.is_exact:
             # An exact solver keeps the tensors that it is given, to compare the next ones with.
             observations = Observations(*(part.clone() for part in observations))
@@ -90,12 +96,16 @@ class JointNeighbours(Neighbours):
 
     def solver(self, matrix: NoisyGram, previous: Cache | None) -> Solver:
         index = self.training.pool.index
-        suited = index is not None and index.has_trees and not index.geometry.additive
-        if matrix.size <= (_DENSE_OBSERVATIONS if suited else _DENSE_WITHOUT_TREES):
-            return _DenseMarginals(matrix, previous, self)
-        return NeighbourSolver(
-            matrix, self.training, lambda rows: VecchiaPosterior(self.training, rows, self.neighbours)
-        )
+        dense = _DenseMarginals(matrix, previous, self)
+        if matrix.size <= (_DENSE_OBSERVATIONS if index and index.has_trees else _DENSE_WITHOUT_TREES):
+            return dense
+
+        def posterior(observations: Observations) -> StoredPosterior:
+            if self._needs_dense(VARIANCE_DESIGN * self.neighbours):
+                return self._conditioned(dense, observations)
+            return VecchiaPosterior(self.training, observations, self.neighbours)
+
+        return NeighbourSolver(matrix, self.training, posterior)
 
 
 @dataclass
@@ -109,7 +119,15 @@ class LocalNeighbours(Neighbours):
     def solver(self, matrix: NoisyGram, previous: Cache | None) -> Solver:
         if matrix.size <= self.settings.size and self.refit is None:
             return DenseSolver(matrix, previous)
-        return NeighbourSolver(matrix, self.training, self.local_posterior)
+        return NeighbourSolver(matrix, self.training, self.posterior)
+
+    def posterior(self, observations: Observations) -> StoredPosterior:
+        """The posterior from designs; or the dense one, where the default search and a low rank fall short."""
+        local, pool = self.local_posterior(observations), self.training.pool
+        if not (local.sees_far and self._needs_dense(self.settings.size)):
+            return local
+        matrix = NoisyGram(pool.covariance, pool.points, pool.noise)
+        return self._conditioned(DenseSolver(matrix, self.training.memory.last_cache()), observations)
 
     def local_posterior(self, observations: Observations) -> LocalPosterior:
         """The posterior from designs, whichever solver is the cheapest."""

@@ -37,7 +37,9 @@ def terms_of(covariance: Covariance, width: int, start: int = 0) -> list[Term]:
         terms = terms_of(covariance.base, width, start)
         return [Term(ScaledCovariance(term.base, covariance.scale), term.columns) for term in terms]
     if isinstance(covariance, CombinedCovariance) and covariance.combine is SUM:
-        parts = zip(covariance.parts, covariance.widths, accumulate([start, *covariance.widths]), strict=False)
+        parts = zip(
+            covariance.parts, covariance.widths, accumulate([start, *covariance.widths]), strict=False
+        )
         return [term for part in parts for term in terms_of(*part)]
     return [Term(covariance, slice(start, start + width))]
 

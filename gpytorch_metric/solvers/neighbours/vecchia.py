@@ -134,7 +134,11 @@ class VecchiaDensity:
 
     def _features(self, matrix: NoisyGram) -> Tensor:
         points = matrix.points
-        return points[:, :0].detach() if self.pivots is None else Features(matrix.covariance, self.pivots)(points)
+        return (
+            points[:, :0].detach()
+            if self.pivots is None
+            else Features(matrix.covariance, self.pivots)(points)
+        )
 
     def _suits_workers(self, matrix: NoisyGram) -> bool:
         """On little work, workers mostly wait for each other's hold on the interpreter."""
@@ -228,7 +232,9 @@ class VecchiaDensity:
                 parts = kept.pop(index, None) or self._factored(index, matrix, joint, rank, bool(sources))
                 gram, lower, whitened = parts
                 errors = whitened[..., rank:] @ coefficients.unsqueeze(-1)
-                in_gram, in_columns = tile.slopes(lower, torch.cat((whitened[..., :rank], errors), -1), moments)
+                in_gram, in_columns = tile.slopes(
+                    lower, torch.cat((whitened[..., :rank], errors), -1), moments
+                )
                 if rank:
                     in_columns[..., :rank] -= (in_gram + in_gram.mT) @ tile.taken(joint)[..., :rank]
                 in_sources: Sequence[Tensor | None] = [None] * len(sources)

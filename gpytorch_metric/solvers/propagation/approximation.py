@@ -16,12 +16,16 @@ from ...inference.protocols import LeftOut, Observations, StoredPosterior
 from ...inference.trend import CoefficientAloneError, TrendPosterior, standardizer
 from ...special.normal import log_normal
 from ..choice import condition, log_density
-from ..neighbours.cells import Cells
-from ..neighbours.left_out import BlockDesigns
+from ..dense.solver import DenseSolver
+from ..neighbours.accuracy import DesignError, Rank, sufficient_rank
+from ..neighbours.cells import Cells, fine_cells
+from ..neighbours.density import Densities
+from ..neighbours.left_out import BlockDesigns, with_far_part
 from ..neighbours.local import NeighbourRegression
+from ..neighbours.pivots import Features, without_weights
 from ..neighbours.pool import Pool
 from ..neighbours.scales import Scales
-from ..neighbours.training import cells_for_designs, fine_cells, vecchia_density
+from ..neighbours.settled import Settled
 from ..neighbours.vecchia import VecchiaDensity
 from .evidence import log_evidence
 from .separation import separation_prior
@@ -30,6 +34,10 @@ from .targets import class_count, on_latent_scale
 
 # The sites settle this far before the neighbours are chosen for good.
 _ROUGH_TOLERANCE = 0.15
+# In posterior deviations. A site hardly depends on its cavity, so this is wider than for a prediction.
+_CAVITY_TOLERANCE = 0.3
+# Each sweep takes a factor, so the dense solver stands in on no more rows than this.
+_MOST_DENSE_SWEEPS = 2000
 _KEPT_VALUES = 2**25
 
 
@@ -43,13 +51,13 @@ class LatentData(NamedTuple):
     targets: Tensor
     #: The prior mean of each latent function, ``(n, C)``.
     offsets: Tensor
-    #: Those of a trend, and their names.
+    #: The features of a trend, and their names.
     features: tuple[Tensor, list[str]] | None
 
     def rows(self, rows: Tensor) -> LatentData:
         features = self.features and (self.features[0][rows], self.features[1])
-        own = self.points[rows], self.likelihood, self.targets[rows], self.offsets[rows], features
-        return LatentData(self.pool.subset(rows), *own)
+        taken = self.points[rows], self.likelihood, self.targets[rows], self.offsets[rows], features
+        return LatentData(self.pool.subset(rows), *taken)
 
     def with_trend(self, posterior: StoredPosterior) -> StoredPosterior:
         """A posterior of pseudo-observations, with the trend if there is one."""
@@ -74,24 +82,44 @@ class LatentData(NamedTuple):
 
 
 class _Neighbours:
-    """Who is conditioned on whom. It stays fixed while the sites and the hyperparameters settle."""
+    """Who is conditioned on whom, and the pivots. They stay fixed while sites and hyperparameters settle."""
 
-    def __init__(self, pool: Pool, sites: Normals, size: int, neighbours: int) -> None:
+    def __init__(self, pool: Pool, sites: Normals, size: int, neighbours: int, sees_far: bool) -> None:
         # A site that says little now may say more later, so none counts as weaker than the mean.
         precisions = sites.variance.amin(-1).reciprocal()
         self._pool = pool = pool.with_noise(precisions.maximum(precisions.mean()).reciprocal())
         self._neighbours, self._alone = neighbours, Ranks(False, precisions.device)
-        cells = cells_for_designs(pool, size)
-        self.blocks = BlockDesigns(pool, cells, Scales.of(pool.subset(cells.centres)), size, _KEPT_VALUES)
+        settled = Settled(pool, 0, size, sees_far=False)
+        self.rank = settled.rank
+        if sees_far:
+            error_of = DesignError(settled.centres, size)
+            self.rank = sufficient_rank(pool, error_of, _CAVITY_TOLERANCE, _MOST_DENSE_SWEEPS)
+        leading = self.rank.pivots.leading
+        scales = Scales.of(settled.centres.led_by(leading))
+        self.blocks = BlockDesigns(pool.led_by(leading), settled.cells, scales, size, _KEPT_VALUES)
+        self._remainder: tuple[Covariance, Pool] | None = None
+
+    def remainder(self, pool: Pool) -> Pool:
+        """A pool less the low-rank part. All sweeps under one covariance share it."""
+        if self._remainder is None or self._remainder[0] is not pool.covariance:
+            self._remainder = (
+                pool.covariance,
+                pool.less(Features(pool.covariance, self.rank.pivots)(pool.points)),
+            )
+        return self._remainder[1].with_noise(pool.noise)
 
     @cached_property
     def of_rows(self) -> VecchiaDensity:
-        return vecchia_density(self._pool, self._neighbours, self._alone)
+        return Densities(self._pool, self._neighbours).at(self.rank.pivots, self._alone)
 
     @cached_property
-    def of_cells(self) -> tuple[Cells, VecchiaDensity]:
-        cells = fine_cells(self._pool)
-        return cells, vecchia_density(self._pool.subset(cells.centres), self._neighbours, self._alone)
+    @torch.no_grad()
+    def of_cells(self) -> tuple[Cells, VecchiaDensity, Rank]:
+        cells, pool = fine_cells(self._pool), self._pool
+        noise = cells.readings(pool.noise, pool.points[:, :0]).noise
+        densities = Densities(pool.subset(cells.centres).with_noise(noise), self._neighbours)
+        rank = densities.rank(_MOST_DENSE_SWEEPS)
+        return cells, densities.at(rank.pivots, self._alone), rank
 
 
 class _BlockPosterior(StoredPosterior):
@@ -100,26 +128,38 @@ class _BlockPosterior(StoredPosterior):
     def __init__(self, neighbours: _Neighbours, pool: Pool, observations: Observations) -> None:
         self._neighbours, self._pool = neighbours, pool.with_noise(observations.noise)
         self.covariance, self.observations = pool.covariance, observations
+        self._remainder = neighbours.remainder(self._pool)
+        self._features = self._remainder.points[:, pool.points.shape[-1] :]
+        self._latest: tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None = None
 
     def moments(self, sites: Tensor) -> NoReturn:
         raise NotImplementedError("Blocks predict at the training points alone.")
 
+    def _solved(self, residuals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """``without_weights`` for these columns. A trend asks twice for the same."""
+        if self._latest is None or self._latest[0] is not residuals:
+            pool, rank = self._pool, self._features.shape[-1]
+            matrix, joint = (
+                NoisyGram(self.covariance, pool.points, pool.noise),
+                torch.cat((self._features, residuals), -1),
+            )
+            products = self._neighbours.of_rows.remainder_products(matrix, joint, rank)
+            self._latest = residuals, without_weights(products, rank)
+        return self._latest[1]
+
     def regression(self, residuals: Tensor) -> NeighbourRegression:
-        matrix, density = (
-            NoisyGram(self.covariance, self._pool.points, self._pool.noise),
-            self._neighbours.of_rows,
-        )
-        return NeighbourRegression(self.moments, lambda: density.whiten(matrix, residuals).products)
+        return NeighbourRegression(self.moments, lambda: self._solved(residuals)[0])
 
     def leave_out(self, residuals: Tensor, groups: Tensor | None) -> LeftOut:
-        return self._neighbours.blocks.leave_out(self._pool, residuals)
+        found = self._neighbours.blocks.leave_out(self._remainder, torch.cat((self._features, residuals), -1))
+        return with_far_part(found, *self._solved(residuals)[1:]) if self._features.shape[-1] else found
 
 
 class Approximation:
     """Sites that follow a model's hyperparameters, each time from where they last settled.
 
     :param size: The readings that each cavity is predicted from, or ``None`` for all, by the exact posterior.
-    :param neighbours: Those of each term of Vecchia's likelihood.
+    :param neighbours: The neighbours of each term of Vecchia's likelihood.
     """
 
     def __init__(self, data: LatentData, size: int | None, neighbours: int) -> None:
@@ -130,13 +170,22 @@ class Approximation:
             self.cavities = Normals(data.rough_mean(), variance)
             self.sites = matching_sites(data.likelihood, data.targets, self.cavities)
         if size is not None:
-            self._choose_neighbours(data, size)
+            self._choose_neighbours(data, size, sees_far=False)
             self.settle(data, _ROUGH_TOLERANCE)
-            self._choose_neighbours(data, size)
+            self._choose_neighbours(data, size, sees_far=True)
 
     @torch.no_grad()
-    def _choose_neighbours(self, data: LatentData, size: int) -> None:
-        self._neighbours = _Neighbours(data.pool, self.sites, size, self._neighbour_count)
+    def _choose_neighbours(self, data: LatentData, size: int, sees_far: bool) -> None:
+        neighbours = _Neighbours(data.pool, self.sites, size, self._neighbour_count, sees_far)
+        self._neighbours, self.is_exact = (
+            None if neighbours.rank.is_dense else neighbours,
+            neighbours.rank.is_dense,
+        )
+
+    @property
+    def rank(self) -> Rank | None:
+        """The low-rank part of the likelihood and its error, unless that is exact."""
+        return None if self._neighbours is None or (rank := self._neighbours.of_cells[2]).is_dense else rank
 
     def settle(self, data: LatentData, tolerance: float) -> None:
         """Propagate to convergence, or raise and keep the sites as they were."""
@@ -154,9 +203,9 @@ class Approximation:
         return data.with_trend(posterior)
 
     def _cavities(self, data: LatentData, sites: Normals) -> Normals:
-        own = [data.observations(sites, function) for function in range(sites.mean.shape[-1])]
+        each = [data.observations(sites, function) for function in range(sites.mean.shape[-1])]
         try:
-            found = [self._posterior(data, one).leave_out(one.residual.unsqueeze(-1), None) for one in own]
+            found = [self._posterior(data, one).leave_out(one.residual.unsqueeze(-1), None) for one in each]
         except CoefficientAloneError as error:
             raise ValueError(
                 "One target alone determines a coefficient of the trend, so the others cannot predict it. "
@@ -170,7 +219,7 @@ class Approximation:
     def log_likelihood(self, data: LatentData, covariance: Covariance) -> Tensor:
         """The log marginal likelihood at settled sites, where its gradient is that at fixed ones.
 
-        :param covariance: The same as the pool's, with its graph.
+        :param covariance: The pool's, with its graph.
         """
         sites, cavities = self.sites, self.cavities
         total = log_evidence(data.likelihood, data.targets, *cavities).sum()
@@ -196,12 +245,17 @@ class Approximation:
     def _log_density(
         self, covariance: Covariance, pool: Pool, noise: Tensor, residual: Tensor, errors: Tensor
     ) -> Tensor:
-        """That of one function's pseudo-observations, whose ``errors`` are about the posterior mean."""
+        """The log-density of one function's pseudo-observations, whose ``errors`` are about the posterior mean."""
         if self._neighbours is None:
             return log_density(NoisyGram(covariance, pool.points, noise), residual)
-        cells, density = self._neighbours.of_cells
+        cells, density, rank = self._neighbours.of_cells
         cell_noise, means, _ = cells.readings(noise, torch.stack((residual, errors), -1))
-        found = density.whiten(NoisyGram(covariance, pool.at(cells.centres), cell_noise), means[:, :1])
+        matrix = NoisyGram(covariance, pool.at(cells.centres), cell_noise)
+        found = (
+            DenseSolver(matrix).whiten(means[:, :1])
+            if rank.is_dense
+            else density.whiten(matrix, means[:, :1])
+        )
         between = -(found.products[0, 0] + found.log_determinant + len(means) * math.log(2 * math.pi)) / 2
         if torch.is_grad_enabled():
             between = between + (link := found.link(noise.new_ones(1), 1.0)) - link.detach()

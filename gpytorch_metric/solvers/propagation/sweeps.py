@@ -21,9 +21,8 @@ from ...linalg.cholesky import FactorizationError
 from .evidence import log_evidence, rows_at_once
 
 _MOST_SWEEPS = 400
-# Outliers would have negative precisions. A site keeps at least this share of its cavity's, and stays
-# within this many of its own deviations of the mean.
-_LEAST_PRECISION, _FARTHEST = 1e-6, 10.0
+# Outliers would have negative precisions. A site keeps at least this share of its cavity's.
+_LEAST_PRECISION = 1e-6
 # No marginal may move by more than this many times the tolerance.
 _WORST_RATIO = 50
 # The first damping, and its factor after this many sweeps without progress.
@@ -72,8 +71,7 @@ def matching_sites(likelihood: Likelihood, y: Tensor, cavities: Normals) -> Norm
     mean, variance = cavities
     curvature = pull.square() - 2 * in_variance
     noise = torch.where(curvature > 0, 1 / curvature - variance, torch.inf)
-    largest = (variance / _LEAST_PRECISION).minimum((_FARTHEST / pull).square())
-    noise = noise.minimum(largest).maximum(variance * 1e-9)
+    noise = noise.minimum(variance / _LEAST_PRECISION).maximum(variance * 1e-9)
     return Normals(mean + pull * (variance + noise), noise)
 
 
@@ -103,11 +101,11 @@ def _extrapolated(history: Sequence[tuple[Tensor, Tensor]]) -> Normals:
     *earlier, (latest, change) = history
     mixed = latest
     if earlier:
-        differences = torch.stack([change - own for _, own in earlier], -1)
+        differences = torch.stack([change - other for _, other in earlier], -1)
         products = differences.T @ differences
         ridge = torch.diag(1e-6 * products.diagonal() + torch.finfo(products.dtype).tiny)
         weights = torch.linalg.solve(products + ridge, differences.T @ change)
-        mixed = latest - torch.stack([latest - own for own, _ in earlier], -1) @ weights
+        mixed = latest - torch.stack([latest - update for update, _ in earlier], -1) @ weights
         mixed = mixed.where((mixed[1] / latest[1]).log().abs() < math.log(_MOST_STRETCH), latest)
     return Normals(mixed[0] / mixed[1], 1 / mixed[1])
 
