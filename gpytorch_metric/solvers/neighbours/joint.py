@@ -51,7 +51,7 @@ class VecchiaPosterior(StoredPosterior):
     @cached_property
     def _local(self) -> LocalPosterior:
         settings = DesignSettings("multiscale", VARIANCE_DESIGN * self.neighbours)
-        return LocalPosterior(self.training, self.observations, settings)
+        return LocalPosterior(self.training, self.observations, settings, sees_far=True)
 
     @property
     def marginal(self) -> StoredPosterior:

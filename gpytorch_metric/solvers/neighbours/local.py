@@ -71,7 +71,10 @@ class NeighbourRegression(NamedTuple):
 
 
 class LocalPosterior(StoredPosterior):
-    """Predictions that are differentiable in the sites at fixed designs."""
+    """Predictions that are differentiable in the sites at fixed designs.
+
+    :param sees_far: Whether a low-rank part may join the designs, which must be ``"multiscale"``.
+    """
 
     #: It takes sites of any float type a chunk at a time, so the model need not copy them.
     reads_in_chunks = True
@@ -82,12 +85,12 @@ class LocalPosterior(StoredPosterior):
         observations: Observations,
         settings: DesignSettings,
         refit: LocalLengthscales | None = None,
+        sees_far: bool = False,
     ) -> None:
         self.training, self.observations, self.settings, self.refit = training, observations, settings, refit
         self.covariance = training.pool.covariance
         self._merges, self._exact = settings.search == "multiscale", len(training.pool) <= settings.size
-        #: Whether a low-rank part may join the designs, as it does those of the default search alone.
-        self.sees_far = self._merges and not self._exact and refit is None
+        self.sees_far = sees_far and not self._exact
         self._latest: tuple[Tensor, Tensor] | None = None
 
     @cached_property
@@ -191,6 +194,7 @@ class LocalPosterior(StoredPosterior):
         for group in (~small & (sizes < len(pool))).nonzero()[:, 0].tolist():
             inside, others = groups == group, (groups != group).nonzero()[:, 0]
             training = replace(self.training, pool=pool.subset(others), memory=Memory({}, []))
-            rest = LocalPosterior(training, self.observations.rows(others), self.settings, self.refit)
+            observations = self.observations.rows(others)
+            rest = LocalPosterior(training, observations, self.settings, self.refit, self.sees_far)
             found[inside] = rest.predict(residuals[others], self.observations.sites[inside])
         return found

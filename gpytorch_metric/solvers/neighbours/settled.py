@@ -27,6 +27,8 @@ Kept = TypeVar("Kept")
 _DESIGN_TOLERANCE = 0.15
 # A larger error than this is reported.
 _WORST_DESIGN_ERROR = 0.3
+# A user who asks for smaller designs than this wants speed, and both errors may be as much larger.
+_USUAL_SIZE = 96
 # Columns lie in the span of earlier ones if no more than this share of them is left over.
 _SPAN_ROUNDING = 1e-11
 
@@ -79,12 +81,13 @@ class Settled:
         def choose() -> Rank:
             if not self.sees_far:
                 return Rank(Pivots.none(self.pool), 0.0)
-            rank = sufficient_rank(self.pool, DesignError(self.centres, self.size), _DESIGN_TOLERANCE)
-            if rank.error > _WORST_DESIGN_ERROR and not rank.is_dense:
+            slack = max(_USUAL_SIZE / self.size, 1)
+            rank = sufficient_rank(self.pool, DesignError(self.centres, self.size), slack * _DESIGN_TOLERANCE)
+            if rank.error > slack * _WORST_DESIGN_ERROR and not rank.is_dense:
                 warnings.warn(
-                    f"The means are about {rank.error:.2g} posterior standard deviations from the exact GP's, "
-                    "and the deviations are wider to allow for that: neither neighbours nor a low rank "
-                    f"describe this kernel on {len(self.pool):,} points. More neighbours, or a larger size, help.",
+                    f"The means are about {rank.error:.2g} posterior standard deviations from the exact "
+                    "GP's, and the deviations are wider to allow for that: no low rank within reach makes up "
+                    f"for the neighbours among {len(self.pool):,} points. Raise neighbours or size.",
                     NumericalWarning,
                     stacklevel=2,
                 )
@@ -132,7 +135,7 @@ class Settled:
         return means @ coordinates
 
     def products(self, columns: Tensor, neighbours: int, ranks: Callable[[], Ranks]) -> Tensor:
-        """``C' B^-1 C`` for the features followed by the columns, by Vecchia's approximation of the remainder."""
+        """``C' B^-1 C`` for the features followed by the columns, where ``B`` is the noisy remainder."""
         (basis, coordinates, memory), pool = self.span(columns), self.pool
 
         def compute() -> Tensor:

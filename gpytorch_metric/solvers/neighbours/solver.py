@@ -122,7 +122,7 @@ class LocalNeighbours(Neighbours):
         return NeighbourSolver(matrix, self.training, self.posterior)
 
     def posterior(self, observations: Observations) -> StoredPosterior:
-        """The posterior from designs; or the dense one, where the default search and a low rank fall short."""
+        """The posterior from designs; or the dense one, where they and a low rank fall short."""
         local, pool = self.local_posterior(observations), self.training.pool
         if not (local.sees_far and self._needs_dense(self.settings.size)):
             return local
@@ -131,4 +131,4 @@ class LocalNeighbours(Neighbours):
 
     def local_posterior(self, observations: Observations) -> LocalPosterior:
         """The posterior from designs, whichever solver is the cheapest."""
-        return LocalPosterior(self.training, observations, self.settings, self.refit)
+        return LocalPosterior(self.training, observations, self.settings, self.refit, not self.is_required)

@@ -164,7 +164,7 @@ class Split:
         return order, cells, settled.scales.followed_by(centres)
 
     def readings(self, values: Tensor, loose_only: bool = False) -> tuple[Tensor, Tensor, Tensor, Scales]:
-        """The central rows of all cells, their noise, their means of ``values`` ``(n, k)``, and their scales.
+        """For all cells: the central rows, the noise, the means of ``values`` ``(n, k)``, and the scales.
 
         :param loose_only: Whether the values are zero in the settled rows.
         """
@@ -233,7 +233,7 @@ class Split:
         return _Terms(*carried.values), carried.total
 
     def _solved(self, columns: Tensor) -> tuple[Tensor, FarPart]:
-        """``columns' B^-1 columns`` for the noisy Gram matrix ``B``, and the low-rank part given the columns."""
+        """The ``information`` of some columns, and the low-rank part given them."""
         settled, training, rank = self.settled, self.training, self.settled.rank.pivots.rank
 
         def solve() -> tuple[Tensor, Tensor, Tensor]:

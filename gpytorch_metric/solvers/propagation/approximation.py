@@ -245,7 +245,7 @@ class Approximation:
     def _log_density(
         self, covariance: Covariance, pool: Pool, noise: Tensor, residual: Tensor, errors: Tensor
     ) -> Tensor:
-        """The log-density of one function's pseudo-observations, whose ``errors`` are about the posterior mean."""
+        """For one function's pseudo-observations, whose ``errors`` are about the posterior mean."""
         if self._neighbours is None:
             return log_density(NoisyGram(covariance, pool.points, noise), residual)
         cells, density, rank = self._neighbours.of_cells
