@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,6 +16,7 @@ from ..models.neighbour_model import NeighbourModel
 from ..models.ready_made import ReadyMade
 from ..solvers.choice import choose_solver
 from ..solvers.dense.solver import DenseSolver
+from ..solvers.neighbours.accuracy import MOST_DENSE_ROWS
 from ..solvers.neighbours.blocks import Level
 from ..solvers.neighbours.vecchia import Density, VecchiaDensity
 from ..solvers.rooted import RootedSolver
@@ -28,7 +30,7 @@ from .objectives import FEW_OBSERVATIONS, Effort, Objective, Point, Problem
 from .procedure import Plan
 from .regression import Regression, RegressionObjective
 from .result import Estimate
-from .stages import Optimum, Route
+from .stages import RECHECKED_OBSERVATIONS, Optimum, Route, Stage
 from .structure import Structure
 from .subtables import subtables
 from .surrogates import Surrogates
@@ -57,11 +59,18 @@ _MOST_RESTRICTED = 3000
 
 
 class GaussianPlan(Plan):
-    """:param nearby: Whether to keep to the optimum next to the current values, and try no other scales."""
+    """Makes the likelihoods of one fit.
 
-    def __init__(self, model: gpytorch.models.GP, effort: Effort, nearby: bool = False) -> None:
+    :param nearby: Whether to keep to the optimum next to the current values, and try no other scales.
+    :param rough: Whether the fit only starts another, so that any approximation will do for its last steps.
+    """
+
+    def __init__(
+        self, model: gpytorch.models.GP, effort: Effort, nearby: bool = False, rough: bool = False
+    ) -> None:
         # An earlier pass may have left it predicting, and the likelihood would then be under the posterior.
         self.model = model.train()
+        self._rough = rough
         self._alone = Ranks(False, model.train_targets.device)
         ranks = model.ranks() if isinstance(model, NeighbourModel) else self._alone
         effort.bar.disable |= ranks.rank > 0
@@ -130,10 +139,12 @@ class GaussianPlan(Plan):
         yield Route(whole, self._searched, thorough=solver.is_quick)
 
     def reported(self, best: Optimum) -> Point:
-        if self._reported is None:
+        if self._reported in (None, best.objective):
             return best.point
         plain = self._reported.at(best.position, gradient=False, rescale=False)
-        return best.point._replace(log_likelihood=plain.log_likelihood)
+        return (
+            best.point if plain.loss == math.inf else best.point._replace(log_likelihood=plain.log_likelihood)
+        )
 
     def solved_for(self, point: Point) -> tuple[list[tuple[str, Estimate]], int]:
         if self._linear is None or point.coefficients is None:
@@ -221,5 +232,14 @@ class GaussianPlan(Plan):
             small_blocks = Surrogates(problem, data, objective, fewest, True, together)
             small_blocks.terms = middle
             first = small_blocks.for_all_scales(axes, at_most(_SEARCH_TERMS // 2, middle))
-        last = partial(surrogates.at, terms=surrogates.terms) if whole is None else (lambda _: whole)
-        return Route(first, self._searched, True, (partial(surrogates.at, terms=middle), last))
+        stages: list[Stage] = [partial(surrogates.at, terms=middle)]
+        if whole is None or (problem.count > RECHECKED_OBSERVATIONS and per_point == 1):
+            stages.append(partial(surrogates.far, axes=axes, terms=middle))
+        if whole is not None:
+            stages.append(lambda _: whole)
+        elif not self._rough:
+            exact = objective(ExactDensity(self._alone)) if problem.count <= MOST_DENSE_ROWS else None
+            stages.append(partial(surrogates.sufficient, exact=exact))
+            # Neighbours leave a few nats of chance in the value, by which close models would be misranked.
+            self._reported = exact
+        return Route(first, self._searched, True, stages)

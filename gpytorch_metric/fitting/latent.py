@@ -65,7 +65,7 @@ def _start(model: LatentGP, effort: Effort) -> Coordinates:
         model.likelihood.start_from(model.train_targets.double())
     stand_in = model.gaussian_stand_in()
     means = [parameter.detach().clone() for parameter in model.mean_module.parameters()]
-    plan = GaussianPlan(stand_in, effort)
+    plan = GaussianPlan(stand_in, effort, rough=True)
     kernel, structure = set(map(id, model.covar_module.parameters())), plan.structure
     is_new = any(guess.unset for guess in structure.guesses if id(guess.parameter) in kernel)
     if is_new:

@@ -18,6 +18,8 @@ from .objectives import Coefficients, Objective, Point, Problem
 
 # What a lengthscale is tried with. Where the common scale is solved for, noises as shares of the signal.
 _NOISE_RATIOS = np.array([1e-8, 1e-6, 1e-4, 2e-3, 2e-2, 0.15, 1.0, 10.0])
+# A low-rank part can find a signal under this many times as much noise.
+_FAR_NOISE = 100
 # Elsewhere, signals and learned noises as shares of the variance of the residuals.
 _SIGNAL_SHARES = np.array([0.01, 0.1, 0.5, 2.0, 10.0, 100.0, 1e4])
 _NOISE_SHARES = np.array([1e-6, 1e-3, 0.02, 0.15, 0.7])
@@ -155,7 +157,8 @@ class RegressionObjective(Objective):
     def _best_variant(self, position: np.ndarray, density: VecchiaDensity) -> Point:
         problem, matrix, variance = self.problem, self.data.matrix(), self.data.variance
         level = max(self.data.mean_variance(matrix.covariance).item(), 1e-300)
-        signals, noises = np.ones(1), level * _NOISE_RATIOS[problem.least_noise < _NOISE_RATIOS]
+        ratios = _NOISE_RATIOS * (_FAR_NOISE if density.pivots else 1)
+        signals, noises = np.ones(1), level * ratios[problem.least_noise < ratios]
         if self.scales is None:
             signals = _SIGNAL_SHARES * variance / level if len(problem.signal) else signals
             noises = _NOISE_SHARES * variance

@@ -32,8 +32,8 @@ _HESSIAN_RANGE = 0.7
 _CHEAP_HESSIAN_RANGE = 0.05
 # A coordinate with less curvature than this, in nats, is on a plateau.
 _PLATEAU_CURVATURE = 0.1
-# Up to this many observations, the last objective is cheap enough to try a lengthscale on.
-_RECHECKED_OBSERVATIONS = 2000
+#: Up to this many observations, the last objective is cheap enough to try a lengthscale on.
+RECHECKED_OBSERVATIONS = 2000
 # Optima that are closer than this, in logarithms, are one.
 _SAME_POSITION = 0.5
 # Optima whose losses differ by less than this, in nats, are one.
@@ -76,7 +76,7 @@ def follow(route: Route) -> Optimum | None:
     )
     if best.loss == math.inf:
         return None
-    if best.objective is not start.objective and first.count <= _RECHECKED_OBSERVATIONS:
+    if best.objective is not start.objective and first.count <= RECHECKED_OBSERVATIONS:
         best = _descended(_off_plateaus(best, route.guesses), last, True)
     best = _with_signal_restored(best, search.axes)
     is_stale = (route.remeasures or _has_left(start, best)) and first.count <= MANY_OBSERVATIONS

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
 from ..compute.workers import one_thread
+from ..solvers.neighbours.accuracy import MOST_DENSE_ROWS, Rank
 from ..solvers.neighbours.blocks import Level, grouped_terms, sampled
-from ..solvers.neighbours.geometry import geometry_of
-from ..solvers.neighbours.index import Forest, MetricIndex
-from ..solvers.neighbours.ordering import Separations, max_min_order, scattered
+from ..solvers.neighbours.density import Densities
+from ..solvers.neighbours.ordering import Separations, scattered
+from ..solvers.neighbours.pivots import Pivots, pivots_for_any_scale
 from ..solvers.neighbours.pool import Pool
 from ..solvers.neighbours.vecchia import Density, VecchiaDensity
 from .axes import Axis
@@ -25,17 +27,36 @@ MOST_TERMS = 1_000_000
 MOST_SCANNED_TERMS = 20_000
 # Neighbours are found again once some distances have changed by this factor more than others.
 _STALE_RATIO = 2.0
+# That is judged on this many near rows and as many far ones.
+_COMPARED_ROWS = 32
+# A low-rank part serves within this distance of where it was chosen, in logarithms.
+_RANK_RANGE = 1.5
 # With more metrics than this, neighbours that follow just one of them are of no use.
 _MOST_STRETCHED = 4
 
 
 @dataclass
 class _Plan:
+    densities: Densities
+    #: No low-rank part, and the terms that the neighbours follow.
+    plain: Pivots
     levels: list[Level]
-    #: Some rows, and their distances when the neighbours were found.
+    #: Some rows, and their distances in each metric when the neighbours were found.
     rows: torch.Tensor
-    distances: torch.Tensor
+    distances: list[torch.Tensor]
     objectives: dict[int, Objective] = field(default_factory=dict)
+
+
+def _distances(pool: Pool, leading: Sequence[int], rows: torch.Tensor) -> list[torch.Tensor]:
+    """The distances among some rows, in the metric of each term that the neighbours follow."""
+    distinct, places = rows.unique(return_inverse=True)
+    led = pool.subset(distinct).led_by(sorted(leading))
+    return [Separations(term).between(places, places) for term in led.terms or (led,)]
+
+
+def _are_alike(now: torch.Tensor, before: torch.Tensor) -> bool:
+    ratios = (now / before)[before > 0]
+    return not len(ratios) or bool(ratios.quantile(0.97) <= _STALE_RATIO * ratios.quantile(0.03))
 
 
 class Surrogates:
@@ -58,6 +79,10 @@ class Surrogates:
         self.problem, self.data, self._objective = problem, data, objective
         self.neighbours, self.ranks, self.together = neighbours, problem.ranks, together
         self._plans: list[_Plan] = []
+        self._far: Callable[[np.ndarray], Objective] | None = None
+        self._least_rank = 0
+        #: The latest sufficient objective, with the position that it was chosen at.
+        self._last: tuple[np.ndarray, Objective] | None = None
         index = self._pool(problem.coordinates.start).index
         self._has_trees = bool(index and index.has_trees)
         #: Whether the neighbours are the same at every position.
@@ -67,47 +92,91 @@ class Surrogates:
         self.terms = min(problem.count, most) if limited else problem.count
 
     @torch.no_grad()
-    def _pool(self, position: np.ndarray) -> Pool:
+    def _pool(self, position: np.ndarray, step: int = 1) -> Pool:
+        """Every ``step``-th row, under the hyperparameters of a position."""
         self.problem.coordinates.move_to(position)
         self.ranks.agree_on(self.problem.model.parameters())
-        covariance, points = self.data.covariance(), self.data.points[:: self.together]
-        geometry = geometry_of(covariance, points[:1])
-        pool = Pool(covariance, points, lambda: self.data.noise()[:: self.together], None)
-        if geometry is None:
-            return pool
+        noise = self.data.noise()[::step].clone()
         # Any earlier points make a valid likelihood, so the closest need not be proved the most correlated.
-        geometry.ranks = True
-        return replace(pool, index=MetricIndex(geometry, geometry.locate(points), Forest()))
-
-    def _of_levels(self, plans: Sequence[Sequence[Level]]) -> Objective:
-        in_rows = [[level.with_rows(self.together) for level in levels] for levels in plans]
-        return self._objective(VecchiaDensity(in_rows, self.ranks))
+        return Pool.indexed(self.data.covariance(), self.data.points[::step], lambda: noise, closest=True)
 
     @torch.no_grad()
+    @one_thread()
     def _plan(self, position: np.ndarray) -> _Plan:
         if self.fixed and self._plans:
             return self._plans[0]
         pool = self._pool(position)
+        plain = Pivots.none(pool)
         for plan in self._plans:
-            now = Separations(pool).between(plan.rows, plan.rows)
-            ratios = (now / plan.distances)[plan.distances > 0]
-            if not len(ratios) or ratios.quantile(0.97) <= _STALE_RATIO * ratios.quantile(0.03):
+            is_led_alike = set(plain.leading) == set(plan.plain.leading)
+            if is_led_alike and all(
+                map(_are_alike, _distances(pool, plain.leading, plan.rows), plan.distances)
+            ):
                 return plan
-        terms = self.terms // self.together
-        order = max_min_order(pool, terms if self._has_trees else min(terms, MOST_SCANNED_TERMS // 4))[0]
-        levels = grouped_terms(pool, order, self.neighbours, terms)
-        rows = torch.cat([level.rows[:2, -32:] for level in levels[1:]] or [levels[0].rows[:, :32]])
-        rows = torch.cat((rows, order[: rows.shape[-1]].expand_as(rows)), -1) if len(levels) > 1 else rows
-        self._plans.append(_Plan(levels, rows, Separations(pool).between(rows, rows)))
+        points = self.terms // self.together
+        ordered = points if self._has_trees else min(points, MOST_SCANNED_TERMS // 4)
+        densities = Densities(pool, self.neighbours, self.together, ordered)
+        head, *rest = levels = densities.levels(plain, terms=self.terms)
+        near = [level.rows[:2, -_COMPARED_ROWS:] for level in rest] or [head.rows[:, :_COMPARED_ROWS]]
+        far = head.rows[:, :: max(head.members // _COMPARED_ROWS, 1)].expand(sum(map(len, near)), -1)
+        rows = torch.cat((torch.cat(near), far), -1)
+        self._plans.append(_Plan(densities, plain, levels, rows, _distances(pool, plain.leading, rows)))
         return self._plans[-1]
 
     def at(self, position: np.ndarray, terms: int) -> Objective:
         """The objective on about so many terms. It is the same object for as long as its neighbours do."""
-        with one_thread():
-            plan = self._plan(position)
+        plan = self._plan(position)
         if terms not in plan.objectives:
-            plan.objectives[terms] = self._of_levels([sampled(plan.levels, terms // self.together)])
+            plan.objectives[terms] = self._objective(
+                VecchiaDensity([sampled(plan.levels, terms)], self.ranks)
+            )
         return plan.objectives[terms]
+
+    def _typical(self, axes: Sequence[Axis]) -> np.ndarray:
+        position = self.problem.coordinates.start.copy()
+        for axis in axes:
+            position[axis.places] = 0
+        return position
+
+    @torch.no_grad()
+    def far(self, position: np.ndarray, axes: Sequence[Axis], terms: int) -> Objective:
+        """An objective whose low-rank part suits any lengthscale, where the neighbours may hide a signal.
+
+        Elsewhere it is the one ``at`` so many terms.
+        """
+        if self._far is None:
+            densities = self._plan(position).densities.under(self._pool(position))
+            self._far = partial(self.at, terms=terms)
+            if self.terms == self.problem.count and densities.may_hide_a_signal():
+                pivots = pivots_for_any_scale(self._pool(self._typical(axes)), densities.pool)
+                objective = self._objective(densities.at(pivots, self.ranks))
+                self._far, self._least_rank = lambda _: objective, 1
+        return self._far(position)
+
+    @torch.no_grad()
+    def sufficient(self, position: np.ndarray, exact: Objective | None) -> Objective:
+        """The objective on all terms, with a low-rank part that is large enough near this position.
+
+        :param exact: Stands in where no such part is faster.
+        """
+        if self._last is not None:
+            start, objective = self._last
+            if objective is exact or np.abs(position - start).max(initial=0) < _RANK_RANGE:
+                return objective
+        densities = self._plan(position).densities.under(self._pool(position))
+        if self.terms < self.problem.count:
+            plain = self._plan(position).plain
+            rank = Rank(plain, densities.error(plain)[0])
+        else:
+            rank = densities.rank(0 if exact is None else MOST_DENSE_ROWS, self._least_rank)
+        if rank.is_plain:
+            objective = self.at(position, self.terms)
+        elif rank.is_dense and exact is not None:
+            objective = exact
+        else:
+            objective = self._objective(densities.at(rank.pivots, self.ranks, rank.widening))
+        objective.shortfall, self._last = densities.shortfall(rank), (position, objective)
+        return objective
 
     def for_all_scales(self, axes: Sequence[Axis], terms: int) -> Objective:
         """An objective whose neighbours favour no lengthscale.
@@ -115,9 +184,7 @@ class Surrogates:
         Those that are chosen under one ratio of lengthscales hide the others: all are from one day, or from
         one station. So each metric in turn decides some of the terms.
         """
-        typical = self.problem.coordinates.start.copy()
-        for axis in axes:
-            typical[axis.places] = 0
+        typical = self._typical(axes)
         shortest = [(place, axis.trials[0, at]) for axis in axes for at, place in enumerate(axis.places)]
         if self.fixed or not 1 < len(shortest) <= _MOST_STRETCHED:
             return self.at(typical, terms)
@@ -128,7 +195,7 @@ class Surrogates:
         order = scattered(self.problem.count // self.together, self.data.points.device)
         each = 2 * terms // (len(positions) * self.together)
         with one_thread():
-            plans = [
-                grouped_terms(self._pool(position), order, self.neighbours, each) for position in positions
-            ]
-        return self._of_levels(plans)
+            pools = (self._pool(position, self.together) for position in positions)
+            plans = [grouped_terms(pool, order, self.neighbours, each) for pool in pools]
+        in_rows = [[level.with_rows(self.together) for level in levels] for levels in plans]
+        return self._objective(VecchiaDensity(in_rows, self.ranks))

@@ -8,7 +8,8 @@ the nats that they add to a log-density.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from ...compute.memory import free_bytes
 from ...compute.sizes import chunk_entries, spans
 from ...linalg.batched import noisy_factor
-from .blocks import Blocks
+from .blocks import Blocks, Level
 from .ordering import scattered
 from .pivots import Features, Pivots, growing_pivots
 from .pool import Pool, first_distinct
@@ -34,12 +35,14 @@ _MOST_FEATURES = 2**26
 _FEATURE_COPIES = 6
 # Where no rank is enough, the smallest will do whose error is within this factor of the least.
 _NEAR_ENOUGH = 1.25
+# Pivots gain little once twice as many leave this share of the error.
+_STALLED = 0.7
 # Neighbours are compared with this many times as many.
-_WIDER_DESIGNS = 3
-_WIDER_BLOCKS = 6
-# The designs and the terms of the likelihood on which they are compared.
+_WIDER = 3
+# The designs on which they are compared.
 _PROBES = 32
-_PROBED_TERMS = 640
+# The blocks of the likelihood on which they are compared.
+_PROBED_BLOCKS = 32
 # Every other probe is in a gap: it goes without this many of its neighbours.
 _GAP = 8
 # The wider neighbours show about this share of what all the other readings would add.
@@ -51,41 +54,64 @@ class Rank(NamedTuple):
 
     pivots: Pivots
     error: float
+    #: The factor on the number of neighbours.
+    widening: int = 1
     #: Whether the dense solver should run in its place.
     is_dense: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the usual neighbours are all that it takes."""
+        return not (self.pivots.rank or self.widening > 1 or self.is_dense)
 
 
 def _has_room(entries: int, like: Tensor) -> bool:
     return entries * like.element_size() <= free_bytes(like.device)[0]
 
 
+def _attempts(pool: Pool, error_of: Callable[[Pivots, int], float], most_widening: int) -> Iterator[Rank]:
+    """Ever finer approximations. Where pivots gain little, as under a product, the neighbours grow too."""
+    count, widening, before = len(pool), 1, math.inf
+    most = min(count // _ROWS_PER_PIVOT, _MOST_PIVOTS, _MOST_FEATURES // count)
+    for pivots in growing_pivots(pool):
+        error = error_of(pivots, widening)
+        yield Rank(pivots, error, widening)
+        following = pivots.rank + pivots.next_growth
+        is_last = following > most or not _has_room(_FEATURE_COPIES * count * following, pool.points)
+        while (is_last or error > _STALLED * before) and widening < most_widening:
+            widening *= 2
+            error = error_of(pivots, widening)
+            yield Rank(pivots, error, widening)
+        if is_last:
+            return
+        before = error
+
+
 @torch.no_grad()
 def sufficient_rank(
     pool: Pool,
-    error_of: Callable[[Pivots], float],
+    error_of: Callable[[Pivots, int], float],
     tolerance: float,
+    most_widening: int = 1,
     most_dense: int = MOST_DENSE_ROWS,
     least: int = 0,
 ) -> Rank:
     """The smallest low-rank part whose error is within the tolerance, or else the best that can be had.
 
+    :param error_of: Gives the error for some pivots and a factor on the number of neighbours.
     :param most_dense: On up to this many rows, the dense solver is better than a part that falls short.
     :param least: The least rank that will do, if any larger one can be had.
     """
-    count, tried = len(pool), []
-    most = min(count // _ROWS_PER_PIVOT, _MOST_PIVOTS, _MOST_FEATURES // count)
-    for pivots in growing_pivots(pool):
-        if tried and not _has_room(_FEATURE_COPIES * count * pivots.rank, pool.points):
-            break
-        tried.append(Rank(pivots, error_of(pivots)))
-        if (tried[-1].error <= tolerance and pivots.rank >= least) or pivots.rank + pivots.next_growth > most:
-            break
-    if tried[-1].error <= tolerance:
-        return tried[-1]
+    tried = []
+    for rank in _attempts(pool, error_of, most_widening):
+        if rank.error <= tolerance and rank.pivots.rank >= least:
+            return rank
+        tried.append(rank)
     tried = [rank for rank in tried if rank.pivots.rank >= least] or tried
-    best = next(rank for rank in tried if rank.error <= _NEAR_ENOUGH * min(other.error for other in tried))
-    fits = count <= most_dense and _has_room(2 * count**2, pool.points)
-    return best._replace(is_dense=fits)
+    enough = max(_NEAR_ENOUGH * min(rank.error for rank in tried), tolerance)
+    best, count = next(rank for rank in tried if rank.error <= enough), len(pool)
+    is_dense = best.error > tolerance and count <= most_dense and _has_room(2 * count**2, pool.points)
+    return best._replace(is_dense=is_dense)
 
 
 def _variances(pool: Pool, pivots: Pivots, rows: Tensor, noise: Tensor, narrow: int, members: int) -> Tensor:
@@ -116,81 +142,60 @@ def _variances(pool: Pool, pivots: Pivots, rows: Tensor, noise: Tensor, narrow: 
 
 
 class DesignError:
-    """The root mean square distance of local means from the exact ones, in posterior standard deviations.
+    """The mean squared distance of local means from the exact ones, in posterior variances.
 
     :param pool: The readings that designs of this ``size`` are chosen from.
     """
 
     def __init__(self, pool: Pool, size: int) -> None:
-        self._pool, self._size = pool, size
-        self._designs: dict[tuple[int, ...], Tensor] = {}
+        self._pool, self._size, self._rows = pool, size, cache(partial(_probed_designs, pool))
         self._without_pivots: Tensor | None = None
 
-    def _rows(self, leading: tuple[int, ...]) -> Tensor:
-        """For each probe its design, the further rows of the wider one, and its own row."""
-        pool, size = self._pool, self._size
-        scales, probes = (
-            Scales.of(pool.led_by(leading)),
-            scattered(len(pool), pool.points.device, 1)[:_PROBES],
-        )
-        queries, wide = pool.at(probes), min(_WIDER_DESIGNS * size, len(pool) - _GAP)
-        hidden = scales.pool.most_correlated(queries, _GAP)
-        hidden[::2] = hidden[::2, :1]
-        lists = torch.cat([scales.designs(queries, count + _GAP) for count in (size, wide)], -1)
-        lists = lists.masked_fill((lists.unsqueeze(-1) == hidden.unsqueeze(-2)).any(-1), -1)
-        return torch.column_stack((first_distinct(lists, wide), probes))
-
-    def __call__(self, pivots: Pivots) -> float:
-        pool = self._pool
-        if len(pool) <= self._size + _GAP:
+    def __call__(self, pivots: Pivots, widening: int) -> float:
+        pool, size = self._pool, widening * self._size
+        if len(pool) <= size + _GAP:
             return 0.0
-        if pivots.leading not in self._designs:
-            self._designs[pivots.leading] = self._rows(pivots.leading)
-        rows = self._designs[pivots.leading]
+        rows = self._rows(pivots.leading, size)
         noise = pool.noise[rows]
-        narrow, wide = _variances(pool, pivots, rows, noise, self._size, 1)[..., 0]
+        narrow, wide = _variances(pool, pivots, rows, noise, size, 1)[..., 0]
         latent = (wide - noise[:, -1]).clamp_min(0)
         if self._without_pivots is None:
             self._without_pivots = latent
         # The weights add their mean leverage to the variance, which cannot exceed that without them.
         whole = (latent + wide * pivots.rank / len(pool)).minimum(self._without_pivots)
         excess = ((narrow - wide) / whole.where(whole > 0, torch.nan)).clamp_min(0).nanmean().nan_to_num()
-        return math.sqrt(excess.item() / _VISIBLE_SHARE)
+        return excess.item() / _VISIBLE_SHARE
 
 
-class DensityError:
+def _probed_designs(pool: Pool, leading: tuple[int, ...], size: int) -> Tensor:
+    """For each probe its design, the further rows of a wider one, and its own row."""
+    scales, probes = Scales.of(pool.led_by(leading)), scattered(len(pool), pool.points.device, 1)[:_PROBES]
+    queries, wide = pool.at(probes), min(_WIDER * size, len(pool) - _GAP)
+    hidden = scales.pool.most_correlated(queries, _GAP)
+    hidden[::2] = probes[::2, None]
+    hidden[:, -1] = hidden[:, -1].where((hidden == probes[:, None]).any(-1), probes)
+    lists = torch.cat([scales.designs(queries, count + _GAP) for count in (size, wide)], -1)
+    lists = lists.masked_fill((lists.unsqueeze(-1) == hidden.unsqueeze(-2)).any(-1), -1)
+    return torch.column_stack((first_distinct(lists, wide), probes))
+
+
+def probed_levels(blocks: Blocks) -> list[Level]:
+    """Some blocks, with wider neighbours."""
+    return blocks.levels(blocks.head + _PROBED_BLOCKS * blocks.size, _WIDER)[1:]
+
+
+def density_error(pool: Pool, pivots: Pivots, levels: Sequence[Level]) -> tuple[float, float]:
     """The nats by which Vecchia's log-likelihood is expected to fall short of the exact one.
 
-    :param blocks_of: Gives the blocks whose neighbours follow some terms of the covariance.
-    :param together: How many of the pool's rows each point of those blocks has.
+    :param levels: From ``probed_levels``.
+    :return: Those nats, and the nats that it gains over independent readings.
     """
-
-    def __init__(self, pool: Pool, blocks_of: Callable[[tuple[int, ...]], Blocks], together: int = 1) -> None:
-        self._pool, self._blocks_of, self._together = pool, blocks_of, together
-        self._samples: dict[tuple[int, ...], tuple[Tensor, Tensor, int] | None] = {}
-        #: The nats that the last call's neighbours gained over independent readings.
-        self.gain = 0.0
-
-    def _sample(self, leading: tuple[int, ...]) -> tuple[Tensor, Tensor, int] | None:
-        """Some blocks with wider neighbours, how many each stands for, and the number of their members."""
-        wide = self._blocks_of(leading).levels(_PROBED_TERMS // self._together, _WIDER_BLOCKS)[1:]
-        if not (levels := [level.with_rows(self._together) for level in wide]):
-            return None
-        weights = [self._pool.points.new_full((len(level.rows),), level.weight) for level in levels]
-        return torch.cat([level.rows for level in levels]), torch.cat(weights), levels[0].members
-
-    def __call__(self, pivots: Pivots) -> float:
-        if pivots.leading not in self._samples:
-            self._samples[pivots.leading] = self._sample(pivots.leading)
-        if (sample := self._samples[pivots.leading]) is None:
-            return 0.0
-        (rows, weights, members), pool = sample, self._pool
-        noise = pool.noise[rows.clamp_min(0)]
-        narrow, wide = _variances(
-            pool, pivots, rows, noise, (rows.shape[-1] - members) // _WIDER_BLOCKS, members
-        )
-        alone = pool.covariance.variance(pool.at(rows[:, -members:])) + noise[:, -members:]
-        self.gain, lost = (
-            torch.stack((alone / narrow, narrow / wide)).log().nansum(-1) @ weights / 2
-        ).tolist()
-        return max(lost, 0.0) / _VISIBLE_SHARE
+    if not levels:
+        return 0.0, math.inf
+    rows, members = torch.cat([level.rows for level in levels]), levels[0].members
+    weights = torch.cat([pool.points.new_full((len(level.rows),), level.weight) for level in levels])
+    noise = pool.noise[rows.clamp_min(0)]
+    narrow, wide = _variances(pool, pivots, rows, noise, (rows.shape[-1] - members) // _WIDER, members)
+    alone = pool.covariance.variance(pool.at(rows[:, -members:])) + noise[:, -members:]
+    lost, gained = (torch.stack((narrow / wide, alone / narrow)).log().nansum(-1) @ weights / 2).tolist()
+    return max(lost, 0.0) / _VISIBLE_SHARE, gained

@@ -116,7 +116,7 @@ class Blocks:
     def __init__(self, pool: Pool, order: Tensor, neighbours: int) -> None:
         count, size = len(order), neighbours // 2 + 1
         head = count - max(count // size - _HEAD_BLOCKS, 0) * size
-        self.pool, self._order, self._size, self._head = pool, order, size, head
+        self.pool, self._order, self.size, self.head = pool, order, size, head
         self._stretches: list[slice] = []
         if head == count:
             return
@@ -136,7 +136,7 @@ class Blocks:
         :param terms: About how many points' terms to keep; by default all.
         :param widening: A factor on the number of neighbours. The usual ones come first, and -1 fills up.
         """
-        order, size, head = self._order, self._size, self._head
+        order, size, head = self._order, self.size, self.head
         levels = [Level(order[:head].sort().values.unsqueeze(0), head, 1)]
         if not self._stretches:
             return levels

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 import torch
 
 from ...compute.ranks import Ranks
-from .accuracy import MOST_DENSE_ROWS, DensityError, Rank, sufficient_rank
+from .accuracy import MOST_DENSE_ROWS, Rank, density_error, probed_levels, sufficient_rank
 from .blocks import Blocks, Level
 from .ordering import max_min_order
 from .pivots import Pivots
 from .pool import Pool
 from .vecchia import VecchiaDensity
 
-# The likelihood may fall short by this many nats for each row. Its optimum then moves by less than one.
+# The likelihood may fall short by this many nats for each row, and its optimum then hardly moves.
 _NATS_PER_ROW = 1e-3
-# Neighbours alone will do for a single term if they miss no more than this share of what they find.
-_MISSED_SHARE = 0.003
-
-
-def density_tolerance(count: int) -> float:
-    """The nats by which the likelihood of so many rows may fall short."""
-    return max(_NATS_PER_ROW * count, 1.0)
+# A user who asks for fewer neighbours than this wants speed, and the likelihood may fall shorter.
+_USUAL_NEIGHBOURS = 24
+# From this many times the tolerance on, the error is reported.
+_WORST_RATIO = 4
+_MOST_WIDENING = 4
+# A signal is weak if the neighbours find fewer nats than this.
+_WEAK_NATS = 50
+# It is weak too if they miss this share of what they find.
+_MISSED_SHARE = 0.03
 
 
 class Densities:
@@ -32,42 +36,66 @@ class Densities:
 
     def __init__(self, pool: Pool, neighbours: int, together: int = 1, ordered: int | None = None) -> None:
         self.pool, self._neighbours, self._together, self._ordered = pool, neighbours, together, ordered
-        self._blocks: dict[tuple[int, ...], Blocks] = {}
-        self.error = DensityError(pool, self.blocks, together)
+        self.tolerance = max(_NATS_PER_ROW * len(pool), 1) * max(_USUAL_NEIGHBOURS / neighbours, 1) ** 2
+        self._blocks: dict[tuple[tuple[int, ...], int], Blocks] = {}
+        self._probed: dict[Blocks, list[Level]] = {}
 
-    @torch.no_grad()
-    def blocks(self, leading: tuple[int, ...]) -> Blocks:
-        """The blocks of points whose neighbours follow these terms."""
+    def under(self, pool: Pool) -> Densities:
+        """These likelihoods, with the neighbours that they have so far, under other hyperparameters."""
+        twin = copy(self)
+        twin.pool = pool
+        return twin
+
+    def _blocks_for(self, pivots: Pivots, widening: int) -> Blocks:
         pool = self.pool if self._together == 1 else self.pool.of_points(self.pool.points[:: self._together])
-        led = pool.led_by(leading)
-        if (key := leading if led.terms else ()) not in self._blocks:
-            self._blocks[key] = Blocks(led, max_min_order(led, self._ordered)[0], self._neighbours)
+        key = tuple(sorted(pivots.leading)) if pool.has_several_metrics() else (), widening
+        if key not in self._blocks:
+            led = pool.led_by(pivots.leading)
+            self._blocks[key] = Blocks(led, max_min_order(led, self._ordered)[0], widening * self._neighbours)
         return self._blocks[key]
 
-    def levels(self, pivots: Pivots, terms: int | None = None) -> list[Level]:
-        """The levels of rows, with about so many terms."""
-        levels = self.blocks(pivots.leading).levels(terms and terms // self._together)
+    def _in_rows(self, levels: list[Level]) -> list[Level]:
         return [level.with_rows(self._together) for level in levels]
 
-    def at(self, pivots: Pivots, ranks: Ranks) -> VecchiaDensity:
+    @torch.no_grad()
+    def levels(self, pivots: Pivots, widening: int = 1, terms: int | None = None) -> list[Level]:
+        """The levels of rows, with about so many terms; by default all."""
+        return self._in_rows(self._blocks_for(pivots, widening).levels(terms and terms // self._together))
+
+    def at(self, pivots: Pivots, ranks: Ranks, widening: int = 1) -> VecchiaDensity:
         """The likelihood with all its terms."""
-        return VecchiaDensity([self.levels(pivots)], ranks, pivots)
+        return VecchiaDensity([self.levels(pivots, widening)], ranks, pivots)
 
     @torch.no_grad()
-    def rank(self, most_dense: int = MOST_DENSE_ROWS, least: int = 0) -> Rank:
-        """The low-rank part that the likelihood needs: see ``sufficient_rank``.
+    def error(self, pivots: Pivots, widening: int = 1) -> tuple[float, float]:
+        """See ``density_error``."""
+        if (blocks := self._blocks_for(pivots, widening)) not in self._probed:
+            self._probed[blocks] = self._in_rows(probed_levels(blocks))
+        return density_error(self.pool, pivots, self._probed[blocks])
 
-        A weak signal is small in nats, and yet all that tells its lengthscale. It shows in the share that
-        the neighbours miss, unless another term hides it.
-        """
-        none, tolerance = Pivots.none(self.pool), density_tolerance(len(self.pool))
-        error = self.error(none)
-        if len(none.points) > 1 or error > _MISSED_SHARE * self.error.gain:
-            least = max(least, 1)
+    def may_hide_a_signal(self) -> bool:
+        """Whether a signal may be weak, or beside another. Its few nats are all that tell its lengthscale."""
+        none = Pivots.none(self.pool)
+        lost, gained = self.error(none)
+        return gained < _WEAK_NATS or lost > _MISSED_SHARE * gained or len(none.points) > 1
+
+    def rank(self, most_dense: int = MOST_DENSE_ROWS, least: int = 0) -> Rank:
+        """The low-rank part that the likelihood needs: see ``sufficient_rank``."""
         return sufficient_rank(
             self.pool,
-            lambda pivots: self.error(pivots) if pivots.rank else error,
-            tolerance,
+            lambda pivots, widening: self.error(pivots, widening)[0],
+            self.tolerance,
+            _MOST_WIDENING,
             most_dense,
             least,
+        )
+
+    def shortfall(self, rank: Rank) -> str:
+        """Words for an error that is too large, to follow "The fit"."""
+        if rank.is_dense or rank.error <= _WORST_RATIO * self.tolerance:
+            return ""
+        return (
+            f"ended on a likelihood that is about {rank.error:,.0f} nats short of the exact one, with a low "
+            f"rank of {rank.pivots.rank} and {rank.widening * self._neighbours} neighbours, so the estimates "
+            "may be off; pass more neighbours, or fit fewer points"
         )

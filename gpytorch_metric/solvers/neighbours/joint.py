@@ -103,7 +103,7 @@ class VecchiaPosterior(StoredPosterior):
         Where neighbours suffice, one solve on the field reaches farther than the designs. Elsewhere that is
         the low-rank part's job, and the designs are what its rank was tested on.
         """
-        if self.exact or self._local.split.settled.rank.pivots.rank:
+        if self.exact or not self._local.split.settled.rank.is_plain:
             return self.marginal.regression(residuals)(sites)
         return self._field_means(self._local.split, residuals.detach(), sites)
 

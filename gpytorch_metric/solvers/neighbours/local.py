@@ -101,22 +101,25 @@ class LocalPosterior(StoredPosterior):
     def _predictor(self, search: Search, rows: Tensor, noise: Tensor) -> Predictor:
         return Predictor(search, rows, noise, self.training.ranks, self.training.progress, self.refit)
 
-    def _with_readings(self, residuals: Tensor) -> tuple[Predictor, Tensor]:
+    def _with_readings(self, residuals: Tensor, widening: int = 1) -> tuple[Predictor, Tensor]:
         """The predictor from designs alone, and its readings of the residuals."""
         pool, residuals = self.training.pool, residuals.detach()
         if not self._merges or self._exact:
             rows = torch.arange(len(pool), device=residuals.device)
             return self._predictor(Search(pool, *self.settings), rows, self.observations.noise), residuals
         rows, noise, values, scales = self.split.readings(residuals)
-        return self._predictor(Search(scales.pool, *self.settings, scales), rows, noise), values
+        settings = self.settings._replace(size=widening * self.settings.size)
+        return self._predictor(Search(scales.pool, *settings, scales), rows, noise), values
 
     def predict(self, residuals: Tensor, sites: Tensor, together: int = 1) -> Tensor:
         """At each site, the mean for each column of ``residuals``, and then the variance.
 
         :param together: How many consecutive sites share a design.
         """
-        predictor, values = self._with_readings(residuals)
         far = self.split.far_part(residuals) if self.sees_far else None
+        predictor, values = self._with_readings(
+            residuals, self.split.settled.rank.widening if self.sees_far else 1
+        )
         return replace(predictor, together=together, far=far)(sites, values)
 
     def loose_means(self, residuals: Tensor, sites: Tensor) -> Tensor:
@@ -162,7 +165,9 @@ class LocalPosterior(StoredPosterior):
         if groups is None and self._merges and not self.refit:
             split = self.split.whole()
             settled, far = split.settled, split.far_part(residuals)
-            blocks = BlockDesigns(settled.led(pool), settled.cells, settled.scales, size)
+            blocks = BlockDesigns(
+                settled.led(pool), settled.cells, settled.scales, settled.rank.widening * size
+            )
             columns = torch.cat((settled.features, residuals), -1)
             found = blocks.leave_out(pool.less(settled.features), columns)
             return found if far is None else with_far_part(found, far.lower, far.means)

@@ -8,7 +8,7 @@ take them all.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -142,6 +142,13 @@ class _Factor:
         return True
 
 
+def _leading(remainders: Sequence[Tensor]) -> tuple[int, ...]:
+    """The places of the terms that neighbours should follow, from what is left of their variances."""
+    left = torch.stack([remainder.mean() for remainder in remainders]).tolist()
+    places = sorted(range(len(left)), key=lambda place: -left[place])
+    return tuple(place for place in places if left[place] >= _LEADING_SHARE * max(left))
+
+
 def growing_pivots(pool: Pool) -> Iterator[Pivots]:
     """No pivots, and then ever more, for as long as they leave anything. It takes no graph."""
     rows = scattered(len(pool), pool.points.device)[:_CANDIDATES]
@@ -149,13 +156,29 @@ def growing_pivots(pool: Pool) -> Iterator[Pivots]:
     terms = terms_of(pool.covariance, points.shape[-1])
     factors, each, rank = [_Factor(term, points, noise, len(pool)) for term in terms], _FIRST_RANK, -1
     while (total := sum(len(factor.rows) for factor in factors)) > rank:
-        left = torch.stack([factor.left.mean() for factor in factors]).tolist()
-        places = sorted(range(len(left)), key=lambda place: -left[place])
-        leading = tuple(place for place in places if left[place] >= _LEADING_SHARE * max(left))
+        leading = _leading([factor.left for factor in factors])
         yield Pivots(tuple(points[factor.rows] for factor in factors), leading)
         for factor in factors:
             factor.grow(each)
         each, rank = 2 * each, total
+
+
+def pivots_for_any_scale(typical: Pool, present: Pool) -> Pivots:
+    """A few pivots for each term, even for one that seems to be flat, or nothing beside the noise.
+
+    :param typical: The points under lengthscales like their distances, which spread the pivots.
+    :param present: The points under the hyperparameters that the neighbours should follow.
+    """
+    rows = scattered(len(typical), typical.points.device)[:_CANDIDATES]
+    points, found, remainders = typical.at(rows), [], []
+    each = (terms_of(pool.covariance, points.shape[-1]) for pool in (typical, present))
+    for spread, term in zip(*each, strict=True):
+        factor = _Factor(spread, points, points.new_zeros(len(points)), len(points))
+        factor.grow(_FIRST_RANK)
+        found.append(points[factor.rows])
+        features = Features(term, Pivots((found[-1],), ()))(points)
+        remainders.append(term.variance(points) - features.square().sum(-1).minimum(term.variance(points)))
+    return Pivots(tuple(found), _leading(remainders))
 
 
 def without_weights(products: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:

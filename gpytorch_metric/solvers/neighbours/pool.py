@@ -84,16 +84,21 @@ class Pool:
     def _with_terms(self, points: Tensor, noise: Callable[[], Tensor], terms: Sequence[Pool]) -> Pool:
         return Pool(self.covariance, points, noise, terms[0].index, tuple(terms))
 
+    def has_several_metrics(self) -> bool:
+        """Whether the covariance is a sum whose terms may disagree on which points are near."""
+        is_sum = len(terms_of(self.covariance, self.points.shape[-1])) > 1
+        return is_sum and not (self.index and self.index.geometry.has_one_metric)
+
     def led_by(self, places: Sequence[int]) -> Pool:
         """These points, with neighbours that follow some terms of the covariance alone.
 
         Under place plus time, the most correlated points would all be of one place and tell nothing of the
         day; and of a term that a low-rank part explains, they have nothing to tell.
         """
-        terms, geometry = terms_of(self.covariance, self.points.shape[-1]), self.index and self.index.geometry
-        if len(terms) == 1 or (geometry and geometry.has_one_metric):
+        if not self.has_several_metrics():
             return self
-        closest = bool(geometry and geometry.ranks)
+        terms = terms_of(self.covariance, self.points.shape[-1])
+        closest = bool(self.index and self.index.geometry.ranks)
         pools = [Pool.indexed(terms[place], self.points, self.find_noise, closest) for place in places]
         return self._with_terms(self.points, self.find_noise, pools)
 

@@ -29,6 +29,8 @@ _DESIGN_TOLERANCE = 0.15
 _WORST_DESIGN_ERROR = 0.3
 # A user who asks for smaller designs than this wants speed, and both errors may be as much larger.
 _USUAL_SIZE = 96
+# A design of twice the size takes five times as long.
+_MOST_WIDENING = 2
 # Columns lie in the span of earlier ones if no more than this share of them is left over.
 _SPAN_ROUNDING = 1e-11
 
@@ -82,10 +84,11 @@ class Settled:
             if not self.sees_far:
                 return Rank(Pivots.none(self.pool), 0.0)
             slack = max(_USUAL_SIZE / self.size, 1)
-            rank = sufficient_rank(self.pool, DesignError(self.centres, self.size), slack * _DESIGN_TOLERANCE)
-            if rank.error > slack * _WORST_DESIGN_ERROR and not rank.is_dense:
+            error_of, tolerance = DesignError(self.centres, self.size), (slack * _DESIGN_TOLERANCE) ** 2
+            rank = sufficient_rank(self.pool, error_of, tolerance, _MOST_WIDENING)
+            if (error := rank.error**0.5) > slack * _WORST_DESIGN_ERROR and not rank.is_dense:
                 warnings.warn(
-                    f"The means are about {rank.error:.2g} posterior standard deviations from the exact "
+                    f"The means are about {error:.2g} posterior standard deviations from the exact "
                     "GP's, and the deviations are wider to allow for that: no low rank within reach makes up "
                     f"for the neighbours among {len(self.pool):,} points. Raise neighbours or size.",
                     NumericalWarning,
@@ -139,7 +142,7 @@ class Settled:
         (basis, coordinates, memory), pool = self.span(columns), self.pool
 
         def compute() -> Tensor:
-            build = partial(Densities(pool, neighbours).at, self.rank.pivots, ranks())
+            build = partial(Densities(pool, neighbours).at, self.rank.pivots, ranks(), self.rank.widening)
             density = self.kept("density", build, neighbours)
             matrix, features = NoisyGram(pool.covariance, pool.points, pool.noise), self.features
             return density.remainder_products(matrix, torch.cat((features, basis), -1), features.shape[-1])

@@ -41,7 +41,8 @@ class NeighbourSolver(Solver):
     def whiten(self, columns: Tensor) -> Whitened:
         training = self.training
         densities = Densities(training.pool, training.neighbours)
-        return densities.at(densities.rank(0).pivots, training.ranks()).whiten(self.matrix, columns)
+        rank = densities.rank(most_dense=0, least=densities.may_hide_a_signal())
+        return densities.at(rank.pivots, training.ranks(), rank.widening).whiten(self.matrix, columns)
 
     def condition(self, observations: Observations) -> StoredPosterior:
         return self._posterior(observations)

@@ -17,7 +17,7 @@ from ...inference.trend import CoefficientAloneError, TrendPosterior, standardiz
 from ...special.normal import log_normal
 from ..choice import condition, log_density
 from ..dense.solver import DenseSolver
-from ..neighbours.accuracy import DesignError, Rank, sufficient_rank
+from ..neighbours.accuracy import DesignError, sufficient_rank
 from ..neighbours.cells import Cells, fine_cells
 from ..neighbours.density import Densities
 from ..neighbours.left_out import BlockDesigns, with_far_part
@@ -93,7 +93,7 @@ class _Neighbours:
         self.rank = settled.rank
         if sees_far:
             error_of = DesignError(settled.centres, size)
-            self.rank = sufficient_rank(pool, error_of, _CAVITY_TOLERANCE, _MOST_DENSE_SWEEPS)
+            self.rank = sufficient_rank(pool, error_of, _CAVITY_TOLERANCE**2, most_dense=_MOST_DENSE_SWEEPS)
         leading = self.rank.pivots.leading
         scales = Scales.of(settled.centres.led_by(leading))
         self.blocks = BlockDesigns(pool.led_by(leading), settled.cells, scales, size, _KEPT_VALUES)
@@ -114,12 +114,17 @@ class _Neighbours:
 
     @cached_property
     @torch.no_grad()
-    def of_cells(self) -> tuple[Cells, VecchiaDensity, Rank]:
+    def of_cells(self) -> tuple[Cells, VecchiaDensity | None, str]:
+        """Fine cells; their likelihood, unless that is the dense one; and its ``Densities.shortfall``."""
         cells, pool = fine_cells(self._pool), self._pool
         noise = cells.readings(pool.noise, pool.points[:, :0]).noise
         densities = Densities(pool.subset(cells.centres).with_noise(noise), self._neighbours)
-        rank = densities.rank(_MOST_DENSE_SWEEPS)
-        return cells, densities.at(rank.pivots, self._alone), rank
+        rank = densities.rank(_MOST_DENSE_SWEEPS, densities.may_hide_a_signal())
+        return (
+            cells,
+            None if rank.is_dense else densities.at(rank.pivots, self._alone, rank.widening),
+            densities.shortfall(rank),
+        )
 
 
 class _BlockPosterior(StoredPosterior):
@@ -183,9 +188,9 @@ class Approximation:
         )
 
     @property
-    def rank(self) -> Rank | None:
-        """The low-rank part of the likelihood and its error, unless that is exact."""
-        return None if self._neighbours is None or (rank := self._neighbours.of_cells[2]).is_dense else rank
+    def shortfall(self) -> str:
+        """Words for the error of ``log_likelihood``, if that is too large."""
+        return "" if self._neighbours is None else self._neighbours.of_cells[2]
 
     def settle(self, data: LatentData, tolerance: float) -> None:
         """Propagate to convergence, or raise and keep the sites as they were."""
@@ -248,12 +253,12 @@ class Approximation:
         """For one function's pseudo-observations, whose ``errors`` are about the posterior mean."""
         if self._neighbours is None:
             return log_density(NoisyGram(covariance, pool.points, noise), residual)
-        cells, density, rank = self._neighbours.of_cells
+        cells, density, _ = self._neighbours.of_cells
         cell_noise, means, _ = cells.readings(noise, torch.stack((residual, errors), -1))
         matrix = NoisyGram(covariance, pool.at(cells.centres), cell_noise)
         found = (
             DenseSolver(matrix).whiten(means[:, :1])
-            if rank.is_dense
+            if density is None
             else density.whiten(matrix, means[:, :1])
         )
         between = -(found.products[0, 0] + found.log_determinant + len(means) * math.log(2 * math.pi)) / 2
