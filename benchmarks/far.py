@@ -1,7 +1,7 @@
 """Fits and predictions on large data against the dense answer, on the problems of far_problems.py.
 
-Defaults are chosen on even seeds, and the odd ones are held out. The reference shares no code with the models,
-but for the moments of one target under expectation propagation.
+Defaults are chosen on even seeds, and the odd ones are held out. The reference shares no code with the
+models, but for the moments of one target under expectation propagation.
 """
 
 import json
@@ -50,19 +50,25 @@ class Dense:
         for term in self.case.terms:
             variance, each = next(values), []
             for columns, nu, _ in term.factors:
-                distances = torch.cdist(x[:, columns], z[:, columns], compute_mode="donot_use_mm_for_euclid_dist")
+                distances = torch.cdist(
+                    x[:, columns], z[:, columns], compute_mode="donot_use_mm_for_euclid_dist"
+                )
                 each.append(profile(distances.div_(next(values)), nu))
             slopes.append(reduce(torch.mul, [value for value, _ in each], variance))
             total = total + slopes[-1]
             for place, (_, slope) in enumerate(each):
-                slopes.append(reduce(torch.mul, [v for at, (v, _) in enumerate(each) if at != place], slope * variance))
+                slopes.append(
+                    reduce(torch.mul, [v for at, (v, _) in enumerate(each) if at != place], slope * variance)
+                )
         return total, slopes
 
     def gram(self, logs):
         """Its lower triangle."""
         gram = self.x.new_zeros(len(self.x), len(self.x))
         for start in range(0, len(gram), 32):
-            gram[start : start + 32, : start + 32] = self.parts(logs, self.x[start : start + 32], self.x[: start + 32])[0]
+            gram[start : start + 32, : start + 32] = self.parts(
+                logs, self.x[start : start + 32], self.x[: start + 32]
+            )[0]
         return gram
 
     def draw(self, seed):
@@ -108,7 +114,7 @@ class Dense:
         return self.mean + self.weights @ cross, (prior - explained).sqrt()
 
     def newton(self, logs):
-        """A step by the average information, of at most one in any logarithm, and the nats that it promises."""
+        """A step by the average information, of at most one in any logarithm, and the nats it promises."""
         inverse = torch.cholesky_inverse(self.lower) if self.inverse is None else self.inverse
         pushed, traces = [], 0
         for rows in torch.arange(len(inverse)).split(32):
@@ -121,7 +127,9 @@ class Dense:
             traces = torch.cat((traces, logs[-1:].exp() * inverse.trace()))
         gradient, information = (self.weights @ pushed - traces) / 2, pushed.T @ inverse @ pushed / 2
         damping = 1e-3
-        while (step := torch.linalg.solve(information + damping * torch.eye(len(logs)).to(logs), gradient)).abs().max() > 1:
+        while (
+            step := torch.linalg.solve(information + damping * torch.eye(len(logs)).to(logs), gradient)
+        ).abs().max() > 1:
             damping *= 2
         return step, float(step @ (gradient - information @ step / 2))
 
@@ -154,7 +162,9 @@ def fitted(kind, dense, kernel):
 def logarithms(model):
     values = []
     for module in model.covar_module.modules():
-        values += [getattr(module, name) for name in ("outputscale", "lengthscale") if hasattr(module, f"raw_{name}")]
+        values += [
+            getattr(module, name) for name in ("outputscale", "lengthscale") if hasattr(module, f"raw_{name}")
+        ]
     noise = [model.likelihood.noise] if hasattr(model.likelihood, "noise") else []
     return torch.cat([value.detach().flatten() for value in (*values, *noise)]).double().log()
 
@@ -169,7 +179,9 @@ def scores(seed, options):
     mean, deviation, seconds = found.mean, found.stddev, time.process_time() - start
     logs, sites = logarithms(model), None
     if case.likelihood:
-        sites = matching_sites(dense.likelihood, dense.y, Normals(*(part[:, None] for part in model.leave_one_out()[:2])))
+        sites = matching_sites(
+            dense.likelihood, dense.y, Normals(*(part[:, None] for part in model.leave_one_out()[:2]))
+        )
     with torch.no_grad():
         value = dense.solve(logs, model.mean_module.constant.item(), sites)
         exact_mean, exact_deviation = dense.posterior(logs)
@@ -178,7 +190,9 @@ def scores(seed, options):
         # The best is expected half a nat above the truth for each parameter.
         if at_truth + len(logs) / 2 > best + MOST_NATS:
             best = max(best, dense.climb(dense.truth, at_truth))
-    fewer = fitted(kind, dense, case.kernel(case.terms[:-1]))[1] if case.terms[1:] and options.nested else None
+    fewer = (
+        fitted(kind, dense, case.kernel(case.terms[:-1]))[1] if case.terms[1:] and options.nested else None
+    )
     return {
         "seed": seed,
         "kind": case.kind,
@@ -195,8 +209,15 @@ def scores(seed, options):
 
 def summary(rows):
     table = Table(
-        "kind", "problems", "fit within 2 nats", "means within 0.2", "all deviations within 15%", "all three",
-        "a term lowers the maximum", "fit ends dense", "median seconds",
+        "kind",
+        "problems",
+        "fit within 2 nats",
+        "means within 0.2",
+        "all deviations within 15%",
+        "all three",
+        "a term lowers the maximum",
+        "fit ends dense",
+        "median seconds",
     )
     for kind in (*KINDS, "all"):
         if not (chosen := [row for row in rows if kind in (row["kind"], "all")]):
@@ -205,15 +226,26 @@ def summary(rows):
         passed = torch.tensor([[row[name] <= limit for name, limit in limits] for row in chosen])
         lowered = [row["lowered"] > 1 for row in chosen if row["lowered"] is not None]
         table.row(
-            kind, len(chosen), *passed.sum(0).tolist(), int(passed.all(-1).sum()), f"{sum(lowered)} of {len(lowered)}",
-            sum(row["solver"] == "dense" for row in chosen), torch.tensor([row["seconds"] for row in chosen]).median().item(),
+            kind,
+            len(chosen),
+            *passed.sum(0).tolist(),
+            int(passed.all(-1).sum()),
+            f"{sum(lowered)} of {len(lowered)}",
+            sum(row["solver"] == "dense" for row in chosen),
+            torch.tensor([row["seconds"] for row in chosen]).median().item(),
         )
 
 
 def more(parser):
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 200, 2), help="by default the held-out ones")
-    parser.add_argument("--log", type=Path, help="a file of each problem's scores; those in it are not run again")
-    parser.add_argument("--no-nested", dest="nested", action="store_false", help="fit no sum without its last term")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=range(1, 200, 2), help="by default the held-out ones"
+    )
+    parser.add_argument(
+        "--log", type=Path, help="a file of each problem's scores; those in it are not run again"
+    )
+    parser.add_argument(
+        "--no-nested", dest="nested", action="store_false", help="fit no sum without its last term"
+    )
 
 
 if __name__ == "__main__":

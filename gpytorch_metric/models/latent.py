@@ -27,6 +27,7 @@ from ..solvers.neighbours.solver import JointNeighbours
 from ..solvers.neighbours.training import TrainingPoints
 from ..solvers.propagation.approximation import Approximation, LatentData
 from ..solvers.propagation.evidence import log_evidence
+from ..solvers.propagation.stream import streamed_sites
 from ..solvers.propagation.sweeps import Normals
 from ..solvers.propagation.targets import (
     class_count,
@@ -208,7 +209,8 @@ class LatentGP(NeighbourModel):
                 "log_predictive."
             )
         with lock_of(self):
-            held, _, cavities = self._settled()
+            held = self.latent_data()
+            cavities = self._settled(held)[1]
         scores = log_evidence(held.likelihood, held.targets, *cavities)
         moments = (part.squeeze(-1) for part in cavities)
         return LatentLeaveOneOut(
@@ -271,12 +273,10 @@ class LatentGP(NeighbourModel):
         return mean + torch.nn.functional.pad(self.class_offsets.double(), (1, 0))
 
     @torch.no_grad()
-    def _settled(self) -> tuple[LatentData, Normals, Normals]:
-        """The data, its sites and their cavities."""
-        held = self.latent_data()
+    def _settled(self, held: LatentData) -> tuple[Normals, Normals]:
+        """The sites after a propagation over all the data, and their cavities."""
 
         def settle() -> tuple[Normals, Normals]:
-            # Always from the prior on, so that the result does not depend on earlier calls.
             require_targets(self.likelihood, held.targets)
             approximation, tolerance = self.approximation(held)
             approximation.settle(held, tolerance)
@@ -288,17 +288,26 @@ class LatentGP(NeighbourModel):
             *self.likelihood.state_dict().values(),
             *(held.features or ())[:1],
         ]
-        settings = self.neighbours, type(self.likelihood)
-        return held, *self._storage.memory(held.pool).recall("sites", settings, values, settle)
+        memory = self._storage.memory(held.pool)
+        return memory.recall("sites", (self.neighbours, type(self.likelihood), memory.first), values, settle)
 
-    def _posteriors(self) -> list[StoredPosterior]:
-        (held, sites, _), posteriors = self._settled(), []
+    def _posteriors_given(self, held: LatentData, sites: Normals) -> list[StoredPosterior]:
+        posteriors = []
         for function in range(held.offsets.shape[-1]):
             observations = held.observations(sites, function)
             training = self._training_points(held.pool.with_noise(observations.noise))
             training = replace(training, memory=training.memory.within(str(function)))
             posteriors.append(held.with_trend(self._condition(training, observations)))
         return posteriors
+
+    def _posteriors(self) -> list[StoredPosterior]:
+        with torch.no_grad():
+            held = self.latent_data()
+        if self.is_exact(held.pool):
+            return self._posteriors_given(held, self._settled(held)[0])
+        memory, settings = self._storage.memory(held.pool), (self.neighbours, type(self.likelihood))
+        sites = streamed_sites(held, memory, settings, lambda: self._settled(held)[0], self._posteriors_given)
+        return self._posteriors_given(held, sites)
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:
         if function_count(self.likelihood) > 1:

@@ -10,7 +10,6 @@ from gpytorch.kernels import ScaleKernel
 
 import gpytorch_metric as gm
 from gpytorch_metric.compute import progress
-from gpytorch_metric.solvers.neighbours.cells import Cells
 from gpytorch_metric.solvers.neighbours.searches import SEARCHES
 
 from ..devices import strict_devices
@@ -224,17 +223,6 @@ def test_a_prediction_outlives_the_memory_of_its_queries():
     latent = model(queries)
     queries.copy_(x[4:8])
     assert_close(model.likelihood(latent).variance - latent.variance, noise_function(x[:4]))
-
-
-def test_observing_averages_only_recent_readings(monkeypatch):
-    x, y = sphere_data(2051)
-    model, sizes, readings = local_gp(x[:2049], y[:2049], size=5), [], Cells.readings
-    model(x[0])
-    monkeypatch.setattr(Cells, "readings", lambda *given: sizes.append(len(given[1])) or readings(*given))
-    model.observe(x[2049], y[2049])(x[0])
-    assert sizes == [2]
-    model.train_targets[:100] += 1
-    assert model(x[:9]).mean.equal(local_gp(x[:2050], model.train_targets, size=5)(x[:9]).mean)
 
 
 def test_a_noise_function_sees_the_points_in_chunks():

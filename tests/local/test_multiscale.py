@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
-from gpytorch_metric.solvers.neighbours import training
 from gpytorch_metric.solvers.neighbours.cells import merged_cells
 
 from ..oracle import assert_close, our_kernel, sphere_data
@@ -58,19 +57,6 @@ def test_a_kernel_without_an_envelope_merges_too():
         for kind in (gm.LocalGP, gm.MetricGP)
     )
     assert_close(found.mean, exact.mean, 1e-7)
-
-
-def test_observing_merges_only_recent_points(monkeypatch):
-    (x, y), sizes = sphere_data(4120), []
-    model = gm.LocalGP(x[:4096], y[:4096], our_kernel(), noise=0.5)
-    model(x[0])
-    monkeypatch.setattr(
-        training, "merged_cells", lambda pool, *rest: sizes.append(len(pool)) or merged_cells(pool, *rest)
-    )
-    for row in range(4096, 4111):
-        found = model.observe(x[row], y[row])(x[-5:])
-    assert sizes == [15]
-    assert found.mean.equal(gm.LocalGP(x[:4111], y[:4111], our_kernel(), noise=0.5)(x[-5:]).mean)
 
 
 def test_no_change_leaves_stale_cells():

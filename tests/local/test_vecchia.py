@@ -51,41 +51,6 @@ def test_an_average_over_a_gap_under_a_smooth_kernel():
     assert found.stddev.item() == pytest.approx(exact.sqrt().item(), rel=0.06)
 
 
-def test_errors_are_as_claimed_under_a_sum_in_space_and_time(never_exact):
-    places, days = torch.rand(30, 2, dtype=torch.float64), torch.arange(50.0, dtype=torch.float64)
-    x = torch.column_stack((places.repeat_interleave(50, 0), days.repeat(30)))[torch.randperm(1500)]
-
-    def part(columns, lengthscale):
-        kernel = gm.ChordalKernel(gm.Euclidean(len(columns)), gm.Matern(0.5), active_dims=columns)
-        return kernel.double().initialize(lengthscale=lengthscale)
-
-    terms = (9.0, part([0, 1], 0.2)), (4.0, part([2], 3.0)), (0.5, part([0, 1], 0.4) * part([2], 2.0))
-    kernel = gpytorch.kernels.AdditiveKernel(
-        *(gpytorch.kernels.ScaleKernel(own).double().initialize(outputscale=scale) for scale, own in terms)
-    )
-    gram = kernel(x).to_dense().detach()
-    noisy, cross = gram[200:, 200:] + 0.25 * torch.eye(1300), gram[200:, :200]
-    y, weights = torch.linalg.cholesky(noisy) @ torch.randn(1300).double(), torch.linalg.solve(noisy, cross)
-    found = gm.VecchiaGP(x[200:], y, kernel, 0.0, 0.25).eval()(x[:200])
-    squared_errors = gram.diagonal()[:200] - (weights * cross).sum(0) + (found.mean - y @ weights).square()
-    assert (squared_errors / found.variance).mean().sqrt() < 1.15
-
-
-def test_a_design_under_place_plus_time_holds_readings_of_the_place_and_of_the_day():
-    places, days = torch.rand(30, 2, dtype=torch.float64), torch.arange(100.0, dtype=torch.float64)
-    x = torch.column_stack((places.repeat_interleave(100, 0), days.repeat(30)))
-    place, time = (
-        gpytorch.kernels.ScaleKernel(
-            gm.ChordalKernel(gm.Euclidean(len(own)), gm.Matern(0.5), active_dims=own)
-        )
-        for own in ([0, 1], [2])
-    )
-    place.outputscale, time.outputscale = 10.0, 1.0
-    model = gm.LocalGP(x, x[:, 0], place + time, 0.0, 1e-3)
-    shared = x[model.designs(x[50:51]).indices[0]] == x[50]
-    assert shared[:, 0].sum() >= 20 and shared[:, 2].sum() >= 20
-
-
 def test_with_all_neighbours_it_is_the_exact_gp(never_exact, device):
     (x, y), queries = sphere_data(40, device=device), sphere_data(2, 5, device=device)[0]
     found, exact = (

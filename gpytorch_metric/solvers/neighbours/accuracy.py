@@ -43,8 +43,8 @@ _WIDER = 3
 _PROBES = 32
 # The blocks of the likelihood on which they are compared.
 _PROBED_BLOCKS = 32
-# Every other probe is in a gap: it goes without this many of its neighbours.
-_GAP = 8
+# Every other probe is in a gap: it goes without one in this many of the neighbours in a design.
+_GAP_RATIO = 3
 # The wider neighbours show about this share of what all the other readings would add.
 _VISIBLE_SHARE = 0.5
 
@@ -153,7 +153,7 @@ class DesignError:
 
     def __call__(self, pivots: Pivots, widening: int) -> float:
         pool, size = self._pool, widening * self._size
-        if len(pool) <= size + _GAP:
+        if len(pool) <= size + size // _GAP_RATIO + 1:
             return 0.0
         rows = self._rows(pivots.leading, size)
         noise = pool.noise[rows]
@@ -163,18 +163,22 @@ class DesignError:
             self._without_pivots = latent
         # The weights add their mean leverage to the variance, which cannot exceed that without them.
         whole = (latent + wide * pivots.rank / len(pool)).minimum(self._without_pivots)
-        excess = ((narrow - wide) / whole.where(whole > 0, torch.nan)).clamp_min(0).nanmean().nan_to_num()
-        return excess.item() / _VISIBLE_SHARE
+        missed = (narrow - wide).clamp_min(0) / _VISIBLE_SHARE
+        if pool.has_several_metrics():
+            # Each term's neighbours reach less far, and none see the terms that they do not follow.
+            missed = missed * len(pivots.leading) + pivots.neglected
+        return (missed / whole.where(whole > 0, torch.nan)).nanmean().nan_to_num().item()
 
 
 def _probed_designs(pool: Pool, leading: tuple[int, ...], size: int) -> Tensor:
     """For each probe its design, the further rows of a wider one, and its own row."""
     scales, probes = Scales.of(pool.led_by(leading)), scattered(len(pool), pool.points.device, 1)[:_PROBES]
-    queries, wide = pool.at(probes), min(_WIDER * size, len(pool) - _GAP)
-    hidden = scales.pool.most_correlated(queries, _GAP)
+    gap = size // _GAP_RATIO + 1
+    queries, wide = pool.at(probes), min(_WIDER * size, len(pool) - gap)
+    hidden = scales.pool.most_correlated(queries, gap)
     hidden[::2] = probes[::2, None]
     hidden[:, -1] = hidden[:, -1].where((hidden == probes[:, None]).any(-1), probes)
-    lists = torch.cat([scales.designs(queries, count + _GAP) for count in (size, wide)], -1)
+    lists = torch.cat([scales.designs(queries, count + gap) for count in (size, wide)], -1)
     lists = lists.masked_fill((lists.unsqueeze(-1) == hidden.unsqueeze(-2)).any(-1), -1)
     return torch.column_stack((first_distinct(lists, wide), probes))
 

@@ -19,7 +19,7 @@ _SLOPE_SHARE = 1 / 64
 # Lengths that agree to this share are equal. Rounding must not choose between a pair, or on a grid.
 _TIE = 1e-4
 # Merging costs a few percent of the posterior's standard deviation at this tolerance.
-_DESIGN_TOLERANCE = 0.06
+_DESIGN_TOLERANCE = 0.25
 # It costs next to nothing at this one, which is for solves on all the cells at once.
 _FINE_TOLERANCE = 0.03
 _FEWEST_CELLS = 256
@@ -45,6 +45,10 @@ class Cells(NamedTuple):
         """These cells, and then those of the rows that come after theirs."""
         shifted = later.centres + len(self.labels), later.labels + len(self.centres), later.inflation
         return Cells(*map(torch.cat, zip(self, shifted, strict=True)))
+
+    def centres_of(self, pool: Pool) -> Pool:
+        """The centres, with the noise of the cells' means."""
+        return pool.subset(self.centres).with_noise(self.readings(pool.noise, pool.points[:, :0]).noise)
 
     def readings(self, noise: Tensor, values: Tensor) -> Readings:
         """The cells' means of ``values`` ``(n, k)`` that have the variances ``noise`` ``(n,)``."""
@@ -166,9 +170,10 @@ def merged_cells(pool: Pool, tolerance: float, fewest: int = 1, groups: Tensor |
     return Cells(centres[is_centre], (is_centre.cumsum(0) - 1)[centres], inflation[is_centre])
 
 
-def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None) -> Cells:
+def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None, fineness: float = 1.0) -> Cells:
     """The cells among which designs of this size are chosen; with size zero, cells that join others."""
-    return merged_cells(pool, _DESIGN_TOLERANCE, max(2 * size, _FEWEST_CELLS) if size else 1, groups)
+    fewest = max(2 * size, int(fineness * _FEWEST_CELLS)) if size else 1
+    return merged_cells(pool, _DESIGN_TOLERANCE / fineness, fewest, groups)
 
 
 def fine_cells(pool: Pool) -> Cells:

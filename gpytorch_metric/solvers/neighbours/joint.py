@@ -64,9 +64,7 @@ class VecchiaPosterior(StoredPosterior):
         def build() -> tuple[Cells, LatentField]:
             pool = settled.pool
             cells = fine_cells(pool)
-            noise = cells.readings(pool.noise, pool.points[:, :0]).noise
-            centres = settled.led(pool.subset(cells.centres)).with_noise(noise)
-            centres = centres.less(settled.features[cells.centres])
+            centres = settled.led(cells.centres_of(pool)).less(settled.features[cells.centres])
             return cells, LatentField(centres, self.neighbours, self.training.ranks())
 
         return settled.kept("field", build)

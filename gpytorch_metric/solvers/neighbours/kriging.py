@@ -31,8 +31,8 @@ class FarPart(NamedTuple):
     """The posterior of a low-rank part, ``features(x) @ w``."""
 
     features: Callable[[Tensor], Tensor]
-    #: Gives the features of rows of the training data.
-    at: Callable[[Tensor], Tensor]
+    #: Gives the features of rows of the training data; if asked, of the readings that are merged there.
+    at: Callable[[Tensor, bool], Tensor]
     #: The Cholesky factor of the weights' precision.
     lower: Tensor
     #: The weights' means for each set of targets, ``(rank, k)``.
@@ -91,7 +91,7 @@ def posterior(
         gram = whole(data.points, data.points)
     left = prior
     if far is not None:
-        near, features = far.at(data.rows), far.features(queries)
+        near, features = far.at(data.rows, False), far.features(queries)
         gram, cross = gram.baddbmm(near, near.mT, alpha=-1), cross - near @ features.mT
         left = prior - features.square().sum(-1)
     lower, sound = noisy_factor(gram, data.noise)
@@ -99,7 +99,8 @@ def posterior(
     cross = whiten(lower, cross)
     means, variance = cross.mT @ whiten(lower, data.residuals), left - cross.square().sum(-2)
     if far is not None:
-        unexplained = features - torch.linalg.solve_triangular(lower.mT, cross, upper=True).mT @ near
+        weights = torch.linalg.solve_triangular(lower.mT, cross, upper=True)
+        unexplained = features - weights.mT @ far.at(data.rows, True)
         means, variance = means + unexplained @ far.means, variance + far.variances(unexplained)
     variance = without_rounding(variance, prior, torch.finfo(prior.dtype).eps)
     return torch.cat((means, variance.unsqueeze(-1)), -1)

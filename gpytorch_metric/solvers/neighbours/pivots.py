@@ -47,6 +47,8 @@ class Pivots(NamedTuple):
     points: tuple[Tensor, ...]
     #: The places of the terms that the neighbours should follow, the largest remainder first.
     leading: tuple[int, ...]
+    #: The mean variance that is left of the other terms.
+    neglected: float = 0.0
 
     @property
     def rank(self) -> int:
@@ -142,11 +144,12 @@ class _Factor:
         return True
 
 
-def _leading(remainders: Sequence[Tensor]) -> tuple[int, ...]:
-    """The places of the terms that neighbours should follow, from what is left of their variances."""
+def _leading(remainders: Sequence[Tensor]) -> tuple[tuple[int, ...], float]:
+    """``Pivots.leading`` and ``neglected``, from what is left of each term's variances."""
     left = torch.stack([remainder.mean() for remainder in remainders]).tolist()
     places = sorted(range(len(left)), key=lambda place: -left[place])
-    return tuple(place for place in places if left[place] >= _LEADING_SHARE * max(left))
+    leading = tuple(place for place in places if left[place] >= _LEADING_SHARE * max(left))
+    return leading, sum(left[place] for place in places[len(leading) :])
 
 
 def growing_pivots(pool: Pool) -> Iterator[Pivots]:
@@ -157,7 +160,7 @@ def growing_pivots(pool: Pool) -> Iterator[Pivots]:
     factors, each, rank = [_Factor(term, points, noise, len(pool)) for term in terms], _FIRST_RANK, -1
     while (total := sum(len(factor.rows) for factor in factors)) > rank:
         leading = _leading([factor.left for factor in factors])
-        yield Pivots(tuple(points[factor.rows] for factor in factors), leading)
+        yield Pivots(tuple(points[factor.rows] for factor in factors), *leading)
         for factor in factors:
             factor.grow(each)
         each, rank = 2 * each, total
@@ -178,7 +181,7 @@ def pivots_for_any_scale(typical: Pool, present: Pool) -> Pivots:
         found.append(points[factor.rows])
         features = Features(term, Pivots((found[-1],), ()))(points)
         remainders.append(term.variance(points) - features.square().sum(-1).minimum(term.variance(points)))
-    return Pivots(tuple(found), _leading(remainders))
+    return Pivots(tuple(found), *_leading(remainders))
 
 
 def without_weights(products: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:

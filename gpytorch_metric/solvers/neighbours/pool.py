@@ -77,9 +77,11 @@ class Pool:
         """The points in some rows, of any shape."""
         return rows_at(self.points, rows)
 
-    def subset(self, rows: Tensor) -> Pool:
+    def subset(self, rows: Tensor | slice) -> Pool:
         """Some of the points, with an index of their own."""
-        return self.of_points(self.at(rows), lambda: self.noise[rows])
+        return self.of_points(
+            self.points[rows] if isinstance(rows, slice) else self.at(rows), lambda: self.noise[rows]
+        )
 
     def _with_terms(self, points: Tensor, noise: Callable[[], Tensor], terms: Sequence[Pool]) -> Pool:
         return Pool(self.covariance, points, noise, terms[0].index, tuple(terms))

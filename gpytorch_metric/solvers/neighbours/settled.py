@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...compute.ranks import Ranks
 from ...inference.covariances import NoisyGram
-from .accuracy import DesignError, Rank, sufficient_rank
+from .accuracy import MOST_DENSE_ROWS, DesignError, Rank, sufficient_rank
 from .cells import Cells, cells_for_designs
 from .density import Densities
 from .pivots import Features, Pivots
@@ -25,12 +25,17 @@ Kept = TypeVar("Kept")
 
 # The rank grows until the means are this many posterior standard deviations from the exact ones.
 _DESIGN_TOLERANCE = 0.15
+# Beyond the dense solver's reach each step costs seconds, and makes every prediction slower.
+_LARGE_DESIGN_TOLERANCE = 0.25
 # A larger error than this is reported.
-_WORST_DESIGN_ERROR = 0.3
+_WORST_DESIGN_ERROR = 0.35
 # A user who asks for smaller designs than this wants speed, and both errors may be as much larger.
 _USUAL_SIZE = 96
 # A design of twice the size takes five times as long.
 _MOST_WIDENING = 2
+# Cells may be finer for as long as the designs err by no more than this.
+_SPARE_ERROR = 0.1
+_FINENESSES = (1, 4, 16)
 # Columns lie in the span of earlier ones if no more than this share of them is left over.
 _SPAN_ROUNDING = 1e-11
 
@@ -59,22 +64,36 @@ class Settled:
         """The result of ``build``, which is called once for these settings."""
         return self._memory.recall(name, settings, (), build)
 
+    def _merged(self) -> tuple[Cells, Pool]:
+        """Coarse cells let a design see farther. Where it sees all that matters, finer ones are more exact."""
+        pool, size = self.pool, self.size
+        if len(pool) <= size:
+            return Cells.of_single_rows(pool), pool
+        # On little data a low-rank part or the dense solver is a cheaper way to see far than coarse cells are.
+        first, *finer = _FINENESSES[self.sees_far and len(pool) <= MOST_DENSE_ROWS :]
+        cells = cells_for_designs(pool, size, fineness=first)
+        centres = cells.centres_of(pool)
+
+        def has_room_to_spare(centres: Pool) -> bool:
+            return DesignError(centres, size)(Pivots.none(pool), 1) <= _SPARE_ERROR**2
+
+        if self.sees_far and 2 * len(centres) <= len(pool) and has_room_to_spare(centres):
+            for fineness in finer:
+                trial = cells_for_designs(pool, size, fineness=fineness)
+                if not has_room_to_spare(trial_centres := trial.centres_of(pool)):
+                    break
+                cells, centres = trial, trial_centres
+        return cells, centres
+
     @property
     def cells(self) -> Cells:
         """The cells among which designs are chosen."""
-        if len(self.pool) <= self.size:
-            return Cells.of_single_rows(self.pool)
-        return self.kept("cells", partial(cells_for_designs, self.pool, self.size))
+        return self.kept("cells", self._merged)[0]
 
     @property
     def centres(self) -> Pool:
         """The cells' centres, with the noise of their means."""
-
-        def build() -> Pool:
-            noise = self.cells.readings(self.pool.noise, self.pool.points[:, :0]).noise
-            return self.pool.subset(self.cells.centres).with_noise(noise)
-
-        return self.kept("centres", build)
+        return self.kept("cells", self._merged)[1]
 
     @property
     def rank(self) -> Rank:
@@ -84,8 +103,9 @@ class Settled:
             if not self.sees_far:
                 return Rank(Pivots.none(self.pool), 0.0)
             slack = max(_USUAL_SIZE / self.size, 1)
-            error_of, tolerance = DesignError(self.centres, self.size), (slack * _DESIGN_TOLERANCE) ** 2
-            rank = sufficient_rank(self.pool, error_of, tolerance, _MOST_WIDENING)
+            tolerance = _DESIGN_TOLERANCE if len(self.pool) <= MOST_DENSE_ROWS else _LARGE_DESIGN_TOLERANCE
+            error_of = DesignError(self.centres, self.size)
+            rank = sufficient_rank(self.pool, error_of, (slack * tolerance) ** 2, _MOST_WIDENING)
             if (error := rank.error**0.5) > slack * _WORST_DESIGN_ERROR and not rank.is_dense:
                 warnings.warn(
                     f"The means are about {error:.2g} posterior standard deviations from the exact "
@@ -115,6 +135,16 @@ class Settled:
     def features(self) -> Tensor:
         """The low-rank part's features of each row."""
         return self.kept("features", lambda: self.features_of(self.pool.points))
+
+    @property
+    def merged_features(self) -> Tensor:
+        """The features, with those of each cell's centre replaced by the cell's mean."""
+
+        def build() -> Tensor:
+            means = self.cells.readings(self.pool.noise, self.features).values
+            return self.features.index_copy(0, self.cells.centres, means)
+
+        return self.features if len(self.centres) == len(self.pool) else self.kept("merged features", build)
 
     def span(self, columns: Tensor) -> Span:
         """Columns ``(rows, k)``, in the basis of the last ``k`` if they lie in its span.

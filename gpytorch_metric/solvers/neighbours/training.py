@@ -61,7 +61,7 @@ class TrainingPoints:
             is_near = 0 <= start <= room and 0 <= count - stop <= room
             if is_near and known.pool.noise.equal(pool.noise[start:stop]):
                 return Split(self, known)
-            margin = most_loose(count) // 2 if start < 0 and may_be_loose else 0
+            margin = most_loose(count) // 2 if start < 0 and stop < count and may_be_loose else 0
         self.memory.keep("settled", None)
         with torch.inference_mode(False), torch.no_grad():
             noise = pool.noise[margin:].clone()
@@ -179,9 +179,10 @@ class Split:
         centres, noise, means = map(torch.cat, zip(found, later, strict=True))
         return centres, noise, means, scales
 
-    def _features_at(self, rows: Tensor) -> Tensor:
-        """The features of any rows."""
-        (start, stop, _), settled = self.settled_rows.indices(len(self.pool)), self.settled.features
+    def _features_at(self, rows: Tensor, merged: bool = False) -> Tensor:
+        """The features of any rows; or those of the settled cells that they are the centres of."""
+        start, stop = self.settled_rows.start, self.settled_rows.stop
+        settled = self.settled.merged_features if merged else self.settled.features
         features = rows_at(settled, (rows - start).clamp(0, len(settled) - 1))
         if len(loose := self._loose_features) and features.shape[-1]:
             is_loose = (rows < start) | (rows >= stop)

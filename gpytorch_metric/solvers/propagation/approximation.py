@@ -54,7 +54,7 @@ class LatentData(NamedTuple):
     #: The features of a trend, and their names.
     features: tuple[Tensor, list[str]] | None
 
-    def rows(self, rows: Tensor) -> LatentData:
+    def rows(self, rows: Tensor | slice) -> LatentData:
         features = self.features and (self.features[0][rows], self.features[1])
         taken = self.points[rows], self.likelihood, self.targets[rows], self.offsets[rows], features
         return LatentData(self.pool.subset(rows), *taken)
@@ -116,9 +116,8 @@ class _Neighbours:
     @torch.no_grad()
     def of_cells(self) -> tuple[Cells, VecchiaDensity | None, str]:
         """Fine cells; their likelihood, unless that is the dense one; and its ``Densities.shortfall``."""
-        cells, pool = fine_cells(self._pool), self._pool
-        noise = cells.readings(pool.noise, pool.points[:, :0]).noise
-        densities = Densities(pool.subset(cells.centres).with_noise(noise), self._neighbours)
+        cells = fine_cells(self._pool)
+        densities = Densities(cells.centres_of(self._pool), self._neighbours)
         rank = densities.rank(_MOST_DENSE_SWEEPS, densities.may_hide_a_signal())
         return (
             cells,
