@@ -139,12 +139,10 @@ class GaussianPlan(Plan):
         yield Route(whole, self._searched, thorough=solver.is_quick)
 
     def reported(self, best: Optimum) -> Point:
-        if self._reported in (None, best.objective):
+        if self._reported is None or self._reported is best.objective:
             return best.point
         plain = self._reported.at(best.position, gradient=False, rescale=False)
-        return (
-            best.point if plain.loss == math.inf else best.point._replace(log_likelihood=plain.log_likelihood)
-        )
+        return best.point if plain.loss == math.inf else plain
 
     def solved_for(self, point: Point) -> tuple[list[tuple[str, Estimate]], int]:
         if self._linear is None or point.coefficients is None:

@@ -43,7 +43,7 @@ class LatentObjective(Objective):
         self.coordinates.move_to(start)
         with torch.no_grad():
             self.approximation, self._tolerance = model.approximation(self._data())
-        self.shortfall = self.approximation.shortfall
+        self.shortfall, self.remark = self.approximation.verdict
 
     def _data(self) -> LatentData:
         held = self._model.latent_data()

@@ -132,6 +132,8 @@ class Objective(ABC):
     #: How far an approximation is from its tolerance, if it is, as words that follow "The fit". A fit that
     #: ends on it has not converged.
     shortfall = ""
+    #: Words for a smaller error, which the result's message adds.
+    remark = ""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.coordinates, self.count = problem, problem.coordinates, problem.count

@@ -79,6 +79,7 @@ def _result(plan: Plan, best: Optimum, point: Point) -> FitResult:
         estimates = {
             name: Estimate(value, error * thinning**0.5) for name, (value, error) in estimates.items()
         }
+    notes += [objective.remark] * bool(objective.remark)
     trouble = best.trouble or objective.shortfall or _floor_trouble(plan, sides)
     return FitResult(
         converged=not trouble,

@@ -175,7 +175,7 @@ class Surrogates:
             objective = exact
         else:
             objective = self._objective(densities.at(rank.pivots, self.ranks, rank.widening))
-        objective.shortfall, self._last = densities.shortfall(rank), (position, objective)
+        (objective.shortfall, objective.remark), self._last = densities.verdict(rank), (position, objective)
         return objective
 
     def for_all_scales(self, axes: Sequence[Axis], terms: int) -> Objective:

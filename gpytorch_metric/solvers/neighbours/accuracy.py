@@ -69,6 +69,10 @@ def _has_room(entries: int, like: Tensor) -> bool:
     return entries * like.element_size() <= free_bytes(like.device)[0]
 
 
+def _has_room_for_dense(pool: Pool) -> bool:
+    return _has_room(2 * len(pool) ** 2, pool.points)
+
+
 def _attempts(pool: Pool, error_of: Callable[[Pivots, int], float], most_widening: int) -> Iterator[Rank]:
     """Ever finer approximations. Where pivots gain little, as under a product, the neighbours grow too."""
     count, widening, before = len(pool), 1, math.inf
@@ -109,8 +113,8 @@ def sufficient_rank(
         tried.append(rank)
     tried = [rank for rank in tried if rank.pivots.rank >= least] or tried
     enough = max(_NEAR_ENOUGH * min(rank.error for rank in tried), tolerance)
-    best, count = next(rank for rank in tried if rank.error <= enough), len(pool)
-    is_dense = best.error > tolerance and count <= most_dense and _has_room(2 * count**2, pool.points)
+    best = next(rank for rank in tried if rank.error <= enough)
+    is_dense = best.error > tolerance and len(pool) <= most_dense and _has_room_for_dense(pool)
     return best._replace(is_dense=is_dense)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import copy
+from typing import NamedTuple
 
 import torch
 
@@ -18,13 +19,26 @@ from .vecchia import VecchiaDensity
 _NATS_PER_ROW = 1e-3
 # A user who asks for fewer neighbours than this wants speed, and the likelihood may fall shorter.
 _USUAL_NEIGHBOURS = 24
-# From this many times the tolerance on, the error is reported.
+# Beyond this many rows a finer pass takes seconds, and is made only for an error that is as much larger.
+_MANY_ROWS = 50_000
+# A fit has not converged if its error is this many times the tolerance, and the share below.
 _WORST_RATIO = 4
+# That is a share of the nats that the neighbours find.
+_WORST_SHARE = 0.01
 _MOST_WIDENING = 4
 # A signal is weak if the neighbours find fewer nats than this.
 _WEAK_NATS = 50
 # It is weak too if they miss this share of what they find.
 _MISSED_SHARE = 0.03
+
+
+class Verdict(NamedTuple):
+    """Words for the error of a likelihood, if that is above its tolerance."""
+
+    #: For an error that may have moved the optimum, to follow "The fit".
+    shortfall: str = ""
+    #: For a smaller one.
+    remark: str = ""
 
 
 class Densities:
@@ -36,7 +50,7 @@ class Densities:
 
     def __init__(self, pool: Pool, neighbours: int, together: int = 1, ordered: int | None = None) -> None:
         self.pool, self._neighbours, self._together, self._ordered = pool, neighbours, together, ordered
-        self.tolerance = max(_NATS_PER_ROW * len(pool), 1) * max(_USUAL_NEIGHBOURS / neighbours, 1) ** 2
+        self._tolerance = max(_NATS_PER_ROW * len(pool), 1) * max(_USUAL_NEIGHBOURS / neighbours, 1) ** 2
         self._blocks: dict[tuple[tuple[int, ...], int], Blocks] = {}
         self._probed: dict[Blocks, list[Level]] = {}
 
@@ -84,18 +98,21 @@ class Densities:
         return sufficient_rank(
             self.pool,
             lambda pivots, widening: self.error(pivots, widening)[0],
-            self.tolerance,
+            self._tolerance * max(len(self.pool) / _MANY_ROWS, 1),
             _MOST_WIDENING,
             most_dense,
             least,
         )
 
-    def shortfall(self, rank: Rank) -> str:
-        """Words for an error that is too large, to follow "The fit"."""
-        if rank.is_dense or rank.error <= _WORST_RATIO * self.tolerance:
-            return ""
-        return (
-            f"ended on a likelihood that is about {rank.error:,.0f} nats short of the exact one, with a low "
-            f"rank of {rank.pivots.rank} and {rank.widening * self._neighbours} neighbours, so the estimates "
-            "may be off; pass more neighbours, or fit fewer points"
+    def verdict(self, rank: Rank) -> Verdict:
+        """What a fit that ends on this approximation has to say of it."""
+        if rank.is_dense or rank.error <= self._tolerance:
+            return Verdict()
+        error = f"a likelihood that is an estimated {rank.error:,.0f} nats short of the exact one"
+        gained = self.error(rank.pivots, rank.widening)[1]
+        if rank.error <= max(_WORST_RATIO * self._tolerance, _WORST_SHARE * gained):
+            return Verdict(remark=f"the fit is on {error}")
+        return Verdict(
+            f"ended on {error}, at a low rank of {rank.pivots.rank} and {rank.widening * self._neighbours} "
+            "neighbours, so the estimates may be off; pass more neighbours, or fit fewer points"
         )

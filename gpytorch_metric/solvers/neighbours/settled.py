@@ -65,11 +65,11 @@ class Settled:
         return self._memory.recall(name, settings, (), build)
 
     def _merged(self) -> tuple[Cells, Pool]:
-        """Coarse cells let a design see farther. Where it sees all that matters, finer ones are more exact."""
+        """Coarse cells let a design see farther. Where it sees all that matters, finer ones err less."""
         pool, size = self.pool, self.size
         if len(pool) <= size:
             return Cells.of_single_rows(pool), pool
-        # On little data a low-rank part or the dense solver is a cheaper way to see far than coarse cells are.
+        # On little data a low-rank part or the dense solver sees far at little cost.
         first, *finer = _FINENESSES[self.sees_far and len(pool) <= MOST_DENSE_ROWS :]
         cells = cells_for_designs(pool, size, fineness=first)
         centres = cells.centres_of(pool)

@@ -19,7 +19,7 @@ from ..choice import condition, log_density
 from ..dense.solver import DenseSolver
 from ..neighbours.accuracy import DesignError, sufficient_rank
 from ..neighbours.cells import Cells, fine_cells
-from ..neighbours.density import Densities
+from ..neighbours.density import Densities, Verdict
 from ..neighbours.left_out import BlockDesigns, with_far_part
 from ..neighbours.local import NeighbourRegression
 from ..neighbours.pivots import Features, without_weights
@@ -114,15 +114,15 @@ class _Neighbours:
 
     @cached_property
     @torch.no_grad()
-    def of_cells(self) -> tuple[Cells, VecchiaDensity | None, str]:
-        """Fine cells; their likelihood, unless that is the dense one; and its ``Densities.shortfall``."""
+    def of_cells(self) -> tuple[Cells, VecchiaDensity | None, Verdict]:
+        """Fine cells; their likelihood, unless that is the dense one; and its error."""
         cells = fine_cells(self._pool)
         densities = Densities(cells.centres_of(self._pool), self._neighbours)
         rank = densities.rank(_MOST_DENSE_SWEEPS, densities.may_hide_a_signal())
         return (
             cells,
             None if rank.is_dense else densities.at(rank.pivots, self._alone, rank.widening),
-            densities.shortfall(rank),
+            densities.verdict(rank),
         )
 
 
@@ -187,9 +187,9 @@ class Approximation:
         )
 
     @property
-    def shortfall(self) -> str:
+    def verdict(self) -> Verdict:
         """Words for the error of ``log_likelihood``, if that is too large."""
-        return "" if self._neighbours is None else self._neighbours.of_cells[2]
+        return Verdict() if self._neighbours is None else self._neighbours.of_cells[2]
 
     def settle(self, data: LatentData, tolerance: float) -> None:
         """Propagate to convergence, or raise and keep the sites as they were."""

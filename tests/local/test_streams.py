@@ -1,0 +1,87 @@
+"""Observations between predictions: as near to the exact GP as a fresh model is, without starting again."""
+
+import pytest
+import torch
+from gpytorch.likelihoods import BernoulliLikelihood
+
+import gpytorch_metric as gm
+from gpytorch_metric.solvers.neighbours import settled
+from gpytorch_metric.solvers.propagation.approximation import Approximation
+
+from ..oracle import assert_close
+from .problems import plane_kernel, problem
+from .test_far import draws, never_dense, root_mean_square, sum_kernel  # noqa: F401
+
+
+def counted(monkeypatch, kind):
+    """A list that grows by one for each new object of a class."""
+    made, build = [], kind.__init__
+    monkeypatch.setattr(kind, "__init__", lambda *given, **named: made.append(1) or build(*given, **named))
+    return made
+
+
+@pytest.mark.parametrize("kind", [gm.LocalGP, gm.VecchiaGP])
+@pytest.mark.parametrize("window", [None, 1200])
+@pytest.mark.parametrize("is_sum", [False, True], ids=["neighbours", "low rank"])
+def test_a_stream_with_a_trend_keeps_to_the_exact_gp(kind, window, is_sum, monkeypatch, never_dense, device):  # noqa: F811
+    x, y = draws(1230)[:2] if is_sum else (part[:1230] for part in problem("gap")[:2])
+    # The covariate is large in the rows that come and go, which therefore decide its coefficient.
+    covariate = torch.randn(1230, dtype=torch.float64) * (0.01 + ((torch.arange(1230) - 615).abs() > 585))
+    x, y = torch.column_stack((x, covariate)).to(device), (y + 3 * covariate).to(device)
+    kernel = (sum_kernel() if is_sum else plane_kernel(0.5, active_dims=[0, 1])).to(device)
+    rest = kernel, gm.Trend([x.shape[-1] - 1]), 0.1 if is_sum else 1e-3
+    model, queries = kind(x[:1200], y[:1200], *rest, window=window), torch.cat((x[:30], x[-30:]))
+    queries[:, -1] += 2
+    model(queries[:1])
+    builds = counted(monkeypatch, settled.Settled)
+    for rows in torch.arange(1200, 1230).split([1, 1, 17, 1, 10]):
+        found = model.observe(x[rows], y[rows])(queries)
+    assert len(builds) == (window is not None)
+    exact = gm.MetricGP(*model.train_inputs, model.train_targets, *rest).eval()(queries)
+    assert root_mean_square((found.mean - exact.mean) / exact.stddev) < 0.15
+    assert_close(found.stddev / exact.stddev, torch.ones_like(found.mean), 0.06)
+
+
+def test_rows_settle_again_once_many_have_come(monkeypatch):
+    case = problem("gap")
+    model = gm.VecchiaGP(case.x[:1200], case.y[:1200], plane_kernel(0.5), 0.0, 1e-3)
+    model(case.queries)
+    builds = counted(monkeypatch, settled.Settled)
+    for rows in torch.arange(1200, 1380).split(45):
+        found = model.observe(case.x[rows], case.y[rows])(case.queries)
+    assert len(builds) == 2
+    fresh = gm.VecchiaGP(case.x[:1380], case.y[:1380], plane_kernel(0.5), 0.0, 1e-3)
+    assert found.mean.equal(fresh(case.queries).mean)
+
+
+def test_loose_rows_reach_every_result_and_no_earlier_prediction_or_fantasy():
+    case = problem("gap")
+    model, hole = case.model(gm.VecchiaGP), torch.full((1, 2), 0.5, dtype=torch.float64)
+    earlier, twin = model(hole), model.get_fantasy_model(hole, [-2.0])
+    model.observe(hole, [2.0])
+    assert model(hole).mean.item() == pytest.approx(2, abs=0.02) == -twin(hole).mean.item()
+    assert earlier.stddev.item() > 0.3 > 5 * model(hole).sample(torch.Size([20])).std()
+    assert model(gm.Average(hole)).stddev.item() == pytest.approx(1e-3**0.5, rel=0.01)
+    model.train_targets[-1] = 1.0
+    assert model(hole).mean.item() == pytest.approx(1, abs=0.02)
+    assert model.leave_one_out().mean[-1].item() == pytest.approx(earlier.mean.item(), abs=0.2)
+
+
+@pytest.mark.parametrize("window", [None, 1400])
+def test_new_labels_need_no_propagation(window, monkeypatch, device):
+    x, y = (part[:1430].to(device) for part in problem("noisy")[:2])
+
+    def latent(x, y):
+        return gm.LatentGP(
+            x, y, plane_kernel().to(device), BernoulliLikelihood(), gm.Trend([0]), window=window
+        )
+
+    model, labels = latent(x[:1400], y[:1400] > 0), torch.ones_like(y[1400:])
+    before, new = model(x[:1] / 10), x[1400:] / 10
+    propagations = counted(monkeypatch, Approximation)
+    for rows in torch.arange(30).split([1, 1, 20, 8]):
+        found = model.observe(new[rows], labels[rows])(x[:1] / 10)
+    assert not propagations
+    fresh = latent(*model.train_inputs, model.train_targets)(x[:1] / 10)
+    assert (found.mean - fresh.mean).abs() < 0.25 * fresh.stddev < 0.15 * (fresh.mean - before.mean)
+    assert_close(found.stddev / fresh.stddev, torch.ones_like(found.mean), 0.06)
