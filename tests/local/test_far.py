@@ -44,7 +44,7 @@ def sum_gram(x, z, terms=TERMS):
 
 def draws(count, terms=TERMS, noise=0.1, width=3):
     """Points, targets and the factor of their covariance."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(1)
     x = torch.rand(count, width, generator=generator, dtype=torch.float64)
     lower = torch.linalg.cholesky(sum_gram(x, x, terms) + noise * torch.eye(count))
     return x, lower @ torch.randn(count, generator=generator, dtype=torch.float64), lower

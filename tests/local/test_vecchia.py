@@ -170,7 +170,7 @@ def test_marginals_are_differentiable_and_draws_say_that_they_are_not(never_exac
 
 
 def test_a_solve_that_does_not_converge_raises(monkeypatch):
-    case = problem("smooth tracks")
+    case = problem("noisy")
     monkeypatch.setattr(autoregression, "_MOST_ITERATIONS", 2)
     with pytest.raises(gm.FactorizationError, match="did not converge"):
         case.model(gm.VecchiaGP)(case.queries)

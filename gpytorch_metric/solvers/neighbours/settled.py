@@ -27,9 +27,9 @@ Kept = TypeVar("Kept")
 _DESIGN_TOLERANCE = 0.15
 # Beyond the dense solver's reach each step costs seconds, and makes every prediction slower.
 _LARGE_DESIGN_TOLERANCE = 0.25
-# A larger error than this is reported.
-_WORST_DESIGN_ERROR = 0.35
-# A user who asks for smaller designs than this wants speed, and both errors may be as much larger.
+# An error is reported from this many times the tolerance on.
+_WORST_RATIO = 1.25
+# A user who asks for smaller designs than this wants speed, and the error may be as much larger.
 _USUAL_SIZE = 96
 # A design of twice the size takes five times as long.
 _MOST_WIDENING = 2
@@ -106,7 +106,7 @@ class Settled:
             tolerance = _DESIGN_TOLERANCE if len(self.pool) <= MOST_DENSE_ROWS else _LARGE_DESIGN_TOLERANCE
             error_of = DesignError(self.centres, self.size)
             rank = sufficient_rank(self.pool, error_of, (slack * tolerance) ** 2, _MOST_WIDENING)
-            if (error := rank.error**0.5) > slack * _WORST_DESIGN_ERROR and not rank.is_dense:
+            if (error := rank.error**0.5) > _WORST_RATIO * slack * tolerance and not rank.is_dense:
                 warnings.warn(
                     f"The means are about {error:.2g} posterior standard deviations from the exact "
                     "GP's, and the deviations are wider to allow for that: no low rank within reach makes up "
@@ -172,7 +172,9 @@ class Settled:
         (basis, coordinates, memory), pool = self.span(columns), self.pool
 
         def compute() -> Tensor:
-            build = partial(Densities(pool, neighbours).at, self.rank.pivots, ranks(), self.rank.widening)
+            # The weights' covariance is part of every variance, so its neighbours are as many as a design's.
+            widening = 1 if self.rank.is_plain else _MOST_WIDENING
+            build = partial(Densities(pool, neighbours).at, self.rank.pivots, ranks(), widening)
             density = self.kept("density", build, neighbours)
             matrix, features = NoisyGram(pool.covariance, pool.points, pool.noise), self.features
             return density.remainder_products(matrix, torch.cat((features, basis), -1), features.shape[-1])

@@ -29,13 +29,15 @@ from .terms import Remainder
 # New rows may be one in this many. Half as many of the oldest are loose, where those are dropped.
 _LOOSE_RATIO = 16
 _MOST_LOOSE = 4096
+# Fewer rows than this settle again at once, which costs little.
+_FEWEST_SETTLED = 1000
 # The rows at the very ends are not merged until they could fill one in this many places of a design.
 _UNMERGED_RATIO = 8
 
 
 def most_loose(count: int) -> int:
     """How many new rows may wait beside ``count`` settled ones."""
-    return min(count // _LOOSE_RATIO, _MOST_LOOSE)
+    return min(count // _LOOSE_RATIO, _MOST_LOOSE) if count >= _FEWEST_SETTLED else 0
 
 
 @dataclass(frozen=True)
