@@ -13,8 +13,9 @@ from ..inference.hyperparameters import set_raw_values, set_within_bounds
 from ..inference.target_kinds import TargetLikelihood
 from ..inference.trend import standardizer
 from ..models.latent import LatentGP
+from ..solvers.neighbours.density import Densities
 from ..solvers.neighbours.ordering import scattered
-from ..solvers.propagation.approximation import LatentData
+from ..solvers.propagation.approximation import Approximation, LatentData
 from ..solvers.propagation.targets import class_count, is_location, require_variety
 from .chosen_periods import with_best_periods
 from .coordinates import Coordinates
@@ -104,6 +105,10 @@ def _patches(model: LatentGP, held: LatentData) -> Tensor | None:
     """On large data, a sample of the rows that shows both short and long ranges, and any trend."""
     pool = held.pool
     if len(pool) <= 3 * _PATCHES * _PATCH_SIZE or model.is_exact(pool):
+        return None
+    noise = Approximation(held, None, model.neighbours).sites.variance.amin(-1)
+    if Densities(pool.with_noise(noise), model.neighbours).may_hide_a_signal():
+        # A sample would lose it.
         return None
     order = scattered(len(pool), pool.points.device)
     near = pool.most_correlated(pool.at(order[:_PATCHES]), _PATCH_SIZE).flatten()

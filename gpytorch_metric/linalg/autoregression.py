@@ -60,8 +60,8 @@ class Autoregression:
         """The transpose of ``forward``."""
         values, passed = loads.copy(), np.zeros_like(loads)
         for rows, _, transposed in reversed(self.levels):
-            values[rows] = own = values[rows] + transposed @ passed
-            passed[rows] = own if gains is None else gains[rows] * own
+            values[rows] = solved = values[rows] + transposed @ passed
+            passed[rows] = solved if gains is None else gains[rows] * solved
         return values
 
     def unmix(self, loads: np.ndarray) -> np.ndarray:

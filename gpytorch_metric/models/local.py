@@ -59,11 +59,11 @@ class LocalGP(NeighbourModel):
     :param noise: As for ``MetricGP``: by default a learned variance; or given ones, or a ``KnownNoise``.
     :param size: The points in each design. With ``size >= n`` the model is the exact GP.
     :param search: ``"auto"`` is exact where the data's structure makes that cheap, as on a graph or for
-        stations by times, and else ``"multiscale"``. That merges readings that the kernel cannot tell apart,
-        and takes the most correlated of them and a few at each longer range. ``"nearest"`` takes the most
-        correlated points as they are.
-        ``"greedy"`` picks, one at a time, the candidate that most lowers the variance at the
-        query. ``"max_distance"`` gives the designs of a greedy search among all points, skipping those that
+        stations by times. Elsewhere it is ``"multiscale"``, with a low-rank part as far as that is needed.
+        ``"multiscale"`` merges readings that the kernel cannot tell apart, and takes the most correlated of
+        them and a few at each longer range. ``"nearest"`` takes the most correlated points as they are.
+        ``"greedy"`` picks, one at a time, the candidate that most lowers the variance at the query.
+        ``"max_distance"`` gives the designs of a greedy search among all points, skipping those that
         a bound rules out. ``"features"`` shortlists the candidates with a low-rank copy of the kernel.
     :param candidates: For ``"greedy"`` and ``"features"``: a number, or ``"all"``; by default ``8 * size``.
     :param start: A greedy design begins with this many of the most correlated points; laGP's with 6.

@@ -16,8 +16,9 @@ class VecchiaGP(NeighbourModel):
 
     The latent values are put in max-min order, and each is conditioned on its most correlated predecessors,
     :math:`p(f) \approx \prod_i p(f_i \mid f_{N(i)})`. The posterior precision is then sparse: see `Katzfuss
-    and Guinness (2021) <https://arxiv.org/abs/1708.06302>`__. Up to 1,000 observations, and under a graph's
-    or a mesh's own sparse precision, the model is the exact GP.
+    and Guinness (2021) <https://arxiv.org/abs/1708.06302>`__. A low-rank part, as large as is needed, sees
+    what the neighbours cannot. Up to 1,000 observations, and where the data's structure makes that cheap, the
+    model is the exact GP.
 
     >>> x, grid = gm.Sphere(2).random(2100).split([2000, 100])
     >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Exponential()))

@@ -170,8 +170,8 @@ def test_marginals_are_differentiable_and_draws_say_that_they_are_not(never_exac
 
 
 def test_a_solve_that_does_not_converge_raises(monkeypatch):
-    case = problem("noisy")
-    monkeypatch.setattr(autoregression, "_MOST_ITERATIONS", 2)
+    case = problem("gap")
+    monkeypatch.setattr(autoregression, "_MOST_ITERATIONS", 1)
     with pytest.raises(gm.FactorizationError, match="did not converge"):
         case.model(gm.VecchiaGP)(case.queries)
 

@@ -54,7 +54,7 @@ class Balls:
         rows = torch.arange(len(points) // _BALL_SIZE * _BALL_SIZE, device=points.device)
         self.members = compact_blocks(between, [rows], _BALL_SIZE)
         step = chunk_entries(points.device) // (8 * _BALL_SIZE**2)
-        reaches = torch.cat([between(own, own).amax(-1) for own in self.members.split(step)])
+        reaches = torch.cat([between(rows, rows).amax(-1) for rows in self.members.split(step)])
         self.radii, central = reaches.min(-1)
         self.centres = rows_at(points, self.members.gather(-1, central.unsqueeze(-1)).squeeze(-1))
         self._sample = distance(self.centres[:1], self.centres)
@@ -82,14 +82,14 @@ class Balls:
             entries = len(self.centres) + (width * _BALL_SIZE + len(later)) * points.shape[-1]
             unsure = []
             for part in spans(0, len(pending), chunk_entries(points.device) // (4 * entries)):
-                own = queries[pending[part]]
-                least = (distance(own, self.centres) - self.radii).nan_to_num(-torch.inf)
+                chunk = queries[pending[part]]
+                least = (distance(chunk, self.centres) - self.radii).nan_to_num(-torch.inf)
                 least, balls = least.topk(width + 1, largest=False)
                 listed = torch.cat(
-                    (rows_at(self.members, balls[:, :-1]).flatten(1), later.expand(len(own), -1)), -1
+                    (rows_at(self.members, balls[:, :-1]).flatten(1), later.expand(len(chunk), -1)), -1
                 )
                 best = (
-                    distance(own.unsqueeze(-2), rows_at(points, listed))
+                    distance(chunk.unsqueeze(-2), rows_at(points, listed))
                     .squeeze(-2)
                     .topk(count, largest=False)
                 )

@@ -98,11 +98,11 @@ def pruned_designs(pool: Pool, queries: Tensor, size: int, start: int) -> tuple[
         count = int(needed[0])
         group = worthwhile[order[: queries_per_search(count, size, queries.device)]]
         group = group[: designs_per_tile(size, queries.device)]
-        own = queries[group]
-        located = index.geometry.locate(own)
+        chunk = queries[group]
+        located = index.geometry.locate(chunk)
         distances, rows = index.closest(located, count)
-        designs[group] = greedy_designs(pool, own, size, start, rows)
-        bound, edge = GainBound(pool, index, own, designs[group], start, least_noise), distances[:, -1:]
+        designs[group] = greedy_designs(pool, chunk, size, start, rows)
+        bound, edge = GainBound(pool, index, chunk, designs[group], start, least_noise), distances[:, -1:]
         unproven = ~bound.excludes(edge).squeeze(-1)
         pending[group], counts[group] = unproven, count
         if unproven.any():
