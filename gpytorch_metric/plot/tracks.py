@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..inputs import as_floats
 from ..tracking import Estimate
-from ..tracking.scans import Layout, PerObject
+from ..tracking.filter.scans import Layout, PerObject
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation

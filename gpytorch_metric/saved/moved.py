@@ -48,6 +48,11 @@ MOVED = {
     "spaces.from_geoopt": "spaces.geoopt_bridge.spaces",
     "spaces.geoopt_factors": "spaces.geoopt_bridge.factors",
     "spaces.to_geoopt": "spaces.geoopt_bridge.manifolds",
+    "tracking.geometry": "tracking.filter.geometry",
+    "tracking.recordings": "tracking.files.recordings",
+    "tracking.shapes": "tracking.filter.shapes",
+    "tracking.state": "tracking.filter.state",
+    "tracking.state:Model": "tracking.files.saving:PickledModel",
 }
 
 

@@ -1,9 +1,9 @@
 """Extended object tracking: pose, motion and an unknown star-convex shape from a few points a scan."""
 
 from .estimate import Estimate, OrientedBox
+from .files.recordings import Recording, read_scans
+from .filter.shapes import box, polygon
 from .multi import MultiTracker
-from .recordings import Recording, read_scans
-from .shapes import box, polygon
 from .tracker import ContourTracker, SurfaceTracker, Tracker
 
 __all__ = [

@@ -11,10 +11,10 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from ..models import checkpoints
-from .options import Hyperparameters
-from .saving import Saved
-from .state import Progress
-from .stepping import Setup
+from .files.saving import Saved
+from .filter.model import Progress
+from .filter.options import Hyperparameters
+from .filter.stepping import Setup
 
 
 class Filter(ABC):

@@ -12,16 +12,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite, require_level
-from . import association, motion, silhouette
-from .measurement import Residuals, residuals, state_variance
-from .scans import Layout
-from .state import Model, State
+from .files import saving
+from .filter import association, silhouette
+from .filter.measurement import Residuals, residuals, state_variance
+from .filter.model import Model
+from .filter.scans import Layout
+from .filter.state import State
 
 # Noise rounds corners off and spreads steep edges, by a share of its deviation that no point shrinks.
 _BLUR = 0.4
-# In metres, the error in a road user's boundary that stays however many scans there are: glass, dark paint,
-# mirrors and limbs return the same wrong points each time.
-_LASTING_ERROR = 0.1
 
 
 class OrientedBox(NamedTuple):
@@ -80,18 +79,22 @@ class Estimate:
     def __getstate__(self) -> dict[str, Any]:
         snapshot, row = self._snapshot, self._row
         if row is not None:
-            own = torch.tensor([row], device=snapshot.state.mean.device)
-            existence = None if snapshot.existence is None else snapshot.existence[own]
-            snapshot, row = snapshot._replace(state=snapshot.state.of(own), existence=existence), 0
-        return {"snapshot": snapshot, "row": row}
+            rows = torch.tensor([row], device=snapshot.state.mean.device)
+            existence = None if snapshot.existence is None else snapshot.existence[rows]
+            snapshot, row = snapshot._replace(state=snapshot.state.of(rows), existence=existence), 0
+        details = {name: getattr(snapshot, name) for name in Snapshot._fields[2:]}
+        return {"batch": saving.plain_batch(snapshot.model, snapshot.state), "details": details, "row": row}
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
-        if "snapshot" in saved:
-            Estimate.__init__(self, saved["snapshot"], saved["row"])
+        if "batch" in saved:
+            snapshot, row = Snapshot(*saving.restored_batch(saved["batch"]), **saved["details"]), saved["row"]
+        elif "snapshot" in saved:
+            snapshot, row = saved["snapshot"], saved["row"]
         else:
             # Release 0.1 kept no time.
-            snapshot = Snapshot(saved["_model"], saved["_state"].completed(), saved["_dtype"], torch.nan)
-            Estimate.__init__(self, snapshot, None if saved["_batched"] else 0)
+            snapshot = Snapshot(saved["_model"], saved["_state"], saved["_dtype"], torch.nan)
+            row = None if saved["_batched"] else 0
+        Estimate.__init__(self, snapshot._replace(state=snapshot.state.completed()), row)
 
     def _now(self) -> Snapshot:
         return self._snapshot
@@ -233,7 +236,7 @@ class Estimate:
         :raises ValueError: If a point is not finite, or has another width.
         :raises RuntimeError: If the tracker has not started.
         """
-        model, state = self._own()
+        model, state = self._batch()
         points = as_floats(self._layout().by_name(points), "points", model.table.device)
         flat, shape = points.flatten(0, -2) if points.dim() > 2 else points, points.shape[:-1]
         chunks = association.against(model, state, self._checked(flat), False)
@@ -251,14 +254,15 @@ class Estimate:
         :raises ValueError: If a point is not finite, or has another width.
         :raises RuntimeError: If the tracker has not started.
         """
-        return association.assign(*self._own(), self._checked(points))
+        return association.assign(*self._batch(), self._checked(points))
 
-    def _own(self) -> tuple[Model, State]:
+    def _batch(self) -> tuple[Model, State]:
         model, state = self._now()[:2]
         return model, state if self._row is None else state.of(slice(self._row, self._row + 1))
 
     def _layout(self) -> Layout:
-        return Layout.of(self._now().model.axes.dim, self._now().model.settings.on_road, self._now().columns)
+        now = self._now()
+        return now.model.body.layout(now.model.axes.dim, now.columns)
 
     def _checked(self, points: ArrayLike) -> Tensor:
         model = self._now().model
@@ -276,8 +280,7 @@ def _heading(model: Model, state: State) -> Tensor:
 
 
 def _rates(model: Model, state: State) -> Tensor:
-    rates = state.mean[:, model.pose : model.kinematic]
-    return rates * (1 - motion.standing(model, state)) if model.settings.on_road else rates
+    return model.motion.rates(model, state)
 
 
 def _covariance(model: Model, state: State) -> Tensor:
@@ -305,8 +308,8 @@ def _band(model: Model, state: State, n: int, level: float) -> Tensor:
     variance = (
         found.rest + _BLUR**2 * (found.variance - found.rest) + state_variance(found.design, state.root)
     )
-    if model.settings.on_road:
-        variance = variance + _LASTING_ERROR**2 * found.normal.square().sum(-1)
+    normals = found.normal @ model.rotation(state)
+    variance = variance + (normals.square() * model.body.lasting_variance(model, state)[:, None]).sum(-1)
     margin = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt().unsqueeze(-1)
     ends = torch.stack(((radius - margin).clamp_min(0), radius + margin), 1)
     return state.mean[:, None, None, model.position] + rays[:, None] * ends
@@ -332,7 +335,8 @@ def _centroid_covariance(model: Model, state: State) -> Tensor:
     )
     rows = torch.cat((jacobian @ state.root, state.root[:, model.velocity]), 1)
     covariance = rows @ rows.mT
-    covariance.diagonal(0, 1, 2)[:, model.position] += _LASTING_ERROR**2 * model.settings.on_road
+    rotation, lasting = model.rotation(state), model.body.lasting_variance(model, state)
+    covariance[:, model.position, model.position] += (rotation * lasting[:, None]) @ rotation.mT
     return covariance
 
 

@@ -12,17 +12,19 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..inputs import require_choice
-from . import saving, scenes, stepping
 from .base import Filter
 from .estimate import Estimate, Snapshot
-from .geometry import Planar, Spatial
-from .horizon import Horizon
-from .motion_check import Sweep
-from .options import Hyperparameters, as_count, as_number
-from .scans import Sensing
-from .scenes import Register, Scene
-from .segmentation import Grouping
-from .state import Progress
+from .files import saving
+from .filter import stepping
+from .filter.geometry import Planar, Spatial
+from .filter.model import Progress
+from .filter.options import Hyperparameters, as_count, as_number
+from .filter.scans import Sensing
+from .scene import scenes
+from .scene.horizon import Horizon
+from .scene.motion_check import Sweep
+from .scene.scenes import Register, Scene
+from .scene.segmentation import Grouping
 from .tracker import ContourTracker, SurfaceTracker, Tracker
 
 _TRACKERS: dict[int, type[Tracker]] = {2: ContourTracker, 3: SurfaceTracker}

@@ -13,14 +13,18 @@ from torch import Tensor
 
 from ..inference.module_copies import independent_copy
 from ..inputs import require_choice
-from . import learning, motion, road, saving, shapes, starting, stepping
 from .base import Filter
 from .estimate import Estimate, Snapshot
-from .geometry import BodyAxes, Planar, Spatial
-from .options import Hyperparameters, as_count, as_given, as_number, as_share
-from .scans import PerObject, Sensing
-from .state import Moment, Progress, Settings
-from .stepping import Setup
+from .files import saving
+from .filter import learning, motion, shapes, starting, stepping
+from .filter.geometry import BodyAxes, Planar, Spatial
+from .filter.model import Progress
+from .filter.options import Hyperparameters, as_count, as_given, as_number, as_share
+from .filter.scans import PerObject, Sensing
+from .filter.state import Moment, Settings
+from .filter.stepping import Setup
+from .parts import body_and_motion
+from .road import classes
 
 
 class Tracker(Filter, Estimate):
@@ -124,7 +128,9 @@ class Tracker(Filter, Estimate):
         given = as_given(
             axes, objects or 1, position, orientation, velocity, angular_velocity, size, covariance
         )
-        self._setup = Setup(axes, settings, hyperparameters, radii / radii.mean(), given, objects)
+        self._setup = Setup(
+            axes, settings, *body_and_motion(settings), hyperparameters, radii / radii.mean(), given, objects
+        )
         self._history: list[Moment] | None = [] if history else None
         self.reset()
 
@@ -161,15 +167,17 @@ class Tracker(Filter, Estimate):
         :raises ValueError: If a size is not above zero, or a shape is wrong.
         """
         dim = cls._axes.dim
-        kernel = shapes.default_kernel(dim, road.SHAPE_DEVIATION)
-        tracker = cls(noise, kernel, objects=objects, history=history, basis=road.BASIS[dim], **road.OPTIONS)
-        setup = tracker._setup
-        tracker._setup = setup._replace(
-            settings=setup.settings._replace(
-                relative_acceleration=True, adaptive=True, on_road=True, interval=1.0
-            ),
-            given=road.as_given(size, heading, setup.objects or 1),
+        kernel = shapes.default_kernel(dim, classes.SHAPE_DEVIATION)
+        tracker = cls(
+            noise, kernel, objects=objects, history=history, basis=classes.BASIS[dim], **classes.OPTIONS
         )
+        setup = tracker._setup
+        settings = setup.settings._replace(
+            relative_acceleration=True, adaptive=True, on_road=True, interval=1.0
+        )
+        body, movement = body_and_motion(settings)
+        given = classes.as_given(size, heading, setup.objects or 1)
+        tracker._setup = setup._replace(settings=settings, body=body, motion=movement, given=given)
         return tracker
 
     def reset(self) -> Self:

@@ -11,9 +11,10 @@ from torch.autograd.functional import jacobian
 
 import gpytorch_metric as gm
 from gpytorch_metric.linalg.filtering import RootGaussian, information_update, root_of_sum, updated_mean
-from gpytorch_metric.tracking import ContourTracker, SurfaceTracker, measurement, motion
-from gpytorch_metric.tracking.geometry import Spatial, exponential
-from gpytorch_metric.tracking.state import Moment, State
+from gpytorch_metric.tracking import ContourTracker, SurfaceTracker
+from gpytorch_metric.tracking.filter import measurement, motion
+from gpytorch_metric.tracking.filter.geometry import Spatial, exponential
+from gpytorch_metric.tracking.filter.state import Moment, State
 
 from . import scenes
 from .scenes import NOISE

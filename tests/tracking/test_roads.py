@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.autograd.functional import jacobian
 
-from gpytorch_metric.tracking import ContourTracker, SurfaceTracker, measurement, silhouette
+from gpytorch_metric.tracking import ContourTracker, SurfaceTracker
+from gpytorch_metric.tracking.filter import measurement, silhouette
 
 from ..devices import strict_devices
 from . import kitti, roads, scenes

@@ -12,13 +12,13 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inference.binding import bound_at, is_pointwise
-from ..inputs import as_floats, require_finite, require_rows
-from ..inputs.columns import at_columns
-from ..kernels import ChordalKernel, InvariantKernel
-from ..profiles import Matern
-from ..solvers.basis import WhitenedBasis
-from ..spaces import Circle, Sphere
+from ...inference.binding import bound_at, is_pointwise
+from ...inputs import as_floats, require_finite, require_rows
+from ...inputs.columns import at_columns
+from ...kernels import ChordalKernel, InvariantKernel
+from ...profiles import Matern
+from ...solvers.basis import WhitenedBasis
+from ...spaces import Circle, Sphere
 from .geometry import BodyAxes
 
 #: A radius, or a function from unit vectors ``(n, dim)`` to radii ``(n,)``.

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import RootGaussian
-from . import road
+from ...linalg.filtering import RootGaussian
+from .model import Model, Progress
 from .scans import Scan, middle, padded
-from .state import Given, Model, Progress, State, chosen
+from .state import Given, State, chosen
 
 # Standard deviations of position, angle and velocity, in sizes, radians and scan intervals.
 _GIVEN = (0.05, 0.02, 0.1)
@@ -28,9 +28,7 @@ def _principal_axes(model: Model, offsets: Tensor, shares: Tensor) -> Tensor:
 
 
 def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool = True) -> State:
-    """The prior for a first scan."""
-    if model.settings.on_road:
-        return road.first_state(model, given.to(scan.points.device), scan)
+    """The prior of an unknown shape for a first scan."""
     axes, objects, has_axes = model.axes, len(scan.points), model.settings.has_axes
     given = given.to(scan.points.device)
     dim, identity, interval = axes.dim, model.identity, model.interval or 1.0
@@ -48,7 +46,7 @@ def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool =
         if model.settings.interior == 1:
             size = size * ((dim + 1) / dim)
         elif scan.sensor is not None and given.position is None:
-            # One side lies about half as far from its own middle as from the body's.
+            # One side lies about half as far from its part middle as from the body's.
             size = size * 2
         size = torch.maximum(size, 3 * model.noise.sqrt())
 
@@ -97,12 +95,12 @@ def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool =
 
 
 def _too_few(model: Model, given: Given, points: dict[int, Tensor]) -> dict[int, Tensor]:
-    knows_size = model.settings.on_road or given.size is not None or given.position is not None
+    knows_size = model.body.knows_size or given.size is not None or given.position is not None
     needed = 1 if knows_size else _POINTS_TO_START
-    return {index: own for index, own in points.items() if len(own) < needed}
+    return {index: part for index, part in points.items() if len(part) < needed}
 
 
-def _own_points(scan: Scan) -> list[Tensor]:
+def _points_of_each(scan: Scan) -> list[Tensor]:
     return [row[:count] for row, count in zip(scan.points, scan.present.sum(-1).long().tolist(), strict=True)]
 
 
@@ -111,9 +109,9 @@ def begin(model: Model, given: Given, scan: Scan) -> tuple[State, dict[int, Tens
     few = (
         {}
         if given.position is not None and given.size is not None
-        else _too_few(model, given, dict(enumerate(_own_points(scan))))
+        else _too_few(model, given, dict(enumerate(_points_of_each(scan))))
     )
-    return first_state(model, given, scan), {index: points[:0] for index, points in few.items()}
+    return model.body.first_state(model, given, scan), {index: points[:0] for index, points in few.items()}
 
 
 def with_interval(progress: Progress, given: Given, dt: float) -> Progress:
@@ -145,12 +143,12 @@ def with_more_points(
     model: Model, given: Given, state: State, waiting: dict[int, Tensor], scan: Scan
 ) -> tuple[State, dict[int, Tensor]]:
     """Start the waiting objects that have new points again, from all their points so far."""
-    new = _own_points(scan)
-    pooled = [torch.cat((waiting[i], own)) if i in waiting else own for i, own in enumerate(new)]
-    again = state.aligned.new_tensor([i in waiting and len(own) > 0 for i, own in enumerate(new)])
+    new = _points_of_each(scan)
+    pooled = [torch.cat((waiting[i], part)) if i in waiting else part for i, part in enumerate(new)]
+    again = state.aligned.new_tensor([i in waiting and len(part) > 0 for i, part in enumerate(new)])
     # A given position is out of date by now.
-    so_far = scan if model.settings.on_road else padded(pooled)._replace(viewpoint=scan.viewpoint)
-    fresh = first_state(model, given._replace(position=None), so_far)
+    so_far = scan if model.body.knows_size else padded(pooled)._replace(viewpoint=scan.viewpoint)
+    fresh = model.body.first_state(model, given._replace(position=None), so_far)
     state = chosen(again, fresh._replace(starts=state.starts + 1), state)
     return state, _too_few(model, given._replace(position=None), {index: pooled[index] for index in waiting})
 
@@ -178,18 +176,3 @@ def relocated(model: Model, given: Given, state: State, scan: Scan) -> State:
     return state._replace(
         mean=mean, root=root, reference=fresh.reference, anchor=fresh.anchor, starts=fresh.starts
     )
-
-
-def with_heading(model: Model, state: State, scan: Scan, weights: Tensor) -> tuple[Tensor, State] | None:
-    """The objects without a nose whose velocity has become clear, and priors that face that way."""
-    if state.aligned.all():
-        return None
-    velocity = state.mean[:, model.velocity]
-    error = torch.linalg.matrix_norm(state.root[:, model.velocity])
-    clear = torch.linalg.vector_norm(velocity, dim=-1) > 4 * error
-    rows = (~state.aligned & clear & (weights.sum(-1) > 0.5)).nonzero()[:, 0]
-    if not len(rows):
-        return None
-    given = Given(None, model.axes.facing(velocity[rows]), velocity[rows], None, state.size[rows])
-    prior = first_state(model, given, scan.of(rows), sure_of_rotation=False)
-    return rows, prior._replace(starts=state.starts[rows] + 1)

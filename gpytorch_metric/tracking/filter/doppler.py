@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..special.normal import log_normal
+from ...special.normal import log_normal
 from .geometry import TINY
 from .measurement import explained, noise_along, state_variance
+from .model import Model
 from .scans import Scan
-from .state import Model, Outcome
+from .state import Outcome
 
 # The share of range rates that are not the body's: wheels, legs and reflections.
 _STRAY = 0.05

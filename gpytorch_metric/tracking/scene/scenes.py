@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import clustering, road, starting, stepping
+from ..filter import stepping
+from ..filter.model import Model, Progress
+from ..filter.scans import Scan
+from ..filter.state import State, replaced, stacked
+from ..filter.stepping import Setup
+from . import clustering
 from .clustering import Boxes, Flags, Floats, Indices
 from .motion_check import Sweep, checked_motion, remembered
-from .scans import Scan
 from .segmentation import LONGEST, ROAD_GAP, WIDEST, Assignment, Grouping, assigned, expected_boxes
-from .state import Model, Progress, State, replaced, stacked
-from .stepping import Setup
 
 # The probability that a new cluster is an object; that at which a track is reported first, and any longer;
 # and that at which it ends.
@@ -104,11 +106,15 @@ def _updated(
     device, seen = model.table.device, np.flatnonzero(counts)
     if state is not None and model.settings.on_road and scan.doppler is None:
         wrong = (assignment.empty > _SEEN_THROUGH) & (counts[: len(state.mean)] > 0)
-        state = road.without_size_evidence(state, torch.as_tensor(wrong, device=device))
+        state = state._replace(
+            spans=torch.where(
+                torch.as_tensor(wrong, device=device)[:, None] & model.body.has_sides(state), -1, state.spans
+            )
+        )
     points = _rows_of_each(assignment.owner, assignment.used, len(counts))[seen]
     scan, rows = scan.shared_out(torch.as_tensor(points, device=device)), torch.as_tensor(seen, device=device)
     if assignment.born:
-        new = starting.first_state(model, setup.given, scan.of(slice(-assignment.born, None)))
+        new = model.body.first_state(model, setup.given, scan.of(slice(-assignment.born, None)))
         state = new if state is None else stacked([state, new])
     assert state is not None
     return state, replaced(state, rows, stepping.updated(model, setup.given, state.of(rows), scan).state)

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inference.module_copies import independent_copy
-from ..inputs import as_floats
+from ...inference.module_copies import independent_copy
+from ...inputs import as_floats
 from . import stepping
+from .model import Progress
 from .options import as_count, as_number
 from .scans import PerObject, Sensing
-from .state import Progress
 from .stepping import Setup
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from . import measurement, starting
+from .model import Model
 from .scans import Scan, densest
-from .state import Given, Model, Outcome, State, chosen, joined, stacked
+from .state import Given, Outcome, State, chosen, joined, stacked
 
 # A scan is explained badly if its points count less than this share of the usual,
 _POOR = 0.75
@@ -115,7 +116,7 @@ def _distance(model: Model, prior: State, position: Tensor) -> Tensor:
 def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, float, Tensor]]:
     """The same shape in other places: each outcome, its penalty, and the objects that it applies to."""
     young, here = measurement.is_young(model, prior), prior.mean[:, model.position]
-    centre = densest(scan, model.outer_radius(prior))[0]
+    centre = densest(scan, model.body.outer_radius(model, prior))[0]
     # The points may be from the same part of the body as the last ones, or from all of it.
     same_part = centre - prior.anchor
 

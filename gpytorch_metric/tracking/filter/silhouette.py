@@ -17,16 +17,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..linalg.filtering import updated_mean
-from ..special.normal import log_normal
+from ...linalg.filtering import updated_mean
+from ...special.normal import log_normal
 from .geometry import TINY
 from .measurement import explained, log_mixture, noise_along, residuals, state_variance, with_scan_counted
+from .model import Model
 from .scans import Scan, median
-from .state import Model, Outcome, State, is_person
+from .state import Outcome, Rows, State
 
-# The error that all points on one side of a scan share, as a share of the noise's deviation. On a road it is
-# in metres: that of the sensor's pose, and of a body that the beams hit at other places each time.
-_COMMON, _COMMON_ON_ROAD = 0.3, 0.05
 # The outermost points are those within this many deviations of the noise from the last one.
 _LAYER = 1.5
 # A side comes into view over about this range of the cosine between its normal and the line of sight.
@@ -37,16 +35,8 @@ _NEAR_END, _SIDE_END = 0.9, 0.6
 _SPARSE = 4
 # How far the points typically stop short of an end that does not face the sensor, in half lengths.
 _SHORTFALL = 0.08
-# The ends of a bus are no rounder than those of a vehicle of this many metres.
-_LONGEST_ROUNDED = 5.2
 # An end is smoothed over this share of the body's half length, so that it does not jump between corners.
 _END_SMOOTHING = 0.03
-# Removing the ground removes the lowest part of a road user, in metres.
-GROUND_CLEARANCE = 0.25
-# In metres: how far inside its outline the beams meet a vehicle's curved side;
-_INSET = 0.05
-# how far a person's points are centred before the middle of the body, and the deviation of that in a scan.
-_TORSO, _SWAY = 0.1, 0.05
 # Points outside the gate are taken for a manoeuvre if there are at least this many, and they are most of the
 # scan, or this share of it and before the body, where they would hide it.
 _POINTS_TO_MOVE, _SHARE_IN_FRONT = 3, 0.3
@@ -61,23 +51,6 @@ class _Offsets(NamedTuple):
     normal: Tensor
 
 
-class _Rows(NamedTuple):
-    """Linearised measurements of how far the points reach beyond the boundary, each ``(B, R)``."""
-
-    error: Tensor
-    #: ``(B, R, N)``
-    design: Tensor
-    #: The noise variance of one of the outermost points, and their number.
-    noise: Tensor
-    number: Tensor
-    #: How far inside the boundary the points are expected if they reach it, and that distance's variance.
-    gap: Tensor
-    gap_variance: Tensor
-    #: The prior probability that they reach it, and else the range of depths at which they may stop.
-    reached: Tensor
-    depth: Tensor
-
-
 def extents(
     model: Model, state: State, mean: Tensor, smoothing: float = _END_SMOOTHING
 ) -> tuple[Tensor, Tensor]:
@@ -88,11 +61,11 @@ def extents(
     reach = radii[:, None] * sides
     shares = torch.softmax(reach / smoothing, -1)
     unit_extents, design = (shares * reach).sum(-1), (shares * sides) @ table[:, :-2]
-    if not model.settings.on_road:
+    if (stretch := model.body.stretches(model, state, mean)) is None:
         return unit_extents * state.size, design * state.size[..., None]
-    stretches, slopes = (values.repeat(1, 2) * state.size for values in model.stretches(state, mean))
-    own_weight = model.identity[model.stretch].repeat(2, 1)
-    design = design * stretches[..., None] + own_weight * (unit_extents * slopes)[..., None]
+    stretches, slopes = (values.repeat(1, 2) * state.size for values in stretch)
+    weight_rows = model.identity[model.stretch].repeat(2, 1)
+    design = design * stretches[..., None] + weight_rows * (unit_extents * slopes)[..., None]
     return unit_extents * stretches, design
 
 
@@ -111,11 +84,7 @@ def _outermost(reach: Tensor, deviation: Tensor, allowed: Tensor) -> tuple[Tenso
     return layer / count.clamp_min(1).unsqueeze(-1), count
 
 
-def _common_variance(model: Model, noise: Tensor) -> Tensor:
-    return torch.full_like(noise, _COMMON_ON_ROAD**2) if model.settings.on_road else _COMMON**2 * noise
-
-
-def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor) -> _Rows:
+def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor) -> Rows:
     """The measurements of the body's ends."""
     dim, rotation = model.axes.dim, model.axes.rotation(mean[:, model.angle], state.reference)
     outward = torch.cat((model.identity[:dim, :dim], -model.identity[:dim, :dim]))
@@ -142,7 +111,7 @@ def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor)
         across = 1 - torch.nn.functional.normalize(sight[:, 0] - nearest, dim=-1).square().repeat(1, 2)
     # Of n points spread over a length, the last is about 1 / (n + 1) of it from the end.
     sparse = length / (total + 1)
-    rounded = length.clamp_max(_LONGEST_ROUNDED) if model.settings.on_road else length
+    rounded = length.clamp_max(model.body.longest_rounded)
     gap = (1 - facing) * (sparse + _SHORTFALL / 2 * rounded) + facing * sparse * model.settings.interior
     gap_variance = gap.square()
     # In a sparse scan, that distance is uncertain enough to allow for a hidden part too.
@@ -150,12 +119,11 @@ def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor)
     reached = torch.lerp(side_end * across, torch.full_like(ends, _NEAR_END), facing)
     # A scan with fewer points than those before it has probably lost a part of the body.
     reached = reached * ((total + _SPARSE) / (state.hits + _SPARSE)).clamp_max(1).square()
-    if model.settings.on_road:
-        upright = outward[:, 2:].sum(-1)
-        gap = gap + _INSET * facing + GROUND_CLEARANCE * (upright < 0)
-        reached = reached * ~(is_person(state.class_size) & (upright == 0))
+    upright = outward[:, 2:].sum(-1)
+    gap = gap + model.body.inset * facing + model.body.clearance * (upright < 0)
+    reached = reached * (model.body.has_sides(state) | (upright != 0))
     error = (last * outward).sum(-1) - ends
-    return _Rows(error, design, noise, count, gap, gap_variance, reached, length)
+    return Rows(error, design, noise, count, gap, gap_variance, reached, length)
 
 
 def _across_boundary(model: Model, state: State, scan: Scan, mean: Tensor) -> _Offsets:
@@ -165,13 +133,13 @@ def _across_boundary(model: Model, state: State, scan: Scan, mean: Tensor) -> _O
     return _Offsets(error, found.design * scale, variance, found.normal * scale)
 
 
-def _sectors(model: Model, state: State, scan: Scan, mean: Tensor, found: _Offsets, members: Tensor) -> _Rows:
+def _sectors(model: Model, state: State, scan: Scan, mean: Tensor, found: _Offsets, members: Tensor) -> Rows:
     """The measurements of the boundary in each sector."""
     error, design, variance, normal = found
     rotation = model.axes.rotation(mean[:, model.angle], state.reference)
     body = (scan.points - mean[:, None, model.position]) @ rotation
-    if model.settings.on_road:
-        body = body / model.stretches(state, mean)[0][:, None]
+    if (stretch := model.body.stretches(model, state, mean)) is not None:
+        body = body / stretch[0][:, None]
     sector = (body @ model.sectors.mT).argmax(-1)
     allowed = (sector[:, None] == torch.arange(len(model.sectors), device=sector.device)[:, None]) & members[
         :, None
@@ -190,36 +158,15 @@ def _sectors(model: Model, state: State, scan: Scan, mean: Tensor, found: _Offse
     # The sectors of one side share one error. Giving each that variance times their number has its effect.
     normals = design[..., model.position]
     alike = (normals @ normals.mT).clamp_min(0).square().sum(-1)
-    gap_variance = _common_variance(model, noise) * (alike - 1).clamp_min(0)
-    reached = facing * min(1 - model.settings.interior, 0.99)
-    gap = torch.full_like(error, _INSET * model.settings.on_road)
-    if model.settings.on_road:
-        reached = reached * ~is_person(state.class_size)
-    return _Rows(error, design, noise, count, gap, gap_variance, reached, state.size.expand_as(error))
+    gap_variance = model.body.common_variance(noise) * (alike - 1).clamp_min(0)
+    reached = facing * min(1 - model.settings.interior, 0.99) * model.body.has_sides(state)
+    gap = torch.full_like(error, model.body.inset)
+    return Rows(error, design, noise, count, gap, gap_variance, reached, state.size.expand_as(error))
 
 
-def _middle(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor) -> _Rows:
-    """The measurements of a person's centre: limbs and wheels come and go, but the trunk stays."""
-    count = members.sum(-1, keepdim=True).to(mean)
-    shares, offsets = (
-        members[:, None] / count.clamp_min(1)[..., None],
-        scan.points - mean[:, None, model.position],
-    )
-    error = (shares @ offsets)[:, 0, :2]
-    scatter = (shares @ (offsets[..., :2] - error[:, None]).square())[:, 0]
-    if scan.sensor is not None:
-        error = error - _TORSO * torch.nn.functional.normalize(scan.sensor[:, 0, :2] - mean[:, :2], dim=-1)
-    design = model.identity[:2].expand(len(mean), -1, -1)
-    noise = model.noise if scan.noise is None else (shares @ scan.noise.diagonal(0, -2, -1))[:, 0, :2]
-    ones, count = torch.ones_like(error), (count * is_person(state.class_size)).expand_as(error)
-    return _Rows(
-        error, design, scatter + noise + state.size.square() / 4, count, 0 * ones, _SWAY**2 * ones, ones, ones
-    )
-
-
-def _precisions(model: Model, rows: _Rows, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _precisions(model: Model, rows: Rows, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The precision of each row as a measurement and as a violated bound, and the bound's error."""
-    variance = rows.noise / rows.number.clamp_min(1) + _common_variance(model, rows.noise) + TINY
+    variance = rows.noise / rows.number.clamp_min(1) + model.body.common_variance(rows.noise) + TINY
     spread = state_variance(rows.design, root)
     total = variance + rows.gap_variance + spread
     surprise = (rows.error + rows.gap).square() / total
@@ -240,7 +187,7 @@ def _precisions(model: Model, rows: _Rows, root: Tensor) -> tuple[Tensor, Tensor
 def _members(model: Model, scan: Scan, found: _Offsets, root: Tensor) -> Tensor:
     """Which points may be the object's: those inside it, or outside by less than the gate."""
     error, design, variance, _ = found
-    variance = variance + _common_variance(model, variance) + state_variance(design, root)
+    variance = variance + model.body.common_variance(variance) + state_variance(design, root)
     return (scan.present > 0) & (error < 0.75 * model.settings.gate * variance.sqrt())
 
 
@@ -262,9 +209,9 @@ def _jump(state: State, scan: Scan, found: _Offsets, members: Tensor) -> Tensor:
 def _widened(model: Model, state: State, jump: Tensor) -> State:
     """The prior with room for a jump of the position, and for the change of velocity that made it."""
     size = model.kinematic
-    own = state.root[:, :size, :size]
-    added = own * model.kinds[:, :1] * jump[..., None]
-    return state.widened(added / torch.linalg.matrix_norm(own[:, model.position], keepdim=True))
+    root = state.root[:, :size, :size]
+    added = root * model.kinds[:, :1] * jump[..., None]
+    return state.widened(added / torch.linalg.matrix_norm(root[:, model.position], keepdim=True))
 
 
 def update(model: Model, state: State, scan: Scan) -> Outcome:
@@ -282,12 +229,13 @@ def update(model: Model, state: State, scan: Scan) -> Outcome:
         if iteration:
             found = _across_boundary(model, state, scan, mean)
             members = _members(model, scan, found, root)
-        parts = [_ends(model, state, scan, mean, members)]
-        if model.settings.on_road:
-            parts.append(_middle(model, state, scan, mean, members))
+        parts = [
+            _ends(model, state, scan, mean, members),
+            *model.body.further_rows(model, state, scan, mean, members),
+        ]
         if iteration:
             parts.append(_sectors(model, state, scan, mean, found, members))
-        rows = _Rows(*(torch.cat(fields, 1) for fields in zip(*parts, strict=True)))
+        rows = Rows(*(torch.cat(fields, 1) for fields in zip(*parts, strict=True)))
         measured, bounded, excess = _precisions(model, rows, root)
         linear_part = explained(rows.design, mean - state.mean)
         error, noise = rows.error + rows.gap + linear_part, 1 / (measured + TINY)

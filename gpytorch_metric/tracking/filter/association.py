@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..compute.sizes import chunk_entries, spans
+from ...compute.sizes import chunk_entries, spans
 from . import recovery
 from .measurement import Residuals, is_young, overshoot, position_error, residuals, state_variance
+from .model import Model
 from .scans import densest, padded
-from .state import Model, State
+from .state import State
 
 # Up to this many clutter points may lie together on an outline by chance.
 _CHANCE = 4
@@ -29,7 +30,7 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
     chunks = against(model, state, points, model.settings.interior == 1)
     labels = torch.cat([_likeliest(model, state, found) for found in chunks])
 
-    if model.settings.on_road:
+    if not model.body.is_sought:
         return labels
 
     # An object that has swerved out of its gate leaves more points unclaimed nearby than it got.
@@ -40,8 +41,8 @@ def assign(model: Model, state: State, points: Tensor) -> Tensor:
     short_of_points = (near.sum(1) > claimed) & (state.starts > 0)
     for index in short_of_points.nonzero()[:, 0].tolist():
         rows = spare[near[index] & (labels[spare] < 0)]
-        own = (labels == index).nonzero()[:, 0]
-        labels[_after_manoeuvre(model, state.of(slice(index, index + 1)), points, own, rows)] = index
+        held = (labels == index).nonzero()[:, 0]
+        labels[_after_manoeuvre(model, state.of(slice(index, index + 1)), points, held, rows)] = index
     return labels
 
 
@@ -66,14 +67,14 @@ def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
     return torch.where(gated.any(0), torch.where(gated, cost, torch.inf).argmin(0), -1)
 
 
-def _after_manoeuvre(model: Model, state: State, points: Tensor, own: Tensor, spare: Tensor) -> Tensor:
+def _after_manoeuvre(model: Model, state: State, points: Tensor, held: Tensor, spare: Tensor) -> Tensor:
     """Those of the rows ``spare`` that one object explains by a manoeuvre."""
-    if len(spare) <= len(own):
+    if len(spare) <= len(held):
         return spare[:0]
-    group = spare[densest(padded([points[spare]]), model.outer_radius(state))[1][0]]
-    if len(group) <= max(len(own), _CHANCE):
+    group = spare[densest(padded([points[spare]]), model.body.outer_radius(model, state))[1][0]]
+    if len(group) <= max(len(held), _CHANCE):
         return spare[:0]
-    outcome = recovery.update(model, None, state, padded([points[torch.cat((group, own))]]))
+    outcome = recovery.update(model, None, state, padded([points[torch.cat((group, held))]]))
     return group[
         (outcome.weights[0, : len(group)] > _COUNTED) & (outcome.state.manoeuvre != state.manoeuvre).any()
     ]

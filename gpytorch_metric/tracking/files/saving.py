@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import checkpoints
-from . import road
-from .geometry import BodyAxes
-from .options import Hyperparameters
-from .shapes import kernel_values
-from .state import Given, Model, Moment, Progress, Settings, State
-from .stepping import Setup
+from ...models import checkpoints
+from ..filter.geometry import BodyAxes, Planar, Spatial
+from ..filter.model import Model, Progress
+from ..filter.options import Hyperparameters
+from ..filter.shapes import kernel_values
+from ..filter.state import Given, Moment, Settings, State
+from ..filter.stepping import Setup
+from ..parts import body_and_motion
 
 #: Names and plain values, as ``torch.load(weights_only=True)`` reads them.
 Saved = Mapping[str, Any]
@@ -73,10 +74,8 @@ def _state(model: Model | None, saved: Saved | None, objects: int) -> State | No
     ).completed()
     turn = (3, 3) if dim == 3 else (0, 0)
     shapes = [(count,), (count, count), turn, (1,), (dim,), (1,), (), (), (1,), (1,), (rates, rates), (2,)]
-    shapes += [
-        (model.pose,),
-        *((width * model.settings.on_road,) for width in (3, road.ANGLES + 1, road.ANGLES)),
-    ]
+    widths = model.body.state_widths()
+    shapes += [(model.pose,), *((widths.get(name, 0),) for name in State._fields[len(shapes) + 1 :])]
     for name, tensor, shape in zip(State._fields, state, shapes, strict=True):
         if tensor.shape != (objects, *shape) or not tensor.isfinite().all():
             raise ValueError(f"its {name} has another shape, or is not finite")
@@ -96,9 +95,11 @@ def restored(
     :param objects: The number of objects in the state, if that is not an option of the tracker.
     """
     checkpoints.load_hyperparameters(hyperparameters, saved)
+    settings = Settings(**saved["settings"])
     setup = Setup(
         axes,
-        Settings(**saved["settings"]),
+        settings,
+        *body_and_motion(settings),
         hyperparameters,
         checkpoints.stored(saved["template"]),
         Given(**{name: _stored(value) for name, value in saved["given"].items()}),
@@ -132,3 +133,32 @@ def restored(
             **moved,
         )
     return setup, progress, None if saved["history"] is None else history
+
+
+class PickledModel(Model):
+    """Stands in a pickled estimate for its ``Model``, whose parts follow from the settings."""
+
+    def __init__(self, axes: BodyAxes, settings: Settings, *values: Any) -> None:
+        super().__init__(axes, settings, *body_and_motion(settings), *values)
+
+    def __setstate__(self, saved: Saved) -> None:
+        """Release 0.1 pickled the attributes."""
+        names = ("geometry", "settings", "table", "projection", "scales", "interval")
+        PickledModel.__init__(self, *(saved[name] for name in names))
+
+
+def plain_batch(model: Model, state: State) -> dict[str, Any]:
+    """A state with its model, as values that name no class."""
+    values = [model.table, model.projection, model.scales, model.interval]
+    return {
+        "dim": model.axes.dim,
+        "settings": model.settings._asdict(),
+        "model": values,
+        "state": state._asdict(),
+    }
+
+
+def restored_batch(saved: Saved) -> tuple[Model, State]:
+    """What ``plain_batch`` was given."""
+    axes = Planar() if saved["dim"] == 2 else Spatial()
+    return PickledModel(axes, Settings(**saved["settings"]), *saved["model"]), State(**saved["state"])

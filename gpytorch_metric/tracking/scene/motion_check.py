@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from ..linalg.host_autograd import host_array
+from ...linalg.host_autograd import host_array
+from ..filter.model import Model
+from ..filter.state import State
 from . import clustering
 from .clustering import Flags, Floats, Indices
 from .horizon import Horizon
 from .segmentation import ROAD_GAP, Assignment
-from .state import Model, State
 
 # Scans of the last so many seconds, and at most so many, are kept to check that a track really moves.
 _RECALL_TIME, _RECALLED = 0.35, 8

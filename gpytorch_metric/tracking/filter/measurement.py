@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compute.sizes import spans, tile_entries
-from ..linalg.filtering import RootGaussian, updated_mean
-from ..special.normal import log_normal
+from ...compute.sizes import spans, tile_entries
+from ...linalg.filtering import RootGaussian, updated_mean
+from ...special.normal import log_normal
 from .geometry import TINY
+from .model import Model
 from .scans import Scan, middle
-from .state import Model, Outcome, State, joined
+from .state import Outcome, State, joined
 
 # No outline is known better than this share of its size, however precise the sensor.
 _RESOLUTION = 0.003
@@ -69,14 +70,14 @@ def residuals(
     :param rigid: Whether the design is to hold the pose's columns only.
     :param noise: See ``Scan``.
     """
-    dim, offsets, stretched = model.axes.dim, offsets + TINY, model.settings.on_road
+    dim, offsets, stretch = model.axes.dim, offsets + TINY, model.body.stretches(model, state, mean)
     unit = state.size * (dim / (dim + 1)) if filled else state.size
     distance = torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)
     rays = offsets / distance
-    if stretched:
+    if stretch is not None:
         # The GP lives on the body before it is stretched. `gain` is what each ray's length gains by that.
         rotation = model.axes.rotation(mean[:, model.angle], state.reference)
-        stretches, stretch_slopes = model.stretches(state, mean)
+        stretches, stretch_slopes = stretch
         unstretch, body_rays = (rotation / stretches[:, None]) @ rotation.mT, rays @ rotation
         rays = rays @ unstretch
         gain = 1 / torch.linalg.vector_norm(rays, dim=-1, keepdim=True)
@@ -90,7 +91,7 @@ def residuals(
         state.reference,
         -1 if rigid else 0,
     )
-    if stretched:
+    if stretch is not None:
         normal = (rays - slope / radius.maximum(_RESOLUTION * unit).unsqueeze(-1)) @ unstretch * gain
         radius, unit = radius * gain[..., 0], unit * gain[..., 0]
         arms, body_normal = body_rays * radius.unsqueeze(-1), normal @ rotation
@@ -104,7 +105,7 @@ def residuals(
     else:
         design = values.mul_(unit.unsqueeze(-1))[..., :-2]
         design[..., model.position], design[..., model.angle] = normal, turn
-        if stretched:
+        if stretch is not None:
             design[..., model.stretch] = arms * body_normal * (stretch_slopes / stretches)[:, None]
     variance = rest + noise_along(model, normal, noise)
     if filled:
@@ -275,10 +276,10 @@ def _update(model: Model, state: State, scan: Scan, start: Tensor | None) -> Out
 def log_mixture(model: Model, state: State, squares: Tensor, variance: Tensor) -> Tensor:
     """The log-density of each range, as a point of the outline or as any other."""
     other = max(_CLUTTER, model.settings.interior % 1)
-    own = log_normal(squares, variance) + math.log1p(-other)
+    on_outline = log_normal(squares, variance) + math.log1p(-other)
     if model.settings.gate == math.inf and other == _CLUTTER:
-        return own
-    return torch.logaddexp(own, clutter_density(model, state).log())
+        return on_outline
+    return torch.logaddexp(on_outline, clutter_density(model, state).log())
 
 
 def with_scan_counted(

@@ -12,13 +12,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inputs import as_floats, require_rows
-from ..linalg.filtering import RootGaussian, root_of_sum
-from ..special.normal import log_normal
-from .geometry import TINY, Planar
-from .scans import Scan, median, per_object
-from .silhouette import GROUND_CLEARANCE
-from .state import LEAST_ROAD_NOISE, SIZE_DEVIATIONS, UPRIGHT, Given, Model, State, is_person, replaced
+from ...inputs import as_floats, require_rows
+from ...linalg.filtering import RootGaussian, root_of_sum
+from ...special.normal import log_normal
+from ..filter.geometry import TINY, Planar
+from ..filter.model import Model
+from ..filter.scans import Scan, median, per_object
+from ..filter.state import Given, State, replaced
 
 #: Length, width and height in metres, and share of the traffic: pedestrian, cyclist, car, van, lorry, bus.
 CLASSES = (
@@ -29,6 +29,14 @@ CLASSES = (
     (7.5, 2.4, 3.0, 0.03),
     (12.0, 2.55, 3.2, 0.02),
 )
+#: The standard deviation of a road user's length, width and height, as shares of those of its class.
+SIZE_DEVIATIONS = (0.1, 0.07, 0.1)
+#: In square metres, how points scatter about any outline: they come from bumpers, windows and wheels.
+LEAST_ROAD_NOISE = 0.08**2
+#: In metres, the lowest part of a road user, which goes when the ground is removed.
+GROUND_CLEARANCE = 0.25
+#: The deviation of roll and pitch, and their share of the angular acceleration: a road user stays upright.
+UPRIGHT = 1e-6
 #: The headings that are tried, over half a turn from the present one.
 ANGLES = 36
 #: The GP's standard deviation, as a share of the box's radius, and its basis directions in 2-D and 3-D.
@@ -56,11 +64,14 @@ _MARGIN, _GIVEN_ODDS = 2.0, 12.0
 # the points.
 _REVEALED, _SHARE_OUTSIDE = 0.4, 0.1
 # The standard deviation of the sideways speed, in m/s: at rest, and for each m/s forward.
-_SLIP, _SLIP_PER_SPEED = 0.3, 0.05
-# A speed counts as measured once its standard deviation is below this.
-_MEASURED_SPEED = 1.5
+SLIP, SLIP_PER_SPEED = 0.3, 0.05
 # The top speed of most objects of a class, in m/s, over its squared length in metres.
 _TOP_SPEED = 4.0
+
+
+def is_person(class_size: Tensor) -> Tensor:
+    """``(..., 1)``, whether a class is under 1 m wide: of pedestrians or riders, who have no flat sides."""
+    return class_size[..., 1:2] < 1
 
 
 def template(directions: Tensor) -> Tensor:
@@ -124,7 +135,7 @@ def _unit(angles: Tensor) -> Tensor:
     return torch.stack((angles.cos(), angles.sin()), -1)
 
 
-def _heading(model: Model, state: State) -> Tensor:
+def heading_of(model: Model, state: State) -> Tensor:
     if model.axes.dim == 2:
         return state.mean[:, model.angle]
     return torch.atan2(state.reference[:, 1, :1], state.reference[:, 0, :1])
@@ -269,12 +280,12 @@ def first_state(model: Model, given: Given, scan: Scan) -> State:
     return state._replace(spans=_turned(view.spans, steps), alignment=0 * view.alignment)
 
 
-def _sideways(model: Model, state: State, headings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def speeds_by_heading(model: Model, state: State, headings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The speeds along and across headings ``(B, A)``, and the variance with which the latter is zero."""
     ground, noses = slice(model.pose, model.pose + 2), _unit(headings)
     lefts = torch.stack((-noses[..., 1], noses[..., 0]), -1)
     velocity = state.mean[:, None, ground]
-    variance = _SLIP**2 + _SLIP_PER_SPEED**2 * velocity.square().sum(-1)
+    variance = SLIP**2 + SLIP_PER_SPEED**2 * velocity.square().sum(-1)
     return (
         (noses * velocity).sum(-1),
         (lefts * velocity).sum(-1),
@@ -282,29 +293,22 @@ def _sideways(model: Model, state: State, headings: Tensor) -> tuple[Tensor, Ten
     )
 
 
-def without_slip(model: Model, state: State, seen: Tensor) -> State:
-    """Condition the objects ``seen`` ``(B, 1)`` on moving about along their heading."""
-    heading = _heading(model, state)
-    forward, sideways, total = _sideways(model, state, heading)
-    # Until the sideways speed has been measured, it is the test of a guessed heading.
-    seen = seen * (state.aligned[:, None] | (total < _MEASURED_SPEED**2))
-    design = state.mean.new_zeros(len(heading), 1, model.count)
-    design[:, :, model.pose - 1] = -forward
-    design[:, :, model.pose], design[:, :, model.pose + 1] = -heading.sin(), heading.cos()
-    # Heavy tails, since a wrong heading must not stop the object.
-    noise = (_SLIP**2 + (_SLIP_PER_SPEED * forward).square()) * (1 + (sideways.square() / total).square())
-    return model.absorbed(state.conditioned(design, -sideways, 4 * noise / (seen + TINY))[0])
-
-
 def without_size_evidence(state: State, objects: Tensor) -> State:
     """Drop what the vehicles among ``objects`` ``(B,)`` have shown of their size: they start again."""
     return state._replace(spans=torch.where(objects[:, None] & ~is_person(state.class_size), -1, state.spans))
 
 
+def stretches(model: Model, state: State, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors ``(B, dim)`` on the template, and their derivatives in their weights."""
+    typical = state.class_size[:, : model.axes.dim] / (2 * state.size * model.table[0, -2])
+    slope = typical * model.size_deviations
+    return torch.addcmul(typical, slope, mean[:, model.stretch]).maximum(typical / 4), slope
+
+
 def _misplaced(model: Model, state: State, scan: Scan, view: _View) -> Tensor:
     """Whether each box is in the wrong place because a part was hidden, and not because it moved."""
     body = ((scan.points - state.mean[:, None, model.position]) @ model.rotation(state))[..., :2]
-    halves = (model.stretches(state, state.mean)[0] * state.size * model.table[0, -2])[:, :2]
+    halves = (stretches(model, state, state.mean)[0] * state.size * model.table[0, -2])[:, :2]
     tolerance = _REVEALED + 2 * view.noise.sqrt()
     beyond = torch.where(view.near[..., None], body.abs() - halves[:, None], 0)
     many = (beyond > tolerance[..., None] / 2).sum(1) > _SHARE_OUTSIDE * view.near.sum(
@@ -328,13 +332,13 @@ def _misplaced(model: Model, state: State, scan: Scan, view: _View) -> Tensor:
 
 def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     """The prior for a scan, with a new shape where the scan refutes the class, heading or place."""
-    view = _view(model, scan, _heading(model, state))
+    view = _view(model, scan, heading_of(model, state))
     misplaced = _misplaced(model, state, scan, view)
     # A few points far from the object say nothing about it.
     error = torch.linalg.matrix_norm(state.root[:, :2])[:, None]
     distance = torch.linalg.vector_norm(view.middle - state.mean[:, :2], dim=-1, keepdim=True)
     count, change = view.near.sum(-1, keepdim=True), view.spans - state.spans
-    close_by = distance < model.outer_radius(state) + _GATE * error
+    close_by = distance < model.body.outer_radius(model, state) + _GATE * error
     seen = (count > 0) & (close_by | (count >= (state.hits / 2).clamp_min(_INDEPENDENT_POINTS)))
     lost = torch.linalg.vector_norm(state.root[:, model.pose - 1], dim=-1) > _LOST_HEADING
     dropped = (state.spans[:, 0] < 0) | lost
@@ -344,7 +348,7 @@ def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     state = state._replace(spans=spans, alignment=alignment)
 
     sizes, odds = _classes(given, state.size)
-    forward, sideways, variance = _sideways(model, state, view.headings)
+    forward, sideways, variance = speeds_by_heading(model, state, view.headings)
     least_speed = (forward.abs() - 2 * variance.sqrt()).clamp_min(0)[:, None]
     too_fast = (least_speed / (_TOP_SPEED * sizes[..., :1].square())).square()
     scores = _scores(view, spans, alignment, sizes, odds) - too_fast

@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from ..inputs import as_floats, require_rows
+from ...inputs import as_floats, require_rows
 from .geometry import BodyAxes
 from .scans import per_object
 from .state import Given

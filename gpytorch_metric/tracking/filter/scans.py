@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..inputs import as_floats, as_tensor, require_finite, require_rows
-from ..inputs.columns import column_names, in_column_order
+from ...inputs import as_floats, as_tensor, require_finite, require_rows
+from ...inputs.columns import column_names, in_column_order
 
 #: Values for one object, or a sequence with those of each object of a batch.
 PerObject = ArrayLike | Iterable[ArrayLike]
@@ -86,10 +86,6 @@ class Layout(NamedTuple):
     heights: bool = False
     #: See ``Progress``.
     columns: list[str] | None = None
-
-    @classmethod
-    def of(cls, dim: int, on_road: bool, columns: list[str] | None) -> "Layout":
-        return cls(dim, on_road and dim == 2, columns)
 
     def by_name(self, values: ArrayLike) -> ArrayLike:
         """The columns x, y and z of a data frame or a row, or else those of the first data frame."""

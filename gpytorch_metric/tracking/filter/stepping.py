@@ -6,12 +6,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..compute.sizes import require_memory
-from . import doppler, measurement, motion, recovery, road, shapes, silhouette, starting
+from ...compute.sizes import require_memory
+from . import doppler, motion, shapes, starting
 from .geometry import BodyAxes
+from .model import Body, Model, Motion, Progress
 from .options import Hyperparameters
 from .scans import Layout, PerObject, Scan, Sensing, as_scan, first_columns, result_type, rows_by_label
-from .state import LEAST_ROAD_NOISE, Given, Model, Outcome, Progress, Settings, State, replaced
+from .state import Given, Outcome, Settings, State
 
 # In intervals. A longer step is a mistake, and its covariance may overflow.
 _LONGEST = 1e12
@@ -22,6 +23,8 @@ class Setup(NamedTuple):
 
     axes: BodyAxes
     settings: Settings
+    body: Body
+    motion: Motion
     hyperparameters: Hyperparameters
     #: The template's radii on the grid, with a mean of 1.
     template: Tensor
@@ -35,17 +38,17 @@ class Setup(NamedTuple):
         return self.given.position is not None and self.given.size is not None
 
     def layout(self, columns: list[str] | None) -> Layout:
-        return Layout.of(self.axes.dim, self.settings.on_road, columns)
+        return self.body.layout(self.axes.dim, columns)
 
     def model(self, device: torch.device, projection: Tensor | None = None) -> Model:
-        axes, settings, hyperparameters, template = self[:4]
+        axes, settings, body, movement, hyperparameters, template = self[:6]
         entries = 4.0 * settings.basis * (settings.basis + len(template))
         require_memory(entries, template, "The basis", "Lower basis.")
         table, projection = shapes.shape_table(
             axes, hyperparameters.kernel, settings.symmetry, settings.basis, template, projection
         )
         scales = hyperparameters.scales().to(device)
-        return Model(axes, settings, table.to(device), projection, scales, settings.interval)
+        return Model(axes, settings, body, movement, table.to(device), projection, scales, settings.interval)
 
 
 def read(
@@ -56,9 +59,9 @@ def read(
     objects = setup.objects if labels is None else None
     parts = layout.parts(points, objects, None if progress.model is None else progress.model.table.device)
     scan = as_scan(parts, sensing, layout, noise, objects is not None)
-    if setup.settings.on_road and scan.noise is not None:
+    if setup.body.least_noise and scan.noise is not None:
         variances = scan.noise.diagonal(0, -2, -1)
-        lacking = (LEAST_ROAD_NOISE - variances.mean(-1, keepdim=True)).clamp_min(0)
+        lacking = (setup.body.least_noise - variances.mean(-1, keepdim=True)).clamp_min(0)
         scan = scan._replace(noise=scan.noise + lacking.expand_as(variances).diag_embed())
     if progress.dtype is None and scan.points.shape[1]:
         progress = progress._replace(dtype=result_type(parts, noise), columns=first_columns(points))
@@ -120,22 +123,8 @@ def predicted(progress: Progress, given: Given, dt: float) -> Progress:
 def updated(model: Model, given: Given, prior: State, scan: Scan) -> Outcome:
     """After a scan with points."""
     require_memory(10.0 * scan.present.numel() * model.count, scan.points, "The scan", "Thin it out.")
-    settings = model.settings
-    one_sided = settings.on_road or (scan.sensor is not None and settings.interior < 1)
-    if settings.on_road:
-        prior = road.reclassified(model, given, prior, scan)
-    outcome = (
-        silhouette.update(model, prior, scan) if one_sided else recovery.update(model, given, prior, scan)
-    )
+    prior, outcome = model.body.update(model, given, prior, scan)
     if scan.doppler is not None:
         outcome = doppler.update(model, outcome, scan)
-    state = motion.adapted(model, prior, outcome.state)
-    if settings.on_road:
-        state = road.without_slip(model, state, outcome.weights.amax(-1, keepdim=True))
-    elif settings.motion == "nose" and (
-        restart := starting.with_heading(model, state, scan, outcome.weights)
-    ):
-        rows, fresh = restart
-        again = (silhouette.update if one_sided else measurement.update)(model, fresh, scan.of(rows))
-        state = replaced(state, rows, again.state)
-    return outcome._replace(state=state)
+    outcome = outcome._replace(state=motion.adapted(model, prior, outcome.state))
+    return outcome._replace(state=model.motion.constrained(model, outcome, scan))

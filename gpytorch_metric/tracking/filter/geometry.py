@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..inputs import as_floats, require_finite
-from ..spaces import SpecialOrthogonal, quaternions
+from ...inputs import as_floats, require_finite
+from ...spaces import SpecialOrthogonal, quaternions
 
 _CIRCLE_CELLS = 720
 _POLAR_CELLS = 56

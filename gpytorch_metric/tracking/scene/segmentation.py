@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from ..linalg.host_autograd import host_array
-from . import clustering, motion, silhouette
+from ...linalg.host_autograd import host_array
+from ..filter import silhouette
+from ..filter.model import Model
+from ..filter.scans import Scan
+from ..filter.state import State
+from ..road.driving import standing
+from . import clustering
 from .clustering import Boxes, Floats, Indices
 from .horizon import Horizon
-from .scans import Scan
-from .state import Model, State
 
 # The standard deviations of the predicted position within which a track looks for its points.
 _GATE = 3.0
@@ -88,7 +91,7 @@ def assigned(grouping: Grouping, model: Model, state: State | None, scan: Scan) 
         owner = clustering.owners(tree, groups, whole, boxes, gap / 2)
         if on_road:
             too_long = np.r_[2 * boxes.halves[:, 0] > _LONGEST_BESIDE_A_WALL, False]
-            moving = np.r_[host_array(motion.standing(model, state))[:, 0] < 0.01, False]
+            moving = np.r_[host_array(standing(model, state))[:, 0] < 0.01, False]
             owner[(too_long & ~moving)[owner] & ~whole[groups.of_cell]] = -1
         if horizon is not None:
             hidden, empty = horizon.shares(boxes)
