@@ -10,6 +10,7 @@ SIZES = {
     "car": (4.3, 1.8, 1.5),
     "van": (5.3, 2.0, 2.2),
     "bus": (11.5, 2.5, 3.1),
+    "lorry": (16.5, 2.5, 3.8),
     "wall": (40.0, 0.3, 3.0),
 }
 # Each kind is built of boxes: centre along the length, length, width, bottom and top, as shares of its size.
@@ -36,6 +37,16 @@ class Body(NamedTuple):
             np.array([1, -1, -1, 1]) * self.size[0] / 2 + np.array([1j, 1j, -1j, -1j]) * self.size[1] / 2
         )
         return xy(self.centre + corners * np.exp(1j * self.heading))
+
+
+class Hill(NamedTuple):
+    """A road that is level up to x = ``foot``, and then rises."""
+
+    foot: float = 0.0
+    grade: float = 0.0
+
+    def height(self, x):
+        return self.grade * np.maximum(x - self.foot, 0)
 
 
 def xy(places):
@@ -73,20 +84,32 @@ def traffic(times, rng):
     return np.c_[4 * times, 0 * times, SENSOR_HEIGHT + 0 * times], list(zip(*paths, strict=True))
 
 
-def scan(sensor, bodies, rng, reach=40.0, bearings=900, beams=24):
-    """A sweep's points ``(M, 3)`` without the ground, and the number of the body that each is on."""
+def scan(sensor, bodies, rng, reach=40.0, bearings=900, beams=24, hill=None, field_of_view=2 * np.pi):
+    """A sweep's points ``(M, 3)``, and the number of the body that each is on.
+
+    With a ``hill``, the sweep has the ground too, whose number is -1. The field is centred on the x axis.
+    """
     rays = np.exp(2j * np.pi * (np.arange(bearings) + rng.uniform()) / bearings)
-    slopes = np.tan(np.radians(np.linspace(-14, 2, beams)))
-    ranges, sources = np.full((bearings, beams), np.inf), np.zeros((bearings, beams), int)
+    rays = rays[abs(np.angle(rays)) <= field_of_view / 2]
+    foot, grade = hill or Hill()
+    slopes = np.tan(np.radians(np.linspace(-14, 2 if hill is None else 6, beams)))
+    ranges, sources = np.full((len(rays), beams), np.inf), np.full((len(rays), beams), -1)
+    for rise in () if hill is None else (0, grade):
+        way = (rise * (sensor[0] - foot) - sensor[2]) / (slopes - rise * rays.real[:, None])
+        ranges = np.where(way > 0, np.minimum(way, ranges), ranges)
     for number, body in enumerate(bodies):
         turn, (length, width, height) = np.exp(-1j * body.heading), body.size
+        tilt = grade * (body.centre.real > foot)
+        eye = sensor[2] - tilt * (sensor[0] - foot)
         for ahead, long, wide, bottom, top in _PARTS.get(body.kind, _BLOCK):
             origin = xy((complex(*sensor[:2]) - body.centre) * turn - ahead * length)
             sides = np.array([-0.5, 0.5])[:, None, None] * (long * length, wide * width)
             crossings = (sides - origin) / xy(rays * turn)
             enters, leaves = crossings.min(0).max(-1), crossings.max(0).min(-1)
             hit = np.flatnonzero((enters < leaves) & (enters > 0))
-            levels = (np.array([bottom, top])[:, None] * height - sensor[2]) / slopes
+            levels = (np.array([bottom, top])[:, None, None] * height - eye) / (
+                slopes - tilt * rays.real[hit, None]
+            )
             near = np.maximum(enters[hit, None], levels.min(0))
             nearer = near < np.minimum(np.minimum(leaves[hit, None], levels.max(0)), ranges[hit])
             ranges[hit], sources[hit] = (
@@ -96,4 +119,5 @@ def scan(sensor, bodies, rng, reach=40.0, bearings=900, beams=24):
     bearing, beam = np.nonzero(ranges < reach)
     points = sensor + ranges[bearing, beam, None] * np.c_[xy(rays[bearing]), slopes[beam]]
     points += rng.normal(0, NOISE**0.5, points.shape)
-    return points[points[:, 2] > GROUND], sources[bearing, beam][points[:, 2] > GROUND]
+    kept = (points[:, 2] > GROUND) | (hill is not None)
+    return points[kept], sources[bearing, beam][kept]

@@ -81,8 +81,8 @@ def _animation(ax: Axes, draw: Callable[[int], object], frames: int, interval: f
 
 def _frame(ax: Axes, points: Sequence[np.ndarray]) -> None:
     """Fix the view so that it holds these points ``(n, 2)``, unless the user has set its limits."""
-    for own in points:
-        ax.update_datalim(own)
+    for each in points:
+        ax.update_datalim(each)
     ax.autoscale_view()
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
 
@@ -132,9 +132,9 @@ def surface(
     """
     ax = _axes_for(estimate, 3, ax)
     vertices, faces = estimate.mesh(800)
-    for own in _rows(vertices, 2):
-        if not np.isnan(own).any():
-            ax.plot_trisurf(*own.T, triangles=faces.cpu().numpy(), color=color, alpha=0.6, linewidth=0)  # type: ignore[attr-defined]
+    for body in _rows(vertices, 2):
+        if not np.isnan(body).any():
+            ax.plot_trisurf(*body.T, triangles=faces.cpu().numpy(), color=color, alpha=0.6, linewidth=0)  # type: ignore[attr-defined]
     _scatter(ax, points, 3)
     ax.set_aspect("equal")
     return ax

@@ -52,7 +52,7 @@ MOVED = {
     "tracking.recordings": "tracking.files.recordings",
     "tracking.shapes": "tracking.filter.shapes",
     "tracking.state": "tracking.filter.state",
-    "tracking.state:Model": "tracking.files.saving:PickledModel",
+    "tracking.state:Model": "tracking.files.estimates:PickledModel",
 }
 
 

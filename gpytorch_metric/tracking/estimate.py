@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..inputs import as_floats, require_finite, require_level
-from .files import saving
+from .files import estimates
 from .filter import association, silhouette
 from .filter.measurement import Residuals, residuals, state_variance
 from .filter.model import Model
@@ -47,6 +47,15 @@ class OrientedBox(NamedTuple):
         return self.centre.unsqueeze(-2) + offsets @ self.rotation.mT
 
 
+class Category(NamedTuple):
+    """The class of a road user. For a batch, the name and each probability are lists."""
+
+    #: The likeliest class.
+    name: str | list[str]
+    #: By the name of each class, from ``"pedestrian"`` to ``"road train"``, and ``"structure"`` for a wall.
+    probabilities: dict[str, float] | dict[str, list[float]]
+
+
 class Snapshot(NamedTuple):
     """A batch at one moment."""
 
@@ -58,6 +67,8 @@ class Snapshot(NamedTuple):
     existence: Tensor | None = None
     #: See ``Progress``.
     columns: list[str] | None = None
+    #: ``(B,)``, the time of each object's last points.
+    last_seen: Tensor | None = None
 
 
 class Estimate:
@@ -80,21 +91,35 @@ class Estimate:
         snapshot, row = self._snapshot, self._row
         if row is not None:
             rows = torch.tensor([row], device=snapshot.state.mean.device)
-            existence = None if snapshot.existence is None else snapshot.existence[rows]
-            snapshot, row = snapshot._replace(state=snapshot.state.of(rows), existence=existence), 0
+            existence, last_seen = (
+                None if each is None else each[rows] for each in (snapshot.existence, snapshot.last_seen)
+            )
+            snapshot, row = (
+                snapshot._replace(state=snapshot.state.of(rows), existence=existence, last_seen=last_seen),
+                0,
+            )
         details = {name: getattr(snapshot, name) for name in Snapshot._fields[2:]}
-        return {"batch": saving.plain_batch(snapshot.model, snapshot.state), "details": details, "row": row}
+        return {
+            "batch": estimates.plain_batch(snapshot.model, snapshot.state),
+            "details": details,
+            "row": row,
+        }
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         if "batch" in saved:
-            snapshot, row = Snapshot(*saving.restored_batch(saved["batch"]), **saved["details"]), saved["row"]
+            snapshot, row = (
+                Snapshot(*estimates.restored_batch(saved["batch"]), **saved["details"]),
+                saved["row"],
+            )
         elif "snapshot" in saved:
             snapshot, row = saved["snapshot"], saved["row"]
         else:
             # Release 0.1 kept no time.
             snapshot = Snapshot(saved["_model"], saved["_state"], saved["_dtype"], torch.nan)
             row = None if saved["_batched"] else 0
-        Estimate.__init__(self, snapshot._replace(state=snapshot.state.completed()), row)
+        Estimate.__init__(
+            self, snapshot._replace(state=snapshot.state.completed(snapshot.model.body.state_widths())), row
+        )
 
     def _now(self) -> Snapshot:
         return self._snapshot
@@ -111,13 +136,35 @@ class Estimate:
 
     @property
     def time(self) -> float:
-        """The sum of every ``dt`` that the tracker had been given."""
+        """The time of the tracker's latest scan, or the sum of every ``dt`` that it had been given."""
         return self._now().time
+
+    @property
+    def last_seen(self) -> float | list[float]:
+        """The time of the object's last points, or NaN before any; for a batch, a list."""
+        now = self._now()
+        times = [torch.nan] * len(now.state.mean) if now.last_seen is None else now.last_seen.tolist()
+        return times if self._row is None else times[self._row]
+
+    @property
+    def category(self) -> Category | None:
+        """On a road, the class and its probabilities; elsewhere ``None``."""
+        model, state = self._batch()
+        if (classes := model.body.categories(state)) is None:
+            return None
+        names, shares = list(classes), torch.stack(list(classes.values()))
+        likeliest, shares = (
+            [names[index] for index in shares.argmax(0).tolist()],
+            shares if self._row is None else shares[:, 0],
+        )
+        return Category(
+            likeliest if self._row is None else likeliest[0], dict(zip(names, shares.tolist(), strict=True))
+        )
 
     @property
     def existence(self) -> Tensor:
         """The probability that the object exists, as a scalar. Only a ``MultiTracker`` doubts that."""
-        _, state, dtype, _, existence, _ = self._now()
+        _, state, dtype, _, existence = self._now()[:5]
         existence = ((state.starts > 0) if existence is None else existence).to(dtype, copy=True)
         return existence if self._row is None else existence[self._row]
 
@@ -308,8 +355,7 @@ def _band(model: Model, state: State, n: int, level: float) -> Tensor:
     variance = (
         found.rest + _BLUR**2 * (found.variance - found.rest) + state_variance(found.design, state.root)
     )
-    normals = found.normal @ model.rotation(state)
-    variance = variance + (normals.square() * model.body.lasting_variance(model, state)[:, None]).sum(-1)
+    variance = variance + model.body.lasting_error**2 * found.normal.square().sum(-1)
     margin = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt().unsqueeze(-1)
     ends = torch.stack(((radius - margin).clamp_min(0), radius + margin), 1)
     return state.mean[:, None, None, model.position] + rays[:, None] * ends
@@ -335,8 +381,8 @@ def _centroid_covariance(model: Model, state: State) -> Tensor:
     )
     rows = torch.cat((jacobian @ state.root, state.root[:, model.velocity]), 1)
     covariance = rows @ rows.mT
-    rotation, lasting = model.rotation(state), model.body.lasting_variance(model, state)
-    covariance[:, model.position, model.position] += (rotation * lasting[:, None]) @ rotation.mT
+    rotation, further = model.rotation(state), model.body.centre_variance(model, state)
+    covariance[:, model.position, model.position] += (rotation * further[:, None]) @ rotation.mT
     return covariance
 
 

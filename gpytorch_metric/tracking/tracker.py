@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..compute.stamp import Stamp
 from ..inference.module_copies import independent_copy
 from ..inputs import require_choice
 from .base import Filter
@@ -19,12 +20,15 @@ from .files import saving
 from .filter import learning, motion, shapes, starting, stepping
 from .filter.geometry import BodyAxes, Planar, Spatial
 from .filter.model import Progress
-from .filter.options import Hyperparameters, as_count, as_given, as_number, as_share
+from .filter.numbers import Time, as_count, as_number, as_share
+from .filter.options import Hyperparameters, as_given
 from .filter.scans import PerObject, Sensing
-from .filter.state import Moment, Settings
+from .filter.sensors import Sensor
+from .filter.state import Moment, Settings, State
 from .filter.stepping import Setup
 from .parts import body_and_motion
 from .road import classes
+from .timeline import Arrival, Known, Timeline
 
 
 class Tracker(Filter, Estimate):
@@ -45,7 +49,7 @@ class Tracker(Filter, Estimate):
     :param orientation: In 2-D a scalar angle in radians, in 3-D a rotation matrix ``(3, 3)``.
     :param velocity: ``(dim,)``, in world axes.
     :param angular_velocity: In 2-D a scalar, in 3-D a vector ``(3,)`` in body axes.
-    :param covariance: That of the four above, in their order: ``(6, 6)`` in 2-D, and ``(12, 12)`` in 3-D.
+    :param covariance: Of the four above, in their order: ``(6, 6)`` in 2-D, and ``(12, 12)`` in 3-D.
     :param size: A typical radius, as a scalar; by default the template's, or that of the first scan.
     :param template: The prior mean: a radius, ``box``, ``polygon`` or a function of unit vectors.
     :param symmetry: ``"mirror"`` (left and right of the x axis), ``"point"`` or ``"both"``.
@@ -53,7 +57,7 @@ class Tracker(Filter, Estimate):
     :param motion: ``"free"`` for constant velocity, or ``"nose"`` for motion along the body's x axis.
     :param acceleration: The standard deviation of the velocity's change in one unit of time. By default
         it adapts to each object.
-    :param angular_acceleration: The same for the angular velocity.
+    :param angular_acceleration: The standard deviation of the angular velocity's change, likewise.
     :param interval: The typical time between scans, which sets where those defaults start; by default the
         first ``dt``.
     :param forgetting: The shape's correlation over a time ``dt`` is ``exp(-forgetting * dt)``.
@@ -61,6 +65,8 @@ class Tracker(Filter, Estimate):
     :param basis: The number of basis directions.
     :param iterations: The linearisations in each update. Of two, the first holds a well-known shape fixed.
     :param history: Keep every state, for ``smooth``.
+    :param lateness: By how much a scan with ``time=`` may be earlier than the latest; by default ten of the
+        intervals between one sensor's scans.
     :raises ValueError: If an option is out of range or has the wrong shape.
     """
 
@@ -91,6 +97,7 @@ class Tracker(Filter, Estimate):
         basis: int | None = None,
         iterations: int = 2,
         history: bool = False,
+        lateness: float | None = None,
     ) -> None:
         axes, objects = self._axes, None if objects is None else as_count(objects, "objects")
         require_choice(motion, "motion", ("free", "nose"))
@@ -108,6 +115,7 @@ class Tracker(Filter, Estimate):
             angular_acceleration is None,
             None if interval is None else as_number(interval, "interval"),
             adaptive=acceleration is None or angular_acceleration is None,
+            lateness=None if lateness is None else as_number(lateness, "lateness", zero=True),
         )
 
         if kernel is None:
@@ -131,7 +139,7 @@ class Tracker(Filter, Estimate):
         self._setup = Setup(
             axes, settings, *body_and_motion(settings), hyperparameters, radii / radii.mean(), given, objects
         )
-        self._history: list[Moment] | None = [] if history else None
+        self._timeline = Timeline(history=() if history else None)
         self.reset()
 
     @classmethod
@@ -143,6 +151,7 @@ class Tracker(Filter, Estimate):
         *,
         objects: int | None = None,
         history: bool = False,
+        lateness: float | None = None,
     ) -> Self:
         """A tracker for vehicles, cyclists and pedestrians, in metres and seconds.
 
@@ -163,13 +172,20 @@ class Tracker(Filter, Estimate):
             By default it is told from the points and the motion.
         :param objects: The number of objects in a batch.
         :param history: Keep every state, for ``smooth``.
+        :param lateness: By how many seconds a scan may be late; by default ten intervals.
         :return: The tracker.
         :raises ValueError: If a size is not above zero, or a shape is wrong.
         """
         dim = cls._axes.dim
         kernel = shapes.default_kernel(dim, classes.SHAPE_DEVIATION)
         tracker = cls(
-            noise, kernel, objects=objects, history=history, basis=classes.BASIS[dim], **classes.OPTIONS
+            noise,
+            kernel,
+            objects=objects,
+            history=history,
+            lateness=lateness,
+            basis=classes.BASIS[dim],
+            **classes.OPTIONS,
         )
         setup = tracker._setup
         settings = setup.settings._replace(
@@ -185,11 +201,10 @@ class Tracker(Filter, Estimate):
 
         :return: The tracker.
         """
-        self._progress, self._frozen = Progress(), []
+        self._clear()
         self._row, self._shared = 0 if self._setup.objects is None else None, None
         #: The given start, which does not yet fix the device or the hyperparameters.
-        self._preview: Progress | None = None
-        self._history = None if self._history is None else []
+        self._preview: tuple[Stamp, Progress] | None = None
         return self
 
     @property
@@ -212,15 +227,16 @@ class Tracker(Filter, Estimate):
     @property
     def weights(self) -> Tensor:
         """``(M,)``, how much each point of the last scan counted, from 0 (clutter or padding) to 1."""
-        weights = self._progress.weights
+        weights = self._timeline.last_given.progress.weights
         return self._result(lambda _, state: state.size[:, :0] if weights is None else weights)
 
     def step(
         self,
         points: PerObject,
-        dt: float = 1.0,
+        dt: float | None = None,
         *,
-        sensor: ArrayLike | None = None,
+        time: Time | None = None,
+        sensor: Sensor | ArrayLike | None = None,
         noise: PerObject | None = None,
         doppler: PerObject | None = None,
         sensor_velocity: ArrayLike | None = None,
@@ -232,8 +248,10 @@ class Tracker(Filter, Estimate):
 
         :param points: ``(M, dim)`` with ``M >= 0``, or a data frame with the columns x, y and z; for a batch,
             a sequence with such points for each object.
-        :param dt: The time that passes first.
-        :param sensor: ``(dim,)``, the sensor's position. It sees only the side of the body that faces it.
+        :param dt: The time that passes first; by default 1.
+        :param time: The scan's own time, in place of ``dt``: a number, or a date, which counts in seconds. A
+            late scan is put in its place, and the later ones are taken again.
+        :param sensor: A ``Sensor``, or its position ``(dim,)``. It sees only the side that faces it.
         :param noise: For this scan: a variance, or a covariance matrix ``(dim, dim)``, or either for each
             point.
         :param doppler: ``(M,)``, each point's range rate, positive away from ``sensor``; NaN where unknown.
@@ -241,10 +259,11 @@ class Tracker(Filter, Estimate):
             it.
         :param doppler_noise: The variance of a range rate, or one for each; by default 0.01.
         :return: The tracker.
-        :raises ValueError: If a value is not finite or has the wrong shape. The track is unchanged then.
+        :raises ValueError: If a value is not finite or has the wrong shape, or the scan is too late. The
+            track is unchanged then.
         """
         sensing = Sensing(sensor, noise, doppler, sensor_velocity, doppler_noise)
-        return self._advance(as_number(dt, "dt", zero=True), points, sensing)
+        return self._take(dt, time, points, sensing)
 
     def predict(self, dt: float) -> Self:
         """Let time pass without a scan.
@@ -254,14 +273,14 @@ class Tracker(Filter, Estimate):
         :raises RuntimeError: If a hyperparameter has changed since the first scan.
         :raises ValueError: If ``dt`` is negative or not finite.
         """
-        return self._advance(as_number(dt, "dt", zero=True), [], None)
+        return self._take(as_number(dt, "dt", zero=True), None, [], None)
 
     def update(
         self,
         points: PerObject,
         labels: ArrayLike | None = None,
         *,
-        sensor: ArrayLike | None = None,
+        sensor: Sensor | ArrayLike | None = None,
         noise: PerObject | None = None,
         doppler: PerObject | None = None,
         sensor_velocity: ArrayLike | None = None,
@@ -280,23 +299,25 @@ class Tracker(Filter, Estimate):
         :raises RuntimeError: If a hyperparameter has changed since the first scan.
         :raises ValueError: As ``step`` does, or for a label that is not an object's.
         """
-        return self._advance(
-            0.0, points, Sensing(sensor, noise, doppler, sensor_velocity, doppler_noise), labels
+        return self._take(
+            0.0, None, points, Sensing(sensor, noise, doppler, sensor_velocity, doppler_noise), labels
         )
 
     def smooth(self) -> list[Estimate]:
         """The estimates given all scans so far.
 
-        :return: One for each call of ``step`` or ``update``. Those before the first points hold NaN.
+        :return: One for each call of ``step`` or ``update``, in order of time. Those before the first points
+            hold NaN.
         :raises RuntimeError: If the tracker was built without ``history=True``, or has had no points.
         """
-        if self._history is None:
+        line = self._timeline
+        if line.history is None:
             raise RuntimeError("Smoothing needs the earlier states. Build the tracker with history=True.")
-        now = self._now()
-        moments = [*self._history, Moment(now.state, 0.0, now.time, self._progress.scanned)]
+        now, history = self._snapshot_of(line.present.progress), [past.moment for past in line.history]
+        moments = [*history, Moment(now.state, 0.0, now.time, line.present.progress.scanned, now.last_seen)]
         return [
-            Estimate(now._replace(state=state, time=moment.time), self._row)
-            for state, moment in zip(motion.smooth(now.model, self._history, now.state), moments, strict=True)
+            Estimate(now._replace(state=state, time=moment.time, last_seen=moment.last_seen), self._row)
+            for state, moment in zip(motion.smooth(now.model, history, now.state), moments, strict=True)
             if moment.scanned
         ]
 
@@ -335,48 +356,38 @@ class Tracker(Filter, Estimate):
     def _kind(self) -> str:
         return f"tracker in {self._axes.dim}-D"
 
-    def _contents(self) -> dict[str, Any]:
-        return saving.contents(self._setup, self._progress, self._history)
-
     def _restore(self, hyperparameters: Hyperparameters, saved: saving.Saved, device: torch.device) -> None:
-        self._setup, progress, history = saving.restored(self._axes, hyperparameters, saved, device)
-        self._history = None
-        self.reset()._freeze()
-        self._progress, self._history = progress, history
+        self._setup = saving.restored_setup(self._axes, hyperparameters, saved)
+        self._row, self._shared, self._preview = 0 if self._setup.objects is None else None, None, None
+        self._load_timeline(saved, device)
 
     def _now(self) -> Snapshot:
-        progress = self._progress
+        return self._snapshot_of(self._progress)
+
+    def _snapshot_of(self, progress: Progress) -> Snapshot:
         if not self.started:
             raise RuntimeError(
                 "The tracker has not started. Give it a scan with points, or a position and a size."
             )
         if progress.state is None:
-            if self._preview is None or not self._unchanged():
+            if self._preview is None or not self._preview[0].holds(self.parameters(), progress.time):
                 with torch.no_grad():
-                    self._preview = stepping.begun(self._setup, progress, None)
-                self._freeze()
-            progress = self._preview
+                    self._preview = (
+                        Stamp(self.parameters(), progress.time),
+                        stepping.begun(self._setup, progress, None),
+                    )
+            progress = self._preview[1]
         assert progress.model is not None and progress.state is not None
         dtype = progress.dtype or torch.float64
-        return Snapshot(progress.model, progress.state, dtype, progress.time, None, progress.columns)
+        return Snapshot(
+            progress.model, progress.state, dtype, progress.time, None, progress.columns, progress.last_seen
+        )
 
-    def _advance(
-        self, dt: float, points: PerObject, sensing: Sensing | None, labels: ArrayLike | None = None
-    ) -> Self:
-        self._require_unchanged()
-        setup, before, scan = self._setup, self._progress, None
-        with self._without_gradients():
-            if sensing is not None:
-                before, scan = stepping.read(setup, before, points, sensing, labels)
-            after = stepping.advanced(setup, before, dt, scan)
-        if before.state is None:
-            self._preview = None
-            self._freeze()
-        if self._history is not None:
-            filtered = starting.with_interval(before, setup.given, dt).state
-            self._history.append(Moment(filtered, dt, before.time, before.scanned))
-        self._progress = after
-        return self
+    def _advanced(self, known: Known, dt: float, arrival: Arrival) -> tuple[Known, State | None]:
+        after = stepping.advanced(self._setup, known.progress, dt, arrival.time, arrival.scan)
+        if self._timeline.history is None:
+            return Known(after), None
+        return Known(after), starting.with_interval(known.progress, self._setup.given, dt).state
 
 
 class ContourTracker(Tracker):

@@ -31,6 +31,10 @@ _SECONDS = {
     "μs": 1e-6,
     "ns": 1e-9,
     "min": 60,
+    "h": 3600,
+    "d": 86400,
+    "day": 86400,
+    "days": 86400,
 }
 _METRES = {"m": 1, "metres": 1, "meters": 1, "cm": 0.01, "mm": 1e-3, "km": 1e3, "ft": 0.3048, "in": 0.0254}
 _NAME = re.compile(r"(time|x|y|z)(?:stamp)?\s*(?:[(\[](.*)[)\]]|[_/ ]\s*(\w+))?")
@@ -40,6 +44,10 @@ _NO_RETURN = ("", "nan", "-nan", "na", "n/a", "null", "inf", "-inf")
 _FASTEST_SCAN = 2e-4
 # A pause of this many such steps ends a sweep.
 _PAUSE = 100
+# A spreadsheet counts days from 1900. These are the years 1970 and 2100.
+_DAY_NUMBERS = (25569, 73051)
+# In days, seven minutes. As seconds, such steps between scans would be at over 200 Hz.
+_SLOWEST_IN_DAYS = 0.005
 
 
 class _Scans(NamedTuple):
@@ -182,13 +190,39 @@ def _sweeps(times: np.ndarray, path: Path) -> np.ndarray:
     return np.searchsorted(stamps[1:][pauses], times, side="right")
 
 
-def _in_order(times: np.ndarray, frames: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The time at which each scan starts, and the place of each row's scan."""
+def _lacks_units_digit(stamp: str) -> bool:
+    """Whether a number is written like 1.7E+09, as a spreadsheet rounds it."""
+    match = re.fullmatch(r"[-+]?\d[.,]?(\d*)[eE]\+?(\d+)", stamp)
+    return match is not None and int(match[2]) > len(match[1])
+
+
+def _refuse_days(times: np.ndarray, path: Path) -> None:
+    """Refuse stamps without a unit that look like a spreadsheet's dates."""
+    steps = np.diff(np.unique(times))
+    if (
+        len(steps)
+        and _DAY_NUMBERS[0] < times.min()
+        and times.max() < _DAY_NUMBERS[1]
+        and steps.max() < _SLOWEST_IN_DAYS
+    ):
+        raise ValueError(
+            f"In {path}, the times start at {times.min():.15g} and are {np.median(steps):.2g} apart, like a "
+            "spreadsheet's day numbers. Name the column time (days), or time (s) if they are seconds."
+        )
+
+
+def _in_order(
+    times: np.ndarray, frames: np.ndarray, rounded: bool, path: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    """The time at which each scan starts, and the place of each row's scan.
+
+    :param rounded: Whether the stamps have lost digits, so that equal ones may be of different times.
+    """
     import pandas as pd
 
-    spans = pd.Series(times).groupby(frames).agg(["min", "max"]).sort_values(["min", "max"])
+    spans = pd.Series(times).groupby(frames).agg(["min", "max"]).sort_values(["min", "max"], kind="stable")
     starts, ends = spans.to_numpy().T
-    for k in np.flatnonzero((starts[:-1] == starts[1:]) | (ends[:-1] > ends[1:]))[:1]:
+    for k in np.flatnonzero(np.where(starts[:-1] == starts[1:], rounded, ends[:-1] > ends[1:]))[:1]:
         raise ValueError(
             f"In {path}, frame {spans.index[k + 1]:.15g} at time {starts[k + 1]:.15g} does not follow frame "
             f"{spans.index[k]:.15g}, which lasts from {starts[k]:.15g} to {ends[k]:.15g}. A spreadsheet may "
@@ -201,14 +235,14 @@ def _in_order(times: np.ndarray, frames: np.ndarray, path: Path) -> tuple[np.nda
 def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str = "utf-8-sig") -> Recording:
     """Read rows with the columns ``time``, ``x``, ``y`` and optionally ``z`` and ``frame``.
 
-    Points with the same ``frame``, or else the same ``time``, are one scan. Rows without any coordinate are
-    beams without a return, and are left out. Times are numbers or ISO 8601 dates. Units may stand in the
-    names, as in ``x_mm`` or ``time (ms)``, or in a row below them, and the values are then converted to
-    metres and seconds.
+    Points with the same ``frame``, or else the same ``time``, are one scan. Frames may share a time. Rows
+    without any coordinate are beams without a return, and are left out. Times are numbers or ISO 8601 dates.
+    Units may stand in the names, as in ``x_mm`` or ``time (days)``, or in a row below them, and the values
+    are then converted to metres and seconds.
 
     :param path: A CSV file, which may end in ``.gz``.
     :param decimal: The decimal mark.
-    :param encoding: That of the text.
+    :param encoding: The text's encoding.
     :return: The ``times``, ``dt`` and ``scans``, and any further ``columns``.
     :raises ValueError: If the file cannot be read without a guess. The message names the line and the remedy.
     """
@@ -227,9 +261,12 @@ def read_scans(path: str | PathLike[str], *, decimal: str = ".", encoding: str =
     axes = [axis for axis in _AXES if axis in table and (axis != "z" or (table["z"] != "").any())]
     times = _numbers(table["time"], decimal, path)
     if not _DATE.match(table["time"].iloc[0]):
+        if not units["time"]:
+            _refuse_days(times, path)
         times = times * _SECONDS.get(units["time"], 1)
     frames = _numbers(table["frame"], decimal, path) if "frame" in table else _sweeps(times, path)
-    starts, places = _in_order(times, frames, path)
+    rounded = bool(table["time"].drop_duplicates().map(_lacks_units_digit).any())
+    starts, places = _in_order(times, frames, rounded, path)
     returned = ~table[axes].apply(lambda column: column.str.lower().isin(_NO_RETURN)).all(axis=1).to_numpy()
     table, places = table[returned], places[returned]
     order, cuts = places.argsort(kind="stable"), np.bincount(places, minlength=len(starts)).cumsum()[:-1]

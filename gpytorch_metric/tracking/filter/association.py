@@ -68,7 +68,7 @@ def _likeliest(model: Model, state: State, found: Residuals) -> Tensor:
 
 
 def _after_manoeuvre(model: Model, state: State, points: Tensor, held: Tensor, spare: Tensor) -> Tensor:
-    """Those of the rows ``spare`` that one object explains by a manoeuvre."""
+    """The rows among ``spare`` that one object explains by a manoeuvre."""
     if len(spare) <= len(held):
         return spare[:0]
     group = spare[densest(padded([points[spare]]), model.body.outer_radius(model, state))[1][0]]

@@ -12,7 +12,7 @@ from .state import Outcome
 
 # The share of range rates that are not the body's: wheels, legs and reflections.
 _STRAY = 0.05
-# Those are spread over this many standard deviations of the noise.
+# Stray rates are spread over this many standard deviations of the noise.
 _STRAY_RANGE = 100.0
 _REWEIGHTINGS = 3
 
@@ -27,6 +27,15 @@ def _rays(scan: Scan) -> tuple[Tensor, Tensor]:
     return (sight / distance)[..., : scan.points.shape[-1]], distance
 
 
+def over_ground(scan: Scan) -> tuple[Tensor, Tensor]:
+    """The rays, and the range rates that a sensor at rest would have measured."""
+    assert scan.doppler is not None
+    rays = _rays(scan)[0]
+    if scan.sensor_velocity is None:
+        return rays, scan.doppler
+    return rays, scan.doppler + (rays * scan.sensor_velocity[..., : rays.shape[-1]]).sum(-1)
+
+
 def update(model: Model, outcome: Outcome, scan: Scan) -> Outcome:
     """Condition on the range rates ``ray . (v + omega x (z - c) - v_sensor)`` of the object's points."""
     assert scan.doppler is not None and scan.doppler_noise is not None
@@ -35,13 +44,10 @@ def update(model: Model, outcome: Outcome, scan: Scan) -> Outcome:
     arms = (scan.points - state.mean[:, None, model.position]) @ rotation
     rates = torch.cat((rays, model.axes.moment(arms, rays @ rotation)), -1)
     design = torch.nn.functional.pad(rates, (model.pose, model.count - model.kinematic))
-    relative, error = (
-        state.mean[:, None, model.velocity],
-        scan.doppler.nan_to_num() - explained(design, state.mean),
-    )
+    error = over_ground(scan)[1].nan_to_num() - explained(design, state.mean)
+    relative = state.mean[:, None, model.velocity]
     if scan.sensor_velocity is not None:
-        sensor_velocity = scan.sensor_velocity[..., : model.axes.dim]
-        relative, error = relative - sensor_velocity, error + (rays * sensor_velocity).sum(-1)
+        relative = relative - scan.sensor_velocity[..., : model.axes.dim]
     # An error in a point's bearing turns some of the motion across its ray into a range rate.
     across = (relative - rays * (rays * relative).sum(-1, keepdim=True)) / distance
     unknown = torch.linalg.matrix_norm(state.root[:, model.velocity]).square()[:, None, None] / model.axes.dim
@@ -52,14 +58,14 @@ def update(model: Model, outcome: Outcome, scan: Scan) -> Outcome:
         + bearing * (unknown / distance.square())[..., 0]
     )
 
-    own = outcome.weights * ~scan.doppler.isnan()
+    weights = outcome.weights * ~scan.doppler.isnan()
     updated = state
     stray = _STRAY / _STRAY_RANGE * variance.rsqrt()
     for _ in range(_REWEIGHTINGS):
         total = variance + state_variance(design, updated.root)
         squares = (error - explained(design, updated.mean - state.mean)).square()
         # Heavy tails, so that after a sudden change the rates still pull the velocity their way.
-        noise = variance * (1 + squares / (4 * total)) / (own + TINY)
+        noise = variance * (1 + squares / (4 * total)) / (weights + TINY)
         updated, log_density = state.conditioned(design, error, noise)
     squares = (error - explained(design, updated.mean - state.mean)).square()
     mixture = torch.logaddexp(log_normal(squares, variance), stray.log()) * ~scan.doppler.isnan()

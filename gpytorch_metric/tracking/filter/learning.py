@@ -13,7 +13,7 @@ from ...inference.module_copies import independent_copy
 from ...inputs import as_floats
 from . import stepping
 from .model import Progress
-from .options import as_count, as_number
+from .numbers import as_count, as_number
 from .scans import PerObject, Sensing
 from .stepping import Setup
 
@@ -28,7 +28,8 @@ def score(setup: Setup, scans: Sequence[PerObject], dt: ArrayLike, sensors: Arra
         raise ValueError(f"There are {len(scans)} scans. Give dt and sensors one entry for each.")
     for points, time, sensor in zip(scans, times.expand(len(scans)).tolist(), each, strict=True):
         progress, scan = stepping.read(setup, progress, points, Sensing(sensor))
-        progress = stepping.advanced(setup, progress, as_number(time, "dt", zero=True), scan)
+        passed = as_number(time, "dt", zero=True)
+        progress = stepping.advanced(setup, progress, passed, progress.time + passed, scan)
     if progress.dtype is None or progress.log_likelihood is None:
         raise ValueError("The scans hold no points.")
     return progress.log_likelihood.sum()

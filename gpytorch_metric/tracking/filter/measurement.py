@@ -21,8 +21,10 @@ UNSETTLED = 0.4
 _SETTLING_ITERATIONS = 4
 # A shape is too vague to linearise at until it has had this many points per basis direction.
 _YOUNG = 3.0
-# After this many points per basis direction, of this mean weight, a scan hardly moves the shape.
-_KNOWN, _WELL_EXPLAINED = 20.0, 0.85
+# After this many points per basis direction, a scan hardly moves the shape.
+_KNOWN = 20.0
+# The mean weight of the points from which a shape counts as right.
+_WELL_EXPLAINED = 0.85
 # The newest scan's share in the running mean weight of a point.
 _MEMORY = 0.1
 # The least error of a scan's middle as a measure of the position, in sizes.
@@ -33,9 +35,11 @@ _PLAUSIBLE = 4.0
 _CLUTTER = 0.01
 # A batch is updated in parts of this many tiles, which stay in the cache.
 _TILES = 4
-# The first points count as noisier by this many prior variances of the radius, so that clutter among them
-# cannot become a feature that the pose then locks on to. That decays with the points per basis direction.
-_EARLY_NOISE, _EARLY_RATE = 3.0, 1.2
+# The first points count as noisier by this many prior variances of the radius, so that clutter among
+# them cannot become a feature that the pose then locks on to.
+_EARLY_NOISE = 3.0
+# The rate at which that noise decays with the points per basis direction.
+_EARLY_RATE = 1.2
 
 
 class Residuals(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ class Body(ABC):
     least_noise = 0.0
     #: How far inside the outline the returns of a side lie.
     inset = 0.0
+    #: The error of the boundary that no number of scans removes.
+    lasting_error = 0.0
     #: The height of the lowest part of the body, which gives no points.
     clearance = 0.0
     #: The length beyond which the body's ends get no rounder.
@@ -75,8 +78,12 @@ class Body(ABC):
         """What a scan measures beside the ends and the boundary."""
         return ()
 
-    def lasting_variance(self, model: Model, state: State) -> Tensor:
-        """``(B, dim)``, along the body's axes: the variance of its place that no number of scans removes."""
+    def categories(self, state: State) -> dict[str, Tensor] | None:
+        """The probabilities ``(B,)`` of each class of object, if the body has classes."""
+        return None
+
+    def centre_variance(self, model: Model, state: State) -> Tensor:
+        """``(B, dim)``, along the body's axes: the variance of its centre that the Gaussian leaves out."""
         return torch.zeros_like(state.anchor)
 
 
@@ -211,6 +218,12 @@ class Model:
         """The matrices from body to world axes."""
         return self.axes.rotation(state.mean[:, self.angle], state.reference)
 
+    def with_body(self, body: Body) -> Model:
+        """For objects of the same batch that a sensor sees in another way."""
+        twin = copy.copy(self)
+        twin.body = body
+        return twin
+
     def with_interval(self, interval: float) -> Model:
         return Model(
             self.axes,
@@ -224,7 +237,7 @@ class Model:
         )
 
     def absorbed(self, state: State) -> State:
-        """The same state with its angle moved into the reference, where there is one."""
+        """The state with its angle moved into the reference, where there is one."""
         angle = state.mean[:, self.angle]
         if (turn := self.axes.absorb(angle, state.reference)) is None:
             return state
@@ -247,7 +260,7 @@ class Progress(NamedTuple):
     waiting: dict[int, Tensor] | None = None
     log_likelihood: Tensor | None = None
     weights: Tensor | None = None
-    #: The sum of every ``dt`` so far.
+    #: The time of the latest scan, or the sum of every ``dt`` so far.
     time: float = 0.0
     #: The time at which the state was made.
     start_time: float = 0.0
@@ -255,3 +268,5 @@ class Progress(NamedTuple):
     scanned: bool = False
     #: The names of the coordinates in the first data frame.
     columns: list[str] | None = None
+    #: ``(B,)``, the time of each object's last points, or NaN.
+    last_seen: Tensor | None = None

@@ -13,8 +13,10 @@ from .state import Moment, State, chosen
 
 # The share of the earlier corrections that the running sum keeps at each scan.
 _PERSISTENCE = 0.7
-# The step in an acceleration's logarithm for each unit of excess in that sum's square, and the most excess.
-_ADAPTATION, _MOST_EXCESS = 0.1, 8.0
+# The step in an acceleration's logarithm for each unit of excess in that sum's square.
+_ADAPTATION = 0.1
+# The most excess that one scan counts for.
+_MOST_EXCESS = 8.0
 # A direction counts for that if a scan removes more than about this share of the rates' variance there.
 _RIDGE = 1e-3
 
@@ -108,29 +110,33 @@ def predict(model: Model, state: State, dt: float) -> State:
     )
 
 
+def smoothed(model: Model, state: State, dt: float, later: State) -> State:
+    """One step of the Rauch-Tung-Striebel smoother: a filtered state, given the smoothed one ``dt`` later."""
+    # A new start has another body frame, which says nothing about the old one.
+    continued = state.starts == later.starts
+    if dt == 0:
+        return chosen(continued, later, state)
+    moved, jacobian, noise = transition(model, state, dt)
+    carried, noise = _carried(model, state, jacobian, noise, dt)
+    if later.manoeuvre.any():
+        variances, axes = torch.linalg.eigh(later.manoeuvre)
+        widening = axes * variances.clamp_min(0).sqrt().unsqueeze(1)
+        noise = torch.cat(
+            (noise, torch.nn.functional.pad(widening, (0, 0, 0, model.count - model.kinematic))), 2
+        )
+    gain = torch.cholesky_solve(carried @ state.root.mT, root_of_sum(carried, noise)).mT
+    change = later.mean - moved.mean
+    change[:, model.angle] += model.axes.between(moved.reference, later.reference)
+    mean = state.mean + (gain @ change.unsqueeze(-1)).squeeze(-1)
+    root = root_of_sum(state.root - gain @ carried, gain @ noise, gain @ later.root)
+    earlier = model.absorbed(state._replace(mean=mean, root=root))
+    return chosen(continued, earlier._replace(categories=later.categories, sliding=later.sliding), state)
+
+
 def smooth(model: Model, history: Sequence[Moment], last: State) -> list[State]:
-    """The Rauch-Tung-Striebel smoother: a state for each moment, and ``last``."""
-    smoothed = [last]
+    """A smoothed state for each moment, and ``last``."""
+    states = [last]
     for state, dt, *_ in reversed(history):
-        later = earlier = smoothed[-1]
-        if state is None:
-            smoothed.append(later._replace(starts=torch.zeros_like(later.starts)))
-            continue
-        if dt > 0:
-            moved, jacobian, noise = transition(model, state, dt)
-            carried, noise = _carried(model, state, jacobian, noise, dt)
-            if later.manoeuvre.any():
-                variances, axes = torch.linalg.eigh(later.manoeuvre)
-                widening = axes * variances.clamp_min(0).sqrt().unsqueeze(1)
-                noise = torch.cat(
-                    (noise, torch.nn.functional.pad(widening, (0, 0, 0, model.count - model.kinematic))), 2
-                )
-            gain = torch.cholesky_solve(carried @ state.root.mT, root_of_sum(carried, noise)).mT
-            change = later.mean - moved.mean
-            change[:, model.angle] += model.axes.between(moved.reference, later.reference)
-            mean = state.mean + (gain @ change.unsqueeze(-1)).squeeze(-1)
-            root = root_of_sum(state.root - gain @ carried, gain @ noise, gain @ later.root)
-            earlier = model.absorbed(state._replace(mean=mean, root=root))
-        # A new start has another body frame, which says nothing about the old one.
-        smoothed.append(chosen(state.starts == later.starts, earlier, state))
-    return smoothed[::-1]
+        unstarted = last._replace(starts=torch.zeros_like(last.starts))
+        states.append(unstarted if state is None else smoothed(model, state, dt, states[-1]))
+    return states[::-1]

@@ -1,16 +1,14 @@
 """A tracker's numbers and given start, checked."""
 
 import math
-import numbers
 from collections.abc import Sequence
-from datetime import timedelta
 
 import torch
 from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from ...inputs import as_floats, require_rows
+from ...inputs import require_rows
 from .geometry import BodyAxes
 from .scans import per_object
 from .state import Given
@@ -28,35 +26,6 @@ class Hyperparameters(nn.Module):
 
     def scales(self) -> Tensor:
         return torch.stack((self.log_noise, self.log_acceleration, self.log_angular_acceleration)).exp()
-
-
-def as_number(value: ArrayLike | timedelta, name: str, *, zero: bool = False) -> float:
-    if isinstance(value, timedelta):
-        raise TypeError(f"{name} must be a number, not {value!r}. Give its total_seconds().")
-    if isinstance(value, float):
-        number = float(value)
-    else:
-        tensor = as_floats(value, name)
-        number = tensor.item() if tensor.numel() == 1 else math.nan
-    if not (0 <= number < math.inf and (zero or number > 0)):
-        raise ValueError(
-            f"{name} must be one finite number {'of at least' if zero else 'above'} zero, not {value!r}."
-        )
-    return number
-
-
-def as_count(value: object, name: str) -> int:
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    return int(value)
-
-
-def as_share(value: object, name: str) -> float:
-    if not (isinstance(value, numbers.Real | Tensor) and 0 <= float(value) <= 1):
-        raise ValueError(f"{name} is a share of the points, from 0 to 1, not {value!r}.")
-    return float(value)
 
 
 def as_given(

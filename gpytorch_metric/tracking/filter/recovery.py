@@ -14,24 +14,34 @@ from .model import Model
 from .scans import Scan, densest
 from .state import Given, Outcome, State, chosen, joined, stacked
 
-# A scan is explained badly if its points count less than this share of the usual,
+# A scan is explained badly if its points count less than this share of the usual.
 _POOR = 0.75
-# or if it moves the object by this many times the prediction's root mean square error.
+# A scan is surprising if it moves the object by this many times the prediction's root mean square error.
 _SURPRISING = 2.5
-# The fewest points that may move an object far, or give it a new shape. Fewer can fit by chance.
-_POINTS_TO_MOVE, _POINTS_TO_START = 3, 10
+# The fewest points that may move an object far. Fewer can fit by chance.
+_POINTS_TO_MOVE = 3
+# The fewest points that may give an object a new shape.
+_POINTS_TO_START = 10
 # A body that is free to move can be fitted to about this many points of clutter.
 _BEYOND_CHANCE = 6.0
 # With each scan that is set aside, an object is expected to give fewer points by this factor.
-_FADING, _FADING_IF_ALL_FIT = 0.97, 0.5
+_FADING = 0.97
+# That factor if all of the scan's few points fit the outline.
+_FADING_IF_ALL_FIT = 0.5
 # A manoeuvre may reverse the velocity, and go this many sizes and standard deviations further.
 _REACH = 4.0
 # A prediction that is off by this many sizes says nothing, and would drown the scan in rounding.
 _LOST_SIZES = 1e3
-# The least manoeuvre, in sizes; and the standard deviation of a sudden turn, in radians.
-_SHIFT, _TURN = 0.3, 0.5
-# Minus the logarithms of the prior odds against the ordinary update.
-_ELSEWHERE, _MANOEUVRE, _NEW_SHAPE = 2.0, 4.0, 10.0
+# The least manoeuvre, in sizes.
+_SHIFT = 0.3
+# In radians, the standard deviation of a sudden turn.
+_TURN = 0.5
+# The log-odds against another part of the body being in view.
+_ELSEWHERE = 2.0
+# The log-odds against a manoeuvre.
+_MANOEUVRE = 4.0
+# The log-odds against the shape being wrong.
+_NEW_SHAPE = 10.0
 # A new shape must explain this share of the boundary points.
 _CLEAN = 0.85
 # Points that spread over less than this many sizes are not enough to move an object far.
@@ -102,10 +112,10 @@ def _deviation(model: Model, state: State, part: slice) -> Tensor:
 def _widened(model: Model, state: State, shift: Tensor, turn: float) -> State:
     """The prior after a manoeuvre of about this size. The rates widen in proportion to the pose."""
     size = model.kinematic
-    own = state.root[:, :size, :size]
-    lengths = (torch.arange(size, device=own.device) % model.pose < model.axes.dim)[:, None]
-    linear = own * lengths * (shift / _deviation(model, state, model.position)).unsqueeze(-1)
-    angular = own * ~lengths * (turn / _deviation(model, state, model.angle)).unsqueeze(-1)
+    root = state.root[:, :size, :size]
+    lengths = (torch.arange(size, device=root.device) % model.pose < model.axes.dim)[:, None]
+    linear = root * lengths * (shift / _deviation(model, state, model.position)).unsqueeze(-1)
+    angular = root * ~lengths * (turn / _deviation(model, state, model.angle)).unsqueeze(-1)
     return state.widened(linear, angular)
 
 
@@ -114,7 +124,7 @@ def _distance(model: Model, prior: State, position: Tensor) -> Tensor:
 
 
 def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, float, Tensor]]:
-    """The same shape in other places: each outcome, its penalty, and the objects that it applies to."""
+    """The present shape in other places: each outcome, its penalty, and the objects that it applies to."""
     young, here = measurement.is_young(model, prior), prior.mean[:, model.position]
     centre = densest(scan, model.body.outer_radius(model, prior))[0]
     # The points may be from the same part of the body as the last ones, or from all of it.
@@ -138,8 +148,8 @@ def _moves(model: Model, prior: State, scan: Scan) -> Iterator[tuple[Outcome, fl
     start[:, model.angle] += start.new_tensor(turns).repeat_interleave(len(here))[:, None]
     rows = torch.arange(len(start), device=start.device)
     found = measurement.update(model, together, scan.of(rows % len(here)), start)
-    for own, penalty in zip(rows.split(len(here)), penalties, strict=True):
-        yield found.of(own), penalty, ~young
+    for each, penalty in zip(rows.split(len(here)), penalties, strict=True):
+        yield found.of(each), penalty, ~young
 
 
 def _new_shape(model: Model, given: Given, prior: State, scan: Scan) -> tuple[Outcome, Tensor]:
@@ -167,12 +177,14 @@ def _likeliest(model: Model, given: Given | None, prior: State, scan: Scan, best
     # An object that got its usual number of points may only move so that it keeps them. Any other may move
     # far only to points that are spread out, since a small cluster such as a pole fits any outline.
     seen = ~young & _has_enough_hits(prior, best)
-    ordinary, own = best.state, best.weights
+    ordinary, held = best.state, best.weights
     for outcome, penalty, allowed in _moves(model, prior, scan):
         step = _distance(model, ordinary, outcome.state.mean[:, model.position])
-        keeps_own = own.minimum(outcome.weights).sum(-1, keepdim=True) > _POOR * own.sum(-1, keepdim=True)
+        keeps_points = held.minimum(outcome.weights).sum(-1, keepdim=True) > _POOR * held.sum(
+            -1, keepdim=True
+        )
         spread_out = _extent(scan, outcome.weights) > _LEAST_EXTENT * prior.size
-        credible = young | torch.where(seen, keeps_own, (step < prior.size) | spread_out)
+        credible = young | torch.where(seen, keeps_points, (step < prior.size) | spread_out)
         best = better(best, outcome, penalty, allowed & credible & _is_found(prior, count, outcome))
 
     misshapen = _is_poor(prior, count, best) & (count >= (prior.hits / 2).clamp_min(_POINTS_TO_START))

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...inputs import as_floats, as_tensor, require_finite, require_rows
 from ...inputs.columns import column_names, in_column_order
+from .sensors import Sensor, coverage_of, point_covariances
 
 #: Values for one object, or a sequence with those of each object of a batch.
 PerObject = ArrayLike | Iterable[ArrayLike]
@@ -40,6 +41,10 @@ class Scan(NamedTuple):
     doppler: Tensor | None = None
     #: ``(B, M)``
     doppler_noise: Tensor | None = None
+    #: ``(B, M)``, the height of the ground below each point.
+    ground: Tensor | None = None
+    #: ``(B, M)``, whether a point is beside a shadow or the field's edge, so that the body may go on unseen.
+    cut: Tensor | None = None
     #: ``(B, 1, dim)``, or ``(B, 1, 3)`` beside heights.
     viewpoint: Tensor | None = None
     #: As ``viewpoint``.
@@ -60,18 +65,22 @@ class Scan(NamedTuple):
     def to(self, device: torch.device) -> "Scan":
         return self._mapped(lambda field: field.to(device))
 
+    def copy(self) -> "Scan":
+        """A scan that later writes to the user's arrays do not reach."""
+        return self._mapped(lambda field: field.detach().clone())
+
     def shared_out(self, rows: Tensor) -> "Scan":
         """A scan of one object as that of a batch, whose points are ``rows`` ``(B, M)``, padded with -1."""
         index = torch.where(rows < 0, rows[:, :1], rows).clamp_min(0)
-        own = (None if field is None else field[0, index] for field in self[2:-2])
+        each = (None if field is None else field[0, index] for field in self[2:-2])
         common = (None if field is None else field.expand(len(rows), -1, -1) for field in self[-2:])
-        return Scan(self.points[0, index], (rows >= 0).to(self.present), *own, *common)
+        return Scan(self.points[0, index], (rows >= 0).to(self.present), *each, *common)
 
 
 class Sensing(NamedTuple):
     """The keyword arguments of a step, as the user gave them."""
 
-    sensor: ArrayLike | None = None
+    sensor: Sensor | ArrayLike | None = None
     noise: PerObject | None = None
     doppler: PerObject | None = None
     sensor_velocity: ArrayLike | None = None
@@ -152,7 +161,7 @@ def _each_point(values: PerObject, name: str, parts: list[Tensor], batched: bool
         each = list(values)
         if len(each) != len(parts):
             raise ValueError(f"{name} must be one number, or have an entry for each of {len(parts)} objects.")
-    return [as_floats(own, name).detach().to(parts[0].device, torch.float64) for own in each]
+    return [as_floats(entry, name).detach().to(parts[0].device, torch.float64) for entry in each]
 
 
 def _numbers(values: Tensor, count: int, name: str) -> Tensor:
@@ -200,6 +209,23 @@ def _sensor_vector(values: ArrayLike | None, name: str, layout: Layout, scan: Sc
     return per_object(vector, (width,), len(scan.points), name)[:, None].to(scan.points.device)
 
 
+def _with_sensor(scan: Scan, sensing: Sensing, layout: Layout, noise: float) -> tuple[Scan, float]:
+    """The scan with what its sensor tells, and the variance of that sensor's range rates."""
+    sensor, velocity, doppler_noise = sensing.sensor, sensing.sensor_velocity, DOPPLER_NOISE
+    position = sensor.position if isinstance(sensor, Sensor) else sensor
+    scan = scan._replace(viewpoint=_sensor_vector(position, "sensor", layout, scan))
+    if isinstance(sensor, Sensor):
+        offsets = scan.points - scan.sensor
+        scan = scan._replace(
+            noise=point_covariances(sensor, offsets, noise), cut=coverage_of(sensor).at_edge(offsets)
+        )
+        velocity = sensor.velocity if velocity is None else velocity
+        doppler_noise = doppler_noise if sensor.doppler_deviation is None else sensor.doppler_deviation**2
+    return scan._replace(
+        sensor_velocity=_sensor_vector(velocity, "sensor_velocity", layout, scan)
+    ), doppler_noise
+
+
 def as_scan(parts: list[Tensor], sensing: Sensing, layout: Layout, noise: float, batched: bool) -> Scan:
     """Check and pad the points, whose coordinates have about the variance ``noise``."""
     dim, limit = layout.dim, _LARGEST * math.sqrt(noise)
@@ -215,13 +241,12 @@ def as_scan(parts: list[Tensor], sensing: Sensing, layout: Layout, noise: float,
         )
     if width > dim:
         scan = scan._replace(points=scan.points[..., :dim], heights=scan.points[..., dim])
-    scan = scan._replace(
-        viewpoint=_sensor_vector(sensing.sensor, "sensor", layout, scan),
-        sensor_velocity=_sensor_vector(sensing.sensor_velocity, "sensor_velocity", layout, scan),
-    )
+    scan, doppler_noise = _with_sensor(scan, sensing, layout, noise)
     if sensing.noise is not None:
         each = zip(_each_point(sensing.noise, "noise", parts, batched), parts, strict=True)
-        scan = scan._replace(noise=pad_sequence([_covariances(own, part, dim) for own, part in each], True))
+        scan = scan._replace(
+            noise=pad_sequence([_covariances(entry, part, dim) for entry, part in each], True)
+        )
     if sensing.doppler is None:
         return scan
     if sensing.sensor is None:
@@ -230,11 +255,11 @@ def as_scan(parts: list[Tensor], sensing: Sensing, layout: Layout, noise: float,
         )
     counts = [len(part) for part in parts]
     rates = map(_range_rates, _each_point(sensing.doppler, "doppler", parts, batched), counts)
-    given = DOPPLER_NOISE if sensing.doppler_noise is None else sensing.doppler_noise
+    given = doppler_noise if sensing.doppler_noise is None else sensing.doppler_noise
     each_noise = zip(_each_point(given, "doppler_noise", parts, batched), counts, strict=True)
     return scan._replace(
         doppler=pad_sequence(list(rates), True, math.nan),
-        doppler_noise=pad_sequence([_variances(*own, "doppler_noise") for own in each_noise], True, 1.0),
+        doppler_noise=pad_sequence([_variances(*pair, "doppler_noise") for pair in each_noise], True, 1.0),
     )
 
 

@@ -29,17 +29,20 @@ from .state import Outcome, Rows, State
 _LAYER = 1.5
 # A side comes into view over about this range of the cosine between its normal and the line of sight.
 _GRAZING = 0.03
-# The probability that a dense scan reaches an end that faces the sensor, or one across the line of sight.
-_NEAR_END, _SIDE_END = 0.9, 0.6
+# The probability that a dense scan reaches an end that faces the sensor.
+_NEAR_END = 0.9
+# The probability that a dense scan reaches an end across the line of sight.
+_SIDE_END = 0.6
 # A scan of up to this many points is sparse.
 _SPARSE = 4
 # How far the points typically stop short of an end that does not face the sensor, in half lengths.
 _SHORTFALL = 0.08
 # An end is smoothed over this share of the body's half length, so that it does not jump between corners.
 _END_SMOOTHING = 0.03
-# Points outside the gate are taken for a manoeuvre if there are at least this many, and they are most of the
-# scan, or this share of it and before the body, where they would hide it.
-_POINTS_TO_MOVE, _SHARE_IN_FRONT = 3, 0.3
+# The fewest points outside the gate that are taken for a manoeuvre.
+_POINTS_TO_MOVE = 3
+# This share of a scan before the body, where it would hide it, shows that the body has moved.
+_SHARE_IN_FRONT = 0.3
 
 
 class _Offsets(NamedTuple):
@@ -120,6 +123,8 @@ def _ends(model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor)
     # A scan with fewer points than those before it has probably lost a part of the body.
     reached = reached * ((total + _SPARSE) / (state.hits + _SPARSE)).clamp_max(1).square()
     upright = outward[:, 2:].sum(-1)
+    if scan.cut is not None:
+        reached = reached * (1 - (shares * scan.cut[:, None]).sum(-1) * (upright == 0)).clamp_min(0)
     gap = gap + model.body.inset * facing + model.body.clearance * (upright < 0)
     reached = reached * (model.body.has_sides(state) | (upright != 0))
     error = (last * outward).sum(-1) - ends

@@ -14,9 +14,12 @@ _GUESSED = (0.2, 0.3, 5.0)
 _SPIN = 0.05
 # Fewer points say too little about the size, so they are kept, and the object starts again with more.
 _POINTS_TO_START = 5
-# First steps that together are this many times shorter than the next were between sensors that fire almost
-# together, if in seconds they are below the longest such lag, and the next below the slowest scan.
-_STAGGERED, _LONGEST_LAG, _SLOWEST = 4.0, 0.02, 2.0
+# First steps that together are this many times shorter than the next were a lag between sensors.
+_STAGGERED = 4.0
+# In seconds, the longest such lag.
+_LONGEST_LAG = 0.02
+# In seconds, the interval of the slowest sensor that such a lag is looked for with.
+_SLOWEST = 2.0
 
 
 def _principal_axes(model: Model, offsets: Tensor, shares: Tensor) -> Tensor:
@@ -34,7 +37,7 @@ def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool =
     dim, identity, interval = axes.dim, model.identity, model.interval or 1.0
     centre, shares = middle(scan)
     offsets = scan.points - centre[:, None]
-    size = given.size
+    size = None if given.size is None else given.size.expand(objects, 1)
     if size is None:
         around = offsets
         if given.position is not None:
@@ -90,7 +93,7 @@ def first_state(model: Model, given: Given, scan: Scan, sure_of_rotation: bool =
     anchor = torch.where(seen[:, None], centre - position, 0)
     aligned, started = torch.full_like(seen, known[1]), seen | (known[0] and given.size is not None)
     return State.at_start(
-        RootGaussian(mean, root), model.kinematic, reference, size, anchor, aligned, started
+        RootGaussian(mean, root), model.kinematic, reference, size, anchor, aligned, started, {}
     )
 
 

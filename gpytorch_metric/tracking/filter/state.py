@@ -1,6 +1,6 @@
 """What the filter holds fixed, and what it knows at one moment. All of it is float64, with a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ class Settings(NamedTuple):
     adaptive: bool = False
     #: Whether the objects are road users. Only the choice of the parts reads this.
     on_road: bool = False
+    #: By how much a scan may be late, if the user gave it.
+    lateness: float | None = None
 
 
 class State(NamedTuple):
@@ -66,10 +68,14 @@ class State(NamedTuple):
     corrections: Tensor = _ABSENT
     #: ``(B, 3)``, the length, width and height of a road user's class. Other objects have no columns.
     class_size: Tensor = _ABSENT
-    #: ``(B, A + 1)``, how far a road user's points have extended along each of ``road.ANGLES``, and upwards.
+    #: ``(B, A + 1)``, how far a road user's points have extended along each trial heading, and upwards.
     spans: Tensor = _ABSENT
     #: ``(B, A)``, the log-likelihood that its sides lie at each of those angles.
     alignment: Tensor = _ABSENT
+    #: ``(B, C + 1)``, the probabilities that its points give each class of road user, and a wall.
+    categories: Tensor = _ABSENT
+    #: ``(B, 2)``, the odds that it stands and only the part in view slides: now, and the least so far.
+    sliding: Tensor = _ABSENT
 
     def of(self, objects: slice | Tensor) -> "State":
         return State(*(field[objects] for field in self))
@@ -87,6 +93,7 @@ class State(NamedTuple):
         anchor: Tensor,
         aligned: Tensor,
         started: Tensor,
+        widths: Mapping[str, int],
     ) -> "State":
         """The state before any update. Only the objects in the mask ``started`` have begun."""
         return State(
@@ -100,7 +107,7 @@ class State(NamedTuple):
             mean_weight=torch.ones_like(size),
             hits=torch.zeros_like(size),
             manoeuvre=size.new_zeros(len(size), kinematic, kinematic),
-        ).completed()
+        ).completed(widths)
 
     def conditioned(self, design: Tensor, error: Tensor, noise: Tensor) -> tuple["State", Tensor]:
         """After a Kalman update on linear measurements; and their log-density."""
@@ -113,9 +120,9 @@ class State(NamedTuple):
         root[:, :size, :size] = root_of_sum(self.root[:, :size, :size], *added)
         return self._replace(root=root, manoeuvre=sum((part @ part.mT for part in added), self.manoeuvre))
 
-    def completed(self) -> "State":
-        """With neutral values for the fields that a new state, or one of release 0.1, leaves out."""
-        widths = {"agility": 2, "corrections": self.manoeuvre.shape[-1] // 2}
+    def completed(self, widths: Mapping[str, int]) -> "State":
+        """With zeros for the fields that a new state, or one of an earlier release, leaves out."""
+        widths = {"agility": 2, "corrections": self.manoeuvre.shape[-1] // 2, **widths}
         absent = [name for name in self._field_defaults if getattr(self, name) is _ABSENT]
         zeros = {name: self.size.new_zeros(len(self.size), widths.get(name, 0)) for name in absent}
         return self._replace(**zeros)
@@ -203,3 +210,4 @@ class Moment(NamedTuple):
     dt: float
     time: float
     scanned: bool
+    last_seen: Tensor | None = None

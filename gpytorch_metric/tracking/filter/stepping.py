@@ -81,18 +81,20 @@ def begun(setup: Setup, progress: Progress, scan: Scan | None) -> Progress:
     return progress._replace(model=model, state=state, waiting=waiting, log_likelihood=nothing)
 
 
-def advanced(setup: Setup, progress: Progress, dt: float, scan: Scan | None) -> Progress:
-    """After ``dt`` and then a scan, if there is one."""
-    time, empty = progress.time + dt, scan is None or not scan.points.shape[1]
+def advanced(setup: Setup, progress: Progress, dt: float, time: float, scan: Scan | None) -> Progress:
+    """After ``dt``, which ends at ``time``, and then a scan, if there is one."""
+    empty = scan is None or not scan.points.shape[1]
     if progress.state is None:
         if empty and not setup.has_start:
             return progress._replace(time=time, scanned=scan is not None)
-        # A given position is that at time 0.
-        dt = 0.0 if setup.given.position is None else time
+        # A given position is that at time 0, or at the first absolute time.
+        dt = 0.0 if setup.given.position is None else time - progress.start_time
         progress = begun(
             setup, progress._replace(time=time - dt, start_time=time - dt), None if empty else scan
         )
-    progress = predicted(progress, setup.given, dt)._replace(time=time, scanned=scan is not None)
+    progress = predicted(starting.with_interval(progress, setup.given, dt), dt)._replace(
+        time=time, scanned=scan is not None
+    )
     if scan is None:
         return progress
     if empty:
@@ -103,16 +105,20 @@ def advanced(setup: Setup, progress: Progress, dt: float, scan: Scan | None) -> 
     if waiting:
         state, waiting = starting.with_more_points(model, setup.given, state, waiting, scan)
     state, weights, log_likelihood = updated(model, setup.given, state, scan)
+    earlier = torch.full_like(total, torch.nan) if progress.last_seen is None else progress.last_seen
     return progress._replace(
-        state=state, waiting=waiting, log_likelihood=total + log_likelihood, weights=weights
+        state=state,
+        waiting=waiting,
+        log_likelihood=total + log_likelihood,
+        weights=weights,
+        last_seen=earlier.masked_fill(scan.present[:, 0] > 0, time),
     )
 
 
-def predicted(progress: Progress, given: Given, dt: float) -> Progress:
+def predicted(progress: Progress, dt: float) -> Progress:
     """The state after ``dt``. The caller moves the time on."""
-    progress = starting.with_interval(progress, given, dt)
     assert progress.model is not None and progress.state is not None
-    if dt > _LONGEST * (progress.model.interval or 1.0):
+    if progress.model.interval and dt > _LONGEST * progress.model.interval:
         raise ValueError(
             f"dt is {dt:g}, but scans have been {progress.model.interval:g} apart. Give the time since "
             "the last scan, in the same unit."

@@ -14,8 +14,8 @@ from .classes import is_person
 
 # In metres, the error that one side's points share: of the sensor's pose, and of where the beams hit.
 _COMMON_ERROR = 0.05
-# In metres, the error that no scan removes: glass, dark paint and limbs give the same wrong points each time.
-_LASTING_ERROR = 0.1
+# The error of a centre that no scan removes, as a share of the length or the width: no vehicle is a box.
+_SHAPE_ERROR = 0.04
 # In metres, how far a person's points are centred before the middle of the body.
 _TORSO = 0.1
 # In metres, the standard deviation of that distance in one scan.
@@ -32,6 +32,8 @@ class RoadBody(Body):
     inset = 0.05
     # The ends of a bus are no rounder than those of a van.
     longest_rounded = 5.2
+    # Glass, dark paint, mirrors and limbs give the same wrong points each time.
+    lasting_error = 0.1
     knows_size = True
     is_sought = False
 
@@ -39,7 +41,13 @@ class RoadBody(Body):
         return Layout(dim, dim == 2, columns)
 
     def state_widths(self) -> dict[str, int]:
-        return {"class_size": 3, "spans": classes.ANGLES + 1, "alignment": classes.ANGLES}
+        return {
+            "class_size": 3,
+            "spans": classes.ANGLES + 1,
+            "alignment": classes.ANGLES,
+            "categories": len(classes.NAMES),
+            "sliding": 2,
+        }
 
     def first_state(self, model: Model, given: Given, scan: Scan) -> State:
         return classes.first_state(model, given.to(scan.points.device), scan)
@@ -60,8 +68,13 @@ class RoadBody(Body):
     def has_sides(self, state: State) -> Tensor:
         return ~is_person(state.class_size)
 
-    def lasting_variance(self, model: Model, state: State) -> Tensor:
-        return torch.full_like(state.anchor, _LASTING_ERROR**2)
+    def categories(self, state: State) -> dict[str, Tensor]:
+        return dict(zip(classes.NAMES, classes.probabilities(state).unbind(-1), strict=True))
+
+    def centre_variance(self, model: Model, state: State) -> Tensor:
+        # The sides in view stay put, so another class moves the centre by half the change of size.
+        variance = (_SHAPE_ERROR * state.class_size).square() + classes.size_variance(state) / 4
+        return self.lasting_error**2 + variance[:, : model.axes.dim]
 
     def further_rows(
         self, model: Model, state: State, scan: Scan, mean: Tensor, members: Tensor

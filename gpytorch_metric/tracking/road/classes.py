@@ -20,15 +20,42 @@ from ..filter.model import Model
 from ..filter.scans import Scan, median, per_object
 from ..filter.state import Given, State, replaced
 
-#: Length, width and height in metres, and share of the traffic: pedestrian, cyclist, car, van, lorry, bus.
-CLASSES = (
-    (0.8, 0.7, 1.75, 0.2),
-    (1.8, 0.7, 1.75, 0.1),
-    (4.1, 1.75, 1.55, 0.55),
-    (5.2, 2.0, 2.2, 0.1),
-    (7.5, 2.4, 3.0, 0.03),
-    (12.0, 2.55, 3.2, 0.02),
-)
+
+class _Class(NamedTuple):
+    """In metres and seconds."""
+
+    length: float
+    width: float
+    height: float
+    #: Its share of the traffic.
+    share: float
+    #: The speed that most of the class stay below.
+    top_speed: float = math.inf
+
+
+_CLASSES = {
+    "pedestrian": _Class(0.8, 0.7, 1.75, 0.2, top_speed=2.56),
+    "cyclist": _Class(1.8, 0.7, 1.75, 0.1, top_speed=13.0),
+    "motorcycle": _Class(2.2, 0.8, 1.6, 0.01),
+    "car": _Class(4.1, 1.75, 1.55, 0.55),
+    "van": _Class(5.2, 2.0, 2.2, 0.1),
+    "lorry": _Class(7.5, 2.4, 3.0, 0.03),
+    "bus": _Class(12.0, 2.55, 3.2, 0.02),
+    "articulated lorry": _Class(16.5, 2.55, 3.8, 0.01),
+    "road train": _Class(23.0, 2.55, 3.8, 0.002),
+}
+#: The classes, and last what is no road user: a wall, a fence or a rail.
+NAMES = (*_CLASSES, "structure")
+#: In metres. A shorter flat side may as well be that of a car or a van.
+SHORTEST_WALL = 6.0
+# In metres, the mean length of the part of a wall that is in view, beyond the shortest.
+_WALL_LENGTH = 10.0
+# In metres, the mean thickness of a wall's points.
+_WALL_THICKNESS = 0.6
+# In metres, the range of a wall's heights.
+_WALL_HEIGHT = 2.5
+# The number of such walls for each road user.
+_WALL_SHARE = 0.3
 #: The standard deviation of a road user's length, width and height, as shares of those of its class.
 SIZE_DEVIATIONS = (0.1, 0.07, 0.1)
 #: In square metres, how points scatter about any outline: they come from bumpers, windows and wheels.
@@ -39,34 +66,54 @@ GROUND_CLEARANCE = 0.25
 UPRIGHT = 1e-6
 #: The headings that are tried, over half a turn from the present one.
 ANGLES = 36
-#: The GP's standard deviation, as a share of the box's radius, and its basis directions in 2-D and 3-D.
-SHAPE_DEVIATION, BASIS = 0.05, {2: 24, 3: 60}
+#: The GP's standard deviation, as a share of the box's radius.
+SHAPE_DEVIATION = 0.05
+#: The number of the GP's basis directions, by dimension.
+BASIS = {2: 24, 3: 60}
 # The template is the unit ball of this norm.
 _SQUARENESS = 10.0
-# Standard deviations at the start: of a given and a guessed heading, and of the rates, in m/s and rad/s.
-_GIVEN_HEADING, _GUESSED_HEADING = 0.05, 0.15
-_SPEED, _VERTICAL_SPEED, _YAW_RATE = 10.0, 0.3, 0.2
+# In radians, the standard deviation of a heading that the user gave.
+_GIVEN_HEADING = 0.05
+# In radians, the standard deviation of a heading that the points suggest.
+_GUESSED_HEADING = 0.15
+# In m/s, the standard deviation of a new pedestrian's or rider's velocity.
+_SPEED = 10.0
+# In m/s, the standard deviation of a new road user's vertical speed.
+_VERTICAL_SPEED = 0.3
+# In rad/s, the standard deviation of a new road user's turn rate.
+_YAW_RATE = 0.2
+# In m/s, the deviation of a new vehicle's velocity. Three of them are the speed of the fastest traffic.
+_VEHICLE_SPEED = 20.0
 # In metres, how far a whole side's points stop short of its ends.
 _SHORTFALL = 0.15
 # A scan of this many points is dense.
 _DENSE = 30
 # A scan's points count as at most this many independent ones for the heading.
 _INDEPENDENT_POINTS = 8.0
-# The share of the evidence for a heading that a scan keeps, and how far it moves a span up and down.
-_KEPT, _RISE, _FALL = 0.8, 0.5, 0.02
+# The share of the evidence for a heading that lasts from one scan to the next.
+_KEPT = 0.8
+# The share of the way by which a longer span raises the remembered one.
+_RISE = 0.5
+# The share of the way by which a shorter span lowers it. A part is hidden more often than added.
+_FALL = 0.02
 # A person's points fit a box at no heading in particular: this share of the way from the best to the mean.
 _SHAPELESS = 0.1
-# The standard deviations of the position within which a scan is the object's; and that of a lost heading.
-_GATE, _LOST_HEADING = 4.0, 0.7
-# The log-odds that another class or heading needs, and that a given heading has.
-_MARGIN, _GIVEN_ODDS = 2.0, 12.0
-# A span that grows by this many metres shows a part that was hidden. A box must hold all but this share of
-# the points.
-_REVEALED, _SHARE_OUTSIDE = 0.4, 0.1
-# The standard deviation of the sideways speed, in m/s: at rest, and for each m/s forward.
-SLIP, SLIP_PER_SPEED = 0.3, 0.05
-# The top speed of most objects of a class, in m/s, over its squared length in metres.
-_TOP_SPEED = 4.0
+# The standard deviations of the position within which a scan is the object's.
+_GATE = 4.0
+# In radians, the standard deviation from which a heading is unknown.
+_LOST_HEADING = 0.7
+# The log-odds by which another class or heading must win.
+_MARGIN = 2.0
+# The log-odds in favour of a heading that the user gave.
+_GIVEN_ODDS = 12.0
+# In metres, the growth of a span that shows a part which was hidden.
+_REVEALED = 0.4
+# The share of the points that may lie outside a box in the right place.
+_SHARE_OUTSIDE = 0.1
+#: In m/s, the standard deviation of the sideways speed at rest.
+SLIP = 0.3
+#: In radians, the standard deviation of the angle between heading and course.
+SLIP_PER_SPEED = 0.05
 
 
 def is_person(class_size: Tensor) -> Tensor:
@@ -91,6 +138,31 @@ OPTIONS: dict[str, Any] = {
 }
 
 
+def _table(like: Tensor) -> Tensor:
+    return like.new_tensor(list(_CLASSES.values()))
+
+
+def _nearest_class(sizes: Tensor) -> Tensor:
+    return (sizes[:, :1] / _table(sizes)[:, 0]).log().abs().argmin(-1)
+
+
+def probabilities(state: State) -> Tensor:
+    """``(B, C + 1)``, the probability of each of ``NAMES``. What has been seen to move is no structure."""
+    shares, structure = state.categories.tensor_split([-1], 1)
+    # A given size, or one in a file of an earlier release, comes without evidence.
+    known = torch.arange(len(_CLASSES), device=shares.device) == _nearest_class(state.class_size)[:, None]
+    shares = torch.where(shares.sum(-1, keepdim=True) > 0, shares, known.to(shares))
+    shares = torch.cat((shares, structure * state.sliding[:, 1:].clamp_max(1).square()), -1)
+    return shares / shares.sum(-1, keepdim=True)
+
+
+def size_variance(state: State) -> Tensor:
+    """``(B, 3)``, the mean square by which the true class's length, width and height are off the present."""
+    shares, sizes = state.categories[:, :-1], _table(state.size)[:, :3]
+    squares = (shares[..., None] * (sizes - state.class_size[:, None]).square()).sum(1)
+    return squares / (shares.sum(-1, keepdim=True) + TINY)
+
+
 def as_given(size: ArrayLike | None, heading: ArrayLike | None, objects: int) -> Given:
     """The user's class size and first heading, checked. The rotation is about z alone, in 3-D too."""
     sizes = rotation = None
@@ -98,9 +170,7 @@ def as_given(size: ArrayLike | None, heading: ArrayLike | None, objects: int) ->
         sizes = as_floats(size, "size")
         sizes = per_object(sizes, (3 if sizes.shape[-1:] == (3,) else 2,), objects, "size")
         require_rows((sizes > 0).all(-1), "size", lambda _: "is not above zero. Give a length and a width.")
-        classes = sizes.new_tensor(CLASSES)
-        nearest = (sizes[:, :1] / classes[:, 0]).log().abs().argmin(-1)
-        sizes = torch.cat((sizes, classes[nearest, 2:3]), -1)[:, :3]
+        sizes = torch.cat((sizes, _table(sizes)[_nearest_class(sizes), 2:3]), -1)[:, :3]
     if heading is not None:
         rotation = Planar().as_rotation(per_object(heading, (), objects, "heading"))
     return Given(rotation=rotation, class_size=sizes)
@@ -176,6 +246,7 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
     alignment = (mean_fit * (count - 2).clamp(0, _INDEPENDENT_POINTS)).repeat(1, 2)
 
     heights = scan.points[..., 2] if model.axes.dim == 3 else scan.heights
+    heights = heights if scan.ground is None else heights - scan.ground
     bottom, top = (0 * heading[:, 0],) * 2 if heights is None else _limits(heights, near)
     spans = torch.cat(((high - low - noise.sqrt()).clamp_min(0), (top - bottom)[:, None]), -1)
     return _View(
@@ -208,12 +279,26 @@ def _scores(view: _View, spans: Tensor, alignment: Tensor, sizes: Tensor, odds: 
     )
 
 
-def _classes(given: Given, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The sizes ``(B, C, 3)`` that the objects may have, and their prior probabilities ``(C,)``."""
+def _wall_score(spans: Tensor, alignment: Tensor) -> Tensor:
+    """The log-probability ``(B, 1)`` of a structure, on the scale of ``_scores``."""
+    beyond, upwards = spans[:, :-1] - SHORTEST_WALL, spans[:, -1:]
+    length = torch.where(beyond > 0, -beyond / _WALL_LENGTH - math.log(_WALL_LENGTH), -math.inf)
+    thickness = -spans[:, :-1].roll(ANGLES // 2, -1) / _WALL_THICKNESS - math.log(_WALL_THICKNESS)
+    height = -math.log(_WALL_HEIGHT) * (upwards > 0).to(spans)
+    return (length + thickness + alignment).logsumexp(-1, keepdim=True) + height + math.log(_WALL_SHARE)
+
+
+def _classes(given: Given, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The sizes ``(B, C, 3)`` that the objects may have, their priors ``(C,)``, and their top speeds."""
+    table = _table(like)
     if given.class_size is not None:
-        return given.class_size.to(like)[:, None].expand(len(like), 1, 3), like.new_ones(1)
-    classes = like.new_tensor(CLASSES)
-    return classes[:, :3].expand(len(like), -1, -1), classes[:, 3]
+        sizes = given.class_size.to(like)
+        return (
+            sizes[:, None].expand(len(like), 1, 3),
+            like.new_ones(1),
+            table[_nearest_class(sizes), 4:, None],
+        )
+    return table[:, :3].expand(len(like), -1, -1), table[:, 3], table[:, 4:]
 
 
 def _turned(evidence: Tensor, steps: Tensor) -> Tensor:
@@ -247,6 +332,9 @@ def _placed(
     deviations = [*[1.0] * dim, *tilt, turn, *(_SPEED, _SPEED, _VERTICAL_SPEED)[:dim], *tilt, _YAW_RATE]
     root = model.identity.repeat(objects, 1, 1)
     root[:, : model.kinematic] *= size.new_tensor(deviations)[:, None]
+    root[:, model.pose : model.pose + 2] *= torch.where(is_person(class_size), 1.0, _VEHICLE_SPEED / _SPEED)[
+        ..., None
+    ]
     root[:, model.position, model.position] = rotation * (spare + 0.3 * size)[:, None]
     mean = torch.nn.functional.pad(
         torch.cat((position, heading if dim == 2 else angle), -1), (0, model.count - model.pose)
@@ -255,7 +343,14 @@ def _placed(
     anchor = ((scan.points - position[:, None]) * near[..., None]).sum(1) / count.clamp_min(1)
     aligned, started = torch.full_like(near[:, 0], known), count[:, 0] > 0
     state = State.at_start(
-        RootGaussian(mean, root), model.kinematic, reference, size, anchor, aligned, started
+        RootGaussian(mean, root),
+        model.kinematic,
+        reference,
+        size,
+        anchor,
+        aligned,
+        started,
+        model.body.state_widths(),
     )
     return state._replace(class_size=class_size)
 
@@ -265,7 +360,7 @@ def first_state(model: Model, given: Given, scan: Scan) -> State:
     heading = scan.points.new_zeros(len(scan.points), 1)
     if given.rotation is not None:
         heading = heading + torch.atan2(given.rotation[:, 1, :1], given.rotation[:, 0, :1])
-    view, (sizes, odds) = _view(model, scan, heading), _classes(given, heading)
+    view, (sizes, odds, _) = _view(model, scan, heading), _classes(given, heading)
     scores = _scores(view, view.spans, view.alignment, sizes, odds)
     scores = scores if given.rotation is None else scores[..., :1]
     best = scores.flatten(1).argmax(1, keepdim=True)
@@ -347,12 +442,15 @@ def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     alignment = torch.where(seen, _KEPT * state.alignment * ~lost[:, None] + view.alignment, state.alignment)
     state = state._replace(spans=spans, alignment=alignment)
 
-    sizes, odds = _classes(given, state.size)
+    sizes, odds, top_speeds = _classes(given, state.size)
     forward, sideways, variance = speeds_by_heading(model, state, view.headings)
     least_speed = (forward.abs() - 2 * variance.sqrt()).clamp_min(0)[:, None]
-    too_fast = (least_speed / (_TOP_SPEED * sizes[..., :1].square())).square()
+    too_fast = (least_speed / top_speeds).square()
     scores = _scores(view, spans, alignment, sizes, odds) - too_fast
     scores = scores - 4 * torch.log1p(sideways.square() / (4 * variance))[:, None]
+    if given.class_size is None:
+        each = torch.cat((scores.logsumexp(-1), _wall_score(spans, alignment)), -1).detach()
+        state = state._replace(categories=each.softmax(-1) + TINY)
     # The filter itself follows small changes of the heading.
     close = (torch.arange(ANGLES, device=seen.device) + 2) % ANGLES <= 4
     scores = scores + _GIVEN_ODDS * ((state.aligned & ~lost)[:, None, None] & close)

@@ -28,6 +28,8 @@ _POINTS_OF_A_COURSE = 200
 _MEASURED_SPEED = 1.5
 # The odds of standing at which a velocity fades half as fast.
 _ODDS_TO_FADE = 20.0
+# The least to which earlier scans lower the odds of standing.
+_LEAST_ODDS = 0.03
 # The standard deviation of a moving road user's velocity, in m/s for each metre of its size.
 _SPEED_PER_SIZE = 2.5
 # In metres, the size of a van. Larger vehicles are neither faster nor more agile.
@@ -61,10 +63,14 @@ class RoadMotion(Motion):
         return _without_slip(model, outcome.state, outcome.weights.amax(-1, keepdim=True))
 
     def rates(self, model: Model, state: State) -> Tensor:
-        return super().rates(model, state) * (1 - standing(model, state))
+        sliding = state.sliding[:, :1]
+        # Earlier scans that show the motion count against standing. Odds of zero mean that there are none.
+        odds = torch.where(sliding > 0, sliding.clamp(_LEAST_ODDS, 1), 1)
+        # A mean of standing and of a wrong association's speed would be neither, so the likelier is chosen.
+        return super().rates(model, state) * (1 - standing(model, state, odds[:, 0])) * (sliding < 1)
 
 
-def standing(model: Model, state: State, odds: float = 1.0) -> Tensor:
+def standing(model: Model, state: State, odds: Tensor | float = 1.0) -> Tensor:
     """The probability ``(B, 1)`` that a road user stands still, at these odds before its scans.
 
     The Bayes factor is the filter's density at zero velocity over that of the velocities of moving objects.
@@ -75,7 +81,8 @@ def standing(model: Model, state: State, odds: float = 1.0) -> Tensor:
     determinant = (xx * yy - xy.square()).clamp_min(TINY)
     surprise = (yy * x.square() - 2 * xy * x * y + xx * y.square()) / determinant
     moving = (_SPEED_PER_SIZE * model.motion.speed_scale(state)[:, 0]).square()
-    return torch.sigmoid((odds * moving).log() - (determinant.log() + surprise) / 2).unsqueeze(-1)
+    factor = moving * determinant.rsqrt() * torch.exp(-surprise / 2)
+    return (1 - 1 / (1 + odds * factor)).unsqueeze(-1)
 
 
 def _on_wheels(model: Model, state: State, noise: Tensor) -> Tensor:

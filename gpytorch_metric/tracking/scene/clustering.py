@@ -14,15 +14,20 @@ Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
 # Points are merged into cells of this share of the gap between objects.
 _CELL = 0.25
-# A track takes the rest of a cluster if it holds at least this share of it: of its main one, and of others.
-_MAIN_SHARE, _FRAGMENT_SHARE = 0.1, 0.7
+# A track takes the rest of its main cluster if it holds at least this share of it.
+_MAIN_SHARE = 0.1
+# A track takes any other cluster if this share of it lies within its length.
+_FRAGMENT_SHARE = 0.7
 # The cost of a pair outside the gate, above that of any within it.
 _UNMATCHED = 1e3
 # The returns of one ray's beams on an upright surface fill at most this many cells.
 _CELLS_OF_A_RAY = 6
-# On a grazed surface, the steps from ray to ray: the longest in gaps, the least cosine with the ray, and each
-# one's share of the next.
-_WIDEST_STEP, _GRAZING, _SHRINKING = 5.0, 0.9, 0.85
+# The longest step from ray to ray on a grazed surface, in gaps.
+_WIDEST_STEP = 5.0
+# The least cosine between such a step and the ray.
+_GRAZING = 0.9
+# Each such step is about this share of the next.
+_SHRINKING = 0.85
 # A point fits that pattern to within this share of a step.
 _ROOM = 0.3
 
@@ -35,6 +40,23 @@ class Cells(NamedTuple):
     highest: Indices
     #: ``(M,)``
     of_point: Indices
+
+
+class Rates(NamedTuple):
+    """Range rates over the ground, which tell neighbours that move apart."""
+
+    #: ``(M,)``, NaN where unknown.
+    values: Floats
+    #: ``(M, dim)``, unit vectors from the sensor.
+    rays: Floats
+    #: The most by which two neighbouring points of one object differ.
+    tolerance: float
+
+    def of(self, rows: Indices) -> "Rates":
+        return Rates(self.values[rows], self.rays[rows], self.tolerance)
+
+    def differ(self, first: Indices, second: Indices) -> Flags:
+        return abs(self.values[first] - self.values[second]) > self.tolerance
 
 
 class Boxes(NamedTuple):
@@ -52,6 +74,8 @@ class Boxes(NamedTuple):
     margin: Floats
     #: ``(B,)``, whether the prediction is good enough to take single points from a cluster.
     sharp: Flags
+    #: ``(B,)``, how far the velocity may be off.
+    speed_margin: Floats
 
     @property
     def radius(self) -> Floats:
@@ -66,6 +90,13 @@ class Boxes(NamedTuple):
         """The distance of each point from the box of its track, below zero inside."""
         beyond = self.beyond(tracks, points)
         return np.linalg.norm(beyond.clip(min=0), axis=1) + beyond.max(1, initial=-np.inf).clip(max=0)
+
+    def suit(self, tracks: Indices, rates: Rates | None, rows: Indices) -> Flags:
+        """Whether each track may move as the range rate of its row says."""
+        if rates is None:
+            return np.ones(len(rows), bool)
+        expected = np.einsum("pi,pi->p", self.velocity[tracks], rates.rays[rows])
+        return ~(abs(rates.values[rows] - expected) > rates.tolerance + self.speed_margin[tracks])
 
 
 class Clusters(NamedTuple):
@@ -87,9 +118,11 @@ def typical_gap(points: Floats) -> float:
     return 2.5 * float(np.median(KDTree(points).query(points, [neighbours])[0])) if neighbours > 1 else 0.0
 
 
-def cells(points: Floats, heights: Floats | None, gap: float) -> Cells:
+def cells(points: Floats, heights: Floats | None, rates: Rates | None, gap: float) -> Cells:
     """Merge points ``(M, dim)``, so that the work that follows does not grow with their density."""
     grid = np.floor(points / (_CELL * gap))
+    if rates is not None:
+        grid = np.c_[grid, np.nan_to_num(np.round(rates.values / rates.tolerance))]
     order = np.lexsort((*(() if heights is None else (heights,)), *grid.T))
     first = np.ones(len(points), bool)
     first[1:] = np.diff(grid[order], axis=0).any(1)
@@ -112,7 +145,7 @@ def _components(links: Indices, count: int) -> tuple[int, Indices]:
 
 
 def _grazing_links(tree: KDTree, labels: Indices, gap: float, sensor: Floats) -> Indices:
-    """Pairs of clusters on one surface, which the rays graze and so meet at ever wider steps.
+    """Pairs of cells on one surface, which the rays graze and so meet at ever wider steps.
 
     A cluster of one ray's returns is linked to the three points before it, if steps of about the same length
     and direction lead from each to the next, over nothing in between.
@@ -137,15 +170,19 @@ def _grazing_links(tree: KDTree, labels: Indices, gap: float, sensor: Floats) ->
         room, (miss, earlier) = _ROOM * np.linalg.norm(steps, axis=1), tree.query(last - expected)
         regular &= (miss < room) & (tree.query(last - expected / 2)[0] > room)
         chain, steps = [*chain, earlier], last - tree.data[earlier]
-    return labels[np.concatenate([np.c_[chain[0], other][regular] for other in chain[1:]])]
+    return np.concatenate([np.c_[chain[0], other][regular] for other in chain[1:]])
 
 
-def clusters(tree: KDTree, gap: float, sensor: Floats | None = None) -> Clusters:
+def clusters(tree: KDTree, gap: float, rates: Rates | None, sensor: Floats | None) -> Clusters:
     """Join the points of a tree that are closer than ``gap``, or follow each other along a grazed surface."""
     points = tree.data
-    total, labels = _components(tree.query_pairs(gap, output_type="ndarray"), tree.n)
+
+    def moving_alike(links: Indices) -> Indices:
+        return links if rates is None else links[~rates.differ(*links.T)]
+
+    total, labels = _components(moving_alike(tree.query_pairs(gap, output_type="ndarray")), tree.n)
     if sensor is not None:
-        total, merged = _components(_grazing_links(tree, labels, gap, sensor), total)
+        total, merged = _components(labels[moving_alike(_grazing_links(tree, labels, gap, sensor))], total)
         labels = merged[labels]
     count, dim = np.bincount(labels, minlength=total), points.shape[1]
 
@@ -166,7 +203,7 @@ def cheapest(rows: Indices, costs: Floats | Indices) -> Indices:
     return order[np.unique(rows[order], return_index=True)[1]]
 
 
-def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes) -> Indices:
+def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, rates: Rates | None) -> Indices:
     """The track of each cell, as far as the tracks with sharp predictions tell; or -1."""
     points, labels, owner = tree.data, groups.of_cell, np.full(tree.n, -1)
     sharp = np.flatnonzero(boxes.sharp)
@@ -176,17 +213,20 @@ def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes) -> Indic
         boxes.centre[sharp], (boxes.radius + boxes.margin)[sharp], return_sorted=False
     )
     tracks, rows = np.repeat(sharp, list(map(len, nearby))), np.concatenate(nearby).astype(np.intp)
-    outside = boxes.outside(tracks, points[rows])
+    outside, suits = boxes.outside(tracks, points[rows]), boxes.suit(tracks, rates, rows)
+    # Within the box, another range rate is that of a wheel or a limb.
+    outside[~suits & (outside > 0)] = np.inf
     # A point in two boxes goes to the smaller, in which it is likelier.
     best = cheapest(rows, outside.clip(min=0) + 0.01 * boxes.radius[tracks])
     best = best[outside[best] < boxes.margin[tracks[best]]]
-    tracks, rows = tracks[best], rows[best]
+    tracks, rows, suits = tracks[best], rows[best], suits[best]
 
     # A track keeps its main cluster, which may lie partly outside its box, so that the box can grow. Of any
     # other cluster, most must lie within the box's length, or else a parked car would annex the next one.
-    pairs, pair, held = np.unique(tracks * len(whole) + labels[rows], return_inverse=True, return_counts=True)
+    pairs, pair = np.unique(tracks * len(whole) + labels[rows], return_inverse=True)
+    held = np.bincount(pair, suits, len(pairs))
     holder, cluster = np.divmod(pairs, len(whole))
-    main = np.isin(np.arange(len(pairs)), cheapest(holder, -held))
+    main = np.isin(np.arange(len(pairs)), cheapest(holder, -held)) & (held > 0)
     within = np.bincount(pair, boxes.beyond(tracks, points[rows])[:, 0] < 0, len(pairs))
     valid = np.where(
         main,
@@ -199,17 +239,28 @@ def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes) -> Indic
     taken = (whole & np.isin(np.arange(len(whole)), cluster[valid]))[labels]
     holders, rest = np.flatnonzero(taken & (owner >= 0)), np.flatnonzero(taken & (owner < 0))
     if len(rest):
-        owner[rest] = owner[holders[KDTree(points[holders], balanced_tree=False).query(points[rest])[1]]]
+        # A further coordinate puts each cluster out of the others' reach.
+        apart = np.c_[points, labels * 2 * groups.spans[whole].max() * tree.m]
+        owner[rest] = owner[holders[KDTree(apart[holders], balanced_tree=False).query(apart[rest])[1]]]
     return owner
 
 
-def owners(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, slack: float) -> Indices:
+def owners(
+    tree: KDTree,
+    groups: Clusters,
+    whole: Flags,
+    boxes: Boxes,
+    rates: Rates | None,
+    slack: float,
+    trust: Floats,
+) -> Indices:
     """The track of each cell, or -1.
 
     :param whole: Which clusters are small enough to be single objects.
     :param slack: How far outside a box that is in the right place a point of its object may lie.
+    :param trust: The probability that each track exists.
     """
-    owner, labels = _claims(tree, groups, whole, boxes), groups.of_cell
+    owner, labels = _claims(tree, groups, whole, boxes, rates), groups.of_cell
     taken = np.isin(np.arange(len(whole)), labels[owner >= 0])
     # New, hidden and swerving objects are matched one to one with the clusters that are left.
     unmatched, free = np.setdiff1d(np.arange(len(boxes.sharp)), owner), np.flatnonzero(whole & ~taken)
@@ -220,7 +271,9 @@ def owners(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, slack: fl
     deviation = (boxes.radius + boxes.margin)[tracks] / 3
     costs = np.square(apart / deviation) / 2 + tree.m * np.log(deviation / deviation.min(initial=np.inf))
     # A fragment is less likely to be the object than its main part.
-    costs = np.where(outside < 1, costs - np.log(groups.sizes[candidates]), _UNMATCHED)
+    costs = costs - np.log(groups.sizes[candidates] * trust[tracks])
+    typical = np.unique(labels, return_index=True)[1][candidates]
+    costs = np.where((outside < 1) & boxes.suit(tracks, rates, typical), costs, _UNMATCHED)
     costs = costs.reshape(len(unmatched), len(free))
     rows, columns = linear_sum_assignment(costs)
     matched, of_cluster = costs[rows, columns] < _UNMATCHED, np.full(len(whole), -1)
@@ -253,10 +306,3 @@ def duplicates(boxes: Boxes, rank: Floats) -> tuple[Indices, Indices]:
     )
     lower, higher = np.where(rank[first] < rank[second], pairs.T, pairs.T[::-1])[:, inside]
     return lower, higher
-
-
-def overlap(earlier: KDTree, points: Floats, tracks: Indices, count: int, width: float) -> Floats:
-    """About the share of each track's points that are within ``width`` of an earlier scan."""
-    distances = earlier.query(points, distance_upper_bound=3 * width)[0]
-    closeness = np.exp(-0.5 * np.square(distances / width))
-    return np.bincount(tracks, closeness, count) / np.bincount(tracks, minlength=count).clip(min=1)

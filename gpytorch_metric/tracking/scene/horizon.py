@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .clustering import Boxes, Floats, limits
+from ..filter.sensors import Coverage
+from .clustering import Boxes, Flags, Floats, Indices, limits
 
 # The number of bearings at which a scan's nearest return is kept.
 _BEARINGS = 720
+# A shadow cuts an object off if it begins within this many bearings of its last point.
+_BESIDE = 2
 
 
 def _bearings(offsets: Floats) -> Floats:
@@ -36,11 +39,39 @@ class Horizon(NamedTuple):
         bins = np.floor(_bearings(offsets)).astype(np.intp) % _BEARINGS
         return self.ranges[bins] - np.linalg.norm(offsets, axis=1)
 
-    def shares(self, boxes: Boxes) -> tuple[Floats, Floats]:
-        """The share of each box that lies behind other things, and the share that the sensor saw through."""
+    def shares(self, boxes: Boxes, coverage: Coverage) -> tuple[Floats, Floats, Floats]:
+        """The shares of each box that are in the field, behind other things, and seen through."""
         steps = np.linspace(-0.7, 0.7, 3)
         body = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2) * boxes.halves[:, None, :2]
         samples = boxes.centre[:, None, :2] + body @ boxes.rotation[:, :2, :2].transpose(0, 2, 1)
-        clearance = self.clearance(samples.reshape(-1, 2)).reshape(len(samples), -1)
+        clearance, covered = (
+            values.reshape(len(samples), -1)
+            for values in (
+                self.clearance(samples.reshape(-1, 2)),
+                self.covers(samples.reshape(-1, 2), coverage),
+            )
+        )
         depth = boxes.halves[:, :2].min(1, keepdims=True)
-        return (clearance < -depth).mean(1), ((clearance > depth) & (clearance < np.inf)).mean(1)
+        return (
+            covered.mean(1),
+            (clearance < -depth).mean(1),
+            ((clearance > depth) & (clearance < np.inf)).mean(1),
+        )
+
+    def covers(self, points: Floats, coverage: Coverage) -> Flags:
+        """Which points lie within the sensor's field and range."""
+        x, y = (points[:, :2] - self.sensor).T
+        return coverage.depth(np.arctan2(y, x), np.hypot(x, y)) > 0
+
+    def beside_shadow(self, points: Floats, owner: Indices, width: float) -> Flags:
+        """Which points are their object's last to the left or the right, with a nearer thing beyond."""
+        offsets, count = points[:, :2] - self.sensor, owner.max(initial=-1) + 1
+        bearings, ranges = _bearings(offsets), np.linalg.norm(offsets, axis=1)
+        reference, cut = limits(bearings, owner, count)[0][owner], np.zeros(len(points), bool)
+        turns = (bearings - reference + _BEARINGS / 2) % _BEARINGS - _BEARINGS / 2
+        reach = width / ranges.clip(min=width) * (_BEARINGS / (2 * np.pi))
+        for side, last in zip((-1, 1), limits(turns, owner, count), strict=True):
+            beyond = reference + last[owner] + side * (reach / 2 + np.arange(1, _BESIDE + 1)[:, None])
+            nearest = self.ranges[np.floor(beyond).astype(np.intp) % _BEARINGS].min(0)
+            cut |= (abs(turns - last[owner]) < reach) & (nearest < ranges - 4 * width)
+        return cut

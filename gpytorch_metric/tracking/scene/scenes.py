@@ -7,157 +7,191 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..filter import stepping
+from ...linalg.host_autograd import host_array
+from ..filter import starting, stepping
 from ..filter.model import Model, Progress
 from ..filter.scans import Scan
+from ..filter.sensors import Coverage
 from ..filter.state import State, replaced, stacked
 from ..filter.stepping import Setup
-from . import clustering
-from .clustering import Boxes, Flags, Floats, Indices
-from .motion_check import Sweep, checked_motion, remembered
-from .segmentation import LONGEST, ROAD_GAP, WIDEST, Assignment, Grouping, assigned, expected_boxes
+from . import clustering, existence, point_objects
+from .clustering import Flags, Floats, Indices
+from .open_scene import OpenScene
+from .point_objects import PointBody
+from .records import Assignment, Grouping, Register, Scene, Sweep
+from .segmentation import assigned, expected_boxes, is_point
 
-# The probability that a new cluster is an object; that at which a track is reported first, and any longer;
-# and that at which it ends.
-_BIRTH, _CONFIRMED, REPORTED, _ENDED = 0.2, 0.9, 0.5, 0.05
-# For each scan interval, the probability that an object stays; and that it is seen in the open, and if
-# hidden.
-_SURVIVAL, _DETECTION, _DETECTION_IF_HIDDEN = 0.99, 0.9, 0.15
-# How much likelier a track's points are from an object than from clutter: their number, within these bounds.
-_LEAST_EVIDENCE, _MOST_EVIDENCE = 2.0, 20.0
-# A track without points ends once its gate is this many times its radius, or on a road 1 m if more.
+# A track without points ends once its gate is this many times its radius.
 _LOST = 4.0
-# In seconds, the usual time between scans on a road.
-_ROAD_INTERVAL = 0.1
-# A vehicle gets a new shape if the sensor sees through more than this share of its box.
-_SEEN_THROUGH = 0.3
-# Tracks on two clusters whose velocities differ by more than this are of two objects, even if their boxes
-# overlap.
-_PASSING = 3.0
+# That factor for a point object, whose radius is only the noise.
+_LOST_POINT = 10.0
+# The number of sensors that are told apart. A further one takes the place of the one longest unheard.
+_MOST_SENSORS = 32
 
 
-class Register(NamedTuple):
-    """What is known of each track beside its Gaussian, in the same order."""
+class SceneSetup(NamedTuple):
+    """All of a ``MultiTracker`` that scans do not change."""
 
-    identity: Indices
-    existence: Floats
-    confirmed: Flags
-
-    def of(self, rows: Indices) -> Register:
-        return Register(self.identity[rows], self.existence[rows], self.confirmed[rows])
+    tracks: Setup
+    place: OpenScene
+    grouping: Grouping
 
 
-class Scene(NamedTuple):
-    """All that scans change. A call replaces it whole, or not at all."""
+def _with_sensor(scene: Scene, coverage: Coverage, time: float) -> tuple[Scene, int, float | None]:
+    """The scene with this scan among its sensors; the sensor's place; and the time since its last scan."""
+    sensors, detected = list(scene.sensors), scene.register.detected
+    index = next((k for k, (known, _) in enumerate(sensors) if known.is_of_sensor(coverage)), len(sensors))
+    since = time - sensors[index][1] if index < len(sensors) else None
+    if index == _MOST_SENSORS:
+        index = int(np.argmin([last for _, last in sensors]))
+    sensors[index : index + 1] = [(coverage, time)]
+    detected = np.pad(detected, ((0, 0), (0, len(sensors) - detected.shape[1])))
+    return (
+        scene._replace(sensors=tuple(sensors), register=scene.register._replace(detected=detected)),
+        index,
+        since,
+    )
 
-    progress: Progress
-    register: Register
-    #: The number of tracks that have been started.
-    births: int
-    #: The identity of the track that took each point of the last scan, or -1.
-    labels: Indices
-    #: On a road, the last few scans.
-    recent: tuple[Sweep, ...] = ()
 
-
-def advanced(setup: Setup, grouping: Grouping, scene: Scene, dt: float, scan: Scan) -> Scene:
-    """After ``dt`` and a scan."""
-    progress, on_road = scene.progress, setup.settings.on_road
-    if progress.state is not None:
-        progress = stepping.predicted(progress, setup.given, dt)
+def advanced(
+    setup: SceneSetup,
+    progress: Progress,
+    scene: Scene,
+    dt: float,
+    time: float,
+    scan: Scan,
+    coverage: Coverage,
+) -> tuple[Progress, Scene, State | None]:
+    """After ``dt``, which ends at ``time``, and a scan. The last result is the state that was moved on."""
+    place, start = setup.place, progress.state
+    scene, sensor, since = _with_sensor(scene, coverage, time)
+    if progress.model is not None and progress.state is not None:
+        # The time between two sensors' scans is no interval.
+        progress = starting.with_interval(progress, setup.tracks.given, since or 0.0)
+        start, progress = progress.state, stepping.predicted(progress, dt)
     elif progress.model is None and scan.points.shape[1]:
-        progress = progress._replace(model=setup.model(scan.points.device), start_time=progress.time + dt)
-    scene = scene._replace(progress=progress._replace(time=progress.time + dt))
+        progress = progress._replace(model=setup.tracks.model(scan.points.device), start_time=time)
+    progress = progress._replace(time=time, scanned=True)
     model, state = progress[:2]
     if model is None:
-        return scene
-    scan = scan.to(model.table.device)
-    assignment, (identity, existence, confirmed) = assigned(grouping, model, state, scan), scene.register
-    old, born, recent, time = len(identity), assignment.born, scene.recent, scene.progress.time
+        return progress, scene, start
+
+    scan, cloud = place.cloud(scan.to(model.table.device))
+    register, interval = scene.register, place.interval(model)
+    assignment = assigned(place, setup.grouping, model, state, register.existence, scan, cloud, coverage)
+    old, born = len(register.identity), assignment.born
     counts = np.bincount(assignment.owner + 1, minlength=old + born + 1)[1:]
-    intervals = dt / (_ROAD_INTERVAL if on_road else model.interval or 1.0)
-    existence = np.r_[
-        _existence(existence, counts[:old], assignment.hidden, intervals), np.full(born, _BIRTH)
-    ]
-    identity = np.r_[identity, scene.births + np.arange(born)]
-    confirmed, credible = np.r_[confirmed, np.zeros(born, bool)], existence > _CONFIRMED
+    hits, points = np.zeros(len(counts)), np.zeros(0, bool) if state is None else is_point(place, state)
+    prior = state
     if counts.any():
-        prior, state = _updated(setup, model, state, scan, assignment, counts)
-        # Radar is too sparse to match earlier scans, and measures the motion itself.
-        if on_road and scan.doppler is None:
-            state, borne_out = checked_motion(model, prior, state, confirmed, assignment, recent, time)
-            credible &= borne_out
-    register = Register(identity, existence, confirmed | credible)
-    if state is not None:
-        register, alive = _survivors(
-            register, expected_boxes(model, state, 0), counts, assignment.main, on_road
-        )
-        state = state.of(torch.as_tensor(alive, device=model.table.device)) if len(alive) else None
-    if on_road and assignment.cells is not None:
-        recent = remembered(recent, Sweep(time, assignment.cells, assignment.horizon), dt)
-    labels = np.r_[identity, -1][assignment.owner]
-    return Scene(scene.progress._replace(state=state), register, scene.births + born, labels, recent)
+        prior, state, hits = _updated(setup, model, state, register.confirmed, scan, assignment, counts)
+    exposure = 1.0 if since is None else since / interval
+    register = existence.updated(register, hits[:old], points, assignment, sensor, dt / interval, exposure)
+    register = existence.with_births(register, scene.births + np.arange(born), sensor)
+    register = register._replace(last_seen=np.where(counts > 0, time, register.last_seen))
+    names = np.r_[register.identity, -1]
+    now = Sweep(time, coverage, assignment.cells, names[assignment.cell_owner], assignment.horizon)
+    if state is not None and prior is not None:
+        state = place.compared(model, prior, state, scan, assignment, register.identity, now, scene.recent)
+        credible = (register.existence > existence.CONFIRMED) & place.decided(model, state)
+        register = register._replace(confirmed=register.confirmed | credible)
+        register, state = _survivors(place, model, state, register, counts, assignment.main)
+    scene = Scene(
+        register,
+        scene.births + born,
+        names[assignment.owner],
+        place.remembered(scene.recent, now),
+        scene.sensors,
+    )
+    return progress._replace(state=state), scene, start
 
 
 def _updated(
-    setup: Setup, model: Model, state: State | None, scan: Scan, assignment: Assignment, counts: Indices
-) -> tuple[State, State]:
-    """The old and the new tracks, before and after their points."""
-    device, seen = model.table.device, np.flatnonzero(counts)
-    if state is not None and model.settings.on_road and scan.doppler is None:
-        wrong = (assignment.empty > _SEEN_THROUGH) & (counts[: len(state.mean)] > 0)
-        state = state._replace(
-            spans=torch.where(
-                torch.as_tensor(wrong, device=device)[:, None] & model.body.has_sides(state), -1, state.spans
-            )
-        )
-    points = _rows_of_each(assignment.owner, assignment.used, len(counts))[seen]
-    scan, rows = scan.shared_out(torch.as_tensor(points, device=device)), torch.as_tensor(seen, device=device)
+    setup: SceneSetup,
+    model: Model,
+    state: State | None,
+    confirmed: Flags,
+    scan: Scan,
+    assignment: Assignment,
+    counts: Indices,
+) -> tuple[State, State, Floats]:
+    """The old and the new tracks before and after their points, and the evidence of those points."""
+    place, given, old = setup.place, setup.tracks.given, len(confirmed)
+    points = _rows_of_each(assignment.owner, assignment.used, len(counts))
+    cut = torch.as_tensor(assignment.cut[None], device=model.table.device)
+    scan = scan._replace(cut=cut if scan.cut is None else cut | scan.cut)
+
+    def rows_and_scan(tracks: Flags) -> tuple[torch.Tensor, Scan]:
+        rows = torch.as_tensor(np.flatnonzero(tracks), device=cut.device)
+        return rows, scan.shared_out(torch.as_tensor(points[tracks], device=cut.device))
+
+    is_new, seen = np.arange(len(counts)) >= old, counts > 0
+    unresolved, point_model = is_new & (counts < place.resolved), model.with_body(PointBody())
+    if state is not None:
+        unresolved[:old] = is_point(place, state)
+        state = place.refuted(state, assignment.empty * seen[:old], scan)
     if assignment.born:
-        new = model.body.first_state(model, setup.given, scan.of(slice(-assignment.born, None)))
+        new = model.body.first_state(model, given, rows_and_scan(is_new)[1])
         state = new if state is None else stacked([state, new])
     assert state is not None
-    return state, replaced(state, rows, stepping.updated(model, setup.given, state.of(rows), scan).state)
+    if (tracks := is_new & unresolved).any():
+        rows, part = rows_and_scan(tracks)
+        state = replaced(state, rows, point_model.body.first_state(point_model, given, part))
+    if (tracks := unresolved & (counts >= 2 * place.resolved)).any():
+        rows, part = rows_and_scan(tracks)
+        state, unresolved = (
+            replaced(state, rows, starting.restarted(model, given, state.of(rows), part)),
+            unresolved & ~tracks,
+        )
+
+    prior, hits = state, existence.evidence(counts) * seen
+    if (tracks := seen & unresolved).any():
+        rows, part = rows_and_scan(tracks)
+        explained = np.r_[confirmed, np.zeros(assignment.born, bool)]
+        clutter = point_objects.log_clutter(
+            assignment.cells.data, assignment.cell_owner, explained, host_array(part.points[:, 0])
+        )
+        hits[tracks] = existence.point_evidence(
+            point_objects.log_densities(model, state.of(rows), part), clutter
+        )
+        state = replaced(state, rows, stepping.updated(point_model, given, state.of(rows), part).state)
+    if (tracks := seen & ~unresolved).any():
+        rows, part = rows_and_scan(tracks)
+        state = replaced(state, rows, stepping.updated(model, given, state.of(rows), part).state)
+    return prior, state, hits
 
 
 def _survivors(
-    register: Register, boxes: Boxes, counts: Indices, main: Indices, on_road: bool
-) -> tuple[Register, Indices]:
-    """The tracks that go on, and their places.
+    place: OpenScene, model: Model, state: State, register: Register, counts: Indices, main: Indices
+) -> tuple[Register, State | None]:
+    """The tracks that go on.
 
     Of two on one object, that with more points goes on, under the other's identity if only that is confirmed.
     """
-    identity, existence, confirmed = (
-        register.identity.copy(),
-        register.existence.copy(),
-        register.confirmed.copy(),
+    register, boxes = (
+        register._make(field.copy() for field in register),
+        expected_boxes(place, model, state, 0),
     )
-    alive = (existence > _ENDED) & (
-        (counts > 0) | (boxes.margin < _LOST * boxes.radius.clip(min=float(on_road)))
-    )
-    if on_road:
-        alive &= (2 * boxes.halves < (LONGEST + ROAD_GAP, WIDEST + ROAD_GAP)).all(1)
-    for lower, higher in zip(*clustering.duplicates(boxes, existence + counts), strict=True):
-        passing = np.linalg.norm(boxes.velocity[lower] - boxes.velocity[higher]) > _PASSING
-        apart = on_road and passing and confirmed[lower] and main[lower] not in (-1, main[higher])
+    identity, probability, confirmed = register[:3]
+    # The gate of a new point is as wide as its unknown speed makes it.
+    points = is_point(place, state)
+    widest = np.where(points, _LOST_POINT, _LOST) * boxes.radius.clip(min=place.least_radius)
+    found = (counts > 0) | (points & ~confirmed) | (boxes.margin < widest)
+    alive, starts = (probability > existence.ENDED) & found & place.possible(boxes), state.starts.clone()
+    doubted = place.doubted(model, state, boxes)
+    for lower, higher in zip(*clustering.duplicates(boxes, probability + counts), strict=True):
+        passing = np.linalg.norm(boxes.velocity[lower] - boxes.velocity[higher]) > place.passing
+        apart = (passing or doubted[higher]) and confirmed[lower] and main[lower] not in (-1, main[higher])
         if alive[lower] and alive[higher] and not apart:
             alive[lower] = False
             if confirmed[lower] and not confirmed[higher]:
                 identity[higher], confirmed[higher] = identity[lower], True
-            existence[higher] = max(existence[higher], existence[lower])
+                # To the smoother, the identity has a new body frame.
+                starts[higher] += starts[lower]
+            probability[higher] = max(probability[higher], probability[lower])
     rows = np.flatnonzero(alive)
-    return Register(identity, existence, confirmed).of(rows), rows
-
-
-def _existence(before: Floats, counts: Indices, hidden: Floats, intervals: float) -> Floats:
-    """The Bernoulli filter's step, after a time of ``intervals`` usual steps between scans."""
-    prior = before * _SURVIVAL**intervals
-    detection = _DETECTION + (_DETECTION_IF_HIDDEN - _DETECTION) * hidden
-    # A scan just after another may be from a sensor that looks elsewhere, so a miss in it counts less.
-    ratio = np.where(
-        counts > 0, counts.clip(_LEAST_EVIDENCE, _MOST_EVIDENCE), (1 - detection) ** min(intervals, 1)
-    )
-    return prior * ratio / (prior * ratio + 1 - prior)
+    kept = state._replace(starts=starts).of(torch.as_tensor(rows, device=starts.device))
+    return register.of(rows), kept if len(rows) else None
 
 
 def _rows_of_each(owner: Indices, used: Indices, tracks: int) -> Indices:

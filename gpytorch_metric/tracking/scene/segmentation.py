@@ -3,151 +3,118 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
 
 from ...linalg.host_autograd import host_array
-from ..filter import silhouette
+from ..filter import doppler, silhouette
 from ..filter.model import Model
 from ..filter.scans import Scan
+from ..filter.sensors import Coverage
 from ..filter.state import State
-from ..road.driving import standing
 from . import clustering
-from .clustering import Boxes, Floats, Indices
+from .clustering import Boxes, Flags, Floats, Rates
 from .horizon import Horizon
+from .open_scene import OpenScene
+from .records import Assignment, Cloud, Grouping
 
-# The standard deviations of the predicted position within which a track looks for its points.
+# The standard deviations of the prediction within which a track looks for its points.
 _GATE = 3.0
-# On a road, in metres: the gap between objects;
-ROAD_GAP = 0.5
-# the largest length and width of a cluster that may be a road user, and the least height;
-LONGEST, WIDEST, _FLATTEST = 14.0, 3.2, 0.3
-# and the height above the sensor from which points are of trees and roofs.
-_CEILING = 1.0
-# A track that is longer than this, and is part of a cluster that is too large, is on a wall.
-_LONGEST_BESIDE_A_WALL = 6.0
-# A road user is tracked on at most this many of its points.
-_MOST_POINTS = 96
+# The standard deviations of the noise over which neighbouring points of one object may lie apart.
+_NOISE_GAP = 5.0
 
 
-class Grouping(NamedTuple):
-    """How a scan is split into clusters; see ``MultiTracker``."""
-
-    gap: float | None
-    min_points: int
+def is_point(place: OpenScene, state: State) -> Flags:
+    """Which tracks have had too few points a scan to show a shape."""
+    return host_array(state.hits[:, 0]) < place.resolved
 
 
-class Assignment(NamedTuple):
-    """A scan's points, shared out."""
+def expected_boxes(place: OpenScene, model: Model, state: State, slack: float, noise: float = 0.0) -> Boxes:
+    """The tracks' boxes, with ``slack`` beyond the uncertainty of their motion.
 
-    #: ``(M,)``, the place of each point's track, or -1. The places of new tracks follow those of the old.
-    owner: Indices
-    #: The points that the filter is to use.
-    used: Indices
-    born: int
-    #: ``(B,)``, see ``Horizon.shares``.
-    hidden: Floats
-    empty: Floats
-    #: ``(B + born,)``, see ``clustering.main_clusters``.
-    main: Indices
-    #: The occupied cells, and the place of the track of each.
-    cells: KDTree | None = None
-    cell_owner: Indices = np.zeros(0, np.intp)
-    horizon: Horizon | None = None
-
-
-def assigned(grouping: Grouping, model: Model, state: State | None, scan: Scan) -> Assignment:
-    """Share out a scan among the tracks, and among new ones."""
-    on_road, old = model.settings.on_road, 0 if state is None else len(state.mean)
-    points, heights = (
-        host_array(scan.points[0]),
-        None if scan.heights is None else host_array(scan.heights[0]),
-    )
-    sensor = None if scan.viewpoint is None else host_array(scan.viewpoint[0, 0])
-    if on_road and points.shape[1] == 3:
-        points, heights = points[:, :2], points[:, 2]
-    result, rows = np.full(len(points), -1), np.arange(len(points))
-    if heights is not None and sensor is not None and len(sensor) == 3:
-        rows = np.flatnonzero(heights < sensor[2] + _CEILING)
-        points, heights = points[rows], heights[rows]
-    if not len(points):
-        return Assignment(result, rows, 0, np.zeros(old), np.zeros(old), np.full(old, -1))
-    variance = model.noise if scan.noise is None else scan.noise.diagonal(0, -2, -1).mean(-1).median()
-    gap = grouping.gap or max(
-        5 * math.sqrt(variance), ROAD_GAP if on_road else clustering.typical_gap(points)
-    )
-
-    cells = clustering.cells(points, heights, gap)
-    tree = KDTree(points[cells.lowest], balanced_tree=False)
-    groups = clustering.clusters(tree, gap, sensor[:2] if on_road and sensor is not None else None)
-    whole = (groups.spans[:, 0] < LONGEST) & (groups.spans[:, 1] < WIDEST) | (not on_road)
-    owner, hidden, empty = np.full(tree.n, -1), np.zeros(old), np.zeros(old)
-    horizon = None if sensor is None else Horizon.of(tree.data, sensor, gap / 2)
-    if state is not None:
-        boxes = expected_boxes(model, state, gap / 2)
-        owner = clustering.owners(tree, groups, whole, boxes, gap / 2)
-        if on_road:
-            too_long = np.r_[2 * boxes.halves[:, 0] > _LONGEST_BESIDE_A_WALL, False]
-            moving = np.r_[host_array(standing(model, state))[:, 0] < 0.01, False]
-            owner[(too_long & ~moving)[owner] & ~whole[groups.of_cell]] = -1
-        if horizon is not None:
-            hidden, empty = horizon.shares(boxes)
-
-    of_point, total = groups.of_cell[cells.of_point], len(whole)
-    new = whole & (np.bincount(of_point, minlength=total) >= grouping.min_points)
-    new[groups.of_cell[owner >= 0]] = False
-    # Radar and a scanner with one layer do not show how tall a thing is.
-    if heights is not None and scan.doppler is None and _has_layers(points, heights):
-        new &= np.ptp(clustering.limits(heights, of_point, total), axis=0) > _FLATTEST
-    owner = np.where(new[groups.of_cell], old + new.cumsum()[groups.of_cell] - 1, owner)
-    result[rows] = owner[cells.of_point]
-    used = _thinned(owner, cells, heights) if on_road else np.arange(len(points))
-    born = int(new.sum())
-    main = clustering.main_clusters(owner, groups, old + born)
-    return Assignment(result, rows[used], born, hidden, empty, main, tree, owner, horizon)
-
-
-def _has_layers(points: Floats, heights: Floats) -> bool:
-    """Whether the points are not all near one plane, which may be tilted."""
-    offsets, rises = points - points.mean(0), heights - heights.mean()
-    slope = np.linalg.lstsq(offsets.T @ offsets, offsets.T @ rises, rcond=None)[0]
-    return bool(np.ptp(rises - offsets @ slope) > _FLATTEST)
-
-
-def expected_boxes(model: Model, state: State, slack: float) -> Boxes:
-    """The tracks' boxes, with ``slack`` beyond the uncertainty of their motion; on a road, from above."""
-    dim = 2 if model.settings.on_road else model.axes.dim
+    :param noise: The variance of the scan's points, by which the one detection of a point object is off.
+    """
+    dim, points = place.dim(model), is_point(place, state)
     (centre, size), rotation = silhouette.bounding_box(model, state), model.rotation(state)
     # The kinematic columns leave out the uncertainty that the centre shares with the shape.
-    error = torch.linalg.matrix_norm(state.root[:, :dim, : model.kinematic]) / math.sqrt(dim)
-    gate = host_array(_GATE * error)
-    reach = host_array(size[:, :dim] / 2)
-    middle = host_array((state.mean[:, model.position] + state.anchor)[:, :dim])
-    velocity = host_array(state.mean[:, model.velocity][:, :dim])
-    sharp = gate < slack + reach.mean(1) / 2
+    error, speed_error = (
+        host_array(torch.linalg.matrix_norm(state.root[:, part, : model.kinematic][:, :dim])) / math.sqrt(dim)
+        for part in (model.position, model.velocity)
+    )
+    gate, reach = _GATE * np.sqrt(error**2 + points * noise), host_array(size[:, :dim] / 2)
     return Boxes(
         host_array(centre[:, :dim]),
         reach,
-        middle,
-        velocity,
+        host_array((state.mean[:, model.position] + state.anchor)[:, :dim]),
+        host_array(state.mean[:, model.velocity][:, :dim]),
         host_array(rotation[:, :dim, :dim]),
-        slack + gate,
-        sharp,
+        slack * ~points + gate,
+        (gate < slack + reach.mean(1) / 2) & ~points,
+        _GATE * speed_error,
     )
 
 
-def _thinned(owner: Indices, cells: clustering.Cells, heights: Floats | None) -> Indices:
-    """Each track's lowest point in each cell, or in some if there are many; and its highest point."""
-    order = np.argsort(owner, kind="stable")
-    order = order[owner[order] >= 0]
-    tracks, counts = owner[order], np.bincount(owner[order])
-    place = np.arange(len(order)) - (counts.cumsum() - counts)[tracks]
-    share = _MOST_POINTS / counts[tracks]
-    kept = cells.lowest[order[np.floor(place * share) > np.floor((place - 1) * share)]]
-    if heights is None:
-        return kept
-    tops = cells.highest[order]
-    return np.union1d(kept, tops[clustering.cheapest(tracks, -heights[tops])])
+def _rates(scan: Scan, cloud: Cloud, spread: float) -> Rates | None:
+    if scan.doppler is None or scan.doppler_noise is None or not len(cloud.rows):
+        return None
+    rays, rates = doppler.over_ground(scan)
+    tolerance = spread + _NOISE_GAP * math.sqrt(scan.doppler_noise.median())
+    return Rates(host_array(rates[0]), host_array(rays[0, :, : cloud.points.shape[1]]), tolerance).of(
+        cloud.rows
+    )
+
+
+def assigned(
+    place: OpenScene,
+    grouping: Grouping,
+    model: Model,
+    state: State | None,
+    existence: Floats,
+    scan: Scan,
+    cloud: Cloud,
+    coverage: Coverage,
+) -> Assignment:
+    """Share out a scan among the tracks, and among new ones."""
+    (rows, points, heights), old, count = cloud, len(existence), scan.points.shape[1]
+    sensor = None if scan.viewpoint is None else host_array(scan.viewpoint[0, 0])
+    noise = float(
+        model.noise if scan.noise is None or not count else scan.noise.diagonal(0, -2, -1).mean(-1).median()
+    )
+    gap = grouping.gap or max(_NOISE_GAP * math.sqrt(noise), place.gap(cloud, grouping))
+    rates = _rates(scan, cloud, place.rate_spread(model, gap))
+    cells = clustering.cells(points, heights, rates, gap)
+    tree, rates = KDTree(points[cells.lowest], balanced_tree=False), rates and rates.of(cells.lowest)
+    horizon = None if sensor is None else Horizon.of(tree.data, sensor, gap / 2)
+    boxes = None if state is None else expected_boxes(place, model, state, gap / 2, noise)
+    shares = (np.ones(old), np.zeros(old), np.zeros(old))
+    if horizon is not None and boxes is not None:
+        shares = horizon.shares(boxes, coverage)
+    result, cut, owner = np.full(count, -1), np.zeros(count, bool), np.full(tree.n, -1)
+    if not len(points):
+        return Assignment(result, rows, 0, *shares, np.full(old, -1), cut, tree, owner, horizon)
+
+    grazing = sensor[:2] if place.has_flat_sides and sensor is not None else None
+    groups = clustering.clusters(tree, gap, rates, grazing)
+    single = place.single(groups)
+    if state is not None and boxes is not None:
+        owner = clustering.owners(tree, groups, single, boxes, rates, gap / 2, existence)
+        doubted = np.r_[place.doubted(model, state, boxes), False]
+        owner[doubted[owner] & ~single[groups.of_cell]] = -1
+        further = doubted[owner] & (groups.of_cell != clustering.main_clusters(owner, groups, old + 1)[owner])
+        shares[2][owner[further]], owner[further] = 1.0, -1
+    of_point, total = groups.of_cell[cells.of_point], len(single)
+    new = single & (np.bincount(of_point, minlength=total) >= grouping.min_points)
+    new &= place.solid(cloud, scan, of_point, total)
+    new[groups.of_cell[owner >= 0]] = False
+    owner = np.where(new[groups.of_cell], old + new.cumsum()[groups.of_cell] - 1, owner)
+    result[rows], born = owner[cells.of_point], int(new.sum())
+    if horizon is not None:
+        beside = np.zeros(tree.n, bool)
+        beside[owner >= 0] = horizon.beside_shadow(tree.data[owner >= 0], owner[owner >= 0], gap / 2)
+        cut[rows] = beside[cells.of_point]
+    main = clustering.main_clusters(owner, groups, old + born)
+    return Assignment(
+        result, rows[place.used(owner, cells, cloud)], born, *shares, main, cut, tree, owner, horizon
+    )
