@@ -24,6 +24,8 @@ NEVER_SAVED = {
     "ManifoldNormal": "a prediction; the model that gives it is saved",
     "Response": "a prediction; the model that gives it is saved",
     "Gradient": "an argument; a model that has observed one is saved",
+    "Category": "a named tuple of text and numbers",
+    "Scores": "a named tuple of numbers",
     "OrientedBox": "a named tuple of tensors",
     "Tracker": "the base of the two trackers",
 }

@@ -846,6 +846,20 @@ def ask_tracks(made, scans):
     return answers | {"identity": identity, "later centroid": Roughly(estimate.centroid, 0.25)}
 
 
+def with_sensor():
+    made = gm.tracking.MultiTracker.on_road(0.2**2, history=True)
+    sensor = gm.tracking.Sensor([0.0, -10.0], heading=1.5, field_of_view=2.0, max_range=50.0, name="side")
+    for time in (0, 1, 2, 3, 4, 6):
+        made.step(scan(time), time=100 + time / 10, sensor=sensor)
+    return made, sensor, scan(5)
+
+
+def ask_with_late_scan(made, sensor, points):
+    answers = ask_estimate(*made.tracks.values())
+    ((identity, estimate),) = made.step(points, time=100.5, sensor=sensor).smooth()[5].items()
+    return answers | {"identity": identity, "smoothed centroid": Roughly(estimate.centroid, 0.25)}
+
+
 def blank_tracker(dim=2):
     return (gm.tracking.ContourTracker if dim == 2 else gm.tracking.SurfaceTracker)(1.0)
 
@@ -868,6 +882,7 @@ CASES |= {
     "MultiTracker": Case(
         partial(on_road, gm.tracking.MultiTracker), ask_tracks, lambda: gm.tracking.MultiTracker(1.0)
     ),
+    "MultiTracker, late": Case(with_sensor, ask_with_late_scan, lambda: gm.tracking.MultiTracker(1.0)),
     "Estimate": Case(lambda: (tracker()[0].estimate,), ask_estimate),
     "Estimate in 3-D": Case(lambda: (tracker(3)[0].estimate,), ask_estimate),
     "Recording": Case(

@@ -67,6 +67,8 @@ def test_forms_of_one_file(tmp_path, text, options):
         (b"frame,time,x,y\n0,0,1,2\n1,1,1,2\n0,2,1,2\n", "frame numbers repeat"),
         (b"time,x,y\n01/02/2024,1,2\n", "Write all times"),
         (b"time,x,y\n2024-01-02T00:00:00,1,2\n2024-13-02T00:00:00,1,2\n", "Line 3 .* not a date"),
+        (b"frame,time,x,y\n0,45292.5,1,2\n1,45292.5000012,1,2\n", r"time \(days\)"),
+        (b"time,x,y\n45292.5,1,2\n45292.5007,1,2\n", "day numbers"),
         (b"time,x,y,z_mm\n0,1,2,3\n", "units"),
         pytest.param(b"time,x,y\n" + b"".join(b"%de-5,1,2\n" % k for k in range(30)), "frame", id="beams"),
         (PLAIN.encode("utf-16"), "encoding="),
@@ -97,6 +99,19 @@ def test_beams_with_stamps_of_their_own_are_grouped_at_the_pauses(tmp_path):
     rows = [(sweep / 10 + beam * 1e-5, 1, beam) for sweep in range(3) for beam in range(50)]
     np.savetxt("a.csv.gz", rows, delimiter=",", header="time,x,y")
     assert [len(scan) for scan in read_scans("a.csv.gz").scans] == [50, 50, 50]
+
+
+def test_frames_may_share_a_time(tmp_path):
+    (tmp_path / "a.csv").write_text("frame,time,x,y\n0,5,1,2\n1,5,3,4\n2,5.1,5,6\n")
+    recording = read_scans("a.csv")
+    assert [scan.tolist() for scan in recording.scans] == [[[1, 2]], [[3, 4]], [[5, 6]]]
+    np.testing.assert_allclose(recording.dt, [0, 0, 0.1])
+
+
+@pytest.mark.parametrize(("name", "step", "dt"), [("time (days)", 1e-5, 0.864), ("time", 0.1, 0.1)])
+def test_day_numbers_with_their_unit_and_seconds_of_the_day(tmp_path, name, step, dt):
+    (tmp_path / "a.csv").write_text(f"{name},x,y\n45292.5,1,2\n{45292.5 + step},3,4\n")
+    assert read_scans("a.csv").dt[1] == pytest.approx(dt, rel=1e-5)
 
 
 def test_an_empty_z_column_is_a_planar_scan(tmp_path):
@@ -149,11 +164,15 @@ def test_street_example_on_a_simulation_and_on_a_file(monkeypatch):
     assert len(simulated["frames"][-1]) >= 7
     with Image.open("street.gif") as animation:
         assert animation.n_frames >= 4
-    for name, scans in (("points", simulated["scans"]), ("sensor", simulated["sensors"][:, None])):
+    places = [sensor.position[None].numpy() for sensor in simulated["sensors"]]
+    for name, scans in (("points", simulated["scans"]), ("sensor", places)):
         rows = np.concatenate([np.insert(scan, 0, k / 10, 1) for k, scan in enumerate(scans)])
         np.savetxt(f"{name}.csv", rows, delimiter=",", header="time,x,y,z")
     recorded = run_example("street", monkeypatch, "points.csv", "--sensor", "sensor.csv")
-    assert list(recorded["frames"][-1]) == list(simulated["frames"][-1])
+    direct = gm.tracking.MultiTracker.on_road(0.1**2)
+    for k, (points, place) in enumerate(zip(simulated["scans"], places, strict=True)):
+        direct.step(points, time=k / 10, sensor=place[0])
+    assert list(recorded["frames"][-1]) == list(direct.tracks) != []
 
 
 def test_lidar_example(monkeypatch, tmp_path):

@@ -61,7 +61,9 @@ def test_centroid_covariance_is_that_of_sampled_states(on_road):
     mean = many.mean + 0.05 * torch.randn_like(many.mean) @ now.state.root[0].T
     draws = type(tracker.estimate)(now._replace(state=many._replace(mean=mean)), None)
     sampled = torch.cat((draws.centroid, mean[:, 3:5]), 1).T.cov() / 0.05**2
-    sampled[:2, :2] += on_road * 0.1**2 * torch.eye(2)
+    further = now.model.body.centre_variance(now.model, now.state)[0]
+    assert (further > 0.1**2).all() if on_road else not further.any()
+    sampled[:2, :2] += tracker.rotation @ further.diag() @ tracker.rotation.T
     scale = sampled.diag().sqrt()
     assert ((tracker.centroid_covariance - sampled) / scale / scale[:, None]).abs().max() < 0.12
 

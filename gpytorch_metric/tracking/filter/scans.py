@@ -214,7 +214,7 @@ def _with_sensor(scan: Scan, sensing: Sensing, layout: Layout, noise: float) -> 
     sensor, velocity, doppler_noise = sensing.sensor, sensing.sensor_velocity, DOPPLER_NOISE
     position = sensor.position if isinstance(sensor, Sensor) else sensor
     scan = scan._replace(viewpoint=_sensor_vector(position, "sensor", layout, scan))
-    if isinstance(sensor, Sensor):
+    if isinstance(sensor, Sensor) and scan.sensor is not None:
         offsets = scan.points - scan.sensor
         scan = scan._replace(
             noise=point_covariances(sensor, offsets, noise), cut=coverage_of(sensor).at_edge(offsets)

@@ -246,7 +246,7 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
     alignment = (mean_fit * (count - 2).clamp(0, _INDEPENDENT_POINTS)).repeat(1, 2)
 
     heights = scan.points[..., 2] if model.axes.dim == 3 else scan.heights
-    heights = heights if scan.ground is None else heights - scan.ground
+    heights = heights if heights is None or scan.ground is None else heights - scan.ground
     bottom, top = (0 * heading[:, 0],) * 2 if heights is None else _limits(heights, near)
     spans = torch.cat(((high - low - noise.sqrt()).clamp_min(0), (top - bottom)[:, None]), -1)
     return _View(

@@ -54,7 +54,7 @@ def _unmatched(sweep: Sweep, points: Floats, tracks: Indices, count: int) -> Flo
         weights[clearance > _MATCH] = 1.0
         weights[np.isinf(clearance)] = _IF_SILENT
         weights *= sweep.horizon.covers(points, sweep.coverage)
-    return np.bincount(tracks, weights, count)
+    return np.bincount(tracks, weights, count).astype(float)
 
 
 def _cells_of(sweep: Sweep, identity: Indices) -> tuple[Floats, Indices]:

@@ -214,7 +214,8 @@ class Street(OpenScene):
         return (*(sweep for sweep in kept if sweep.time > now.time - standing.RECALL_TIME + _INTERVAL), now)
 
     def possible(self, boxes: Boxes) -> Flags:
-        return (2 * boxes.halves < (_LONGEST + _GAP, _WIDEST + _GAP)).all(1)
+        length, width = 2 * boxes.halves.T
+        return (length < _LONGEST + _GAP) & (width < _WIDEST + _GAP)
 
     def reported(self, state: State) -> Flags:
         return host_array(classes.probabilities(state)[:, -1]) < _STRUCTURE

@@ -19,7 +19,7 @@ def kept(before: Sequence[Scene], after: Sequence[Scene]) -> list[Scene]:
     shared = (new >= first_new) & (old >= 0) & ~np.isin(old, in_use)
     pairs, counts = np.unique(new[shared] * first_new + old[shared], return_counts=True)
     names, reported = np.arange(first_new, after[-1].births), before[-1].register.identity
-    taken = set()
+    taken: set[int] = set()
     for pair in pairs[np.lexsort((-counts, ~np.isin(pairs % max(first_new, 1), reported)))]:
         fresh, former = divmod(pair, first_new)
         if not {fresh, former} & taken:

@@ -52,7 +52,7 @@ class Register(NamedTuple):
         )
 
     def of(self, rows: Indices) -> Register:
-        return self._make(field[rows] for field in self)
+        return Register._make([field[rows] for field in self])
 
 
 class Sweep(NamedTuple):

@@ -169,7 +169,7 @@ def _survivors(
     Of two on one object, that with more points goes on, under the other's identity if only that is confirmed.
     """
     register, boxes = (
-        register._make(field.copy() for field in register),
+        register.of(np.arange(len(counts))),
         expected_boxes(place, model, state, 0),
     )
     identity, probability, confirmed = register[:3]
