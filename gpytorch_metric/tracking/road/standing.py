@@ -114,7 +114,7 @@ def likeliest_motion(
     scores[np.where(unmeasured, 2, 0), np.arange(len(identity))] += _PREFERENCE
     best = scores.argmax(0), np.arange(len(identity))
     distance = np.linalg.norm(velocities[best], axis=1) * (now.time - earlier[0].time)
-    return velocities[best], ratios[best] - _UNSHOWN * (distance > _MATCH)
+    return velocities[best], ratios[best] - _UNSHOWN * (distance > 3 * _MATCH)
 
 
 def updated_odds(odds: Floats, stopped: Floats, ratio: Floats) -> Floats:

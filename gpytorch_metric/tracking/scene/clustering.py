@@ -18,6 +18,8 @@ _CELL = 0.25
 _MAIN_SHARE = 0.1
 # A track takes any other cluster if this share of it lies within its length.
 _FRAGMENT_SHARE = 0.7
+# A track is new while its probability of existence is below this.
+_ESTABLISHED = 0.98
 # The cost of a pair outside the gate, above that of any within it.
 _UNMATCHED = 1e3
 # The returns of one ray's beams on an upright surface fill at most this many cells.
@@ -283,6 +285,12 @@ def owners(
         tracks, candidates = np.repeat(found, len(free)), np.tile(free, len(found))
         shift = np.repeat(groups.centre[main] - boxes.middle[found], len(free), 0)
         outside = boxes.outside(tracks, groups.centre[candidates] - shift).reshape(len(found), len(free))
+        # A new track may have been matched with such a fragment, and then takes the part before it.
+        shift = groups.centre[candidates] - boxes.middle[tracks]
+        before = boxes.outside(tracks, np.repeat(groups.centre[main], len(free), 0) - shift).reshape(
+            outside.shape
+        )
+        outside = np.where(trust[found, None] < _ESTABLISHED, np.minimum(outside, before), outside)
         of_cluster[free] = np.where(outside.min(0) < slack, found[outside.argmin(0)], -1)
         of_cluster[main] = found
     return np.maximum(owner, of_cluster[labels])

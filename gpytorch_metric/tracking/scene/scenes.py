@@ -95,7 +95,8 @@ def advanced(
         state = place.compared(model, prior, state, scan, assignment, register.identity, now, scene.recent)
         credible = (register.existence > existence.CONFIRMED) & place.decided(model, state)
         register = register._replace(confirmed=register.confirmed | credible)
-        register, state = _survivors(place, model, state, register, counts, assignment.main)
+        register, state, names[:-1] = _survivors(place, model, state, register, counts, assignment.main)
+        now = now._replace(labels=names[assignment.cell_owner])
     scene = Scene(
         register,
         scene.births + born,
@@ -163,8 +164,8 @@ def _updated(
 
 def _survivors(
     place: OpenScene, model: Model, state: State, register: Register, counts: Indices, main: Indices
-) -> tuple[Register, State | None]:
-    """The tracks that go on.
+) -> tuple[Register, State | None, Indices]:
+    """The tracks that go on, and the identity that the points of each earlier one have now.
 
     Of two on one object, that with more points goes on, under the other's identity if only that is confirmed.
     """
@@ -179,11 +180,12 @@ def _survivors(
     found = (counts > 0) | (points & ~confirmed) | (boxes.margin < widest)
     alive, starts = (probability > existence.ENDED) & found & place.possible(boxes), state.starts.clone()
     doubted = place.doubted(model, state, boxes)
+    heirs = np.arange(len(counts))
     for lower, higher in zip(*clustering.duplicates(boxes, probability + counts), strict=True):
         passing = np.linalg.norm(boxes.velocity[lower] - boxes.velocity[higher]) > place.passing
         apart = (passing or doubted[higher]) and confirmed[lower] and main[lower] not in (-1, main[higher])
         if alive[lower] and alive[higher] and not apart:
-            alive[lower] = False
+            alive[lower], heirs[heirs == lower] = False, higher
             if confirmed[lower] and not confirmed[higher]:
                 identity[higher], confirmed[higher] = identity[lower], True
                 # To the smoother, the identity has a new body frame.
@@ -191,7 +193,7 @@ def _survivors(
             probability[higher] = max(probability[higher], probability[lower])
     rows = np.flatnonzero(alive)
     kept = state._replace(starts=starts).of(torch.as_tensor(rows, device=starts.device))
-    return register.of(rows), kept if len(rows) else None
+    return register.of(rows), kept if len(rows) else None, identity[heirs]
 
 
 def _rows_of_each(owner: Indices, used: Indices, tracks: int) -> Indices:
