@@ -242,6 +242,33 @@ def whole_scans(options):
         table.row(label, *scores.values(), 1e3 * times.mean(), 1e3 * times.max())
 
 
+def _recorded_sweeps(folder):
+    """Twenty sweeps of PandaSet's roof lidar with the ground, in voxels, within 50 m."""
+    poses = pd.read_csv(folder / "panda002_sensor.csv")
+    with np.load(folder / "panda002_raw_delta.npz") as file:
+        frames, _, counts = file["index"].T
+        clouds = np.split((file["xyz"].cumsum(1).T + 0.5) * 0.15, counts.cumsum()[:-1])
+    places = poses.loc[frames, ["x", "y", "z"]].to_numpy() + np.array([0, 0, 1.85])
+    return [(c[np.hypot(*(c - p)[:, :2].T) < 50], p) for c, p in zip(clouds, places, strict=True)]
+
+
+def raw_sweeps(options):
+    rng, hill = np.random.default_rng(0), roads.street.Hill(20, 0.08)
+    moments = zip(*roads.street.traffic(0.1 * np.arange(20), rng), strict=True)
+    runs = {
+        "Simulated hill": [(roads.street.scan(*now, rng, 60, 1800, 64, hill)[0], now[0]) for now in moments]
+    }
+    if options.data is not None:
+        runs["PandaSet"] = _recorded_sweeps(options.data)
+    table = Table("Sweeps with the ground", "Points", "Mean ms", "Longest ms")
+    for label, sweeps in runs.items():
+        tracker, times = gm.tracking.MultiTracker.on_road(0.1**2), []
+        for index, (points, place) in enumerate(sweeps):
+            scan, sensor = torch.tensor(points, device=options.device), gm.tracking.Sensor(place, name="roof")
+            times.append(seconds(partial(tracker.step, scan, time=index / 10, sensor=sensor), options.device))
+        table.row(label, len(points), 1e3 * np.mean(times[1:]), 1e3 * max(times[1:]))
+
+
 def endurance(options):
     """The simulated street again and again, so that all its objects keep leaving and entering."""
     rng, tracker = np.random.default_rng(0), gm.tracking.MultiTracker.on_road(0.03**2)
@@ -260,7 +287,7 @@ def endurance(options):
         table.row(2000 * block, 1e3 * mean, psutil.Process().memory_info().rss / 1e6, max(tracker.tracks))
 
 
-SIMULATED = (speed, accuracy, volume, uncertainty, rates, simulated_road, radar, endurance)
+SIMULATED = (speed, accuracy, volume, uncertainty, rates, simulated_road, radar, raw_sweeps, endurance)
 RECORDED = (lidar, whole_scans)
 PARTS = {part.__name__: part for part in SIMULATED + RECORDED}
 
