@@ -289,3 +289,15 @@ def test_labelled_points_are_an_example_for_a_trace():
     x = SPHERE.from_latlon(lat=TABLE.lat, lon=TABLE.lon)
     model = gm.MetricGP(x, TABLE.lat, matern()).eval()
     assert torch.allclose(torch.jit.trace(model.freeze(), (x,))(x[1:])[0], model(x[1:]).mean)
+
+
+def test_the_noise_of_a_scan_follows_its_index():
+    scan = pd.DataFrame({"x": [2.0, 0, -2, 0], "y": [0.0, 1, 0, -1]}, TABLE.index)
+
+    def outline(noise, objects=None):
+        tracker = gm.tracking.ContourTracker(noise=0.01, objects=objects)
+        return tracker.step([scan] if objects else scan, noise=[noise] if objects else noise).outline()
+
+    for objects in (None, 1):
+        assert outline(SHUFFLED.lon / 50, objects).equal(outline(TABLE.lon.to_numpy() / 50, objects))
+    assert not outline(SHUFFLED.lon / 50).equal(outline(SHUFFLED.lon.to_numpy() / 50))

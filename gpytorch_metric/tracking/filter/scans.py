@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import reduce
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...inputs import as_floats, as_tensor, require_finite, require_rows
 from ...inputs.columns import column_names, in_column_order
+from ...inputs.labels import aligned, axes_of
 from .sensors import Sensor, coverage_of, point_covariances
 
 #: Values for one object, or a sequence with those of each object of a batch.
@@ -24,6 +25,8 @@ DOPPLER_NOISE = 0.1**2
 _LARGEST = 1e18
 # The search for the densest group starts from this many points.
 _SEEDS = 32
+# The arguments of a step that may hold a value for each point.
+_FOR_EACH_POINT = ("noise", "doppler", "doppler_noise")
 
 
 class Scan(NamedTuple):
@@ -85,6 +88,21 @@ class Sensing(NamedTuple):
     doppler: PerObject | None = None
     sensor_velocity: ArrayLike | None = None
     doppler_noise: PerObject | None = None
+
+    def in_order_of(self, points: PerObject) -> "Sensing":
+        """With the values of each point in the order of the points' index, where both have one."""
+        return self._replace(
+            **{name: by_index(getattr(self, name), points, name) for name in _FOR_EACH_POINT}
+        )
+
+
+def by_index(values: Any, points: PerObject, name: str) -> Any:
+    """Labelled values in the order of a scan's rows, or of each object's."""
+    if isinstance(points, list | tuple) and isinstance(values, list | tuple) and len(points) == len(values):
+        if not (points and axes_of(points[0])):
+            return values
+        return [by_index(each, part, name) for each, part in zip(values, points, strict=True)]
+    return aligned(values, axes_of(points)[:1], name) if getattr(points, "ndim", 0) == 2 else values
 
 
 class Layout(NamedTuple):

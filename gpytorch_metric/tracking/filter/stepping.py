@@ -11,7 +11,17 @@ from . import doppler, motion, shapes, starting
 from .geometry import BodyAxes
 from .model import Body, Model, Motion, Progress
 from .options import Hyperparameters
-from .scans import Layout, PerObject, Scan, Sensing, as_scan, first_columns, result_type, rows_by_label
+from .scans import (
+    Layout,
+    PerObject,
+    Scan,
+    Sensing,
+    as_scan,
+    by_index,
+    first_columns,
+    result_type,
+    rows_by_label,
+)
 from .state import Given, Outcome, Settings, State
 
 # In intervals. A longer step is a mistake, and its covariance may overflow.
@@ -58,7 +68,7 @@ def read(
     layout, noise = setup.layout(progress.columns), setup.hyperparameters.log_noise.exp().item()
     objects = setup.objects if labels is None else None
     parts = layout.parts(points, objects, None if progress.model is None else progress.model.table.device)
-    scan = as_scan(parts, sensing, layout, noise, objects is not None)
+    scan = as_scan(parts, sensing.in_order_of(points), layout, noise, objects is not None)
     if setup.body.least_noise and scan.noise is not None:
         variances = scan.noise.diagonal(0, -2, -1)
         lacking = (setup.body.least_noise - variances.mean(-1, keepdim=True)).clamp_min(0)
@@ -66,6 +76,7 @@ def read(
     if progress.dtype is None and scan.points.shape[1]:
         progress = progress._replace(dtype=result_type(parts, noise), columns=first_columns(points))
     if labels is not None:
+        labels = by_index(labels, points, "labels")
         scan = scan.shared_out(rows_by_label(labels, len(parts[0]), setup.objects or 1, scan.points.device))
     return progress, scan
 
