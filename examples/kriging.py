@@ -1,5 +1,7 @@
 """Krige a table of measurements on the globe: variogram, trend, estimates, blocked validation and a map.
 
+It fits a stationary field, and one whose deviation, lengthscale and noise may vary from place to place.
+
 python examples/kriging.py readings.csv --value celsius --lat latitude --lon longitude
 """
 
@@ -36,10 +38,14 @@ try:
 
     # A quadratic trend in latitude, and a Matern field whose smoothness and anisotropy are learned.
     trend = gm.Trend(lambda x: torch.stack([earth.to_latlon(x)[0] ** power for power in (1, 2)], -1))
-    kernel = ScaleKernel(gm.ChordalKernel(earth, gm.Matern(1.5), learn_nu=True, learn_anisotropy=True))
-    noise = gm.KnownNoise(table[options.error] ** 2) if options.error else None
-    model = gm.MetricGP(x, table[options.value], kernel, mean=trend, noise=noise)
-    print(gm.fit(model), "\nThe covariates are latitude and its square; the lengthscale is in km, east-west.")
+    models = {}
+    for name, scaled in (("Stationary", ScaleKernel), ("Varying", gm.NonstationaryKernel)):
+        kernel = scaled(gm.ChordalKernel(earth, gm.Matern(1.5), learn_nu=True, learn_anisotropy=True))
+        noise = gm.VaryingNoise() if name == "Varying" else None
+        noise = gm.KnownNoise(table[options.error] ** 2) if options.error else noise
+        models[name] = gm.MetricGP(x, table[options.value], kernel, mean=trend, noise=noise)
+        print(f"{name}:\n{gm.fit(models[name])}\n")
+    print("The covariates are latitude and its square; the lengthscale is in km, east-west.")
 except (OSError, ValueError, MemoryError) as error:
     parser.error(f"{options.table}: {error}")
 
@@ -52,18 +58,30 @@ if np.ptp(lon % 360) < np.ptp(lon) - 90:
 side = max(np.ptp(lat), np.ptp(lon)) / 18
 blocks = np.unique(np.stack([lat, lon], 1) // side, axis=0, return_inverse=True)[1].ravel()
 print(f"\n{len(table):,} rows, with a standard deviation of {table[options.value].std():.3g}")
-for name, groups in (("single points", None), (f"blocks of {side:.2g} degrees", blocks)):
-    scores = model.leave_one_out(groups)
-    print(
-        f"Leaving out {name}: RMSE {scores.rmse:.3g}, CRPS {scores.crps:.3g}, coverage {scores.coverage:.1%}"
-    )
+for left_out, groups in (("single points", None), (f"blocks of {side:.2g} degrees", blocks)):
+    print(f"Leaving out {left_out}:")
+    for name, model in models.items():
+        scores = model.leave_one_out(groups)
+        print(f"  {name:<10}  RMSE {scores.rmse:.3g}, CRPS {scores.crps:.3g}, coverage {scores.coverage:.1%}")
 
-figure, axes = plt.subplot_mosaic("vm;vs", figsize=(12, 6.5), width_ratios=(2, 3), layout="constrained")
-gm.plot.variogram(model, ax=axes["v"], title="Residuals of the trend").set_xlabel("distance, km")
-grid = {"lat": np.linspace(lat.min(), lat.max(), 70), "lon": np.linspace(lon.min(), lon.max(), 140)}
-gm.plot.sphere_map(model, ax=axes["m"], title="Mean", label=options.value, **grid)
-gm.plot.sphere_map(
-    model, "stddev", ax=axes["s"], title="Standard deviation", samples=True, cmap="magma", **grid
+figure, axes = plt.subplot_mosaic("vms;fMS", figsize=(16, 7), layout="constrained")
+gm.plot.variogram(models["Stationary"], ax=axes["v"], title="Residuals of the trend").set_xlabel(
+    "distance, km"
 )
+gm.plot.field(models["Varying"], ax=axes["f"], title="Varying: the learned deviation", label=options.value)
+grid = {"lat": np.linspace(lat.min(), lat.max(), 70), "lon": np.linspace(lon.min(), lon.max(), 140)}
+places = earth.from_latlon(lat=grid["lat"][:, None], lon=grid["lon"][None, :])
+with torch.no_grad():
+    maps = {name: model(places) for name, model in models.items()}
+    for keys, quantity, title, colours in (
+        ("mM", "mean", "mean", "viridis"),
+        ("sS", "stddev", "standard deviation", "magma"),
+    ):
+        values = {name: getattr(prediction, quantity) for name, prediction in maps.items()}
+        # Both models share a scale.
+        low, high = np.quantile(torch.stack(list(values.values())), [0.01, 0.99])
+        for key, name in zip(keys, models, strict=True):
+            style = {"title": f"{name}: {title}", "label": options.value, "cmap": colours}
+            gm.plot.sphere_map(values[name], ax=axes[key], vmin=low, vmax=high, **style, **grid)
 figure.savefig(options.picture, dpi=120)
 print(f"Saved {options.picture}")

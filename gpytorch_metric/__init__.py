@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import design, kernels, models, profiles, spaces
-from .fitting import ConvergenceWarning, FitResult, fit
+from .fitting import ConvergenceWarning, FitResult, FullyBayesian, fit
 from .inputs import Average, Gradient
 from .kernels import *  # noqa: F403
 from .linalg.cholesky import FactorizationError
@@ -17,7 +17,7 @@ from .validity import CompactSupport, InvalidKernelError, Validity
 __version__ = "0.3.0"
 
 __all__ = ["CompactSupport", "FactorizationError", "InvalidKernelError", "Validity", "design"]
-__all__ += ["Average", "ConvergenceWarning", "FitResult", "Gradient", "fit"]
+__all__ += ["Average", "ConvergenceWarning", "FitResult", "FullyBayesian", "Gradient", "fit"]
 __all__ += kernels.__all__
 __all__ += models.__all__
 __all__ += profiles.__all__

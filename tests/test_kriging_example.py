@@ -15,7 +15,9 @@ def test_a_region_across_the_date_line(tmp_path):
     table.to_csv(tmp_path / "readings.csv", sep=";", decimal=",")
     options = "--value", "$ value", "--error", "error", "--separator", ";", "--decimal", ","
     printed = run_python(ROOT / "examples" / "kriging.py", "readings.csv", *options, cwd=tmp_path)
-    single, blocked = map(float, re.findall(r"RMSE ([\d.]+)", printed))
+    errors = list(map(float, re.findall(r"(?:Stationary|Varying) +RMSE ([\d.]+)", printed)))
+    single, blocked = max(errors[:2]), max(errors[2:])
+    assert len(errors) == 4
     assert single < 0.2 and blocked < 0.25 and "149 rows" in printed and "blocks of 2.2 degrees" in printed
     assert abs(float(re.findall(r"covariate 0 +(\S+)", printed)[0]) - 0.3) < 0.05
     assert (tmp_path / "kriging.png").stat().st_size > 50_000

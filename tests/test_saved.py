@@ -22,6 +22,7 @@ NEVER_SAVED = {
     "KnownNoise": "an argument; the likelihood that it makes is saved",
     "Average": "an argument; a model that has observed one is saved",
     "ManifoldNormal": "a prediction; the model that gives it is saved",
+    "NormalMixture": "a prediction; the model that gives it is saved",
     "Response": "a prediction; the model that gives it is saved",
     "Gradient": "an argument; a model that has observed one is saved",
     "Category": "a named tuple of text and numbers",

@@ -20,6 +20,7 @@ from ..models import ExactGP
 from ..models.dataset import Dataset
 from ..models.metric_gp import check_training_points
 from ..models.transaction import change_data
+from ..predictions.response import Cdf, NormalResponse, Response
 
 _QUADRATURE_NODES = 48
 _quadrature = cache(hermegauss)
@@ -126,6 +127,37 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         values, weights = self._untransformed(mean + nodes * variance.sqrt()), weights / weights.sum()
         centre = (weights * values).sum(0)
         return centre.to(mean.dtype), (weights * (values - centre).square()).sum(0).to(mean.dtype)
+
+    def _response_to(self, latent: Any, noise: Any = None) -> Response:
+        if not hasattr(self, "outcome_transform"):
+            return super()._response_to(latent, noise)
+        if noise is not None:
+            given = as_floats(noise, "noise", latent.mean.device).to(latent.mean.dtype).expand_as(latent.mean)
+            noise = self._transformed(self._untransformed(latent.mean), given)[1]
+        mean, variance = self._noisy_moments(latent, noise)
+        moments = [part.double() for part in self.user_outputs(mean, variance)]
+        if isinstance(self.outcome_transform, Standardize):
+            return NormalResponse(*moments)
+        if self.num_outputs > 1:
+            raise NotImplementedError("Under this outcome transform, build one model for each output.")
+        normal = torch.distributions.Normal(mean.flatten().double(), variance.flatten().double().sqrt())
+
+        def cdf_of(rows: slice) -> Cdf:
+            centre, deviation = normal.loc[rows], normal.scale[rows]
+            # Below its domain, as at a negative number for a logarithm, a transform gives NaN.
+            return lambda t: torch.special.ndtr((self._transformed(t)[0] - centre) / deviation).nan_to_num(0)
+
+        return Response(*moments, cdf_of, lambda count: self._untransformed(normal.sample([count])))
+
+    def _transformed(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The inverse of ``_untransformed``, for values with any noise variances."""
+        several = self.num_outputs > 1
+        parts = (
+            part if part is None else part.mT if several else part.unsqueeze(-1) for part in (values, noise)
+        )
+        found = self.outcome_transform(*parts)
+        values, noise = (part if part is None else part.mT if several else part.squeeze(-1) for part in found)
+        return values, noise
 
     def _untransformed(self, values: Tensor) -> Tensor:
         # Here outputs are the last batch dimension, and in the transform the last dimension of all.

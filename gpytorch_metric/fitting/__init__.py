@@ -25,6 +25,7 @@ from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
 from .copies import without_copies
 from .fields import with_fields
+from .fully_bayesian import FullyBayesian as FullyBayesian
 from .gaussian import GaussianPlan
 from .heavy_tails import with_lighter_tails
 from .latent import LatentPlan
@@ -32,16 +33,12 @@ from .manifold_valued import fit_parts
 from .members import fit_members, has_independent_members
 from .objectives import Effort
 from .procedure import maximise
-from .result import FitResult
+from .result import ConvergenceWarning, FitResult
 
 _RECURSIVE_FIT_POINTS = 3000
 _MANIFOLD_RESTARTS = 10
 # A restart that gains fewer nats than this is the last.
 _RESTART_GAIN = 0.01
-
-
-class ConvergenceWarning(UserWarning):
-    """``fit`` stopped before it reached an optimum."""
 
 
 def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:

@@ -56,9 +56,9 @@ class _NearbyPlan(GaussianPlan):
 
     def readings(self) -> Readings | None:
         """The data, if it is a regression."""
-        if self._linear is None:
+        if self.linear is None:
             return None
-        data, structure, observed = self._regression(self._linear), self.structure, self._observed
+        data, structure, observed = self._regression(self.linear), self.structure, self._observed
         sites = structure.sites()
         owners = torch.arange(len(sites), device=sites.device) // structure.per_point
         return Readings(

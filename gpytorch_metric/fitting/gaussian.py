@@ -83,15 +83,15 @@ class GaussianPlan(Plan):
                 guess.apply()
         present = structure.targets.isfinite()
         self._observed: Tensor | slice = slice(None) if present.all() else present
-        self._linear = LinearTerms(structure, self._observed) if structure.is_regression else None
-        solved = self._linear.parameters if self._linear else []
+        self.linear = LinearTerms(structure, self._observed) if structure.is_regression else None
+        solved = self.linear.parameters if self.linear else []
         left_out = [*(guess.parameter for guess in self.held), *solved]
         coordinates = Coordinates(model, self.guesses, structure.units, left_out)
         self._groups = structure.noise_groups()
         self._noises = list(dict.fromkeys(group.module.raw_noise for group in self._groups)) or [
             guess.parameter for guess in self.guesses if guess.name == "raw_noise"
         ]
-        is_plain = (len(self._noises) == 1 and not structure.has_tasks) or (self._groups and self._linear)
+        is_plain = (len(self._noises) == 1 and not structure.has_tasks) or (self._groups and self.linear)
         floored = self._noises if is_plain else []
         #: Whether each task learns its noise, which has no floor but the one that is set here.
         self._by_task = isinstance(model, ReadyMade) and hasattr(model.likelihood, "raw_task_noises")
@@ -102,7 +102,7 @@ class GaussianPlan(Plan):
         self._reported: Objective | None = None
 
     def routes(self) -> Iterator[Route]:
-        model, count, linear = self.model, self.problem.count, self._linear
+        model, count, linear = self.model, self.problem.count, self.linear
         few = count <= FEW_OBSERVATIONS
         if linear is None:
             yield Route(
@@ -145,9 +145,9 @@ class GaussianPlan(Plan):
         return best.point if plain.loss == math.inf else plain
 
     def solved_for(self, point: Point) -> tuple[list[tuple[str, Estimate]], int]:
-        if self._linear is None or point.coefficients is None:
+        if self.linear is None or point.coefficients is None:
             return super().solved_for(point)
-        return list(self._linear.settle(point.coefficients)), self._linear.rank
+        return list(self.linear.settle(point.coefficients)), self.linear.rank
 
     def _regression(self, linear: LinearTerms) -> Regression:
         structure, observed, tasks = self.structure, self._observed, len(self.problem.noise)

@@ -72,9 +72,15 @@ class LinearTerms:
         features = self._features() @ self._transform
         return torch.column_stack((features, self._residual() - features @ self._rough))
 
+    def move(self, coefficients: np.ndarray) -> Tensor:
+        """Move the parameters by these coefficients of the columns. Gives them in the user's units."""
+        values = self._transform @ (self._rough + self._rough.new_tensor(coefficients))
+        add_to(self.parameters, values[self._trend_width :])
+        return values
+
     def settle(self, found: Coefficients) -> Iterator[tuple[str, Estimate]]:
         """Give the parameters their best values, and list those and the trend's coefficients."""
-        values = self._transform @ (self._rough + self._rough.new_tensor(found.values))
+        values = self.move(found.values)
         transform, width = self._transform.cpu().numpy(), self._trend_width
         lengths = np.sqrt(np.maximum(found.precision.diagonal(), 1e-300))
         covariance = np.linalg.pinv(found.precision / np.outer(lengths, lengths), 1e-14, hermitian=True)
@@ -84,7 +90,6 @@ class LinearTerms:
         if self._structure.trend is not None:
             pairs = map(Estimate, values[:width].tolist(), errors[:width].tolist())
             yield from zip(self._structure.trend.names(width), pairs, strict=True)
-        add_to(self.parameters, values[width:])
         names = parameter_names(self._structure.model)
         for parameter in self.parameters:
             part, width = errors[width : width + parameter.numel()], width + parameter.numel()

@@ -52,3 +52,7 @@ class FitResult:
         lines = [f"{name:<{first}}  {value:>{second}}  {error:>{third}}" for name, value, error in rows]
         summary = f"log-likelihood {self.log_likelihood:.3f}, aic {self.aic:.3f}"
         return "\n".join([*(lines if self.estimates else []), summary, self.message])
+
+
+class ConvergenceWarning(UserWarning):
+    """``fit`` stopped before it reached an optimum."""

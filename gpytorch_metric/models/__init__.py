@@ -1,6 +1,7 @@
 """Gaussian-process models for any pointwise GPyTorch kernel."""
 
 from ..predictions.marginals import MarginalNormal
+from ..predictions.mixture import NormalMixture
 from ..predictions.on_manifold import ManifoldNormal
 from ..predictions.response import Response
 from .amounts import LogGamma, LogTweedie
@@ -39,6 +40,7 @@ __all__ = [
     "ManifoldValuedGP",
     "MarginalNormal",
     "MetricGP",
+    "NormalMixture",
     "RecursiveGP",
     "Response",
     "SamplePaths",

@@ -18,7 +18,7 @@ from ..compute.recompute import needing_gradients
 from ..compute.transforms import is_transformed
 from ..inference.module_copies import independent_copy
 from ..inference.moments import ConditionalMoments, Moments
-from ..inference.noise import check_new_noise, per_point_noise, require_variances
+from ..inference.noise import as_variances, check_new_noise, per_point_noise, require_variances
 from ..inference.protocols import Posterior, StoredPosterior
 from ..inference.rows import Functionals
 from ..inference.target_kinds import target_width
@@ -42,7 +42,15 @@ from .freezing import freeze
 from .frozen import FrozenGP
 from .functionals import averages_of_values
 from .leave_one_out import LeaveOneOut, leave_one_out
-from .likelihoods import FixedNoise, LearnedNoise, NoiseFunction, VaryingNoise, target_columns, task_count
+from .likelihoods import (
+    FixedNoise,
+    IndependentNoise,
+    LearnedNoise,
+    NoiseFunction,
+    VaryingNoise,
+    target_columns,
+    task_count,
+)
 from .means import Trend
 from .paths import SamplePaths
 from .priors import Prior, Query, Rows
@@ -698,9 +706,18 @@ class Model(gpytorch.models.GP):
 
     def _response_to(self, latent: Prediction, noise: Any = None) -> Response:
         """The response where a call has given ``latent``."""
-        noisy = self.likelihood(latent, **({} if noise is None else {"noise": noise}))
-        mean, variance = self.user_outputs(noisy.mean, noisy.variance)
+        mean, variance = self.user_outputs(*self._noisy_moments(latent, noise))
         return NormalResponse(mean.double(), variance.double())
+
+    def _noisy_moments(self, latent: Prediction, noise: Any) -> tuple[Tensor, Tensor]:
+        """The means and variances of new readings, in the units of a call."""
+        if not isinstance(self.likelihood, IndependentNoise):
+            # GPyTorch would take the noise of the training points, or none.
+            if noise is None:
+                check_new_noise(self.likelihood, None)
+            noise = None if noise is None else as_variances(noise, latent.inputs[0])
+        noisy = self.likelihood(latent, *latent.inputs, **({} if noise is None else {"noise": noise}))
+        return noisy.mean, noisy.variance
 
     def _observed(self) -> None:
         """The last step of ``observe``."""

@@ -3,6 +3,7 @@
 from . import tracks
 from .curves import calibration, convergence, smallest_eigenvalue
 from .discrete import graph, mesh
+from .fields import field
 from .manifolds import circle, globe, sphere_map, torus
 from .tracks import *  # noqa: F403
 from .variograms import variogram
@@ -12,6 +13,7 @@ __all__ = [
     "calibration",
     "circle",
     "convergence",
+    "field",
     "globe",
     "graph",
     "mesh",

@@ -1,25 +1,35 @@
 """GP regression as a scikit-learn estimator."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_random_state
+from torch import Tensor
 
-from ..fitting import fit
+from ..fitting import FullyBayesian, fit
 from ..inputs import require_whole
 from ..models import KnownNoise, LocalGP, MetricGP, VecchiaGP
 from .arguments import unmasked
 from .base import GPEstimator
+
+# Beyond this many rows, averaging over the hyperparameters hardly changes an interval.
+_MOST_AVERAGED_ROWS = 100
+# With more hyperparameters than this, it would take seconds.
+_MOST_AVERAGED = 16
 
 
 class GPRegressor(RegressorMixin, GPEstimator):
     """A :class:`~gpytorch_metric.MetricGP`, or a :class:`~gpytorch_metric.LocalGP` on large data.
 
     There, covariances and samples come from a :class:`~gpytorch_metric.VecchiaGP` with the same values.
+    On up to 100 rows, deviations, covariances and samples include the uncertainty of the fitted
+    hyperparameters, through a :class:`~gpytorch_metric.FullyBayesian`. The mean is that of the fit.
 
     >>> x = gm.Sphere(2).random(40).numpy()
     >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
@@ -35,6 +45,9 @@ class GPRegressor(RegressorMixin, GPEstimator):
     :ivar kernel_: Its kernel.
     :ivar result_: What ``gm.fit`` returned, or ``None`` without ``optimize``.
     """
+
+    # Pickles from before release 0.3 have none.
+    _averaged: FullyBayesian | None = None
 
     def __init__(
         self,
@@ -70,6 +83,10 @@ class GPRegressor(RegressorMixin, GPEstimator):
         model = build(MetricGP if exact else LocalGP, kernel)
         self.result_ = fit(model, progress=False) if self.optimize else None
         self.model_, self.kernel_ = model.eval(), model.covar_module
+        unknowns = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        is_small = self.optimize and exact and len(y) <= _MOST_AVERAGED_ROWS and unknowns <= _MOST_AVERAGED
+        # It draws its hyperparameters when it is first asked for a deviation.
+        self._averaged = FullyBayesian(model) if is_small else None
         # It does no work until it is asked for a covariance or a sample.
         self._joint_model = model if exact else build(VecchiaGP, copy.deepcopy(self.kernel_)).eval()
         if not exact:
@@ -92,17 +109,12 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """
         if return_std and return_cov:
             raise ValueError("Ask for one of return_std and return_cov, not both.")
-        found = self._posterior(X, joint=return_cov)
-        if noisy:
-            known = hasattr(self.model_.likelihood, "second_noise")
-            found = self.model_.likelihood(
-                found, **({"noise": torch.zeros_like(found.mean)} if known else {})
-            )
         if not (return_std or return_cov):
-            return found.mean.numpy().copy()
-        return found.mean.numpy().copy(), (
-            found.stddev if return_std else found.covariance_matrix
-        ).numpy().copy()
+            points = self._query_points(X)
+            return self.model_(points).mean.numpy().copy()
+        mean, parts = self._posteriors(X, return_cov, noisy)
+        spread = _covariance_about(mean, parts) if return_cov else _deviation_about(mean, parts)
+        return mean.numpy().copy(), spread.numpy().copy()
 
     @torch.no_grad()
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
@@ -115,10 +127,31 @@ class GPRegressor(RegressorMixin, GPEstimator):
         :raises ValueError: For points that are not finite or not on the kernel's space.
         """
         require_whole(n_samples, "n_samples")
-        found = self._posterior(X, joint=True)
-        draws = check_random_state(random_state).standard_normal((n_samples, len(found.mean)))
-        return found.rsample(base_samples=torch.from_numpy(draws)).numpy().T
+        (mean, parts), generator = self._posteriors(X, True, False), check_random_state(random_state)
+        draws = torch.from_numpy(generator.standard_normal((n_samples, len(mean))))
+        chosen = torch.from_numpy(generator.randint(len(parts), size=n_samples))
+        for place in chosen.unique().tolist():
+            draws[chosen == place] = parts[place].rsample(base_samples=draws[chosen == place])
+        return draws.numpy().T
 
-    def _posterior(self, X: Any, joint: bool) -> Any:
+    def _posteriors(self, X: Any, joint: bool, noisy: bool) -> tuple[Tensor, list[MultivariateNormal]]:
+        """The mean of the fitted model, and the posteriors whose equal mixture gives the spread."""
         points = self._query_points(X)
-        return (self._joint_model if joint else self.model_)(points)
+        fitted = self._joint_model if joint else self.model_
+        models = [fitted] if self._averaged is None else self._averaged.members()
+        parts = [model(points) for model in models]
+        mean = parts[0].mean if self._averaged is None else fitted(points).mean
+        if not noisy:
+            return mean, parts
+        known = {"noise": torch.zeros_like(mean)} if hasattr(fitted.likelihood, "second_noise") else {}
+        return mean, [model.likelihood(part, **known) for model, part in zip(models, parts, strict=True)]
+
+
+def _deviation_about(mean: Tensor, parts: Sequence[MultivariateNormal]) -> Tensor:
+    """The root of the expected squared error of ``mean``."""
+    return torch.stack([part.variance + (part.mean - mean).square() for part in parts]).mean(0).sqrt()
+
+
+def _covariance_about(mean: Tensor, parts: Sequence[MultivariateNormal]) -> Tensor:
+    errors = torch.stack([part.mean - mean for part in parts])
+    return sum((part.covariance_matrix for part in parts), errors.T @ errors) / len(parts)

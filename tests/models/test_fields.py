@@ -277,6 +277,23 @@ def test_saved_and_observed():
     assert_close(model.observe(x[250:], y[250:])(x).mean, fresh(x).mean, 1e-8)
 
 
+def test_picture():
+    plt = pytest.importorskip("matplotlib.pyplot")
+    x, y, _ = simulated(40)
+    model = varying_model(x, y)
+    kernel = with_random_fields(model.covar_module, x)
+    dots = gm.plot.field(model, "lengthscale").collections[0]
+    assert np.allclose(dots.get_offsets(), x) and np.allclose(
+        dots.get_array(), kernel.lengthscale_at(x).detach()
+    )
+    curve = gm.plot.field(model, positions=-np.arange(40)).lines[0]
+    assert np.allclose(curve.get_ydata()[::-1], kernel.deviation(x).detach())
+    gm.plot.field(model, "noise", x=x[:5].numpy()).figure.canvas.draw()
+    with pytest.raises(TypeError, match="one NonstationaryKernel"):
+        gm.plot.field(gm.MetricGP(x, y, ScaleKernel(matern())))
+    plt.close("all")
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="without batches"):
         gm.NonstationaryKernel(matern(batch_shape=[2]))

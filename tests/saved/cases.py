@@ -450,6 +450,12 @@ CASES["NonstationaryKernel, VaryingNoise"] = Case(
     lambda model, x: moments(model(x)) | moments(model.response(x), "response "),
     partial(varying, 3),
 )
+# Its draws follow the release's sampler, so the questions are those of the model within.
+CASES["FullyBayesian"] = Case(
+    lambda: (gm.FullyBayesian(trained(gm.MetricGP(*sphere_data(14), matern()))), sphere_data(4)[0]),
+    lambda averaged, x: moments(averaged.model(x)) | {"shape": list(averaged(x).variance.shape)},
+    lambda: gm.FullyBayesian(gm.MetricGP(*sphere_data(3), matern())),
+)
 CASES["LatentLeaveOneOut"] = Case(lambda: (latent(14).leave_one_out(),), moments)
 
 

@@ -1,0 +1,205 @@
+"""Averages over hyperparameters, against grids and Markov chains on dense formulas."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+from gpytorch.priors import GammaPrior, UniformPrior
+from scipy import special, stats
+
+import gpytorch_metric as gm
+
+from ..oracle import assert_close
+
+
+def kernel(width=2, **options):
+    return ScaleKernel(gm.ChordalKernel(gm.Euclidean(width), gm.Matern(1.5), **options))
+
+
+def readings(count, width=2):
+    x = torch.rand(count, width, dtype=torch.float64)
+    return x, (5 * x[:, 0]).sin() + x[:, -1] + 0.15 * torch.randn(count, dtype=x.dtype)
+
+
+def dense(x, y, queries, lengthscales, signal, noise):
+    """The log-likelihood and a reading's moments at many settings, with a flat prior on the mean."""
+    points = torch.cat((x, queries)) / lengthscales.unsqueeze(-2)
+    r = 3**0.5 * torch.cdist(points, points[:, : len(x)])
+    gram, cross = (signal[:, None, None] * (1 + r) * (-r).exp()).split([len(x), len(queries)], 1)
+    inverse = torch.linalg.inv(gram + noise[:, None, None] * torch.eye(len(x)))
+    precision, weights = inverse.sum((1, 2)), cross @ inverse
+    level = (inverse @ y).sum(-1) / precision
+    residual = (y - level[:, None]).unsqueeze(-1)
+    score = (inverse.logdet() - precision.log() - (residual.mT @ inverse @ residual).flatten()) / 2
+    variance = (
+        (signal + noise)[:, None]
+        - (weights * cross).sum(-1)
+        + (1 - weights.sum(-1)) ** 2 / precision[:, None]
+    )
+    return score, level[:, None] + (weights @ residual).squeeze(-1), variance
+
+
+def assert_matches(model, queries, weights, means, variances, tolerance):
+    mean = weights @ means
+    deviation, response = (weights @ (variances + (means - mean).square())).sqrt(), model.response(queries)
+    assert ((response.mean - mean).abs() < tolerance * deviation).all()
+    assert ((response.stddev / deviation).log().abs() < tolerance).all()
+    below = weights @ torch.special.ndtr((response.quantile(0.975) - means) / variances.sqrt())
+    assert ((below - 0.975).abs() < tolerance / 8).all()
+
+
+@pytest.mark.parametrize("given", [None, "lengthscale", "noise"])
+def test_against_draws_from_the_prior(given):
+    """The documented priors, or the user's for one parameter, weighed by the dense likelihood."""
+    (x, y), queries = readings(10), torch.rand(5, 2, dtype=torch.float64)
+    uniforms = stats.qmc.Sobol(3, seed=1).random(2**13)
+    normals = torch.from_numpy(special.ndtri(uniforms))
+    lengthscales = torch.pdist(x).median() * (1.2 * normals[:, :1] - 0.3).exp()
+    signal = y.var(correction=0) * (1.5 * normals[:, 1]).exp()
+    noise = 0.1 * signal * (2 * normals[:, 2] - 1).exp()
+    model = gm.MetricGP(
+        x, y, kernel(lengthscale_prior=GammaPrior(2.0, 20.0) if given == "lengthscale" else None)
+    )
+    if given == "lengthscale":
+        lengthscales = torch.from_numpy(stats.gamma.ppf(uniforms[:, :1], 2, scale=1 / 20))
+    if given == "noise":
+        model.likelihood.noise_covar.register_prior("noise_prior", UniformPrior(0.3, 0.5), "noise")
+        noise = torch.from_numpy(0.3 + 0.2 * uniforms[:, 2])
+    score, *moments = dense(x, y, queries, lengthscales, signal, noise)
+    assert_matches(gm.FullyBayesian(model, draws=200), queries, score.softmax(0), *moments, 0.06)
+
+
+def test_many_lengthscales_against_a_markov_chain():
+    (x, y), queries = readings(25, 4), torch.rand(5, 4, dtype=torch.float64)
+    medians = torch.stack([2 * torch.pdist(column[:, None]).median() for column in x.T])
+
+    def at(normals):
+        signal = y.var(correction=0) * (1.5 * normals[:, 4]).exp()
+        lengthscales, noise = (
+            medians * (1.2 * normals[:, :4] - 0.3).exp(),
+            0.1 * signal * (2 * normals[:, 5] - 1).exp(),
+        )
+        score, *moments = dense(x, y, queries, lengthscales, signal, noise)
+        return score - normals.square().sum(-1) / 2, *moments
+
+    state, kept = torch.zeros(60, 6, dtype=x.dtype), []
+    score = at(state)[0]
+    for step in range(300):
+        trial = state + 0.4 * torch.randn_like(state)
+        moved = (new := at(trial)[0]) - score > torch.rand(len(state)).log()
+        state, score = trial.where(moved[:, None], state), new.where(moved, score)
+        kept += [state] * (step >= 100 and step % 10 == 0)
+    _, means, variances = at(torch.cat(kept))
+    model = gm.FullyBayesian(gm.MetricGP(x, y, kernel(4, ard_num_dims=4)), draws=64)
+    assert_matches(model, queries, torch.ones_like(means[:, 0]).softmax(0), means, variances, 0.12)
+
+
+def test_no_units_and_no_trace(device, dtype):
+    x, y = (part.to(device, dtype) for part in readings(12))
+    model, queries = gm.MetricGP(x, y, kernel()), x[:4] + 0.05
+    before, state = pickle.dumps(model.state_dict()), torch.get_rng_state()
+    plain = gm.FullyBayesian(model)(queries)
+    assert torch.equal(state, torch.get_rng_state()) and model.training
+    assert all(torch.equal(value, model.state_dict()[name]) for name, value in pickle.loads(before).items())
+    scaled = gm.FullyBayesian(gm.MetricGP(1e3 * x, 1e-4 * (y + 7), kernel()))(1e3 * queries)
+    assert_close(1e4 * scaled.mean - 7, plain.mean, 1e-3)
+    assert_close(1e4 * scaled.stddev, plain.stddev, 1e-3)
+
+
+def test_observing_is_starting_afresh():
+    x, y = readings(12)
+    model = gm.FullyBayesian(gm.MetricGP(None, None, kernel().double()))
+    assert_close(model(x).mean, 0 * y, 0)
+    for rows in (slice(1), slice(1, 2), slice(2, None)):
+        assert model.observe(x[rows], y[rows])(x).variance.isfinite().all()
+    with pytest.raises(ValueError, match="Row 0 of y"):
+        model.observe(x[0], np.nan)
+    fresh = gm.FullyBayesian(gm.MetricGP(x, y, kernel()))
+    for other in (model, pickle.loads(pickle.dumps(model))):
+        assert_close(other(x + 0.1).variance, fresh(x + 0.1).variance, 1e-8)
+
+
+def test_samples_have_the_moments():
+    x, y = readings(10)
+    prediction = gm.FullyBayesian(gm.MetricGP(x, y, kernel(), mean=gm.Trend([1])))(x[:3] + 0.1)
+    errors = (prediction.sample(40_000) - prediction.mean) / prediction.stddev
+    assert_close(
+        errors.T @ errors / len(errors),
+        prediction.covariance_matrix / prediction.stddev.outer(prediction.stddev),
+        0.05,
+    )
+
+
+def test_other_models():
+    x, y = readings(15)
+    held = kernel()
+    held.base_kernel.raw_lengthscale.requires_grad_(False)
+    members = gm.FullyBayesian(gm.LocalGP(x, y, held, noise=0.02)).members()
+    assert len({member.covar_module.base_kernel.lengthscale.item() for member in members}) == 1
+    assert len({member.covar_module.outputscale.item() for member in members}) > 8
+    counts = gm.FullyBayesian(gm.LatentGP(x, (20 * y.exp()).round(), kernel(), gm.LogPoisson()), draws=6)
+    low, high = counts.response(x).quantile([0.025, 0.975])
+    assert ((low <= 20 * y.exp()) & (20 * y.exp() <= high) & (low % 1 == 0)).all()
+    with pytest.raises(TypeError, match="keeps its data"):
+        gm.FullyBayesian(gm.RecursiveGP(kernel(), x))
+
+
+def test_regressor_widens_its_deviations_on_small_data():
+    pytest.importorskip("sklearn")
+    x, y = readings(9)
+    regressor, queries = gm.sklearn.GPRegressor(kernel()).fit(x.numpy(), y.numpy()), x.numpy() + 0.2
+    mean, deviation = regressor.predict(queries, return_std=True, noisy=True)
+    averaged = gm.FullyBayesian(gm.MetricGP(x, y, kernel())).response(queries)
+    assert np.array_equal(mean, regressor.predict(queries))
+    assert np.allclose(
+        deviation**2, averaged.variance.numpy() + (averaged.mean.numpy() - mean) ** 2, rtol=1e-3
+    )
+    assert np.allclose(regressor.predict(queries, return_cov=True, noisy=True)[1].diagonal(), deviation**2)
+
+
+@pytest.mark.parametrize("standardised", [False, True])
+def test_acquisition_functions(standardised):
+    acquisition = pytest.importorskip("botorch.acquisition")
+    (x, y), queries = readings(8), torch.rand(3, 1, 2, dtype=torch.float64)
+    inner = (
+        gm.botorch.SingleTaskGP(x, 9 * y, covar_module=kernel())
+        if standardised
+        else gm.MetricGP(x, 9 * y, kernel())
+    )
+    model, best = gm.FullyBayesian(inner, draws=8), 9 * y.median()
+    posterior = model.posterior(queries)
+    assert_close(
+        model.posterior(queries, observation_noise=True).mixture_variance[..., 0],
+        model.response(queries).variance,
+        1e-8,
+    )
+    gains, deviations = posterior.mean - best, posterior.variance.sqrt()
+    scores = (gains / deviations).detach()
+    expected = (
+        (gains * torch.special.ndtr(scores) + deviations * (-(scores**2) / 2).exp() / (2 * np.pi) ** 0.5)
+        .mean(1)
+        .flatten()
+    )
+    analytic = acquisition.LogExpectedImprovement(model, best)
+    assert_close(analytic(queries).exp(), expected, 1e-6)
+    assert_close(acquisition.qLogExpectedImprovement(model, best)(queries).exp(), expected, 0.03)
+    assert acquisition.qLogNoisyExpectedImprovement(model, x, cache_root=False)(queries).shape == (3,)
+    assert torch.autograd.gradcheck(analytic, queries[:1].requires_grad_(), atol=1e-4)
+
+
+def test_response_through_an_outcome_transform():
+    transforms = pytest.importorskip("botorch.models.transforms")
+    x, y = readings(10)
+    model = gm.botorch.SingleTaskGP(
+        x, y.exp(), covar_module=kernel(), outcome_transform=transforms.Log()
+    ).eval()
+    logs = model.likelihood(model(x[:3] + 0.1))
+    assert_close(
+        model.response(x[:3] + 0.1).quantile(special.ndtr(-2)), (logs.mean - 2 * logs.stddev).exp(), 1e-8
+    )
+    known = gm.botorch.SingleTaskGP(x, 9 * y, 0.5 + 0 * y, covar_module=kernel())
+    assert_close(known.response(x, noise=2.0).variance, known.posterior(x).variance[:, 0] + 2, 1e-8)
+    with pytest.raises(ValueError, match="Pass noise="):
+        known.response(x)
