@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +13,6 @@ from torch import Tensor
 from ..compute.stamp import Stamp
 from ..inference.covariances import Covariance
 from ..solvers.neighbours.blocks import Level, grouped_terms, term_count
-from ..solvers.neighbours.geometry import geometry_of
-from ..solvers.neighbours.index import Forest, MetricIndex
 from ..solvers.neighbours.ordering import max_min_order
 from ..solvers.neighbours.pool import Pool
 from .field_modes import Field, FieldModes, Varying
@@ -75,10 +72,7 @@ def _blocks(readings: Readings) -> tuple[list[Level], Tensor]:
     """Blocks of neighbours under the present covariance, numbered among the rows in use; and those rows."""
     covariance = readings.covariance()
     points = covariance.prepare(readings.sites)
-    pool = Pool(covariance, points, lambda: readings.noises()[0], None)
-    if (geometry := geometry_of(covariance, points[:1])) is not None:
-        geometry.ranks = True
-        pool = replace(pool, index=MetricIndex(geometry, geometry.locate(points), Forest()))
+    pool = Pool.indexed(covariance, points, lambda: readings.noises()[0], closest=True)
     levels = grouped_terms(pool, max_min_order(pool, _MOST_TERMS)[0], _NEIGHBOURS, _MOST_TERMS)
     rows = torch.cat([level.rows.flatten() for level in levels]).unique()
     return [level._replace(rows=torch.searchsorted(rows, level.rows)) for level in levels], rows

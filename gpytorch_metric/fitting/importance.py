@@ -54,7 +54,10 @@ def weighted_draws(
     :return: ``None`` if the likelihood is zero wherever it was tried.
     """
     sobol = torch.quasirandom.SobolEngine(dimensions + 2, scramble=True, seed=0)
-    count, least = _DRAWS_PER_DIMENSION * max(dimensions, 2), _LEAST_PER_DIMENSION * (dimensions + 1)
+    count, least = (
+        max(_DRAWS_PER_DIMENSION * max(dimensions, 2), wanted),
+        _LEAST_PER_DIMENSION * (dimensions + 1),
+    )
     proposals, points, values = [(np.zeros(dimensions), np.eye(dimensions))], np.empty((0, dimensions)), []
     weights = None
     for _ in range(_MOST_ROUNDS):

@@ -90,7 +90,7 @@ def field(
     places, names = _positions(model, points) if positions is None else (array(positions, "positions"), ())
     if places.shape not in ((len(values),), (len(values), 1), (len(values), 2)):
         raise ValueError(
-            f"The points have coordinates of shape {places.shape}. Pass positions= of shape ({len(values)}, 2)."
+            f"The coordinates have shape {places.shape}. Pass positions= of shape ({len(values)}, 2)."
         )
     ax, places = axes(ax, title), places.reshape(len(values), -1)
     for name, write in zip(names, (ax.set_xlabel, ax.set_ylabel), strict=False):

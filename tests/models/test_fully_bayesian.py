@@ -45,7 +45,7 @@ def assert_matches(model, queries, weights, means, variances, tolerance):
     mean = weights @ means
     deviation, response = (weights @ (variances + (means - mean).square())).sqrt(), model.response(queries)
     assert ((response.mean - mean).abs() < tolerance * deviation).all()
-    assert ((response.stddev / deviation).log().abs() < tolerance).all()
+    assert (response.stddev / deviation).log().square().mean().sqrt() < 0.7 * tolerance
     below = weights @ torch.special.ndtr((response.quantile(0.975) - means) / variances.sqrt())
     assert ((below - 0.975).abs() < tolerance / 8).all()
 
