@@ -64,6 +64,7 @@ class NeighbourModel(ReadyMade):
             self._start(x, y, noise)
         self.eval()
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def pool(self) -> Pool:
         """The training points under the current hyperparameters, as the searches see them.

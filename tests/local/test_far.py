@@ -105,12 +105,6 @@ def test_a_sum_across_spaces_is_predicted_and_left_out_as_by_the_exact_gp(kind, 
         assert spread == pytest.approx(average, rel=0.2)
 
 
-def test_predictions_with_a_low_rank_are_differentiable(never_dense):
-    model = gm.LocalGP(*draws(1100)[:2], sum_kernel(), 0.0, 0.1)
-    queries = torch.rand(2, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda x: (model(x).mean, model(x).variance), queries, fast_mode=True)
-
-
 @pytest.mark.parametrize("name", ["noisy", "smooth tracks"])
 def test_an_average_of_one_point_is_that_point(name):
     case = problem(name)

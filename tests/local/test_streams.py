@@ -85,3 +85,14 @@ def test_new_labels_need_no_propagation(window, monkeypatch, device):
     fresh = latent(*model.train_inputs, model.train_targets)(x[:1] / 10)
     assert (found.mean - fresh.mean).abs() < 0.25 * fresh.stddev < 0.15 * (fresh.mean - before.mean)
     assert_close(found.stddev / fresh.stddev, torch.ones_like(found.mean), 0.06)
+
+
+@pytest.mark.parametrize("is_sum", [False, True], ids=["neighbours", "low rank"])
+def test_what_is_built_in_inference_mode_serves_a_gradient(is_sum, never_dense):  # noqa: F811
+    x, y = draws(1100)[:2] if is_sum else (part[:1100] for part in problem("gap")[:2])
+    model = gm.VecchiaGP(x[5:], y[5:], sum_kernel() if is_sum else plane_kernel(0.5), gm.Trend([0]), 0.1)
+    with torch.inference_mode():
+        model(x[:1])
+        model.observe(x[:5], y[:5])(x[:1])
+    queries = (x[:2] + 0.001).requires_grad_()
+    assert torch.autograd.gradcheck(lambda at: (model(at).mean, model(at).variance), queries, fast_mode=True)

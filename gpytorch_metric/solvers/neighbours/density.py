@@ -20,7 +20,7 @@ _NATS_PER_ROW = 1e-3
 # A user who asks for fewer neighbours than this wants speed, and the likelihood may fall shorter.
 _USUAL_NEIGHBOURS = 24
 # Beyond this many rows a finer pass takes seconds, and is made only for an error that is as much larger.
-_MANY_ROWS = 50_000
+_MANY_ROWS = 20_000
 # A fit has not converged if its error is this many times the tolerance, and the share below.
 _WORST_RATIO = 4
 # That is a share of the nats that the neighbours find.

@@ -149,10 +149,10 @@ class Storage:
         stamp, points = self._points or (None, first_rows)
         known = x[:0] if stamp is None else stamp.tensors[0]
         if stamp is not None and (gone := _dropped(known, x)):
-            known, points = known[gone:], points[gone * (len(points) // len(known)) :]
+            rows_gone = gone * (len(points) // len(known))
+            known, points = known[gone:], points[rows_gone:]
             stamp = Stamp((known, points[: len(first_rows)]), stamp.settings, copy=False)
-            self._points, self._first = (stamp, points), self._first + len(self._points[1]) - len(points)  # type: ignore[index]
-            self._located = None
+            self._points, self._located, self._first = (stamp, points), None, self._first + rows_gone
         if stamp is None or not stamp.holds((x[: len(known)], first_rows), definition):
             points = rows(x)
             self._points = (
