@@ -163,7 +163,9 @@ class Factored(Protocol):
 
     batch_shape: torch.Size
     size: int
-    sources: list[Tensor]
+
+    @property
+    def sources(self) -> list[Tensor]: ...
 
     @property
     def branch(self) -> object: ...

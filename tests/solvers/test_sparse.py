@@ -77,3 +77,14 @@ def test_observations_share_a_factor(chain, noise, monkeypatch):
     with torch.no_grad():
         shares = (model(at).sample([200]) - results[1][0]).square().mean(0) / results[1][1]
     assert shares.mean().item() == pytest.approx(1, abs=0.05) and shares.max() < 1.6
+
+
+def test_fit_of_a_field_without_noise_reports_the_true_likelihood(chain):
+    nodes = torch.randperm(NODES)[:400].double()
+    y = (math.pi * nodes / NODES).cos() + (3 * math.pi * nodes / NODES).cos() / 2
+    model = gm.MetricGP(nodes, y, kernel := matern(chain, 3, 100.0), mean=0.0)
+    result = gm.fit(model, progress=False)
+    expected = log_likelihood_by_cosines(
+        nodes, y, 3, kernel.lengthscale.item(), model.likelihood.noise.item()
+    )
+    assert result.log_likelihood == pytest.approx(expected.item(), abs=0.1)

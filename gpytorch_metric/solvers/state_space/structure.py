@@ -162,7 +162,7 @@ def cheapest_plan(covariance: Covariance, points: Tensor, is_noisy: bool) -> Pla
 
 
 def _plan(terms: Sequence[Term], time_columns: list[int], points: Tensor, is_noisy: bool) -> Plan | None:
-    sites, numbers, sizes = [], [], []
+    sites, numbers, sizes = [], [], list[int]()
     for term in terms:
         # A part of the points rules out scattered ones, however many there are.
         for part in (points[: LARGEST_STATE + 1], points)[len(points) <= 4 * LARGEST_STATE :]:
