@@ -28,14 +28,14 @@ _SAME_TARGET = 0.01
 _VANISHED_NOISE = _SAME_TARGET**2
 # Copies are found in the cells of grids with these shifts, since one grid's edges would part some of them.
 _SHIFTS = (0.21, 0.54, 0.87)
-# The noise of distinct records is many times the square by which copies differ.
-_CLOSER = 10.0
+# Copies have misled a fit if the distinct records gain this many nats by leaving its values.
+_HARM = 2.0
 # The optimum of all records is the same one if it keeps this share of the distinct ones' noise.
 _KEPT_NOISE = 0.25
 
 
-def _copied_rows(structure: Structure) -> tuple[Tensor, Tensor] | None:
-    """Which rows repeat an earlier record, if any does; and the usual square of their targets' difference."""
+def _copied_rows(structure: Structure) -> Tensor | None:
+    """Which rows repeat an earlier record, if any does."""
     model, inputs = structure.model, [term.x1 for term in structure.terms] or structure.inputs
     targets = model.train_targets.detach()
     if (
@@ -52,16 +52,12 @@ def _copied_rows(structure: Structure) -> tuple[Tensor, Tensor] | None:
     cells = torch.cat((extents * _SAME_POINT / len(points), spread(targets.mT) * _SAME_TARGET))
     records = (torch.cat((points, targets), -1) / cells).nan_to_num(0, 0, 0)
     rows = torch.arange(len(records), device=records.device)
-    firsts = rows
+    copies = torch.zeros_like(rows, dtype=torch.bool)
     for shift in _SHIFTS:
         places = (records + shift).floor().unique(dim=0, return_inverse=True)[1]
-        firsts = firsts.minimum(rows.scatter_reduce(0, places, rows, "amin", include_self=False)[places])
-    copies = (firsts != rows) & ~targets.isnan().any(-1)
-    return (
-        (copies, (targets - targets[firsts])[copies].square().median(0).values.cpu())
-        if copies.any()
-        else None
-    )
+        copies |= rows.scatter_reduce(0, places, rows, "amin", include_self=False)[places] != rows
+    copies &= ~targets.isnan().any(-1)
+    return copies if copies.any() else None
 
 
 def _noises(result: FitResult) -> Tensor:
@@ -81,18 +77,19 @@ def _has_vanished(result: FitResult, structure: Structure) -> bool:
 
 def without_copies(structure: Structure, result: FitResult, effort: Effort) -> FitResult:
     """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make."""
-    if not _has_vanished(result, structure) or (found := _copied_rows(structure)) is None:
+    if not _has_vanished(result, structure) or (copies := _copied_rows(structure)) is None:
         return result
-    (copies, differences), model, distinct = found, structure.model, independent_copy(structure.model)
+    model, distinct = structure.model, independent_copy(structure.model)
     if isinstance(distinct, Model):
         distinct.forget(copies)
     else:
         distinct.set_train_data([x[~copies] for x in model.train_inputs], model.train_targets[~copies], False)
+    unmoved = maximise(GaussianPlan(distinct, effort._replace(max_steps=0), nearby=True))
     apart = maximise(GaussianPlan(distinct, effort))
-    least = _KEPT_NOISE * _noises(apart)[:, 0]
-    if (_noises(result)[:, 0] >= least).all() or (least < _CLOSER * differences).all():
-        # The data has no noise, or the records are only as alike as close readings are.
+    if apart.log_likelihood < unmoved.log_likelihood + _HARM:
+        # The data has no noise, or the records are alike by chance.
         return result
+    least = _KEPT_NOISE * _noises(apart)[:, 0]
     remark = f"{int(copies.sum()):,} copies of other records were left out"
     set_raw_values(model.parameters(), distinct.parameters())
     whole = maximise(GaussianPlan(model, effort, nearby=True))

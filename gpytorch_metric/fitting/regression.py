@@ -23,6 +23,8 @@ _FAR_NOISE = 100
 # Elsewhere, signals and learned noises as shares of the variance of the residuals.
 _SIGNAL_SHARES = np.array([0.01, 0.1, 0.5, 2.0, 10.0, 100.0, 1e4])
 _NOISE_SHARES = np.array([1e-6, 1e-3, 0.02, 0.15, 0.7])
+# In nats: each step to less noise must gain this much, since a descent cannot leave a negligible noise.
+_PREFERENCE = 0.05
 _VARIANCE_POINTS = 256
 
 
@@ -181,7 +183,7 @@ class RegressionObjective(Objective):
         if self.scales is not None:
             positions, shift = self._rescaled(positions, squares)
         losses = self._losses(squares, log_determinants[sound], shift)
-        best = losses.argmin()
+        best = (losses - _PREFERENCE * self.thinning * np.log10(noises[sound]) / 2).argmin()
         position = self.coordinates.clip(positions[best])
         if self.scales is None and problem.log_prior() is not None:
             self.coordinates.move_to(position)

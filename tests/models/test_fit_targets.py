@@ -48,6 +48,14 @@ def test_copies_up_to_rounding_do_not_take_the_noise_away(moved, misread, device
     assert error(copied, queries, field(queries)) < 1.25 * error(clean, queries, field(queries))
 
 
+def test_records_that_are_alike_by_chance_are_no_copies():
+    torch.manual_seed(0)
+    x = points(30)
+    x = torch.cat((x, x[:3] + 1e-4))
+    result = gm.fit(gm.MetricGP(x, field(x), scaled(2.5)))
+    assert result.converged and "copies" not in result.message
+
+
 def test_copies_of_several_tasks():
     torch.manual_seed(0)
     x = points(50)
