@@ -42,7 +42,16 @@ def _low_rank(x, y):
     return gm.MetricGP(many, many[:, 0].exp(), LinearKernel(), mean=gm.Trend())
 
 
+def _nonstationary(x, y):
+    model = gm.MetricGP(x, y, gm.NonstationaryKernel(chordal().base_kernel)).eval()
+    model(x[:1])
+    for parameter in model.covar_module.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 MODELS = {
+    "nonstationary": _nonstationary,
     "plain": lambda x, y: gm.MetricGP(x, y, chordal(), noise=0.01),
     "learned nu": lambda x, y: gm.MetricGP(x, y, chordal(2.2, learn_nu=True)),
     "intrinsic": lambda x, y: gm.MetricGP(x, y, gm.IntrinsicMaternKernel(SPHERE), mean=height_squared),

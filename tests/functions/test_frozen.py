@@ -38,7 +38,7 @@ def test_it_equals_the_model(name, device):
     assert_close(frozen.mean(x[1]), model(x[1]).mean, 1e-9)
     assert_close(torch.stack(torch.func.vmap(frozen)(x[None]))[:, 0], expected, 1e-9)
     slopes = torch.autograd.functional.jacobian(partial(moments, model), x)
-    assert_close(torch.stack(torch.func.jacfwd(frozen)(x)), slopes, 1e-7)
+    assert_close(torch.stack(torch.func.jacrev(frozen)(x)), slopes, 1e-7)
 
 
 @pytest.mark.parametrize("name", ["plain", "tasks"])

@@ -70,9 +70,9 @@ def test_a_result_from_the_host_refuses_a_second_derivative():
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_kernels_against_differences(name, device):
+def test_kernels_against_differences(name):
     space, make = KERNELS[name]
-    kernel, (x, y) = make().to(device, torch.float64), points(4, space, device).split((1, 3))
+    kernel, (x, y) = make().double(), points(4, space).split((1, 3))
 
     def row(x):
         return kernel(x, y).to_dense()
@@ -114,8 +114,8 @@ def test_a_field_of_matrices_is_not_differentiated_in_part():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models_against_ordinary_autograd(name, device):
-    model, (x, steps) = model_of(name, device), points(4, device=device).split(2)
+def test_models_against_ordinary_autograd(name):
+    model, (x, steps) = model_of(name), points(4).split(2)
     both = partial(moments, model)
     # The first call is within a transform, and must leave nothing of it in the model.
     first = jacfwd(both)(x)
@@ -131,6 +131,15 @@ def test_models_against_ordinary_autograd(name, device):
 
     along = differences(lambda time: functional.jacobian(total, x + time * steps), x.new_zeros(1))[..., 0]
     assert_close((hessian(total)(x) * steps).sum((-2, -1)), along, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["learned nu", "intrinsic", "field", "trend"])
+def test_reverse_mode_on_a_device(name, device):
+    """Torch's own forward mode crashes on the simulated device."""
+    both, x = partial(moments, model_of(name, device)), points(2, device=device)
+    slopes = functional.jacobian(both, x)
+    for found in (jacrev(both)(x), functional.jacobian(both, x, vectorize=True)):
+        assert_close(found, slopes, 1e-8)
 
 
 class Loss(torch.nn.Module):

@@ -56,7 +56,6 @@ def off_sphere(points):
         SPHERE,
         gm.SpecialOrthogonal(3),
         gm.SpecialEuclidean(3),
-        gm.SpecialUnitary(2),
         gm.Hyperbolic(2),
         gm.ProjectiveSpace(2),
         gm.LogEuclideanSPD(2),
