@@ -50,7 +50,7 @@ class LabelledPoints(Tensor):
     Every other operation runs at a plain tensor's speed and gives a plain tensor, as copies and pickles do.
     """
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
     _axes: Axes = ()
     _labelled_version = 0
 
@@ -77,7 +77,7 @@ class LabelledPoints(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_leaf().__reduce_ex__(protocol)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self._plain_leaf())
 
     def _plain_leaf(self) -> Tensor:
