@@ -151,6 +151,14 @@ def test_series_without_noise_and_in_unix_time():
         problem.solver().log_density(problem.y)
 
 
+@torch.no_grad()
+def test_a_smooth_series_with_little_noise_loses_no_more_digits_than_a_dense_factor():
+    problem = Problem("series", 1, 900, "cpu")
+    problem.kernel, problem.noise = time(2.5, 500.0), torch.full_like(problem.y, 1e-9)
+    problem.y = torch.linalg.cholesky(problem.gram()) @ torch.randn_like(problem.y)
+    assert (problem.solver().log_density(problem.y) - problem.dense_density(problem.y)).abs() < 1e-3
+
+
 def solver_of(kernel, x, noise=0.1):
     covariance, sites, _ = bound_at(kernel.double(), x, torch.float64)
     return choose_solver(NoisyGram.at_sites(covariance, sites, noise + 0 * x[..., 0])).name

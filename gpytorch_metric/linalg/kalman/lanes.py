@@ -103,10 +103,10 @@ def covariance_scan(transitions: Tensor, added: Tensor, information: Tensor, fir
     """
 
     def apply(lane: Sequence[Tensor], value: Tensor) -> Tensor:
-        return torch.baddbmm(lane[1], lane[0] @ unlearned(value, lane[2]), value @ lane[0].mT)
+        return torch.baddbmm(lane[1], lane[0] @ _unlearned(value, lane[2]), value @ lane[0].mT)
 
     def compose(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
-        kept = unlearned(earlier[1], later[2])
+        kept = _unlearned(earlier[1], later[2])
         onward = later[0] @ kept
         return (
             onward @ earlier[0],
@@ -117,7 +117,7 @@ def covariance_scan(transitions: Tensor, added: Tensor, information: Tensor, fir
     return scan((transitions, added, information), first, compose, apply)
 
 
-def unlearned(covariance: Tensor, information: Tensor) -> Tensor:
+def _unlearned(covariance: Tensor, information: Tensor) -> Tensor:
     """``(I + covariance information)^-1``: what is left of an error after this information."""
     matrix = covariance @ information
     matrix.diagonal(dim1=1, dim2=2).add_(1)

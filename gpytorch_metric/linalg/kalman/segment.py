@@ -7,7 +7,7 @@ mean, the ``pull``, and minus its Hessian, the ``information``: the r and N of D
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..cholesky import PIVOT_ROUNDINGS, require_sound
-from .lanes import add_product, arranged, cholesky, covariance_scan, divided, linear_scan, product, unlearned
+from .lanes import add_product, arranged, cholesky, covariance_scan, divided, linear_scan, product
 from .process import Process, Transition
 from .schedule import Reading, Schedule
 
@@ -94,6 +94,9 @@ class Segment:
         explained = self.copied(self.explained)
         self.steps = list(self._factor(explained, keeps_slopes))
         self.explained_at_end = explained[-1:]
+        if self.lanes > 1:
+            # The maps from a known state would give these too, but lose digits under little noise.
+            self._response, self._information = self._lane_maps(self.steps)
         pivots = schedule.by_row([step.lower.diagonal(dim1=1, dim2=2).unsqueeze(-1) for step in self.steps])
         self.log_determinant = 2 * pivots.log().sum()
         _, places, weights = schedule.rows
@@ -122,20 +125,22 @@ class Segment:
             add_product(explained, gain.mT, gain)
             yield Step(transition, reading, lower, gain)
 
+    def _lane_maps(self, steps: Iterable[Step]) -> tuple[Tensor, Tensor]:
+        """How the mean at a lane's end depends on that at its start, and its rows' information about that."""
+        response = self.copied(torch.ones_like(self.process.prior[:, 0]).diag_embed())
+        information, nothing = torch.zeros_like(response), response.new_zeros(())
+        for step in steps:
+            whitened = step.filter(response, nothing)
+            add_product(information, whitened.mT, whitened)
+        return response.contiguous(), information.contiguous()
+
     def _join_lanes(self, explained: Tensor) -> Tensor:
         """Filter each lane from a known state, which shows what it does to any other."""
         prior = self.process.prior
-        at_end, response = self.copied(prior), self.copied(torch.eye(prior.shape[1]).to(prior))
-        information, nothing = torch.zeros_like(response), prior.new_zeros(())
-        for step in self._factor(at_end):
-            whitened = step.filter(response, nothing)
-            add_product(information, whitened.mT, whitened)
-        response, added, information = (part.contiguous() for part in (response, prior - at_end, information))
-        covariances = covariance_scan(response, added, information, prior - explained)
-        kept = unlearned(covariances, information)
-        #: How the mean at a lane's end depends on that at its start, and the information of its own rows.
-        self._response, self._information = response @ kept, information @ kept
-        return prior - covariances
+        response, information = self._lane_maps(self._factor(at_end := self.copied(prior)))
+        return prior - covariance_scan(
+            response, (prior - at_end).contiguous(), information, prior - explained
+        )
 
     def filter(self, mean: Tensor, columns: Tensor) -> Filtered:
         """Whiten ``columns``, given the ``mean`` ``(1, size, k)`` that the earlier rows have left."""
