@@ -22,8 +22,8 @@ from .training import Split, TrainingPoints
 _EXACT_QUERIES = 3000
 # The design that interpolates the latent values holds this multiple of the number of neighbours.
 _MEAN_DESIGN = 3
-#: The design of a variance holds this multiple.
-VARIANCE_DESIGN = 4
+# The design of a variance holds this multiple.
+_VARIANCE_DESIGN = 4
 # A point's variance matters to a weighted sum in which it has at least this share of the weight.
 _HEAVY_SHARE = 1 / 16
 
@@ -49,14 +49,15 @@ class VecchiaPosterior(StoredPosterior):
         )
 
     @cached_property
-    def _local(self) -> LocalPosterior:
-        settings = DesignSettings("multiscale", VARIANCE_DESIGN * self.neighbours)
+    def local(self) -> LocalPosterior:
+        """The posterior from designs and the low-rank part."""
+        settings = DesignSettings("multiscale", _VARIANCE_DESIGN * self.neighbours)
         return LocalPosterior(self.training, self.observations, settings, sees_far=True)
 
     @property
     def marginal(self) -> StoredPosterior:
         """A posterior that has the variances."""
-        return self.exact or self._local
+        return self.exact or self.local
 
     def _field(self, settled: Settled) -> tuple[Cells, LatentField]:
         """Fine cells of the settled rows, and the field of the remainder at their centres."""
@@ -93,7 +94,7 @@ class VecchiaPosterior(StoredPosterior):
         surprises = torch.zeros_like(residuals)
         expected = split.for_loose_rows(f"{basis.shape[-1]} means", latent, at_loose).values[0]
         surprises[loose] = residuals[loose] - expected @ coordinates
-        return means + self._local.loose_means(surprises, sites)
+        return means + self.local.loose_means(surprises, sites)
 
     def means(self, residuals: Tensor, sites: Tensor) -> Tensor:
         """The means ``(..., m, k)`` for columns of residuals.
@@ -101,14 +102,14 @@ class VecchiaPosterior(StoredPosterior):
         Where neighbours suffice, one solve on the field reaches farther than the designs. Elsewhere that is
         the low-rank part's job, and the designs are what its rank was tested on.
         """
-        if self.exact or not self._local.split.settled.rank.is_plain:
+        if self.exact or not self.local.split.settled.rank.is_plain:
             return self.marginal.regression(residuals)(sites)
-        return self._field_means(self._local.split, residuals.detach(), sites)
+        return self._field_means(self.local.split, residuals.detach(), sites)
 
     @torch.no_grad()
     def extended(self, sites: Tensor) -> ExtendedField:
         """The field at sites ``(m, D)``."""
-        split = self._local.split.whole()
+        split = self.local.split.whole()
         field, far = self._field(split.settled)[1], split.far_part(self.observations.residual.unsqueeze(-1))
         points = self.covariance.prepare(sites.detach().double())
         queries = field.ordered.of_points(torch.cat((points, split.settled.features_of(points)), -1))

@@ -98,6 +98,11 @@ class LocalPosterior(StoredPosterior):
         """The training points, settled and loose."""
         return self.training.split(self.settings.size, self.sees_far)
 
+    @property
+    def needs_dense(self) -> bool:
+        """Whether the designs fall short at any rank that is faster than the dense solver."""
+        return self.sees_far and self.split.settled.rank.is_dense
+
     def _predictor(self, search: Search, rows: Tensor, noise: Tensor) -> Predictor:
         return Predictor(search, rows, noise, self.training.ranks, self.training.progress, self.refit)
 

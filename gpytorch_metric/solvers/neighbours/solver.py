@@ -13,7 +13,7 @@ from ..base import Solver, Whitened
 from ..choice import Approximation, choose_solver
 from ..dense.solver import DenseSolver
 from .density import Densities
-from .joint import VARIANCE_DESIGN, VecchiaPosterior
+from .joint import VecchiaPosterior
 from .lengthscales import LocalLengthscales
 from .local import DesignSettings, LocalPosterior
 from .training import TrainingPoints
@@ -75,10 +75,6 @@ class Neighbours(Approximation):
         """The posterior by that solver."""
         return self._conditioned(self.chosen_solver(), observations)
 
-    def _needs_dense(self, size: int) -> bool:
-        """Whether designs of this size fall short at any rank that is faster than the dense solver."""
-        return self.training.split(size, sees_far=True).settled.rank.is_dense
-
     def _conditioned(self, solver: Solver, observations: Observations) -> StoredPosterior:
         if solver.is_exact:
             # An exact solver keeps the tensors that it is given, to compare the next ones with.
@@ -102,9 +98,8 @@ class JointNeighbours(Neighbours):
             return dense
 
         def posterior(observations: Observations) -> StoredPosterior:
-            if self._needs_dense(VARIANCE_DESIGN * self.neighbours):
-                return self._conditioned(dense, observations)
-            return VecchiaPosterior(self.training, observations, self.neighbours)
+            joint = VecchiaPosterior(self.training, observations, self.neighbours)
+            return self._conditioned(dense, observations) if joint.local.needs_dense else joint
 
         return NeighbourSolver(matrix, self.training, posterior)
 
@@ -125,7 +120,7 @@ class LocalNeighbours(Neighbours):
     def posterior(self, observations: Observations) -> StoredPosterior:
         """The posterior from designs; or the dense one, where they and a low rank fall short."""
         local, pool = self.local_posterior(observations), self.training.pool
-        if not (local.sees_far and self._needs_dense(self.settings.size)):
+        if not local.needs_dense:
             return local
         matrix = NoisyGram(pool.covariance, pool.points, pool.noise)
         return self._conditioned(DenseSolver(matrix, self.training.memory.last_cache()), observations)
