@@ -77,7 +77,7 @@ class LabelledPoints(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_leaf().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain_leaf())
 
     def _plain_leaf(self) -> Tensor:
