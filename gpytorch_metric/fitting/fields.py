@@ -32,6 +32,7 @@ from .latent import LatentPlan
 from .newton import MOST_DENSE
 from .objectives import Effort, Problem
 from .procedure import maximise
+from .regression import Regression
 from .result import FitResult
 from .stages import Route
 
@@ -41,18 +42,29 @@ _REPORTED_POINTS = 4096
 
 
 class _NearbyPlan(GaussianPlan):
-    """A plan that starts close to its optimum, and so skips the roughest likelihood."""
+    """A plan that starts close to its optimum, and so skips the likelihoods that serve a search.
 
-    def __init__(self, model: gpytorch.models.GP, effort: Effort) -> None:
+    :param stationary: The model's plan from before it had fields.
+    """
+
+    def __init__(
+        self, model: gpytorch.models.GP, effort: Effort, stationary: _NearbyPlan | None = None
+    ) -> None:
         super().__init__(model, effort, nearby=True)
+        # Fields multiply the signal and the noise, and so keep any common factor of those.
+        self._has_factor: bool = (
+            stationary._has_factor
+            if stationary
+            else self.linear is not None and super()._is_scalable(self._regression(self.linear))
+        )
+
+    def _is_scalable(self, data: Regression) -> bool:
+        return self._has_factor
 
     def routes(self) -> Iterator[Route]:
         for route in super().routes():
-            yield (
-                route._replace(first=route.stages[0](self.problem.coordinates.start))
-                if route.stages
-                else route
-            )
+            stages = route.stages
+            yield Route(stages[0](self.problem.coordinates.start), stages=stages[-1:]) if stages else route
 
     def readings(self) -> Readings | None:
         """The data, if it is a regression."""
@@ -145,7 +157,10 @@ def _with_fields(
             is_found = search.run()
         problem.ranks.agree_on([*model.parameters(), *(each.fields.weights for each in varying)])
         if is_found:
-            result = _polished(model, effort)
+            if isinstance(model, LatentGP):
+                result = with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
+            else:
+                result = maximise(_NearbyPlan(model, effort, plan))
             steps = stationary.iterations + search.steps + result.iterations
             result = replace(result, iterations=steps, aic=result.aic + 2 * search.freedom)
     except NotPSDError:
@@ -158,12 +173,6 @@ def _with_fields(
         for each in varying:
             each.fields.clear()
     return result, [remark for each in varying for remark in _variation(each)]
-
-
-def _polished(model: gpytorch.models.GP, effort: Effort) -> FitResult:
-    if not isinstance(model, LatentGP):
-        return maximise(_NearbyPlan(model, effort))
-    return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
 
 
 def with_fields(
