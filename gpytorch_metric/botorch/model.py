@@ -135,9 +135,9 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             given = as_floats(noise, "noise", latent.mean.device).to(latent.mean.dtype).expand_as(latent.mean)
             noise = self._transformed(self._untransformed(latent.mean), given)[1]
         mean, variance = self._noisy_moments(latent, noise)
-        moments = [part.double() for part in self.user_outputs(mean, variance)]
+        expected, spread = (part.double() for part in self.user_outputs(mean, variance))
         if isinstance(self.outcome_transform, Standardize):
-            return NormalResponse(*moments)
+            return NormalResponse(expected, spread)
         if self.num_outputs > 1:
             raise NotImplementedError("Under this outcome transform, build one model for each output.")
         normal = torch.distributions.Normal(mean.flatten().double(), variance.flatten().double().sqrt())
@@ -147,17 +147,17 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             # Below its domain, as at a negative number for a logarithm, a transform gives NaN.
             return lambda t: torch.special.ndtr((self._transformed(t)[0] - centre) / deviation).nan_to_num(0)
 
-        return Response(*moments, cdf_of, lambda count: self._untransformed(normal.sample([count])))
+        return Response(expected, spread, cdf_of, lambda count: self._untransformed(normal.sample([count])))
 
-    def _transformed(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Any]:
+    def _transformed(self, values: Tensor, noise: Any = None) -> tuple[Any, Any]:
         """The inverse of ``_untransformed``, for values with any noise variances."""
         several = self.num_outputs > 1
         parts = (
             part if part is None else part.mT if several else part.unsqueeze(-1) for part in (values, noise)
         )
         found = self.outcome_transform(*parts)
-        values, noise = (part if part is None else part.mT if several else part.squeeze(-1) for part in found)
-        return values, noise
+        first, second = (part if part is None else part.mT if several else part.squeeze(-1) for part in found)
+        return first, second
 
     def _untransformed(self, values: Tensor) -> Tensor:
         # Here outputs are the last batch dimension, and in the transform the last dimension of all.

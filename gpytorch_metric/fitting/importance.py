@@ -58,7 +58,8 @@ def weighted_draws(
         max(_DRAWS_PER_DIMENSION * max(dimensions, 2), wanted),
         _LEAST_PER_DIMENSION * (dimensions + 1),
     )
-    proposals, points, values = [(np.zeros(dimensions), np.eye(dimensions))], np.empty((0, dimensions)), []
+    proposals, points = [(np.zeros(dimensions), np.eye(dimensions))], np.empty((0, dimensions))
+    values: list[float] = []
     weights = None
     for _ in range(_MOST_ROUNDS):
         (mean, root), uniforms = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,16 +19,16 @@ from ..inference.covariances import (
     Factors,
     Features,
     ScaledCovariance,
-    picked,
 )
 from ..inference.envelopes import Envelope
 from ..inference.hyperparameters import set_checked
+from ..inference.modulated import ModulatedCovariance
 from ..inference.module_copies import snapshot
 from ..inputs.columns import at_columns
 from ..profiles import CompactProfile
 from ..spaces.euclidean import EmbeddedSpace
 from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
-from ..special.jets import Jet, Tangents, autograd_jet, product_jet
+from ..special.jets import Jet, Tangents, autograd_jet
 from ..special.squares import once_differentiable
 from .base import CovarianceKernel
 from .metric import MetricCovariance, MetricKernel
@@ -83,8 +82,8 @@ class VaryingLengthCovariance(Covariance):
             return self.base.jet(*places)
 
         def power_of_mean(power: float) -> Jet:
-            halves = (side.columns(slice(-1, None)) for side in (x, y))
-            return autograd_jet(lambda left, right: (left + right).squeeze(-1) ** power, *halves)
+            first, second = (side.columns(slice(-1, None)) for side in (x, y))
+            return autograd_jet(lambda left, right: (left + right).squeeze(-1) ** power, first, second)
 
         correlation = (self.base.squared_jet(*places) * power_of_mean(-1)).then(self.base.radial)
         return correlation * power_of_mean((1 - x.points.shape[-1]) / 2)
@@ -109,57 +108,8 @@ class VaryingLengthCovariance(Covariance):
         )
 
 
-class ModulatedCovariance(Covariance):
-    """``a(x) a(y) base(x, y)``. A prepared point ends in its ``a``.
-
-    :param prepare: Gives the prepared points.
-    :param definition: All that it depends on.
-    :param peak: A bound on the covariance, as a multiple of the base's envelope.
-    :param columns: Those of the points that the base reads.
-    """
-
-    def __init__(
-        self,
-        base: Covariance,
-        prepare: Callable[[Tensor], Tensor],
-        definition: Any,
-        peak: Tensor,
-        columns: list[int] | None,
-    ) -> None:
-        self.base, self._prepare, self.peak, self.columns = base, prepare, peak, columns
-        self.parameters, self.definition = base.parameters, ("modulated", base.definition, definition)
-        self.opaque, self.rank, self.is_light = base.opaque, base.rank, base.is_light
-        self.features_are_draws = base.features_are_draws
-
-    def prepare(self, points: Tensor) -> Tensor:
-        return self._prepare(points)
-
-    def between(self, x: Tensor, y: Tensor) -> Tensor:
-        left = x[..., :-1]
-        return self.base.between(left, left if y is x else y[..., :-1]) * x[..., -1:] * y[..., -1:].mT
-
-    def variance(self, x: Tensor) -> Tensor:
-        return self.base.variance(x[..., :-1]) * x[..., -1].square()
-
-    def root(self, x: Tensor) -> Tensor:
-        return self.base.root(x[..., :-1]) * x[..., -1:]
-
-    def jet(self, x: Tangents, y: Tangents) -> Jet:
-        factors = product_jet(*(side.columns(slice(-1, None)) for side in (x, y)))
-        return self.base.jet(*(side.columns(slice(-1)) for side in (x, y))) * factors
-
-    def factors(self, columns: list[int]) -> Factors:
-        return self.base.factors(picked(columns, self.columns))
-
-    def random_features(
-        self, count: int, generator: torch.Generator | None, prepared_like: Tensor
-    ) -> Features:
-        features = self.base.random_features(count, generator, prepared_like[..., :-1])
-        return lambda x: features(x[..., :-1]) * x[..., -1:]
-
-
 def _prepared(base: Covariance, columns: list[int] | None, fields: SmoothFields, points: Tensor) -> Tensor:
-    """The base's prepared points, followed by what the two classes above take from the fields."""
+    """The base's prepared points, followed by what the varying covariances take from the fields."""
     plain, logs = base.prepare(at_columns(points, columns)), fields(points)
     if logs.shape[-1] == 1:
         return torch.cat((plain, logs.exp()), -1)

@@ -143,12 +143,12 @@ class SmoothFields(nn.Module):
         for name, buffer in self.named_buffers(recurse=False):
             setattr(self, name, buffer.new_zeros(0))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any, **options: Any) -> None:
         # The number of bumps follows the data.
         for name, buffer in self.named_buffers(recurse=False):
-            if prefix + name in state:
-                setattr(self, name, buffer.new_zeros(state[prefix + name].shape))
-        super()._load_from_state_dict(state, prefix, *arguments, **options)
+            if prefix + name in state_dict:
+                setattr(self, name, buffer.new_zeros(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
     def read(self, x: Any, device: torch.device) -> Tensor:
         """A user's points as floats ``(..., m, D)``, with a data frame read by name."""

@@ -711,12 +711,13 @@ class Model(gpytorch.models.GP):
 
     def _noisy_moments(self, latent: Prediction, noise: Any) -> tuple[Tensor, Tensor]:
         """The means and variances of new readings, in the units of a call."""
+        inputs = latent.inputs or ()
         if not isinstance(self.likelihood, IndependentNoise):
             # GPyTorch would take the noise of the training points, or none.
             if noise is None:
                 check_new_noise(self.likelihood, None)
-            noise = None if noise is None else as_variances(noise, latent.inputs[0])
-        noisy = self.likelihood(latent, *latent.inputs, **({} if noise is None else {"noise": noise}))
+            noise = None if noise is None else as_variances(noise, inputs[0])
+        noisy = self.likelihood(latent, *inputs, **({} if noise is None else {"noise": noise}))
         return noisy.mean, noisy.variance
 
     def _observed(self) -> None:

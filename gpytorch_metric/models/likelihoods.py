@@ -262,7 +262,7 @@ class VaryingNoise(NoiseFunction):
 
     def __init__(self, covariates: Covariates = None) -> None:
         level = HomoskedasticNoise(noise_constraint=GreaterThan(0.0))
-        IndependentNoise.__init__(self, noise_covar=level)
+        super(NoiseFunction, self).__init__(noise_covar=level)
         self.fields = SmoothFields(["noise"], covariates)
 
     @property
@@ -283,7 +283,7 @@ class VaryingNoise(NoiseFunction):
         """
         return self.function(self.fields.read(x, self.noise_covar.raw_noise.device))
 
-    def function(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def function(self, x: Tensor) -> Tensor:
         """:meth:`noise_at`, for points that have been read.
 
         :param x: Points ``(..., m, D)``.

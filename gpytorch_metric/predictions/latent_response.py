@@ -102,7 +102,7 @@ def latent_response(given: Given, mean: Tensor, variance: Tensor) -> Response:
 
     starts = range(0, max(len(centres), 1), _ROWS_AT_ONCE)
     expected, spread = torch.cat([moments(slice(start, start + _ROWS_AT_ONCE)) for start in starts], -1)
-    is_discrete = laws(mean.new_zeros(1), slice(1)).support.is_discrete
+    is_discrete = getattr(laws(mean.new_zeros(1), slice(1)).support, "is_discrete", False)
     return Response(expected.view_as(mean), spread.view_as(mean), cdf_of, draw, is_discrete)
 
 

@@ -21,8 +21,8 @@ from ...compute.norms import pairwise_l2
 from ...inference.covariances import SUM, CombinedCovariance, Covariance, ForeignCovariance, ScaledCovariance
 from ...inference.envelopes import Envelope, stretched_envelope
 from ...inference.functionals import FunctionalCovariance
+from ...inference.modulated import ModulatedCovariance
 from ...inference.tasks import TaskCovariance
-from ...kernels.nonstationary import ModulatedCovariance
 from .terms import Term
 
 # The steps per right angle in which a distance is split among this many metrics.
