@@ -24,7 +24,7 @@ from ..solvers.neighbours.ordering import scattered
 from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
 from .copies import without_copies
-from .fields import with_fields
+from .fields import clear_fields, with_fields
 from .fully_bayesian import FullyBayesian as FullyBayesian
 from .gaussian import GaussianPlan
 from .heavy_tails import with_lighter_tails
@@ -45,12 +45,10 @@ def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
     targets_for(model.likelihood, model.train_targets, model.train_inputs[0])
-    return with_fields(model, lambda: _fit_stationary(model, effort), effort)
-
-
-def _fit_stationary(model: gpytorch.models.GP, effort: Effort) -> FitResult:
+    clear_fields(model)
     if isinstance(model, LatentGP):
-        return with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
+        result = with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
+        return with_fields(model, result, effort)
     if has_independent_members(model):
         return fit_members(model, lambda member: _fit(member, effort))
     result = maximise(plan := GaussianPlan(model, effort))
@@ -64,7 +62,8 @@ def _fit_stationary(model: gpytorch.models.GP, effort: Effort) -> FitResult:
         if result.log_likelihood < before.log_likelihood + _RESTART_GAIN:
             break
     result = with_best_periods(model, result, effort)
-    return without_copies(plan.structure, result, effort)
+    settled = without_copies(plan.structure, result, effort)
+    return with_fields(model, settled, effort, has_copies=settled is not result)
 
 
 def _fit_recursive(model: RecursiveGP, x: Any, y: Any, effort: Effort) -> FitResult:
@@ -128,6 +127,8 @@ def fit(
     :raises TypeError: For another kind of model, or for ``x`` and ``y`` beside a model that holds its own
         data.
     """
+    if isinstance(model, FullyBayesian):
+        raise TypeError("A FullyBayesian needs no fit: it draws its hyperparameters when it is called.")
     require_whole(max_iterations, "max_iterations", smallest=0)
     if not isinstance(model, RecursiveGP) and (x is not None or y is not None):
         raise TypeError("This model holds its own data. Call fit(model), after observe or set_train_data.")

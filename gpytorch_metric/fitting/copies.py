@@ -7,6 +7,7 @@ and an optimum that interpolates everything beats the real one.
 import math
 from dataclasses import replace
 
+import gpytorch
 import torch
 from torch import Tensor
 
@@ -75,15 +76,25 @@ def _has_vanished(result: FitResult, structure: Structure) -> bool:
     )
 
 
+def _without(model: gpytorch.models.GP, rows: Tensor) -> gpytorch.models.GP:
+    rest = independent_copy(model)
+    if isinstance(rest, Model):
+        return rest.forget(rows)
+    rest.set_train_data([x[~rows] for x in model.train_inputs], model.train_targets[~rows], False)
+    return rest
+
+
+def distinct_records(model: gpytorch.models.GP) -> gpytorch.models.GP:
+    """A copy of the model that holds each record once."""
+    copies = _copied_rows(Structure(model.train()))
+    return independent_copy(model) if copies is None else _without(model, copies)
+
+
 def without_copies(structure: Structure, result: FitResult, effort: Effort) -> FitResult:
     """``result``; or, if its noise has vanished and there are copies, the optimum that they do not make."""
     if not _has_vanished(result, structure) or (copies := _copied_rows(structure)) is None:
         return result
-    model, distinct = structure.model, independent_copy(structure.model)
-    if isinstance(distinct, Model):
-        distinct.forget(copies)
-    else:
-        distinct.set_train_data([x[~copies] for x in model.train_inputs], model.train_targets[~copies], False)
+    model, distinct = structure.model, _without(structure.model, copies)
     unmoved = maximise(GaussianPlan(distinct, effort._replace(max_steps=0), nearby=True))
     apart = maximise(GaussianPlan(distinct, effort))
     if apart.log_likelihood < unmoved.log_likelihood + _HARM:

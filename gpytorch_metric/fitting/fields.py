@@ -6,7 +6,7 @@ then go to the optimum of the model's own likelihood under those fields.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import gpytorch
@@ -24,6 +24,7 @@ from ..kernels.theorems import child_kernels, parts_of_forward
 from ..models.latent import LatentGP
 from ..models.likelihoods import VaryingNoise
 from .coordinates import Coordinates
+from .copies import distinct_records
 from .field_modes import Varying
 from .field_search import FieldSearch, Readings
 from .gaussian import GaussianPlan
@@ -151,6 +152,7 @@ def _with_fields(
     if problem.coordinates.size > MOST_DENSE:
         problem = replace(problem, coordinates=Coordinates(model, [], {}, model.parameters()))
     values, result = [parameter.detach().clone() for parameter in model.parameters()], stationary
+    remarks: list[str] = []
     try:
         with torch.no_grad(), one_thread():
             search = FieldSearch(varying, readings, problem)
@@ -164,28 +166,41 @@ def _with_fields(
             steps = stationary.iterations + search.steps + result.iterations
             result = replace(result, iterations=steps, aic=result.aic + 2 * search.freedom)
     except NotPSDError:
-        # Without noise, a step may leave the lengthscales at which the covariance can be factored.
-        pass
+        remarks = ["the fields are constant, as the covariance is almost singular; allow some noise"]
     # The model's own likelihood has the last word.
     if not result.aic < stationary.aic:
         result = stationary
         set_raw_values(model.parameters(), values)
         for each in varying:
             each.fields.clear()
-    return result, [remark for each in varying for remark in _variation(each)]
+    return result, remarks or [remark for each in varying for remark in _variation(each)]
+
+
+def _owners(model: gpytorch.models.GP) -> list[NonstationaryKernel | VaryingNoise]:
+    return [module for module in model.modules() if isinstance(module, (NonstationaryKernel, VaryingNoise))]
+
+
+def clear_fields(model: gpytorch.models.GP) -> None:
+    """Make a model stationary, which is where every fit starts."""
+    for owner in _owners(model):
+        owner.fields.clear()
 
 
 def with_fields(
-    model: gpytorch.models.GP, fit_stationary: Callable[[], FitResult], effort: Effort
+    model: gpytorch.models.GP, stationary: FitResult, effort: Effort, has_copies: bool = False
 ) -> FitResult:
-    """Fit a model by ``fit_stationary``, with any fields at zero, and then learn those."""
-    owners = [module for module in model.modules() if isinstance(module, (NonstationaryKernel, VaryingNoise))]
-    for owner in owners:
-        owner.fields.clear()
-    result = fit_stationary()
-    if not owners:
-        return result
-    result, remarks = _with_fields(model, result, effort)
+    """Go on from a ``stationary`` fit to that of the model's fields, if it has any.
+
+    :param has_copies: Whether copies of records would take the noise to zero.
+    """
+    if not (owners := _owners(model)):
+        return stationary
+    if has_copies:
+        distinct = distinct_records(model)
+        result = with_fields(distinct, maximise(_NearbyPlan(distinct, effort)), effort)
+        model.load_state_dict(distinct.state_dict())
+        return replace(result, message=f"{result.message}; copies of other records were left out")
+    result, remarks = _with_fields(model, stationary, effort)
     reasons = (owner.why_one_lengthscale() for owner in owners if isinstance(owner, NonstationaryKernel))
     remarks += [
         f"the lengthscale is constant, as no theorem lets it vary: {reason}" for reason in reasons if reason

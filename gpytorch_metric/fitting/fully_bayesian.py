@@ -58,6 +58,7 @@ class FullyBayesian(nn.Module):
 
     # BoTorch averages an acquisition function over the draws of a model that says so.
     _is_ensemble = _is_fully_bayesian = True
+    _has_transformed_inputs = False
     _members: tuple[Stamp, list[Model]] | None = None
 
     def __init__(self, model: Model, *, draws: int = 24) -> None:
@@ -151,6 +152,15 @@ class FullyBayesian(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_members": None}
+
+    @property
+    def train_inputs(self) -> tuple[Tensor, ...] | None:
+        """The observed points, near which BoTorch starts some searches.
+
+        :meta private:
+        """
+        is_transformed = getattr(self.model, "_has_transformed_inputs", False)
+        return (self.model._original_train_inputs,) if is_transformed else self.model.train_inputs
 
     @property
     def num_outputs(self) -> int:

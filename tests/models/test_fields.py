@@ -172,6 +172,13 @@ def test_fit_has_no_units_and_no_memory(device, dtype):
     assert log_error(1e3 * scaled.response(1e4 * x).stddev, model.response(x).stddev) < 0.03
 
 
+def test_copies_of_records_do_not_take_the_noise():
+    x, y, (*_, noise) = simulated(250, 1.0, 0.0, 1.0)
+    model = varying_model(x.repeat(2, 1), y.repeat(2))
+    assert "varies" in gm.fit(model).message
+    assert log_error(model.likelihood.noise_at(x), noise) < 1
+
+
 def test_covariates_by_name_and_by_level():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.random((500, 3)), columns=["height", "east", "north"])
