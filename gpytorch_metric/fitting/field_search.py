@@ -98,8 +98,7 @@ class FieldSearch:
         self.freedom = 0.0
 
     def _effect_of_constant(self, field: Field) -> Tensor:
-        """The logarithm of what a unit constant in a field multiplies by: the noise of each row, or else
-        each column of the prepared points."""
+        """The logarithms of a unit field's factors: on each row's noise, or on each prepared column."""
 
         def observed() -> Tensor:
             if field.is_noise:

@@ -215,9 +215,14 @@ def metric_covariance(space: Space, profile: Profile, lengthscale: Tensor) -> Me
     return kind(space, profile, lengthscale)
 
 
-def _stock_jet(kernel: MaternKernel | RBFKernel, x: Tangents, y: Tangents) -> Jet:
+def stock_covariance(kernel: MaternKernel | RBFKernel, width: int, dtype: torch.dtype) -> MetricCovariance:
+    """GPyTorch's Matern or Gaussian kernel on points of this ``width``, in this library's form."""
     profile = Matern(getattr(kernel, "nu", math.inf))
-    return metric_covariance(Euclidean(x.points.shape[-1]), profile, kernel.lengthscale).jet(x, y)
+    return metric_covariance(Euclidean(width), profile, kernel.lengthscale.to(dtype))
+
+
+def _stock_jet(kernel: MaternKernel | RBFKernel, x: Tangents, y: Tangents) -> Jet:
+    return stock_covariance(kernel, x.points.shape[-1], kernel.lengthscale.dtype).jet(x, y)
 
 
 CLOSED_FORMS.update({MaternKernel: _stock_jet, RBFKernel: _stock_jet})

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from gpytorch.constraints import Positive
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
 from ..compute.recompute import needing_gradients
@@ -31,10 +31,12 @@ from ..spaces.pairing import ALL_PAIRS, MATCHING, Pairing
 from ..special.jets import Jet, Tangents, autograd_jet
 from ..special.squares import once_differentiable
 from .base import CovarianceKernel
-from .metric import MetricCovariance, MetricKernel
+from .metric import MetricCovariance, MetricKernel, stock_covariance
 from .smooth_fields import Covariates, SmoothFields
 from .theorems import guarantees
 
+# The kernels of GPyTorch that are profiles of the Euclidean distance.
+_STOCK = MaternKernel, RBFKernel
 _TOO_ROUGH = "the profile has no derivatives at equal points. Use a Matern with nu above 1."
 
 
@@ -44,10 +46,11 @@ class VaryingLengthCovariance(Covariance):
     A prepared point ends in half the square of its lengthscale, in units of the ``base``'s.
 
     :param longest: A bound on those lengthscales.
+    :param weights: The weights of their field.
     """
 
-    def __init__(self, base: MetricCovariance, longest: Tensor) -> None:
-        self.base, self._longest = base, longest
+    def __init__(self, base: MetricCovariance, longest: Tensor, weights: Tensor) -> None:
+        self.base, self._longest, self._weights = base, longest, weights
         self.parameters, self.definition = base.parameters, ("varying length", base.definition)
         self.opaque, self.is_light = base.opaque, base.is_light
 
@@ -103,9 +106,13 @@ class VaryingLengthCovariance(Covariance):
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
     ) -> Features:
-        raise NotImplementedError(
-            "A lengthscale that varies has no random features. Sample at fixed points with model(x).sample()."
-        )
+        if self._weights.any():
+            raise NotImplementedError(
+                "A lengthscale that varies has no random features. Sample at fixed points with "
+                "model(x).sample()."
+            )
+        features = self.base.random_features(count, generator, prepared_like[..., :-1])
+        return lambda x: features(x[..., :-1])
 
 
 def _prepared(base: Covariance, columns: list[int] | None, fields: SmoothFields, points: Tensor) -> Tensor:
@@ -119,8 +126,10 @@ def _prepared(base: Covariance, columns: list[int] | None, fields: SmoothFields,
 
 def _why_one_lengthscale(kernel: Kernel) -> str | None:
     """Why no theorem lets the kernel's lengthscale vary, unless one does."""
+    if type(kernel) in _STOCK:
+        return None
     if not isinstance(kernel, MetricKernel) or type(kernel).forward is not CovarianceKernel.forward:
-        return f"only that of one ChordalKernel may vary, and this is a {type(kernel).__name__}"
+        return f"a {type(kernel).__name__} is not known to be one profile of a straight distance"
     if not isinstance(kernel.space, EmbeddedSpace):
         return f"the distance on {kernel.space!r} is not that of finitely many coordinates"
     if isinstance(kernel.profile, CompactProfile) or kernel.profile.requires is None:
@@ -240,11 +249,13 @@ class NonstationaryKernel(CovarianceKernel):
             return ScaledCovariance(chosen, scale)
         with torch.no_grad():
             fields = snapshot(self.fields.on(self.base_kernel), points.dtype)[0]
+        if type(self.base_kernel) in _STOCK:
+            base = stock_covariance(self.base_kernel, at_columns(no_points, columns).shape[-1], points.dtype)
         deviation, *length = fields.greatest().exp()
         prepare = partial(_prepared, base, columns, fields)
         if length:
             assert isinstance(base, MetricCovariance)
-            base = VaryingLengthCovariance(base, length[0])
+            base = VaryingLengthCovariance(base, length[0], fields.weights[:, 1])
         modulated = ModulatedCovariance(base, prepare, fields.definition(), deviation.square(), columns)
         return ScaledCovariance(modulated, scale)
 
@@ -255,7 +266,6 @@ class NonstationaryKernel(CovarianceKernel):
         if not self.why_one_lengthscale():
             reasons.append(
                 "the lengthscale may vary by a theorem of Paciorek and Schervish (2004), as the distance is "
-                f"that of {self.base_kernel.space.embedding_width} coordinates and the profile is valid in "
-                "every dimension"
+                "that of finitely many coordinates and the profile is valid in every dimension"
             )
         return "; ".join(reasons)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gpytorch.kernels import MultitaskKernel, RBFKernel, ScaleKernel
+from gpytorch.kernels import MaternKernel, MultitaskKernel, RBFKernel, ScaleKernel
 
 import gpytorch_metric as gm
 from gpytorch_metric.fitting.information import Direction, Terms
@@ -56,10 +56,10 @@ def log_error(found, true):
     return (found / true).log().square().mean().sqrt().item()
 
 
-@pytest.mark.parametrize("space", [PLANE, gm.Sphere(2)], ids=repr)
-def test_values_are_those_of_the_formula(space, device):
-    x = space.random(60, dtype=torch.float64).to(device)
-    kernel = with_random_fields(gm.NonstationaryKernel(matern(space)).to(device).double(), x)
+@pytest.mark.parametrize(("space", "stock"), [(PLANE, False), (PLANE, True), (gm.Sphere(2), False)], ids=repr)
+def test_values_are_those_of_the_formula(space, stock, device):
+    x, base = space.random(60, dtype=torch.float64).to(device), MaternKernel(1.5) if stock else matern(space)
+    kernel = with_random_fields(gm.NonstationaryKernel(base).to(device).double(), x)
     kernel.outputscale = 2.5
     fields = [(at(x), at(x[:7])) for at in (kernel.deviation, kernel.lengthscale_at)]
     assert fields[0][0].log().std() > 0.1 < fields[1][0].log().std()
@@ -282,6 +282,16 @@ def test_saved_and_observed():
     fresh = varying_model(x, y).eval()
     fresh.load_state_dict(model.state_dict())
     assert_close(model.observe(x[250:], y[250:])(x).mean, fresh(x).mean, 1e-8)
+
+
+def test_function_samples_need_one_lengthscale():
+    x, y, _ = simulated(20)
+    kernel = with_random_fields(gm.NonstationaryKernel(matern()).double(), x)
+    model = gm.MetricGP(x[:10], y[:10], kernel, noise=0.1).eval()
+    with pytest.raises(NotImplementedError, match="Sample at fixed points"):
+        model.sample_paths(2)(x)
+    kernel.fields.weights[:, 1] = 0
+    assert log_error(model.sample_paths(1000, features=1024)(x).std(0), model(x).stddev) < 0.1
 
 
 def test_picture():
