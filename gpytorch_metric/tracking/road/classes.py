@@ -450,7 +450,9 @@ def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     scores = scores - 4 * torch.log1p(sideways.square() / (4 * variance))[:, None]
     if given.class_size is None:
         each = torch.cat((scores.logsumexp(-1), _wall_score(spans, alignment)), -1).detach()
-        state = state._replace(categories=each.softmax(-1) + TINY)
+        # The remembered length fades while it is out of view, which is no evidence of a shorter class.
+        in_view = (view.spans[:, :1] >= spans[:, :1] / 2) | (state.categories[:, :1] == 0)
+        state = state._replace(categories=torch.where(in_view, each.softmax(-1) + TINY, state.categories))
     # The filter itself follows small changes of the heading.
     close = (torch.arange(ANGLES, device=seen.device) + 2) % ANGLES <= 4
     scores = scores + _GIVEN_ODDS * ((state.aligned & ~lost)[:, None, None] & close)

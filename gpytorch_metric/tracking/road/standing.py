@@ -24,8 +24,13 @@ _LEAST_ODDS = 1e-3
 _MOST_ODDS = 100.0
 # In metres, how far apart two scans' returns from one place may lie.
 _MATCH = 0.3
-# What a point without a counterpart counts where the view was blocked. In empty space it counts as one.
+# What a point without a counterpart counts just behind a return, which may be of the body itself.
+# In empty space it counts as one.
 _IF_BLOCKED = 0.3
+# What it counts behind something that is farther off than the body has moved.
+_IF_HIDDEN = 0.02
+# In metres, how far a motion must carry the body to show for certain.
+_SHOWING = 0.9
 # What it counts where the ray had no return at all, which dark paint or the end of the field may cause too.
 _IF_SILENT = 0.5
 # A body that moves both arrives somewhere and leaves somewhere, and a change of view does one of the two.
@@ -45,16 +50,20 @@ _UNSHOWN = 0.5
 _PREFERENCE = 2.0
 
 
-def _unmatched(sweep: Sweep, points: Floats, tracks: Indices, count: int) -> Floats:
-    """For each track, the weighted number of its points that a scan has no return for."""
+def _unmatched(sweep: Sweep, points: Floats, tracks: Indices, distances: Floats) -> Floats:
+    """For each track, the weighted number of its points that a scan has no return for.
+
+    :param distances: How far each track may have moved between the two scans.
+    """
     missing = np.isinf(sweep.cells.query(points, distance_upper_bound=_MATCH)[0])
     points, tracks, weights = points[missing], tracks[missing], np.full(missing.sum(), _IF_BLOCKED)
     if sweep.horizon is not None:
         clearance = sweep.horizon.clearance(points)
+        weights[clearance < -distances[tracks] - _SHOWING] = _IF_HIDDEN
         weights[clearance > _MATCH] = 1.0
         weights[np.isinf(clearance)] = _IF_SILENT
         weights *= sweep.horizon.covers(points, sweep.coverage)
-    return np.bincount(tracks, weights, count).astype(float)
+    return np.bincount(tracks, weights, len(distances)).astype(float)
 
 
 def _cells_of(sweep: Sweep, identity: Indices) -> tuple[Floats, Indices]:
@@ -67,12 +76,12 @@ def _log_ratios(identity: Indices, velocities: Floats, now: Sweep, earlier: Sequ
     """The log-likelihood ``(V, B)`` of each of a track's velocities, less that of standing."""
     count, ratios, present = len(identity), np.zeros(velocities.shape[:2]), _cells_of(now, identity)
     for then in (*earlier[:1], *earlier[1:][-1:]):
-        signs = []
+        signs, distances = [], np.linalg.norm(velocities, axis=-1).max(0) * (now.time - then.time)
         for (points, tracks), other, way in ((present, then, -1), (_cells_of(then, identity), now, 1)):
             usual = _STRAY_POINTS + _STRAY_SHARE * np.bincount(tracks, minlength=count)
             moved = points + way * (now.time - then.time) * velocities[:, tracks]
             at_rest, *in_motion = (
-                usual + _unmatched(other, each, tracks, count) for each in (points, *moved)
+                usual + _unmatched(other, each, tracks, distances) for each in (points, *moved)
             )
             signs.append(_TAIL * np.log(at_rest / np.array(in_motion)))
         weaker, stronger = np.sort(signs, axis=0)
@@ -114,7 +123,7 @@ def likeliest_motion(
     scores[np.where(unmeasured, 2, 0), np.arange(len(identity))] += _PREFERENCE
     best = scores.argmax(0), np.arange(len(identity))
     distance = np.linalg.norm(velocities[best], axis=1) * (now.time - earlier[0].time)
-    return velocities[best], ratios[best] - _UNSHOWN * (distance > 3 * _MATCH)
+    return velocities[best], ratios[best] - _UNSHOWN * (distance > _SHOWING)
 
 
 def updated_odds(odds: Floats, stopped: Floats, ratio: Floats) -> Floats:
