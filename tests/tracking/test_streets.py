@@ -111,6 +111,21 @@ def test_a_second_lidar_that_is_out_of_line_moves_nothing():
     np.testing.assert_allclose(found, [[0, 0], [6, 0]], atol=0.6)
 
 
+def test_a_slow_sensor_beside_a_fast_one_starts_tracks():
+    rng, tracker = np.random.default_rng(0), MultiTracker.on_road(street.NOISE)
+    for k, car in enumerate(street.drive("car", 15 + 4j, 0, 8, 0, roads.TIMES[:21], rng)):
+        tracker.step([], time=k / 10, sensor=Sensor(ROOF, np.pi, 1.0))
+        if k % 5 == 0:
+            tracker.step(street.scan(ROOF, [car], rng)[0], time=k / 10, sensor=Sensor(ROOF, 0.0, 1.0))
+    assert [each.velocity[0].item() for each in tracker.tracks.values()] == pytest.approx([8], abs=1)
+
+
+def test_a_wall_that_is_glimpsed_through_a_gap_does_not_move():
+    plans = [("wall", -20.6 + 6j, 0, 0, 0), ("wall", 20.6 + 6j, 0, 0, 0), ("wall", 14j, 0, 0, 0)]
+    frames, _ = driven(plans, 20, own_speed=2)
+    assert any(frames) and all(each.velocity.norm() < 1 for tracks in frames for each in tracks.values())
+
+
 def test_range_rates_tell_a_car_from_the_rail_beside_it():
     rng, tracker = np.random.default_rng(0), MultiTracker.on_road(0.3**2)
     for k in range(10):

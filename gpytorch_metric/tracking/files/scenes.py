@@ -31,8 +31,8 @@ def plain_scene(scene: Scene) -> dict[str, Any]:
         "births": scene.births,
         "labels": _saved(scene.labels),
         "recent": [
-            (time, _saved(cells.data), [*map(_saved, horizon or ())], _saved(labels), list(coverage))
-            for time, coverage, cells, labels, horizon in scene.recent
+            (time, _saved(cells.data), [*map(_saved, horizon or ())], _saved(labels), list(coverage), gap)
+            for time, coverage, cells, labels, horizon, gap in scene.recent
         ],
         "sensors": [(list(coverage), time) for coverage, time in scene.sensors],
     }
@@ -49,7 +49,12 @@ def restored_register(saved: Mapping[str, Tensor], time: float) -> Register:
 
 
 def _sweep(
-    time: float, cells: Tensor, horizon: list[Tensor], labels: Tensor | None = None, coverage: tuple = ()
+    time: float,
+    cells: Tensor,
+    horizon: list[Tensor],
+    labels: Tensor | None = None,
+    coverage: tuple = (),
+    gap: float = 0.5,
 ) -> Sweep:
     names = np.full(len(cells), -1) if labels is None else _loaded(labels)
     return Sweep(
@@ -58,6 +63,7 @@ def _sweep(
         KDTree(_loaded(cells)),
         names,
         Horizon(*map(_loaded, horizon)) if horizon else None,
+        gap,
     )
 
 

@@ -15,22 +15,24 @@ import numpy as np
 from ..scene.clustering import Flags, Floats, Indices
 from ..scene.records import Sweep
 
-#: In seconds, for how long scans are kept.
-RECALL_TIME = 0.55
+#: In seconds, the age of the oldest scan that one is compared with.
+RECALL_TIME = 0.45
+#: In seconds, that age for the last scan of a slow sensor.
+LONGEST_RECALL = 2.5
 #: The odds that a new track only slides, if the filter gives it a velocity: most things on a street stand.
 FIRST_ODDS = 2.0
 # The bounds on those odds, so that a few scans can overturn them.
 _LEAST_ODDS = 1e-3
 _MOST_ODDS = 100.0
-# In metres, how far apart two scans' returns from one place may lie.
-_MATCH = 0.3
+# How far apart two scans' returns from one place may lie, in gaps between objects.
+_MATCH = 0.6
 # What a point without a counterpart counts just behind a return, which may be of the body itself.
 # In empty space it counts as one.
 _IF_BLOCKED = 0.3
 # What it counts behind something that is farther off than the body has moved.
 _IF_HIDDEN = 0.02
-# In metres, how far a motion must carry the body to show for certain.
-_SHOWING = 0.9
+# How far a motion must carry the body to show for certain, in those gaps.
+_SHOWING = 1.8
 # What it counts where the ray had no return at all, which dark paint or the end of the field may cause too.
 _IF_SILENT = 0.5
 # A body that moves both arrives somewhere and leaves somewhere, and a change of view does one of the two.
@@ -55,12 +57,12 @@ def _unmatched(sweep: Sweep, points: Floats, tracks: Indices, distances: Floats)
 
     :param distances: How far each track may have moved between the two scans.
     """
-    missing = np.isinf(sweep.cells.query(points, distance_upper_bound=_MATCH)[0])
+    missing = np.isinf(sweep.cells.query(points, distance_upper_bound=_MATCH * sweep.gap)[0])
     points, tracks, weights = points[missing], tracks[missing], np.full(missing.sum(), _IF_BLOCKED)
     if sweep.horizon is not None:
         clearance = sweep.horizon.clearance(points)
-        weights[clearance < -distances[tracks] - _SHOWING] = _IF_HIDDEN
-        weights[clearance > _MATCH] = 1.0
+        weights[clearance < -distances[tracks] - _SHOWING * sweep.gap] = _IF_HIDDEN
+        weights[clearance > _MATCH * sweep.gap] = 1.0
         weights[np.isinf(clearance)] = _IF_SILENT
         weights *= sweep.horizon.covers(points, sweep.coverage)
     return np.bincount(tracks, weights, len(distances)).astype(float)
@@ -123,7 +125,7 @@ def likeliest_motion(
     scores[np.where(unmeasured, 2, 0), np.arange(len(identity))] += _PREFERENCE
     best = scores.argmax(0), np.arange(len(identity))
     distance = np.linalg.norm(velocities[best], axis=1) * (now.time - earlier[0].time)
-    return velocities[best], ratios[best] - _UNSHOWN * (distance > _SHOWING)
+    return velocities[best], ratios[best] - _UNSHOWN * (distance > _SHOWING * now.gap)
 
 
 def updated_odds(odds: Floats, stopped: Floats, ratio: Floats) -> Floats:

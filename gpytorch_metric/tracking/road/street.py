@@ -205,13 +205,13 @@ class Street(OpenScene):
         return (speed < _WALKING) | (host_array(state.sliding[:, 0]) < _LIKELY_MOVING)
 
     def remembered(self, recent: tuple[Sweep, ...], now: Sweep) -> tuple[Sweep, ...]:
-        # Of one sensor's scans at one time, the last is enough.
-        kept = (
-            sweep
-            for sweep in recent
-            if sweep.time < now.time or not sweep.coverage.is_of_sensor(now.coverage)
-        )
-        return (*(sweep for sweep in kept if sweep.time > now.time - standing.RECALL_TIME + _INTERVAL), now)
+        # A sensor's scans grow old only by its own later ones, so a slow sensor keeps its last.
+        def is_kept(sweep: Sweep) -> bool:
+            if sweep.coverage.is_of_sensor(now.coverage):
+                return 0 < now.time - sweep.time < standing.RECALL_TIME
+            return now.time - sweep.time < standing.LONGEST_RECALL
+
+        return (*filter(is_kept, recent), now)
 
     def possible(self, boxes: Boxes) -> Flags:
         length, width = 2 * boxes.halves.T

@@ -64,6 +64,8 @@ class Sweep(NamedTuple):
     #: The identity of each cell's track, or -1.
     labels: Indices
     horizon: Horizon | None
+    #: The distance within which its points were joined.
+    gap: float
 
 
 class Scene(NamedTuple):
@@ -100,3 +102,4 @@ class Assignment(NamedTuple):
     cells: KDTree
     cell_owner: Indices
     horizon: Horizon | None
+    gap: float

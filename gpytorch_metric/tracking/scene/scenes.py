@@ -25,6 +25,8 @@ from .segmentation import assigned, expected_boxes, is_point
 _LOST = 4.0
 # That factor for a point object, whose radius is only the noise.
 _LOST_POINT = 10.0
+# The intervals for which a new track waits for a sensor that looks its way.
+_PATIENCE = 12
 # The number of sensors that are told apart. A further one takes the place of the one longest unheard.
 _MOST_SENSORS = 32
 
@@ -90,12 +92,19 @@ def advanced(
     register = existence.with_births(register, scene.births + np.arange(born), sensor)
     register = register._replace(last_seen=np.where(counts > 0, time, register.last_seen))
     names = np.r_[register.identity, -1]
-    now = Sweep(time, coverage, assignment.cells, names[assignment.cell_owner], assignment.horizon)
+    now = Sweep(
+        time, coverage, assignment.cells, names[assignment.cell_owner], assignment.horizon, assignment.gap
+    )
     if state is not None and prior is not None:
         state = place.compared(model, prior, state, scan, assignment, register.identity, now, scene.recent)
         credible = (register.existence > existence.CONFIRMED) & place.decided(model, state)
         register = register._replace(confirmed=register.confirmed | credible)
-        register, state, names[:-1] = _survivors(place, model, state, register, counts, assignment.main)
+        unlooked = (np.r_[assignment.covered, np.ones(born)] == 0) & (
+            time - register.last_seen < _PATIENCE * interval
+        )
+        register, state, names[:-1] = _survivors(
+            place, model, state, register, unlooked, counts, assignment.main
+        )
         now = now._replace(labels=names[assignment.cell_owner])
     scene = Scene(
         register,
@@ -163,21 +172,29 @@ def _updated(
 
 
 def _survivors(
-    place: OpenScene, model: Model, state: State, register: Register, counts: Indices, main: Indices
+    place: OpenScene,
+    model: Model,
+    state: State,
+    register: Register,
+    unlooked: Flags,
+    counts: Indices,
+    main: Indices,
 ) -> tuple[Register, State | None, Indices]:
     """The tracks that go on, and the identity that the points of each earlier one have now.
 
     Of two on one object, that with more points goes on, under the other's identity if only that is confirmed.
+
+    :param unlooked: The tracks outside the field of this scan, which a slower sensor may yet find again.
     """
     register, boxes = (
         register.of(np.arange(len(counts))),
         expected_boxes(place, model, state, 0),
     )
     identity, probability, confirmed = register[:3]
-    # The gate of a new point is as wide as its unknown speed makes it.
+    # The gate of a new track is as wide as its unknown speed makes it.
     points = is_point(place, state)
     widest = np.where(points, _LOST_POINT, _LOST) * boxes.radius.clip(min=place.least_radius)
-    found = (counts > 0) | (points & ~confirmed) | (boxes.margin < widest)
+    found = (counts > 0) | ((points | unlooked) & ~confirmed) | (boxes.margin < widest)
     alive, starts = (probability > existence.ENDED) & found & place.possible(boxes), state.starts.clone()
     doubted = place.doubted(model, state, boxes)
     heirs = np.arange(len(counts))

@@ -93,7 +93,7 @@ def assigned(
         shares = horizon.shares(boxes, coverage)
     result, cut, owner = np.full(count, -1), np.zeros(count, bool), np.full(tree.n, -1)
     if not len(points):
-        return Assignment(result, rows, 0, *shares, np.full(old, -1), cut, tree, owner, horizon)
+        return Assignment(result, rows, 0, *shares, np.full(old, -1), cut, tree, owner, horizon, gap)
 
     grazing = sensor[:2] if place.has_flat_sides and sensor is not None else None
     groups = clustering.clusters(tree, gap, rates, grazing)
@@ -116,5 +116,5 @@ def assigned(
         cut[rows] = beside[cells.of_point]
     main = clustering.main_clusters(owner, groups, old + born)
     return Assignment(
-        result, rows[place.used(owner, cells, cloud)], born, *shares, main, cut, tree, owner, horizon
+        result, rows[place.used(owner, cells, cloud)], born, *shares, main, cut, tree, owner, horizon, gap
     )
