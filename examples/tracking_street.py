@@ -63,7 +63,7 @@ for identity, estimate in frames[-1].items():
         print(f"{identity:4d}: {estimate.category.name}, {length:4.1f} x {width:.1f} m at {speed:4.1f} m/s")
 
 _, (still, moving) = zip(*(plt.subplots(figsize=(11, 3.6), layout="constrained") for _ in "ab"), strict=True)
-shown = len(scans) * 11 // 20
+shown = len(scans) * 7 // 10
 still.plot(*np.asarray(scans[shown])[:, :2].T, ".", color="0.7", markersize=0.6)
 gm.plot.scene(frames[shown], ax=still)
 still.set(

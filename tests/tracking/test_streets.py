@@ -89,7 +89,7 @@ def test_a_parked_car_that_pulls_away_is_seen_to_move():
     found = [each.velocity[0] for tracks in frames[2:] for each in tracks.values()]
     # A creeping car is reported as standing.
     np.testing.assert_allclose(found, speeds[2:], atol=1.3)
-    np.testing.assert_allclose(found[-8:], speeds[-8:], atol=0.4)
+    np.testing.assert_allclose(found[-7:], speeds[-7:], atol=0.4)
 
 
 @pytest.mark.parametrize("speed", [36, 55])

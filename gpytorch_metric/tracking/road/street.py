@@ -41,6 +41,8 @@ _CLEAR_ODDS = 20.0
 _WALKING = 1.5
 # The odds of sliding below which they do.
 _LIKELY_MOVING = 0.5
+# In m/s, a difference of velocity that two tracks on one vehicle do not have.
+_PASSING = 3.0
 # The probability above which a track may be standing.
 _MAY_STAND = 0.01
 # The probability from which a standing track is left out as a wall or a rail.
@@ -83,7 +85,6 @@ class Street(OpenScene):
     # The class gives a road user its shape, however few its points.
     resolved = 0.0
     least_radius = 1.0
-    passing = 3.0
 
     def dim(self, model: Model) -> int:
         return 2
@@ -212,6 +213,11 @@ class Street(OpenScene):
             return now.time - sweep.time < standing.LONGEST_RECALL
 
         return (*filter(is_kept, recent), now)
+
+    def are_two(self, state: State, boxes: Boxes, lower: Indices, higher: Indices) -> Flags:
+        moves = host_array(state.sliding[:, 0]) < _LIKELY_MOVING
+        passing = np.linalg.norm(boxes.velocity[lower] - boxes.velocity[higher], axis=1) > _PASSING
+        return passing | (moves[lower] & ~moves[higher])
 
     def possible(self, boxes: Boxes) -> Flags:
         length, width = 2 * boxes.halves.T

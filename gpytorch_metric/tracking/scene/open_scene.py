@@ -20,8 +20,6 @@ class OpenScene:
     resolved = point_objects.RESOLVED
     #: A track's gate may grow as if its radius were at least this.
     least_radius = 0.0
-    #: Overlapping tracks on two clusters are of two objects if their velocities differ by more than this.
-    passing = np.inf
 
     def dim(self, model: Model) -> int:
         """The number of coordinates in which points are clustered."""
@@ -86,6 +84,10 @@ class OpenScene:
     def remembered(self, recent: tuple[Sweep, ...], now: Sweep) -> tuple[Sweep, ...]:
         """The scans that later ones are compared with."""
         return ()
+
+    def are_two(self, state: State, boxes: Boxes, lower: Indices, higher: Indices) -> Flags:
+        """Which pairs of overlapping tracks move so differently that they are two, if their clusters are."""
+        return np.zeros(len(lower), bool)
 
     def possible(self, boxes: Boxes) -> Flags | bool:
         """Which tracks are small enough to go on."""

@@ -198,9 +198,9 @@ def _survivors(
     alive, starts = (probability > existence.ENDED) & found & place.possible(boxes), state.starts.clone()
     doubted = place.doubted(model, state, boxes)
     heirs = np.arange(len(counts))
-    for lower, higher in zip(*clustering.duplicates(boxes, probability + counts), strict=True):
-        passing = np.linalg.norm(boxes.velocity[lower] - boxes.velocity[higher]) > place.passing
-        apart = (passing or doubted[higher]) and confirmed[lower] and main[lower] not in (-1, main[higher])
+    pairs = clustering.duplicates(boxes, probability + counts)
+    for lower, higher, differ in zip(*pairs, place.are_two(state, boxes, *pairs), strict=True):
+        apart = (differ or doubted[higher]) and confirmed[lower] and main[lower] not in (-1, main[higher])
         if alive[lower] and alive[higher] and not apart:
             alive[lower], heirs[heirs == lower] = False, higher
             if confirmed[lower] and not confirmed[higher]:
