@@ -85,8 +85,7 @@ def row_noise(model: GP, dataset: Dataset, tasks: int | None = None) -> Tensor:
                 rows = test(dataset.functionals.kinds)
                 noise = unexpand(torch.where(rows, learned if known is None else learned + known, noise), 1)
     noise = with_given_noise(model, dataset, noise)
-    is_by_row = tasks is None or noise.shape[-1] > dataset.size
-    return noise if is_by_row else noise.repeat_interleave(tasks, -1)
+    return noise if tasks is None or noise.shape[-1] > dataset.size else noise.repeat_interleave(tasks, -1)
 
 
 def noise_groups(model: GP, dataset: Dataset) -> list[NoiseGroup]:
