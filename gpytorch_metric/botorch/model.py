@@ -1,7 +1,7 @@
 """BoTorch's standard model on this library's exact inference."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import botorch
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..fitting import fit
 from ..inference.module_copies import independent_copy
+from ..inference.moments import ConditionalMoments
 from ..inputs import as_floats, as_matching_floats, data, paired
 from ..inputs.pairs import row_labels
 from ..inputs.schema import Schema
@@ -108,6 +109,32 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             return botorch.fit._fit_fallback(mll, **options)
         fit(self)
         return mll.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """As in BoTorch, which swaps the points for their transforms or back. The rows keep their labels.
+
+        :meta private:
+        """
+        labels = self._held_data.labels
+        super().train(mode)
+        self._assign(labels=labels)
+        return self
+
+    def eval(self) -> Self:
+        """``train(False)``.
+
+        :meta private:
+        """
+        return self.train(False)
+
+    def marginals_at(
+        self, inputs: Any, options: dict[str, Any], earlier: ConditionalMoments | None
+    ) -> tuple[Tensor, Tensor, ConditionalMoments | None]:
+        if self.training and hasattr(self, "input_transform"):
+            # In training mode a transform would learn its bounds from the queries.
+            twin = self._twin().eval()
+            return twin.marginals_at(twin.model_inputs(inputs), options, None)
+        return super().marginals_at(inputs, options, earlier)
 
     def model_inputs(self, inputs: Any) -> Any:
         # In training mode `forward` transforms them.

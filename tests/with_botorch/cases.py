@@ -3,6 +3,7 @@
 import botorch
 import geoopt
 import gpytorch
+import pandas as pd
 import pytest
 import torch
 from botorch.acquisition import (
@@ -199,3 +200,25 @@ def test_watch_has_the_moments_of_a_log_normal():
 @pytest.mark.parametrize("identifier", saved_files(SAVED))
 def test_answers_are_as_saved(identifier):
     assert_answers_as_saved(identifier, SAVED)
+
+
+def normalised_model(y=None):
+    x = torch.linspace(0, 0.5, 8, dtype=torch.float64).unsqueeze(-1)
+    kernel = gpytorch.kernels.RBFKernel()
+    return gm.botorch.SingleTaskGP(
+        x, x.sin() if y is None else y, covar_module=kernel, input_transform=Normalize(1)
+    )
+
+
+def test_a_watch_teaches_the_input_transform_nothing():
+    model, test = normalised_model(), torch.tensor([[0.2], [0.9]], dtype=torch.float64)
+    expected = normalised_model().posterior(test).mean.flatten()
+    assert_close(model.watch(test).mean, expected)
+    assert_close(model.posterior(test).mean.flatten(), expected)
+
+
+def test_the_index_outlasts_an_input_transform():
+    y = pd.Series(range(8), list("abcdefgh"), dtype=float)
+    model = normalised_model(y).eval().train().eval()
+    kept = model.train_targets[2:]
+    assert_close(model.forget(y[::-1] < 2).train_targets, kept)
