@@ -108,7 +108,7 @@ class Model(gpytorch.models.GP):
 
     @train_inputs.setter
     def train_inputs(self, inputs: Inputs | None) -> None:
-        self._assign(inputs=None if inputs is None else tuple(inputs))
+        self._assign(inputs=None if inputs is None else tuple(inputs), labels=None)
 
     @property
     def train_targets(self) -> Tensor:
@@ -441,7 +441,11 @@ class Model(gpytorch.models.GP):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mean_module" and isinstance(value, Trend):
             value.is_loose = False
+        had_variances = name == "likelihood" and per_point_noise(getattr(self, name, None)) is not None
         super().__setattr__(name, value)
+        if had_variances and per_point_noise(value) is None:
+            # The dataset's variances were the former likelihood's, and would pass for given ones.
+            self._assign(noise=None)
         if name == "_columns" or isinstance(value, torch.nn.Module):
             self._know_columns(introduce_columns(self, self._columns))
 
@@ -527,9 +531,15 @@ class Model(gpytorch.models.GP):
         inputs = self._held_data.inputs
         self.__dict__["_columns"] = schema.seen_in(inputs[0]) if schema.factors and inputs else schema
 
-    def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
+    def _take_in(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        """Read new observations, and remember what they tell of the columns of points and of targets."""
         self.meet_columns(x, y)
-        old, new = self._dataset(), self._read_observations(x, y, noise)
+        new = self._read_observations(x, y, noise, batch_of_one)
+        self._name_targets(y, isinstance(x, Gradient))
+        return new
+
+    def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
+        old, new = self._dataset(), self._take_in(x, y, noise)
         if old is not None and new.batch_shape:
             if not fits_in(new.batch_shape, old.batch_shape):
                 raise ValueError(
@@ -538,7 +548,6 @@ class Model(gpytorch.models.GP):
                 )
             if len(new.batch_shape) > len(old.batch_shape):
                 new = new.with_batch_dims(len(old.batch_shape))
-        self._name_targets(y, isinstance(x, Gradient))
         if self._has_data():
             self._extend(*self._with_room(new.mapped(Tensor.detach), options), options)
         else:

@@ -13,7 +13,7 @@ from ..compute.batches import concatenate, unexpand
 from ..inference.rows import Functionals
 from ..inputs import data
 from ..inputs.data import Inputs
-from ..inputs.labels import at_rows
+from ..inputs.labels import at_rows, axes_of
 from ..inputs.missing import observed_rows
 
 
@@ -136,6 +136,12 @@ class Dataset(NamedTuple):
         """The distinct rows that a number, a list, a slice or a mask stands for."""
         if isinstance(indices, slice):
             return sorted(range(self.size)[indices])
+        if axes_of(indices) and sum(size > 1 for size in indices.shape) > 1:
+            raise ValueError(
+                "The mask is a labelled grid, but the model keeps its observations as a list without their "
+                "coordinates. Pass one entry for each row of model.train_targets, or mask.to_numpy() if it "
+                "is in the order of the grid."
+            )
         if str(getattr(indices, "dtype", "")).startswith("bool"):
             indices = at_rows(indices, self.labels, "the mask")
         entries = indices if isinstance(indices, Tensor) else np.asarray(indices, dtype=object)

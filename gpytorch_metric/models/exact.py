@@ -173,10 +173,10 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         :return: A model of this class, in O(n^2) for each new point.
         """
         with lock_of(self):
-            new = self._read_observations(inputs, targets, noise, batch_of_one=True)
             if isinstance(self.prediction_strategy, InterpolatedPredictionStrategy):
                 # GPyTorch updates a grid in constant time, but ruins the model that it copies if that fails.
                 twin = independent_copy(self, shared=(self.prediction_strategy,))
+                new = twin._take_in(inputs, targets, noise, batch_of_one=True)
                 known_noise = {} if new.noise is None else {"noise": new.noise}
                 stock = super(Model, twin).get_fantasy_model
                 return stock(list(new.inputs), new.targets, **known_noise, **options)
@@ -184,6 +184,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._factorize(options)
             cache, known = self._cache, self.train_inputs
             model = self._twin()
+            new = model._take_in(inputs, targets, noise, batch_of_one=True)
             if not self._has_data():
                 model._begin(new, options)
                 return model

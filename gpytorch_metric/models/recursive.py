@@ -150,8 +150,7 @@ class RecursiveGP(ReadyMade):
         """
 
         def stream_in() -> None:
-            self.meet_columns(x, y)
-            new = self._read_observations(x, y, noise)
+            new = self._take_in(x, y, noise)
             if not len(self.basis):
                 if not new.size:
                     return

@@ -1,5 +1,6 @@
 """The posterior at fixed points, kept current."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from ..inference.moments import ConditionalMoments
+from ..inputs.columns import column_names
 from .transaction import lock_of
 
 
@@ -22,11 +24,14 @@ class Watch:
     """
 
     _last: ConditionalMoments | None = None
+    #: The points as they were given, if that was with named columns.
+    _table: Any = None
 
     def __init__(self, model: GP, points: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.model, self.options = model, options
-        with torch.inference_mode(False):
-            self.points = tuple(x.detach().clone() for x in model.read_points(*points))
+        self._read(points)
+        if len(points) == 1 and column_names(points[0]):
+            self._table = copy.deepcopy(points[0])
         self._marginals()
 
     @property
@@ -42,10 +47,18 @@ class Watch:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_last": None}
 
+    def _read(self, points: tuple[Any, ...]) -> None:
+        with lock_of(self.model), torch.inference_mode(False):
+            self.points = tuple(x.detach().clone() for x in self.model.read_points(*points))
+            self._schema = self.model.column_names()
+
     @torch.no_grad()
     def _marginals(self) -> tuple[Tensor, Tensor]:
         model = self.model
         with lock_of(model):
+            if self._table is not None and self._schema != model.column_names():
+                # First data, new data or a checkpoint may have put the columns or levels in another order.
+                self._read((self._table,))
             inputs = model.model_inputs([x.to(model.data_device()) for x in self.points])
             # Until it has caught up, an interruption must not leave a half-updated state behind.
             last, self._last = self._last, None

@@ -39,11 +39,13 @@ def with_one_dataset(state: Mapping[str, Any]) -> dict[str, Any]:
     for cache in ("_cache", "_storage", "_fork", "_strategy_values"):
         state.pop(cache, None)
     rows, targets = state.pop("train_functionals", None), state.pop("_train_targets", None)
+    targets = state.pop("train_targets", targets)
     state["_held_data"] = {
         "inputs": state.pop("train_inputs", None),
-        "targets": state.pop("train_targets", targets),
+        "targets": targets,
         "noise": one_noise_column(state.pop("_given_noise", None), rows and rows.noise),
         "functionals": rows and Functionals(*rows[:3]),
         "labels": state.pop("_row_labels", None),
+        "has_gaps": targets is not None and bool(targets.isnan().any()),
     }
     return state

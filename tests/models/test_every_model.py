@@ -134,6 +134,59 @@ def test_frames_are_read_by_name(family):
     assert_close(answer(model, table[list("bca")]), exact_answer(slice(None)), 1e-7)
 
 
+@pytest.mark.parametrize("known", [0, 9])
+@pytest.mark.parametrize("name", STORING)
+def test_a_fantasy_learns_the_names_of_its_first_table(name, known):
+    table = pd.DataFrame(X.numpy(), columns=list("abc"))
+    parent = fixed(FAMILIES[name], *((X[:known], Y[:known]) if known else (None, None)))
+    fantasy = parent.get_fantasy_model(table[known:], Y[known:])
+    assert_close(answer(fantasy, table[list("bca")]), exact_answer(slice(None)), 1e-7)
+    assert not parent.column_names()
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_a_watch_of_a_table_follows_the_order_of_the_models_columns(name):
+    table, model = pd.DataFrame(X.numpy(), columns=list("abc")), fixed(FAMILIES[name], None, None)
+    watch = model.watch(watched := table[list("cab")].copy())
+    watched.iloc[:] = 0.0
+    model.observe(table, Y)
+    assert_close(watch.mean, exact_answer(slice(None))[0], 1e-7)
+    model.load_checkpoint(fixed(FAMILIES[name], table[list("bca")][:18], Y[:18]).checkpoint())
+    assert_close(watch.mean, exact_answer(slice(18))[0], 1e-7)
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_another_likelihood_takes_the_place_of_the_variances_of_each_point(name):
+    model = fixed(FAMILIES[name], noise=torch.linspace(0.1, 0.5, 18, dtype=X.dtype))
+    answer(model)
+    model.likelihood = fixed(FAMILIES[name]).likelihood
+    assert_close(answer(model), exact_answer(slice(18)), 1e-7)
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_assigned_points_do_not_take_over_the_index(name):
+    targets = pd.Series(Y.numpy(), [f"row {row}" for row in range(len(Y))])
+    model = fixed(FAMILIES[name], X, targets)
+    model.train_inputs, model.train_targets = (X.flip(0),), Y.flip(0)
+    assert_close(model.forget(targets[::-1] > 0).train_targets, Y[Y <= 0].flip(0))
+
+
+@pytest.mark.parametrize("name", STORING)
+def test_a_labelled_grid_is_no_mask_to_forget_by(name):
+    model, mask = fixed(FAMILIES[name], X, Y), pd.DataFrame((Y > 0).view(4, 6).numpy())
+    with pytest.raises(ValueError, match="labelled grid"):
+        model.forget(pytest.importorskip("xarray").DataArray(mask).T)
+    assert_close(model.forget(mask.to_numpy()).train_targets, Y[Y <= 0])
+
+
+def test_gaps_in_a_pickle_of_an_earlier_release_stay_gaps():
+    state = fixed(gm.MetricGP).__getstate__()
+    del state["_held_data"]
+    gapped, model = Y.index_fill(0, torch.tensor(0), torch.nan), gm.MetricGP.__new__(gm.MetricGP)
+    model.__setstate__(state | {"train_inputs": (X,), "_train_targets": gapped})
+    assert_close(answer(model), exact_answer(slice(1, None)), 1e-7)
+
+
 def test_an_empty_model_learns_from_its_first_observation(family, device):
     kernel = our_kernel().to(device)
     model = (
