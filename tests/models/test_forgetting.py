@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from gpytorch_metric.compute import norms
+
 from ..devices import strict_devices
 from ..memory import PeakMemory
 from ..oracle import SubclassGP, assert_close, assert_refit, dense_posterior, metric_gp, sphere_data
@@ -144,13 +146,13 @@ def test_watched_points_follow_every_change(build, device):
 
 def test_an_update_of_watched_points_evaluates_one_row(monkeypatch):
     model = metric_gp(*sphere_data(400), window=401)
-    handle, pairs, original = model.watch(sphere_data(1000)[0]), [], torch.cdist
+    handle, pairs, original = model.watch(sphere_data(1000)[0]), [], norms._from_differences
 
     def counting(a, b, **options):
         pairs.append(len(a) * len(b))
         return original(a, b, **options)
 
-    monkeypatch.setattr(torch, "cdist", counting)
+    monkeypatch.setattr(norms, "_from_differences", counting)
     before = handle.variance
     assert (model.observe(*sphere_data(1)), handle.variance)[1].le(before).all()
     assert (model.observe(*sphere_data(1)), handle.mean)[1].shape == (1000,)
