@@ -33,6 +33,8 @@ _DIFFERENCE = 1e-4
 _LONGEST_STEP = 2.0
 # A step that gains fewer nats than this is the last. Predictions change by far less than the fields do.
 _TOLERANCE = 4.0
+# On large data, so is one that gains fewer than this for each term.
+_TOLERANCE_PER_TERM = 1e-3
 _MOST_HALVINGS = 5
 # Heavy tails weigh the likelihood down by at most this. Beyond it, they are the variation that is sought.
 _MOST_TEMPERATURE = 3.0
@@ -187,6 +189,7 @@ class FieldSearch:
         :raises FactorizationError: If the blocks are singular where a descent starts.
         """
         state = self._at(np.zeros(self.modes.size))
+        tolerance = max(_TOLERANCE, _TOLERANCE_PER_TERM * term_count(self._levels))
         while self._shrinkage.groups and self.steps < self._problem.effort.max_steps:
             self.steps += 1
             (score, information), temperature = self._derivatives(state), state.temperature()
@@ -197,7 +200,7 @@ class FieldSearch:
             posterior = self._shrinkage.learn(pull, information, 2)
             before, state = state, self._better(state, posterior.mean - state.numbers, temperature)
             self.freedom = sum(map(posterior.determined, self._shrinkage.groups))
-            if self._loss(before, temperature) - self._loss(state, temperature) > _TOLERANCE:
+            if self._loss(before, temperature) - self._loss(state, temperature) > tolerance:
                 continue
             kept = self._shrinkage.pruned(pull, information, posterior)
             if kept.groups == self._shrinkage.groups:

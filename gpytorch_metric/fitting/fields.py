@@ -136,6 +136,8 @@ def _with_fields(
     model: gpytorch.models.GP, stationary: FitResult, effort: Effort
 ) -> tuple[FitResult, list[str]]:
     """The fit with the fields that the data supports, and a remark on each."""
+    # Making a plan moves the mean.
+    values, result = [parameter.detach().clone() for parameter in model.parameters()], stationary
     readings: Readings | None
     if isinstance(model, LatentGP):
         readings, others = _pseudo_observations(model), Coordinates(model.covar_module, [], {})
@@ -144,6 +146,7 @@ def _with_fields(
     else:
         plan = _NearbyPlan(model, effort)
         if (readings := plan.readings()) is None:
+            set_raw_values(model.parameters(), values)
             return stationary, [
                 "the fields are constant: they are learned for one pointwise kernel without batches"
             ]
@@ -151,7 +154,6 @@ def _with_fields(
         varying = _varying(model, terms)
     if problem.coordinates.size > MOST_DENSE:
         problem = replace(problem, coordinates=Coordinates(model, [], {}, model.parameters()))
-    values, result = [parameter.detach().clone() for parameter in model.parameters()], stationary
     remarks: list[str] = []
     try:
         with torch.no_grad(), one_thread():

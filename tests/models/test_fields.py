@@ -160,7 +160,7 @@ def test_fields_stay_constant_without_evidence(count):
     result, plain = gm.fit(model), gm.fit(stationary)
     assert result.message.count("is constant, as the data shows no variation") == 3
     assert result.log_likelihood == pytest.approx(plain.log_likelihood, abs=1e-3)
-    assert_close(model(x[count:]).mean, stationary(x[count:]).mean, 1e-2)
+    assert_close(model(x[count:]).mean, stationary(x[count:]).mean, 1e-8)
 
 
 def test_fit_has_no_units_and_no_memory(device, dtype):
