@@ -175,7 +175,7 @@ def restored_timeline(setup: Setup, saved: Saved, device: torch.device) -> Timel
     for state, dt, *rest in saved["history"] or ():
         # Release 0.1 kept no times, and took every step for a scan. Release 0.2 kept only those two.
         defaults: list[Any] = [time, True, None, None]
-        then, scanned, last_seen, listed = [*rest, *defaults[len(rest) :]]
+        then, scanned, last_seen, listed = list(rest) + defaults[len(rest) :]
         time += 0.0 if rest else dt
         register = Scene().register if listed is None else restored_register(listed, then)
         state = _state(model, state, len(register.identity) or setup.objects or 1)

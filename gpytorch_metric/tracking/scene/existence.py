@@ -67,7 +67,8 @@ def updated(
     in_the_open = np.where(points, _POINT_DETECTION, _DETECTION)
     detection = in_the_open + (_DETECTION_IF_HIDDEN - in_the_open) * assignment.hidden
     detection = detection * assignment.covered * aptness
-    ratio = np.where(hits > 0, hits, (1 - detection) ** min(exposure, 1))
+    # A second sensor sees the same bush as the first, so its outlines count only as it keeps to the track.
+    ratio = np.where(hits > 0, hits ** np.where(points, 1, aptness), (1 - detection) ** min(exposure, 1))
     detected[:, sensor] += _NEWEST * ((hits > 0) - detected[:, sensor])
     return register._replace(existence=prior * ratio / (prior * ratio + 1 - prior), detected=detected)
 
