@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_tensor, device_of
 from ..inputs.columns import column_names, in_column_order
-from ..inputs.pairs import paired_vectors
+from ..inputs.pairs import axes_of_points, paired_vectors
 from ..predictions.on_manifold import ManifoldNormal, PredictedPart, coordinate_scale
 from ..spaces import as_space
 from ..spaces.base import point_set
@@ -232,6 +232,7 @@ class ManifoldValuedGP(nn.Module):
         change_data(self.parts[0], partial(from_part, 0))
 
     def _predict(self, x: Any, ask: Callable[[MetricGP, Any], Any]) -> ManifoldNormal:
+        axes = axes_of_points(x)
         # The parts' batch is that of the coordinates, so the inputs go to them as one list.
         rows = tuple(x.shape[:-1]) if getattr(x, "ndim", 0) > 2 else None
         x = x if rows is None else as_tensor(x, "x", device_of(self)).flatten(0, -2)
@@ -249,4 +250,5 @@ class ManifoldValuedGP(nn.Module):
                 "A ManifoldValuedGP has no prior mean to predict from. Give it data with observe, and call "
                 "it in evaluation mode."
             )
-        return ManifoldNormal(self.space, parts, torch.Size(rows or parts[0].normal.event_shape))
+        shape = torch.Size(rows or parts[0].normal.event_shape)
+        return ManifoldNormal(self.space, parts, shape).with_labels(axes, self._target_columns)

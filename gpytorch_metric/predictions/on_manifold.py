@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -11,6 +11,9 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from ..inputs import as_floats, require_level
+from ..inputs.axes import Axes
+from ..inputs.columns import in_column_order
+from ..inputs.labels import aligned_vectors
 from ..spaces import Space
 from ..spaces.output_coordinates import OutputCoordinates
 from ..special.jets import Tangents
@@ -52,6 +55,10 @@ class PredictedPart(NamedTuple):
 
 class ManifoldNormal:
     """What a :class:`ManifoldValuedGP` predicts: a point, and a normal distribution in its tangent space."""
+
+    #: The labels of the inputs, and the names of the outputs' columns, by which tables of points are read.
+    _axes: Axes = ()
+    _columns: Sequence[str] | None = None
 
     def __init__(self, _space: Space, _parts: Sequence[PredictedPart], _shape: torch.Size) -> None:
         self._space, self._parts, self._shape = _space, _parts, _shape
@@ -100,13 +107,16 @@ class ManifoldNormal:
     def contains(self, points: Any, level: float = 0.95) -> Tensor:
         """Whether points lie in the regions of that probability: the ellipsoids of :attr:`covariance`.
 
-        :param points: ``(..., m, D)``, after any dimensions for samples.
+        :param points: ``(..., m, D)``, after any dimensions for samples. A table is paired with the inputs by
+            its index, and read by the names of the model's outputs.
         :param level: The probability of each region.
         :return: Truth values ``(..., m)``.
         :raises ValueError: For a row that is not a point, or a level that is not between 0 and 1.
         """
         require_level(level)
         mean = torch.cat(self._points, -1).detach().unflatten(0, self._shape)
+        points = in_column_order(points, self._columns, "the points")
+        points = aligned_vectors(points, self._axes, "the points")
         points = as_floats(points, "the points", mean.device).detach().double()
         if self._space.width == 1 and points.shape[-len(self._shape) :] == self._shape != (1,):
             points = points.unsqueeze(-1)
@@ -114,6 +124,14 @@ class ManifoldNormal:
         whitener = torch.linalg.solve_triangular(factors, self._frame.duals.detach(), upper=False)
         scores = whitener.unflatten(0, self._shape) @ self._space.log(mean, points).unsqueeze(-1)
         return scores.square().sum((-2, -1)) <= chdtri(factors.shape[-1], 1 - level)
+
+    def with_labels(self, axes: Axes, columns: Sequence[str] | None) -> Self:
+        """This prediction, now for inputs with these ``axes`` and outputs with these ``columns``.
+
+        :meta private:
+        """
+        self._axes, self._columns = axes, columns
+        return self
 
     def _nearest(self, coordinates: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(self._parts, coordinates, strict=True)

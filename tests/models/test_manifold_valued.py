@@ -198,6 +198,9 @@ def test_tables_are_read_by_their_labels():
     expected = gm.ManifoldValuedGP(x, y, kernel(), space, noise.to_numpy())
     close(model(QUERIES).mean, expected(QUERIES).mean)
     assert (model.response(QUERIES, noise=[1.0, 1.0, 1.0]).stddev > 1).all()
+    regions = model.response(table[["time"]], noise=noise)
+    assert regions.contains(table[["c", "time", "a", "b"]][::-1]).all()
+    assert not regions.contains(y.flip(0)).all()
 
 
 @pytest.mark.parametrize("space", [gm.Circle(), gm.ProjectiveSpace(2), POSES, gm.SPD(2)], ids=repr)
