@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import gpytorch
 import torch
@@ -13,6 +13,7 @@ from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
 from ..compute.stamp import Stamp
+from ..compute.transforms import outside_transforms
 from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise
 from ..inputs import require_whole
@@ -110,7 +111,7 @@ class FullyBayesian(nn.Module):
         :raises FactorizationError: If the covariance is singular at every draw.
         """
         model = self.model
-        with lock_of(model):
+        with lock_of(model), outside_transforms():
             if model.train_inputs is None or not model.train_targets.numel():
                 return [model.eval()]
             values, priors = _defining_values(model), [prior for _, _, prior, *_ in model.named_priors()]
@@ -149,6 +150,14 @@ class FullyBayesian(nn.Module):
         """
         self.model.load_checkpoint(state)
         return self
+
+    def freeze(self) -> NoReturn:
+        """Refuse: a frozen model holds one posterior.
+
+        :return: Never.
+        :raises TypeError: Always.
+        """
+        raise TypeError("A FullyBayesian cannot be frozen. Each of its members() can, if the model is exact.")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_members": None}

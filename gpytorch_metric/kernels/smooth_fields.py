@@ -12,6 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from ..compute.norms import pairwise_squares
+from ..compute.transforms import is_traced
 from ..inputs import as_floats, require_finite
 from ..inputs.columns import at_columns
 from ..inputs.covariates import chosen_columns, covariates_at, place_of
@@ -257,7 +258,9 @@ class SmoothFields(nn.Module):
         if self.is_constant or not x.numel():
             return x.new_zeros(*x.shape[:-1], len(self.names))
         weights = self.weights.to(x.dtype)
-        return torch.cat([self.basis(part) @ weights for part in x.split(_ROWS_AT_ONCE, -2)], -2)
+        # A trace would keep the number of parts.
+        parts = [x] if is_traced() else x.split(_ROWS_AT_ONCE, -2)
+        return torch.cat([self.basis(part) @ weights for part in parts], -2)
 
     def greatest(self) -> Tensor:
         """A bound on each field at any point."""

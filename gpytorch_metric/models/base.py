@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..compute.batches import broadcast, fits_in, unexpand
 from ..compute.recompute import needing_gradients
-from ..compute.transforms import is_transformed
+from ..compute.transforms import derivative_order, is_transformed
 from ..inference.module_copies import independent_copy
 from ..inference.moments import ConditionalMoments, Moments
 from ..inference.noise import as_variances, check_new_noise, per_point_noise, require_variances
@@ -217,7 +217,12 @@ class Model(gpytorch.models.GP):
         :return: A :class:`Response`, with ``mean``, ``variance``, ``quantile``, ``probability_above``,
             ``crps`` and ``sample``.
         :raises ValueError: For points that a call refuses, or if ``noise`` is needed and missing.
+        :raises TypeError: Under a derivative of ``torch.func``, which would be zero.
         """
+        if derivative_order():
+            raise TypeError(
+                "A response has no derivatives. Take those of model(x), or of model.likelihood(model(x))."
+            )
         with lock_of(self), torch.no_grad():
             if not self._is_conditioned() and self._has_data():
                 return self._twin().eval().response(*inputs, **options)

@@ -176,6 +176,11 @@ class FrozenGP(nn.Module):
         return as_frozen(partial(self._in_chunks, False), x)[0]
 
     def _in_chunks(self, with_variance: bool, x: Tensor) -> list[Tensor]:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"A frozen model takes a tensor, not a {type(x).__name__}. Pass one with the columns of "
+                "model.train_inputs[0], in their order."
+            )
         bound = self._bound
         x = x if x.dim() > 1 else x.reshape(-1, bound.width)
         if is_traced():

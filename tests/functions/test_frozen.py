@@ -133,6 +133,11 @@ def test_a_refusal_says_what_can_be_frozen(cause):
         REFUSED[cause](points(12)).freeze()
 
 
+def test_an_array_is_refused_by_name():
+    with pytest.raises(TypeError, match="takes a tensor"):
+        model_of("trend").freeze()(points(3).numpy())
+
+
 def test_without_data():
     with pytest.raises(ValueError, match="holds no points"):
         gm.MetricGP(None, None, chordal()).freeze()

@@ -208,6 +208,12 @@ def test_vmap_of_a_model(name):
     assert_close(vmap(both)(x), torch.stack(list(map(both, x))), 1e-10)
 
 
+def test_a_response_refuses_a_derivative():
+    model = model_of("trend")
+    with pytest.raises(TypeError, match="no derivatives"):
+        jacrev(lambda rows: model.response(rows).mean)(points(3))
+
+
 def test_points_are_still_checked_under_a_derivative():
     with pytest.raises(ValueError, match="unit vector"):
         jacfwd(partial(moments, model_of("plain")))(2 * points(2))

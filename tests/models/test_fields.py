@@ -87,6 +87,14 @@ def test_posterior_is_the_dense_one(kind):
     assert_close(model.response(queries).variance, prediction.variance + likelihood.noise_at(queries), 1e-10)
 
 
+def test_an_export_takes_any_number_of_points():
+    x, y, _ = simulated(20)
+    model = varying_model(x, y).eval()
+    with_random_fields(model.covar_module, x)
+    program = torch.export.export(model.freeze(), (x[:2],), dynamic_shapes=({0: torch.export.Dim("points")},))
+    assert_close(program.module()(x / 2)[1], model(x / 2).variance, 1e-9)
+
+
 def test_gradients_are_the_slopes_of_the_values():
     x, y, _ = simulated(30)
     kernel = with_random_fields(gm.NonstationaryKernel(matern(nu=2.5)).double(), x)

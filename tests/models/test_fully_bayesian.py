@@ -121,6 +121,16 @@ def test_observing_is_starting_afresh():
         assert_close(other(x + 0.1).variance, fresh(x + 0.1).variance, 1e-8)
 
 
+def test_a_derivative_may_be_the_first_call():
+    x, y = readings(8)
+    model = gm.FullyBayesian(gm.MetricGP(x, y, kernel()), draws=4)
+    slopes = torch.func.jacrev(lambda rows: model(rows).mean)(x[:2] / 2)
+    frozen = [torch.func.jacrev(member.freeze().mean)(x[:2] / 2) for member in model.members()]
+    assert_close(slopes, torch.stack(frozen).mean(0), 1e-8)
+    with pytest.raises(TypeError, match="members"):
+        model.freeze()
+
+
 def test_samples_have_the_moments():
     x, y = readings(10)
     prediction = gm.FullyBayesian(gm.MetricGP(x, y, kernel(), mean=gm.Trend([1])))(x[:3] + 0.1)
