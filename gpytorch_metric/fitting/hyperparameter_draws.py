@@ -19,6 +19,7 @@ from ..inference.hyperparameters import set_raw_values
 from ..inference.module_copies import independent_copy
 from ..models.base import Model
 from ..models.latent import LatentGP
+from ..solvers.propagation.targets import is_location
 from .coordinates import Coordinate, LogCoordinate, PeriodCoordinate
 from .gaussian import GaussianPlan
 from .importance import weighted_draws
@@ -90,12 +91,20 @@ class HyperparameterPosterior:
             laws[part.places] = _LENGTHSCALE if part.name == "raw_lengthscale" else _OTHER
             if isinstance(part, PeriodCoordinate):
                 laws[part.places, 0] = coordinates.start[part.places]
-        laws[problem.signal], laws[problem.noise] = _SIGNAL, _NOISE
+        signal, noise, shift = problem.signal, problem.noise, np.zeros(1)
+        if isinstance(plan := self._plan, LatentPlan) and plan.structure:
+            scale = coordinates.scale_of(getattr(plan.model.likelihood, "raw_noise", torch.empty(0)))
+            if scale and is_location(plan.model.likelihood):
+                # This noise starts at a regression's, which a few points may well put at zero.
+                signal, noise = coordinates.places_of(plan.structure.signal), scale.places
+                shift = scale.position_of(plan.structure.variance / 10)
+        laws[signal], laws[noise] = _SIGNAL, _NOISE
+        laws[noise, 0] += shift
         root = np.diag(np.minimum(laws[:, 1], (coordinates.upper - coordinates.lower) / 2))
-        if len(problem.signal):
+        if len(signal):
             # The first variance carries the other variances with it.
-            first = problem.signal[0]
-            root[np.concatenate((problem.signal, problem.noise)), first] = root[first, first]
+            first = signal[0]
+            root[np.concatenate((signal, noise)), first] = root[first, first]
         return coordinates.clip(laws[:, 0]), root
 
     def _log_likelihood(self, numbers: np.ndarray, uniform: float) -> float:

@@ -24,6 +24,7 @@ from .latent_objective import LatentObjective
 from .objectives import Effort, Objective, Problem
 from .procedure import Plan, maximise
 from .stages import Route
+from .structure import Structure
 
 # On large data the first steps take this many patches of near points, and a third as many points at random.
 _PATCHES = 12
@@ -41,7 +42,10 @@ class LatentPlan(Plan):
 
     def __init__(self, model: LatentGP, effort: Effort, coordinates: Coordinates | None = None) -> None:
         require_variety(model.likelihood, model.train_targets, fitting=True)
-        coordinates = _start(model, effort) if coordinates is None else coordinates
+        #: The parts of the regression that gave the start, if one did.
+        self.structure: Structure | None = None
+        if coordinates is None:
+            coordinates, self.structure = _start(model, effort)
         self.model = model
         self.problem = Problem(model, coordinates, len(model.train_targets), effort, model.ranks())
         self._whole: LatentObjective | None = None
@@ -60,7 +64,7 @@ class LatentPlan(Plan):
         return whole
 
 
-def _start(model: LatentGP, effort: Effort) -> Coordinates:
+def _start(model: LatentGP, effort: Effort) -> tuple[Coordinates, Structure]:
     """Unless the user has set the kernel, search all its scales with a regression on the targets."""
     if isinstance(model.likelihood, TargetLikelihood):
         model.likelihood.start_from(model.train_targets.double())
@@ -97,7 +101,7 @@ def _start(model: LatentGP, effort: Effort) -> Coordinates:
         start[signal] = np.maximum(start[signal] + math.log(sharpening), math.log(_LEAST_SIGNAL))
         coordinates.start = coordinates.clip(start)
     coordinates.move_to(coordinates.start)
-    return coordinates
+    return coordinates, structure
 
 
 @torch.no_grad()

@@ -121,6 +121,17 @@ def test_observing_is_starting_afresh():
         assert_close(other(x + 0.1).variance, fresh(x + 0.1).variance, 1e-8)
 
 
+def test_exact_readings_of_a_censored_model_get_the_regressions_intervals():
+    # A fit to these ends at no noise.
+    x = torch.tensor([6, 11, 18, 22, 23, 46, 50, 56, 58, 71], dtype=torch.float64)[:, None]
+    y = (x[:, 0] / 20).sin()
+    censored = gm.LatentGP(x, torch.stack((y, y), -1), kernel(1), gm.Censored())
+    found, expected = (
+        gm.FullyBayesian(model).response(x).stddev for model in (censored, gm.MetricGP(x, y, kernel(1)))
+    )
+    assert (found / expected).log().abs().max() < 0.3
+
+
 def test_a_derivative_may_be_the_first_call():
     x, y = readings(8)
     model = gm.FullyBayesian(gm.MetricGP(x, y, kernel()), draws=4)
