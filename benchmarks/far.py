@@ -14,12 +14,14 @@ from pathlib import Path
 import torch
 from far_problems import KINDS, QUERIES, problem
 from harness import Table, arguments
+from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
 
 import gpytorch_metric as gm
 from gpytorch_metric.solvers.propagation.evidence import log_evidence
 from gpytorch_metric.solvers.propagation.sweeps import Normals, matching_sites
 
 MOST_NATS, MOST_MEAN_ERROR, MOST_DEVIATION_ERROR = 2.0, 0.2, 0.15
+ROWS = 32
 
 
 def profile(r, nu):
@@ -36,11 +38,19 @@ def profile(r, nu):
     return (r.square() / 3).add_(r).add_(1).mul_(decay), (1 + r).mul_(r.square_()).mul_(decay).div_(3)
 
 
+def factored(gram, noise):
+    """The Cholesky factor of a lower triangle plus a diagonal, in its place."""
+    gram.diagonal().add_(noise)
+    if dpotrf(gram.numpy().T, overwrite_a=True)[1]:
+        raise torch.linalg.LinAlgError("The reference's matrix is not positive definite.")
+    return gram
+
+
 class Dense:
     """The exact GP, as a function of the logarithms of the variances, the lengthscales and any noise."""
 
-    def __init__(self, case, device):
-        self.case, (self.x, self.queries) = case, case.x.to(device).split([len(case.x) - QUERIES, QUERIES])
+    def __init__(self, case):
+        self.case, (self.x, self.queries) = case, case.x.split([len(case.x) - QUERIES, QUERIES])
         values = [(term.variance, *(factor.lengthscale for factor in term.factors)) for term in case.terms]
         self.truth = self.x.new_tensor([*sum(values, ()), *([] if case.likelihood else [case.noise])]).log()
 
@@ -62,50 +72,58 @@ class Dense:
                 )
         return total, slopes
 
+    def lower_rows(self, logs):
+        """The kernel matrix and its derivatives up to the diagonal, a few rows at a time."""
+        for start in range(0, len(self.x), ROWS):
+            rows, columns = slice(start, start + ROWS), slice(start + ROWS)
+            yield rows, columns, *self.parts(logs, self.x[rows], self.x[columns])
+
     def gram(self, logs):
         """Its lower triangle."""
         gram = self.x.new_zeros(len(self.x), len(self.x))
-        for start in range(0, len(gram), 32):
-            gram[start : start + 32, : start + 32] = self.parts(
-                logs, self.x[start : start + 32], self.x[: start + 32]
-            )[0]
+        for rows, columns, values, _ in self.lower_rows(logs):
+            gram[rows, columns] = values
         return gram
 
     def draw(self, seed):
-        white = torch.randn(len(self.x), dtype=torch.float64, generator=torch.manual_seed(seed)).to(self.x)
-        gram = self.gram(self.truth)
-        gram.diagonal().add_(self.case.noise or 1e-8)
-        self.y = torch.linalg.cholesky(gram) @ white + self.case.mean
-        if self.case.likelihood:
-            self.likelihood = self.case.likelihood()
-            self.y = self.likelihood.forward(self.y).sample().double()
+        """Draw the targets. For Gaussian ones, the same factor gives the log-likelihood at the truth."""
+        white = torch.randn(len(self.x), dtype=torch.float64, generator=torch.manual_seed(seed))
+        self.lower = factored(self.gram(self.truth), self.case.noise or 1e-8)
+        self.y = self.lower @ white + self.case.mean
+        if not self.case.likelihood:
+            return self.density(self.y, None)
+        self.likelihood = self.case.likelihood()
+        self.y = self.likelihood.forward(self.y).sample().double()
+        return None
+
+    def density(self, y, mean):
+        """The log-density under the last factor, at the best mean unless one is given."""
+        white = torch.linalg.solve_triangular(self.lower, torch.stack((y**0, y), -1), upper=False)
+        self.mean = white[:, 0] @ white[:, 1] / white[:, 0].square().sum() if mean is None else mean
+        errors = white[:, 1:] - self.mean * white[:, :1]
+        self.weights = torch.linalg.solve_triangular(self.lower.T, errors, upper=True)[:, 0]
+        squares = errors.square().sum() + len(y) * math.log(2 * math.pi)
+        return float(-squares / 2 - self.lower.diagonal().log().sum())
 
     def solve(self, logs, mean, sites=None):
         """The log-likelihood, at the best mean unless one is given. It keeps what the other methods need."""
-        gram, extra = self.gram(logs), 0.0
-        prior = gram.diagonal().clone()
+        gram = self.gram(logs)
+        if sites is None:
+            self.lower = factored(gram, logs[-1].exp())
+            return self.density(self.y, mean)
         while True:
-            y, noise = (self.y, logs[-1].exp()) if sites is None else (part[:, 0] for part in sites)
-            gram.diagonal().copy_(prior + noise)
-            self.lower, self.inverse = torch.linalg.cholesky(gram), None
-            white = torch.linalg.solve_triangular(self.lower, torch.stack((y**0, y), -1), upper=False)
-            self.mean = white[:, 0] @ white[:, 1] / white[:, 0].square().sum() if mean is None else mean
-            errors = white[:, 1:] - self.mean * white[:, :1]
-            self.weights = torch.linalg.solve_triangular(self.lower.T, errors, upper=True)[:, 0]
-            if sites is None:
-                break
-            self.inverse = torch.cholesky_inverse(self.lower)
-            left_out = 1 / self.inverse.diagonal()
+            y, noise = (part[:, 0] for part in sites)
+            self.lower = factored(gram.clone(), noise)
+            value = self.density(y, mean)
+            root = torch.from_numpy(dtrtri(self.lower.numpy().T)[0])
+            left_out = torch.linalg.vector_norm(root, dim=1) ** -2
             cavities = Normals((y - self.weights * left_out)[:, None], (left_out - noise)[:, None])
             self.sites = matching_sites(self.likelihood, self.y, cavities)
             old, new = cavities.times(sites), cavities.times(self.sites)
-            extra = log_evidence(self.likelihood, self.y, *cavities).sum()
-            extra += (self.weights.square() * left_out + (2 * math.pi * left_out).log()).sum() / 2
             if ((old.mean - new.mean).square() / new.variance).sum() < 1e-2:
-                break
+                extra = (self.weights.square() * left_out + (2 * math.pi * left_out).log()).sum() / 2
+                return value + float(extra + log_evidence(self.likelihood, self.y, *cavities).sum())
             sites = self.sites
-        squares = errors.square().sum() + len(y) * math.log(2 * math.pi)
-        return float(extra - squares / 2 - self.lower.diagonal().log().sum())
 
     def posterior(self, logs):
         cross = self.parts(logs, self.x, self.queries)[0]
@@ -115,17 +133,19 @@ class Dense:
 
     def newton(self, logs):
         """A step by the average information, of at most one in any logarithm, and the nats it promises."""
-        inverse = torch.cholesky_inverse(self.lower) if self.inverse is None else self.inverse
-        pushed, traces = [], 0
-        for rows in torch.arange(len(inverse)).split(32):
-            slopes = torch.stack(self.parts(logs, self.x[rows], self.x)[1])
-            pushed.append((slopes @ self.weights).T)
-            traces = traces + slopes.flatten(1) @ inverse[rows].flatten()
-        pushed = torch.cat(pushed)
+        inverse, weights = torch.from_numpy(dpotri(self.lower.numpy().T)[0].T), self.weights
+        # With half of the diagonal, a lower triangle and its transpose add up to the whole.
+        inverse.diagonal().div_(2)
+        pushed, traces = weights.new_zeros(len(logs), len(weights)), torch.zeros_like(logs)
+        for rows, columns, _, slopes in self.lower_rows(logs):
+            for place, slope in enumerate(slopes):
+                pushed[place, rows] += slope @ weights[columns]
+                pushed[place, : rows.start] += weights[rows] @ slope[:, : rows.start]
+                traces[place] += 2 * (slope * inverse[rows, columns]).sum()
         if not self.case.likelihood:
-            pushed = torch.column_stack((pushed, logs[-1].exp() * self.weights))
-            traces = torch.cat((traces, logs[-1:].exp() * inverse.trace()))
-        gradient, information = (self.weights @ pushed - traces) / 2, pushed.T @ inverse @ pushed / 2
+            pushed[-1], traces[-1] = logs[-1].exp() * weights, 2 * logs[-1].exp() * inverse.trace()
+        half = pushed @ inverse @ pushed.T
+        gradient, information = (pushed @ weights - traces) / 2, (half + half.T) / 2
         damping = 1e-3
         while (
             step := torch.linalg.solve(information + damping * torch.eye(len(logs)).to(logs), gradient)
@@ -149,13 +169,9 @@ class Dense:
         return value
 
 
-def fitted(kind, dense, kernel):
-    case = dense.case
-    model = (
-        gm.LatentGP(dense.x, dense.y, kernel.to(dense.x), case.likelihood(), progress=False)
-        if case.likelihood
-        else kind(dense.x, dense.y, kernel.to(dense.x), progress=False)
-    )
+def fitted(kind, dense, kernel, device):
+    data, likelihood = (part.to(device) for part in (dense.x, dense.y, kernel)), dense.case.likelihood
+    model = gm.LatentGP(*data, likelihood(), progress=False) if likelihood else kind(*data, progress=False)
     return model, gm.fit(model, progress=False)
 
 
@@ -166,32 +182,36 @@ def logarithms(model):
             getattr(module, name) for name in ("outputscale", "lengthscale") if hasattr(module, f"raw_{name}")
         ]
     noise = [model.likelihood.noise] if hasattr(model.likelihood, "noise") else []
-    return torch.cat([value.detach().flatten() for value in (*values, *noise)]).double().log()
+    return torch.cat([value.detach().flatten() for value in (*values, *noise)]).cpu().double().log()
 
 
 def scores(seed, options):
     case = problem(seed)
-    dense, kind = Dense(case, options.device), (gm.VecchiaGP, gm.LocalGP)[seed // (2 * len(KINDS)) % 2]
-    dense.draw(seed)
+    dense, kind = Dense(case), (gm.VecchiaGP, gm.LocalGP)[seed // (2 * len(KINDS)) % 2]
+    at_truth = dense.draw(seed)
     start = time.process_time()
-    model, result = fitted(kind, dense, case.kernel())
-    found = model(dense.queries)
-    mean, deviation, seconds = found.mean, found.stddev, time.process_time() - start
+    model, result = fitted(kind, dense, case.kernel(), options.device)
+    found = model(dense.queries.to(options.device))
+    mean, deviation, seconds = found.mean.cpu(), found.stddev.cpu(), time.process_time() - start
     logs, sites = logarithms(model), None
     if case.likelihood:
         sites = matching_sites(
-            dense.likelihood, dense.y, Normals(*(part[:, None] for part in model.leave_one_out()[:2]))
+            dense.likelihood, dense.y, Normals(*(part[:, None].cpu() for part in model.leave_one_out()[:2]))
         )
     with torch.no_grad():
         value = dense.solve(logs, model.mean_module.constant.item(), sites)
         exact_mean, exact_deviation = dense.posterior(logs)
         best = dense.climb(logs, value)
-        at_truth = dense.solve(dense.truth, None, getattr(dense, "sites", None))
+        if case.likelihood:
+            at_truth = dense.solve(dense.truth, None, dense.sites)
         # The best is expected half a nat above the truth for each parameter.
         if at_truth + len(logs) / 2 > best + MOST_NATS:
+            dense.solve(dense.truth, None, getattr(dense, "sites", None))
             best = max(best, dense.climb(dense.truth, at_truth))
     fewer = (
-        fitted(kind, dense, case.kernel(case.terms[:-1]))[1] if case.terms[1:] and options.nested else None
+        fitted(kind, dense, case.kernel(case.terms[:-1]), options.device)[1]
+        if case.terms[1:] and options.nested
+        else None
     )
     return {
         "seed": seed,
@@ -203,6 +223,7 @@ def scores(seed, options):
         "lowered": None if fewer is None else fewer.log_likelihood - result.log_likelihood,
         "solver": getattr(result, "solver", ""),
         "converged": result.converged,
+        "message": result.message,
         "seconds": seconds,
     }
 
