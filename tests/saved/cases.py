@@ -532,6 +532,24 @@ for kind in (gm.MetricGP, gm.LocalGP):
     )
 
 
+def diary(days):
+    """Readings at noon in Oslo, on two kinds of soil."""
+    time = pd.Timestamp("2024-03-20 12:00", tz="Europe/Oslo") + pd.to_timedelta(np.asarray(days), "D")
+    return pd.DataFrame({"time": time, "soil": np.where(np.asarray(days) % 3, "clay", "sand")})
+
+
+def on_diary(count):
+    kernel = ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(1.5), active_dims=["time"]))
+    return gm.MetricGP(diary(range(count)), torch.randn(count).double(), kernel, gm.Trend(["soil"])).eval()
+
+
+CASES["MetricGP, dates and levels"] = Case(
+    lambda: (trained(on_diary(12)), torch.tensor([13, 12, 4])),
+    lambda model, days: moments(model(diary(days)[["soil", "time"]])),
+    partial(on_diary, 4),
+)
+
+
 def ask_prediction(model, x):
     return moments(model.eval()(x))
 
