@@ -206,7 +206,7 @@ class Exponential(Profile):
 
 @kept_constants(32)
 def _matern_coefficients(order: int) -> tuple[float, ...]:
-    """Those of ``r``, ``r^2``, ... for ``nu = order + 1/2``."""
+    """The coefficients of ``r``, ``r^2``, ... for ``nu = order + 1/2``."""
     rate = math.sqrt(2 * order + 1)
     return tuple(
         (2 * rate) ** power * math.comb(order, power) / math.perm(2 * order, power)

@@ -270,10 +270,10 @@ def factors(
         )
     if rest:
         manifolds, widths = [*manifolds, Euclidean(rest).to_geoopt()], [*widths, rest]
-    own = [part.tolist() for part in torch.arange(sum(widths), device="cpu").split(widths)]
+    column_groups = [part.tolist() for part in torch.arange(sum(widths), device="cpu").split(widths)]
     flat = [
         column
-        for manifold, columns in zip(manifolds, own, strict=True)
+        for manifold, columns in zip(manifolds, column_groups, strict=True)
         if isinstance(manifold.space, Euclidean)
         for column in columns
     ]
@@ -281,7 +281,7 @@ def factors(
     closed = limits.isfinite().all(0).tolist()
     boxed = [column for column in flat if closed[column]]
     found: list[Factor] = [Box(boxed, limits, random)] if boxed else []
-    for manifold, columns in zip(manifolds, own, strict=True):
+    for manifold, columns in zip(manifolds, column_groups, strict=True):
         if free := [column for column in columns if column not in boxed]:
             part = manifold if free == columns else Euclidean(len(free)).to_geoopt()
             found.append(Patch(part, free, limits, known, radius, random))

@@ -170,7 +170,7 @@ def _measured_space(kernel: Kernel, wanted: Any, width: int) -> tuple[Space, lis
         return wanted, next((columns for candidate, columns in found if candidate == point_set(wanted)), None)
     if len(found) != 1:
         raise ValueError(
-            f"The kernel reads the spaces {[own for own, _ in found]}. Pass the one to measure as space=."
+            f"The kernel reads the spaces {[space for space, _ in found]}. Pass the one to measure as space=."
         )
     return found[0]
 

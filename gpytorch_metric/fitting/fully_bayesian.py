@@ -135,7 +135,7 @@ class FullyBayesian(nn.Module):
         return posterior.members(self.draws)
 
     def checkpoint(self) -> dict[str, Any]:
-        """That of the model within, from which the draws follow.
+        """The checkpoint of the model within, from which the draws follow.
 
         :return: A dictionary of tensors on the CPU, lists and numbers.
         """

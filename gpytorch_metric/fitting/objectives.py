@@ -49,7 +49,7 @@ class Effort(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """Those of the whitened features of a mean, which are solved for."""
+    """The coefficients of the whitened features of a mean, which are solved for."""
 
     values: np.ndarray
     precision: np.ndarray

@@ -101,10 +101,10 @@ def _search(tested: KernelUnderTest, given: Tensor | None, optimise: bool) -> li
         tested.set_lengthscales(own_lengthscales)
         start = _random_subset(points, _SCANNED_POINTS, tested)
         found = [tested.trial(_random_subset(points, _MOST_POINTS, tested)), *tested.scan(start)]
-        own = [trial for trial in found if trial is not None]
-        if any(trial.refutes for trial in own):
-            return own
-        trials += own
+        finished = [trial for trial in found if trial is not None]
+        if any(trial.refutes for trial in finished):
+            return finished
+        trials += finished
     return (moved_trials(tested, start) if optimise and start is not None else []) or trials
 
 

@@ -62,8 +62,12 @@ class KernelUnderTest:
         """The median distance that each lengthscale divides, keeping the ratios within one kernel."""
         found = []
         for part, columns in self.scaled:
-            own = at_columns(points, columns)
-            distances = part.distances(own) if isinstance(part, SpaceKernel) else pairwise_l2(own, own)
+            part_points = at_columns(points, columns)
+            distances = (
+                part.distances(part_points)
+                if isinstance(part, SpaceKernel)
+                else pairwise_l2(part_points, part_points)
+            )
             usable = distances[(distances > 0) & distances.isfinite()]
             ratios = part.lengthscale / part.lengthscale.mean(-1, keepdim=True)
             found.append(ratios * (usable.median() if usable.numel() else 1))
@@ -79,11 +83,11 @@ class KernelUnderTest:
             return None
         if not drawn:
             return None
-        widths = [own.shape[1] for own, columns in drawn if columns is None]
+        widths = [part_points.shape[1] for part_points, columns in drawn if columns is None]
         widths += [max(columns) + 1 for _, columns in self.parts if columns is not None]
         points = torch.randn(count, max(widths), **options)
-        for own, columns in drawn:
-            points[:, slice(None) if columns is None else columns] = own
+        for part_points, columns in drawn:
+            points[:, slice(None) if columns is None else columns] = part_points
         return points.to(self.device)
 
     def gram(self, points: Tensor) -> Tensor:

@@ -118,10 +118,10 @@ class MetricCovariance(Covariance):
     def _why_rough(self) -> str | None:
         """Why there are no derivatives at equal points, and the remedy, unless there are."""
         if not self.radial.is_smooth:
-            own = "" if self.profile.is_builtin else " If your profile is smooth, give it a `curvature`."
+            hint = "" if self.profile.is_builtin else " If your profile is smooth, give it a `curvature`."
             return (
                 f"{self.profile!r} is too rough to have derivatives. Use a smooth profile, such as "
-                f"Matern(2.5) in a ChordalKernel.{own}"
+                f"Matern(2.5) in a ChordalKernel.{hint}"
             )
         if not self.space.has_smooth_square:
             return (
@@ -141,7 +141,7 @@ class MetricCovariance(Covariance):
         return self.squared_jet(*runs.apart(x, y)).then(self.radial).mapped(runs.joined)
 
     def squared_jet(self, x: Tangents, y: Tangents) -> Jet:
-        """That of the squared distance, in units of the lengthscale."""
+        """The jet of the squared distance, in units of the lengthscale."""
         if not isinstance(self.space, EmbeddedSpace):
             return autograd_jet(self.space.squared_distance, x, y).times(self.inverse_lengthscale.square())
         velocities = self._stretch(x.velocities), self._stretch(y.velocities)
@@ -200,7 +200,7 @@ class MetricCovariance(Covariance):
 
 
 class AnisotropicCovariance(MetricCovariance):
-    """The same with one lengthscale for each coordinate of the embedding."""
+    """A metric covariance with one lengthscale for each coordinate of the embedding."""
 
     def envelope(self) -> Envelope | None:
         return stretched_envelope(self.profile, self.inverse_lengthscale) if self.profile.is_builtin else None

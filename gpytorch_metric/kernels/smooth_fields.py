@@ -42,7 +42,7 @@ class _Factor(NamedTuple):
     columns: list[int] | None
 
     def coordinates(self, x: Tensor) -> Tensor | None:
-        """Those whose Euclidean distance is the factor's, if it has any."""
+        """Coordinates whose Euclidean distance is the factor's, if it has any."""
         points = at_columns(x, self.columns)
         if self.space is None:
             return points

@@ -37,9 +37,9 @@ def parts_with_columns(
     kernel: kernels.Kernel, columns: list[int] | None = None
 ) -> Iterator[tuple[kernels.Kernel, list[int] | None]]:
     """The kernel and all kernels within it, each with the columns of the whole's points that it is given."""
-    own = active_columns(kernel)
-    if own is not None:
-        columns = own if columns is None else [columns[index] for index in own]
+    active = active_columns(kernel)
+    if active is not None:
+        columns = active if columns is None else [columns[index] for index in active]
     yield from parts_of_forward(kernel, columns)
 
 

@@ -56,11 +56,11 @@ class FieldCovariance(Covariance):
                 base.covariance(dtype),
                 scale * base.lengthscale.to(dtype) ** 2 / (steepness * copies),
             )
-        own = [tensor for part, scale in self.parts.values() for tensor in (*part.parameters, scale)]
+        of_parts = [tensor for part, scale in self.parts.values() for tensor in (*part.parameters, scale)]
         self.constant = None
         if kernel.uniform is not None:
             self.constant = kernel.uniform.constant.to(dtype, copy=True).view(*kernel.batch_shape, 1, 1)
-        self.parameters = own if self.constant is None else [*own, self.constant]
+        self.parameters = of_parts if self.constant is None else [*of_parts, self.constant]
         self.definition = ("field", {name: part.definition for name, (part, _) in self.parts.items()})
         self.opaque = any(part.opaque for part, _ in self.parts.values())
         self.batch_shape = kernel.batch_shape
@@ -73,13 +73,13 @@ class FieldCovariance(Covariance):
             )
         x, velocities = points.chunk(2, -1)
         turned = self.space.quarter_turns(x, velocities) if self.turns else []
-        pushed = [Tangents(x, own).pushed(self.chordal.prepare) for own in (velocities, *turned)]
-        return torch.cat((pushed[0].points, *(own.velocities for own in pushed), velocities), -1)
+        pushed = [Tangents(x, each).pushed(self.chordal.prepare) for each in (velocities, *turned)]
+        return torch.cat((pushed[0].points, *(each.velocities for each in pushed), velocities), -1)
 
     def _moving(self, name: str, x: Tensor) -> list[Tangents]:
         """The slopes of potentials that add up to the components of one part."""
         points, along, *turned = x[..., : -(self.space.width or 0)].chunk(2 + self.turns, -1)
-        return [Tangents(points, own) for own in (turned if name == "divergence_free" else [along])]
+        return [Tangents(points, each) for each in (turned if name == "divergence_free" else [along])]
 
     def _points(self, x: Tensor) -> Tensor:
         return self._moving("curl_free", x)[0].points
@@ -107,15 +107,15 @@ class FieldCovariance(Covariance):
 
     def envelope(self) -> Envelope | None:
         """Sites are as near as their points. The bound is a potential's, and only roughly the field's."""
-        own = next(iter(self.parts.values()))[0].envelope()
-        if own is None:
+        envelope = next(iter(self.parts.values()))[0].envelope()
+        if envelope is None:
             return None
 
         def embed(x: Tensor) -> Tensor:
             points = self._points(x)
-            return points if own.embed is None else own.embed(points)
+            return points if envelope.embed is None else envelope.embed(points)
 
-        return own._replace(embed=embed, ranks=True)
+        return envelope._replace(embed=embed, ranks=True)
 
     def random_features(
         self, count: int, generator: torch.Generator | None, prepared_like: Tensor
@@ -123,7 +123,7 @@ class FieldCovariance(Covariance):
         """The slopes of the potentials' features."""
         example = self._points(prepared_like)
         waves = {
-            name: own.random_features(count, generator, example) for name, (own, _) in self.parts.items()
+            name: bound.random_features(count, generator, example) for name, (bound, _) in self.parts.items()
         }
 
         def features(x: Tensor) -> Tensor:
@@ -235,14 +235,14 @@ class VectorFieldKernel(CovarianceKernel):
 
     @property
     def lengthscale(self) -> Tensor:
-        """Those of the parts, along the last dimension. Setting one number sets them all."""
+        """The parts' lengthscales, along the last dimension. Setting one number sets them all."""
         return torch.cat([part.base_kernel.lengthscale for part in self.parts().values()], -1)
 
     @lengthscale.setter
     def lengthscale(self, value: Any) -> None:
         values = as_floats(value, "lengthscale").expand(self.lengthscale.shape)
-        for part, own in zip(self.parts().values(), values.split(1, -1), strict=True):
-            part.base_kernel.lengthscale = own
+        for part, each in zip(self.parts().values(), values.split(1, -1), strict=True):
+            part.base_kernel.lengthscale = each
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         """The number ``D`` of coordinates in a vector."""

@@ -55,7 +55,7 @@ def _dilation(matrices: Tensor) -> Tensor:
 
 
 def singular_values(matrices: Tensor) -> Tensor:
-    """Those of square matrices, in descending order."""
+    """The singular values of square matrices, in descending order."""
     size = matrices.shape[-1]
     if size <= largest_batched_svd(matrices.device):
         return torch.linalg.svdvals(matrices)

@@ -143,11 +143,13 @@ def lowest_eigenpairs(laplacian: csr_array, count: int) -> tuple[np.ndarray, np.
         for nodes in members:
             block = laplacian[nodes][:, nodes]
             block.eliminate_zeros()
-            own, modes = _dense(block) if _is_dense(len(nodes), count) else _sliced(block, count, bar)
+            of_block, modes = _dense(block) if _is_dense(len(nodes), count) else _sliced(block, count, bar)
             scale = abs(block).max()
-            require_semidefinite(own[0] >= -1e-6 * scale)
-            parts.append((np.where(own > _ZERO * scale, own, 0)[: count + 1], modes[:, : count + 1]))
-    values = np.concatenate([own for own, _ in parts])
+            require_semidefinite(of_block[0] >= -1e-6 * scale)
+            parts.append(
+                (np.where(of_block > _ZERO * scale, of_block, 0)[: count + 1], modes[:, : count + 1])
+            )
+    values = np.concatenate([of_block for of_block, _ in parts])
     order = np.argsort(values, kind="stable")[: count + 1]
     if len(order) > count:
         gaps = _gaps(values[order])
@@ -155,10 +157,10 @@ def lowest_eigenpairs(laplacian: csr_array, count: int) -> tuple[np.ndarray, np.
     places = np.full(len(values), -1)
     places[order] = np.arange(len(order))
     vectors, start = np.zeros((len(labels), len(order))), 0
-    for nodes, (own, modes) in zip(members, parts, strict=True):
-        columns = places[start : start + len(own)]
+    for nodes, (of_block, modes) in zip(members, parts, strict=True):
+        columns = places[start : start + len(of_block)]
         vectors[np.ix_(nodes, columns[columns >= 0])] = modes[:, columns >= 0]
-        start += len(own)
+        start += len(of_block)
     return values[order], vectors
 
 
@@ -191,5 +193,5 @@ def remaining_eigenvalues(laplacian: csr_array, vectors: np.ndarray) -> tuple[np
         )
         for probe in range(_PROBES)
     ]
-    nodes = np.concatenate([own for own, _ in rules]).clip(0)
+    nodes = np.concatenate([places for places, _ in rules]).clip(0)
     return nodes, np.concatenate([modes[0] ** 2 for _, modes in rules]) * missing / _PROBES

@@ -32,7 +32,7 @@ def errors_in_groups(
     diagonal: Callable[[], Tensor],
     precision: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same from the precision times the columns, its diagonal, and its blocks at rows ``(g, size)``."""
+    """Held-out errors from the precision times the columns, its diagonal and its blocks ``(g, size)``."""
     if groups is None:
         variance = diagonal().reciprocal()
         return weights * variance.unsqueeze(-1), variance, weights * variance.sqrt().unsqueeze(-1)
@@ -46,8 +46,8 @@ def errors_in_groups(
         alike = order[sizes == size].view(-1, size)
         for rows in alike.split(max(chunk_entries(weights.device) // (per_row * size), 1)):
             lower = torch.linalg.cholesky(precision(rows))
-            own = torch.linalg.solve_triangular(lower, weights[..., rows, :], upper=False)
-            whitened[..., rows, :] = own
-            errors[..., rows, :] = torch.linalg.solve_triangular(lower.mT, own, upper=True)
+            solved = torch.linalg.solve_triangular(lower, weights[..., rows, :], upper=False)
+            whitened[..., rows, :] = solved
+            errors[..., rows, :] = torch.linalg.solve_triangular(lower.mT, solved, upper=True)
             variance[..., rows] = torch.cholesky_inverse(lower).diagonal(dim1=-2, dim2=-1)
     return errors, variance, whitened

@@ -23,7 +23,7 @@ class KroneckerGram(NamedTuple):
     noise: Tensor
 
     def log_density(self, residual: Tensor, root: KroneckerRoot | None = None) -> Tensor:
-        """That of a zero-mean normal at ``residual``, ``(n T,)``. Pass the ``root`` if it is at hand."""
+        """The log-density of a zero-mean normal at ``residual``, ``(n T,)``. Pass any ``root`` at hand."""
         scale = self.noise.rsqrt()
         table = residual.unflatten(-1, (-1, len(scale))) * scale
         # Dividing by the noise leaves the eigenvectors as they are.

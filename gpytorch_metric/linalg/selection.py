@@ -70,9 +70,9 @@ class GreedySelection:
         """
         scale = self.divisor.gather(-1, index).rsqrt_()
         earlier = self.rows[..., : self.count, :]
-        own = _column(earlier, index).squeeze(-1).unsqueeze(-2)
+        chosen_row = _column(earlier, index).squeeze(-1).unsqueeze(-2)
         row = self.rows[..., self.count, :]
-        known = (own @ earlier).squeeze(-2)
+        known = (chosen_row @ earlier).squeeze(-2)
         torch.mul(known.sub_(covariance), -scale, out=row)
         self.count += 1
         self.divisor = _divisor(self.variance.addcmul_(row, row, value=-1), *self.floors)

@@ -72,7 +72,7 @@ def _expansion(posterior: Any) -> Expansion:
 
 
 def expansion_of(posterior: Posterior | None, basis_sites: Tensor | None) -> Expansion:
-    """That of an exact posterior, or of one on a basis at ``basis_sites``."""
+    """The expansion of an exact posterior, or of one on a basis at ``basis_sites``."""
     if posterior is None:
         return Expansion()
     if isinstance(posterior, BasisPosterior):

@@ -24,7 +24,7 @@ def cells(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def round_the_globe(edges: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same cells of longitude from -180 to 180 degrees, cut at the date line."""
+    """Cells of longitude, moved to lie from -180 to 180 degrees, cut at the date line."""
     cuts = np.unique(np.append((edges + 180) % 360 - 180, (-180, 180)))
     middles = ((cuts[:-1] + cuts[1:]) / 2 - edges[0]) % 360 + edges[0]
     return cuts, np.append(indices, -1)[np.searchsorted(edges, middles, side="right") - 1]

@@ -105,9 +105,9 @@ def smallest_eigenvalue(
     lengths = np.sort(array(lengthscales, "lengthscales").ravel())
     if not len(lengths) or not (np.isfinite(lengths) & (lengths > 0)).all():
         raise ValueError(f"lengthscales must be one or more positive numbers, not {lengths.tolist()}.")
-    own, trials = subject.lengthscales(), []
+    fitted, trials = subject.lengthscales(), []
     for length in lengths:
-        subject.set_lengthscales([value * (length / own[0].mean()) for value in own])
+        subject.set_lengthscales([value * (length / fitted[0].mean()) for value in fitted])
         if (trial := subject.trial(x)) is not None:
             trials.append(
                 (float(trial.lengthscales[0].mean()), trial.eigenvalue, trial.rounding, trial.refutes)

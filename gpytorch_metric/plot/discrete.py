@@ -33,10 +33,14 @@ def _read(
         raise TypeError(
             f"Pass the {kind.__name__} first and then what to draw on it, not a {type(space).__name__}."
         )
-    own, size = space_of(source), space.size
-    if own is not None and isinstance(own := point_set(own), IndexedSpace) and own.size != size:
+    modelled, size = space_of(source), space.size
+    if (
+        modelled is not None
+        and isinstance(modelled := point_set(modelled), IndexedSpace)
+        and modelled.size != size
+    ):
         raise ValueError(
-            f"The model is on {own.size:,} points, but {space!r} has {size:,}. Pass its own space."
+            f"The model is on {modelled.size:,} points, but {space!r} has {size:,}. Pass its own space."
         )
     rows = sample_points(source, samples, 1)
     if space.ids is None:

@@ -77,8 +77,8 @@ def values_at(source: Any, points: torch.Tensor, quantity: str = "mean") -> np.n
 def sample_points(source: Any, samples: Any, width: int) -> np.ndarray:
     """The points to mark, ``(n, width)``: a model's own for ``True``, none for ``False``, or those given."""
     if samples is None or isinstance(samples, (bool, np.bool_)):
-        own = observed_points(source) if samples else None
-        samples = np.empty(0) if own is None else own
+        observed = observed_points(source) if samples else None
+        samples = np.empty(0) if observed is None else observed
     points = array(points_for(source, samples, "samples"))
     if points.size and points.shape[1:] != (width,) and not (points.ndim == 1 and width == 1):
         raise ValueError(f"samples must have shape (n, {width}), not {points.shape}.")

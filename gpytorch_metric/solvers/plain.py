@@ -150,7 +150,7 @@ def _inverted_outside(whitener: Whitener, tracking: bool) -> Tensor:
 
 
 def in_plain_form(posterior: StoredPosterior, covariance: Covariance) -> PlainPosterior:
-    """The same exact posterior without a fork, from its own factor if it has one.
+    """An exact posterior without a fork, from its own factor if it has one.
 
     :param covariance: The posterior's, as the queries are to evaluate it.
     """

@@ -99,9 +99,9 @@ class SparsePosterior(StoredPosterior):
         weights = (residuals - values_at(points, gram.fields(residuals))) / noise.unsqueeze(-1)
 
         def precision(rows: Tensor) -> Tensor:
-            own = noise[rows]
+            variances = noise[rows]
             blocks = torch.stack([gram.covariance(points[group], points[group]) for group in rows])
-            return (own.diag_embed() - blocks) / (own.unsqueeze(-1) * own.unsqueeze(-2))
+            return (variances.diag_embed() - blocks) / (variances.unsqueeze(-1) * variances.unsqueeze(-2))
 
         diagonal = (noise - gram.variance(points)) / noise.square()
         found = errors_in_groups(weights, groups, torch.Size(), lambda: diagonal, precision)

@@ -58,7 +58,7 @@ class Space(ABC):
 
     @property
     def chordal(self) -> Space:
-        """The same points with the distance after an embedding in Hilbert space."""
+        """This space's points with the distance after an embedding in Hilbert space."""
         if self.validity == Validity.HILBERTIAN:
             return self
         raise NotImplementedError(

@@ -42,7 +42,7 @@ def _distance(squared: Tensor) -> Tensor:
 
 
 def _smooth_squared_half_sinh(x: Tensor, y: Tensor) -> Tensor:
-    """The same from the Poincare ball, whose coordinates are smooth at the origin and along each ray."""
+    """``sinh(d / 2)^2`` from the Poincare ball, whose coordinates are smooth at the origin and on rays."""
     x, y = (lift(side[..., -_dimension(side) :]) for side in (x, y))
     x_scale, y_scale = 1 + x[..., :1], 1 + y[..., :1]
     return rowwise_squares(x[..., 1:] / x_scale, y[..., 1:] / y_scale) * (x_scale * y_scale).squeeze(-1) / 4

@@ -90,7 +90,7 @@ class PairedSpace(BuiltinSpace):
         """
 
     def measure_chord(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        """The same for the chordal distance, where :class:`ImplicitChordal` is the chordal form.
+        """The chordal distance within each pair, where :class:`ImplicitChordal` is the chordal form.
 
         :param x: Prepared points.
         :param y: More prepared points.

@@ -94,8 +94,8 @@ def _require_one_each(values: Tensor, x: Tensor, name: str) -> None:
 def _warn_of_meridians(x: Tensor, vectors: Tensor) -> None:
     """A grid repeats each pole, and gives its one vector in the components of every meridian."""
     for side in (x[..., 2] > 0, x[..., 2] < 0):
-        own = vectors.detach()[side & _at_pole(x).squeeze(-1)]
-        if len(own) > 1 and (own - own[0]).abs().max() > TOLERANCE * own.abs().max():
+        at_pole = vectors.detach()[side & _at_pole(x).squeeze(-1)]
+        if len(at_pole) > 1 and (at_pole - at_pole[0]).abs().max() > TOLERANCE * at_pole.abs().max():
             warnings.warn(
                 "Several rows lie at one pole, and their components are all read along the prime meridian. "
                 "If each is along its own meridian, as on a grid, pass lon= too.",

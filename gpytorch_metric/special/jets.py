@@ -50,7 +50,7 @@ class Tangents(NamedTuple):
 
 
 def _derivative(values: Tensor, variable: Tensor, tracking: bool) -> Tensor:
-    """That of each of the ``values`` in its own entry of ``variable``."""
+    """The derivative of each of the ``values`` in its own entry of ``variable``."""
     if not values.requires_grad:
         return torch.zeros_like(variable)
     (found,) = torch.autograd.grad(
@@ -86,8 +86,8 @@ class Jet:
     both = property(lambda self: self._parts[3]())
 
     def __add__(self, other: Jet) -> Jet:
-        def added(own: _Once, others: _Once) -> Tensor:
-            return own() + others()
+        def added(ours: _Once, others: _Once) -> Tensor:
+            return ours() + others()
 
         return Jet(*(partial(added, *pair) for pair in zip(self._parts, other._parts, strict=True)))
 
@@ -111,7 +111,7 @@ class Jet:
         )
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Jet:
-        """The same with a linear ``function`` applied to each part."""
+        """This jet with a linear ``function`` applied to each part."""
         return Jet(*(partial(lambda part: function(part()), part) for part in self._parts))
 
     def then(self, radial: Radial) -> Jet:
@@ -154,10 +154,10 @@ class Runs(NamedTuple):
         if self.rows == self.columns == 1:
             return x, y
 
-        def side(own: Tangents, length: int, dim: int) -> Tangents:
-            velocities = own.velocities[(None,) * (self.rank - own.velocities.dim())]
+        def side(tangents: Tangents, length: int, dim: int) -> Tangents:
+            velocities = tangents.velocities[(None,) * (self.rank - tangents.velocities.dim())]
             velocities = velocities.unflatten(-2, (-1, length)).movedim(-2, 0).unsqueeze(dim)
-            return Tangents(own.points[..., ::length, :], velocities)
+            return Tangents(tangents.points[..., ::length, :], velocities)
 
         return side(x, self.rows, 1), side(y, self.columns, 0)
 
@@ -174,15 +174,15 @@ class Runs(NamedTuple):
 
 
 def squared_chord_jet(x: Tangents, y: Tangents) -> Jet:
-    """That of ``|x - y|^2``."""
+    """The jet of ``|x - y|^2``."""
     # Far from the origin, the products would cancel.
     origin = x.points[..., :1, :].detach() if x.points.shape[-2] else 0
 
     def along_steps(moving: Tangents, fixed: Tensor) -> tuple[Tensor, Tensor]:
         """Two sets of rows whose products are ``2 velocity . (point - fixed)``."""
-        own = ((moving.points - origin) * moving.velocities).sum(-1, keepdim=True)
-        velocities = moving.velocities.expand(*own.shape[:-1], -1)
-        return 2 * torch.cat((velocities, own), -1), torch.nn.functional.pad(
+        offsets = ((moving.points - origin) * moving.velocities).sum(-1, keepdim=True)
+        velocities = moving.velocities.expand(*offsets.shape[:-1], -1)
+        return 2 * torch.cat((velocities, offsets), -1), torch.nn.functional.pad(
             origin - fixed, (0, 1), value=1.0
         )
 
@@ -199,12 +199,12 @@ def _products(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def product_jet(x: Tangents, y: Tangents) -> Jet:
-    """That of ``x . y``."""
+    """The jet of ``x . y``."""
     return Jet(*(partial(_products, rows, columns) for columns in y for rows in x))
 
 
 def autograd_jet(matching: OfPairs, x: Tangents, y: Tangents, batch_shape: tuple[int, ...] = ()) -> Jet:
-    """That of any function of matching rows, ``(..., P, D) -> (..., P)``, with right second derivatives.
+    """The jet of any twice differentiable function of matching rows, ``(..., P, D) -> (..., P)``.
 
     :param batch_shape: The batch shape that the function adds to those of the points.
     """

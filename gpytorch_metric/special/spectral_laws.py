@@ -21,7 +21,7 @@ _GAUSSIAN_NU = 1e6
 
 
 def matern_lengths(nu: float, tails: np.ndarray, dim: int) -> np.ndarray:
-    """Those of Student's distribution with ``2 nu`` degrees of freedom."""
+    """Lengths for Student's distribution with ``2 nu`` degrees of freedom."""
     from scipy.special import fdtri
 
     if nu >= _GAUSSIAN_NU:
@@ -30,7 +30,7 @@ def matern_lengths(nu: float, tails: np.ndarray, dim: int) -> np.ndarray:
 
 
 def rational_lengths(alpha: float, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
-    """Those of the rational quadratic: normal, with a gamma variance of mean one."""
+    """Lengths for the rational quadratic: normal, with a gamma variance of mean one."""
     from scipy.special import gammainccinv
 
     wide, long = split_tails(tails, rng)
@@ -38,7 +38,7 @@ def rational_lengths(alpha: float, tails: np.ndarray, dim: int, rng: np.random.G
 
 
 def stable_lengths(power: float, tails: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
-    """Those of ``exp(-r^power)``: normal, with a positive stable variance from Kanter's formula."""
+    """Lengths for ``exp(-r^power)``: normal, with a positive stable variance from Kanter's formula."""
     index, angles = power / 2, np.pi * (1 - tails)
     if index == 1:
         return math.sqrt(2) * normal_lengths(tails, dim)
@@ -49,7 +49,7 @@ def stable_lengths(power: float, tails: np.ndarray, dim: int, rng: np.random.Gen
 
 
 def compact_lengths(profile: Callable[[Tensor], Tensor], tails: np.ndarray, dim: int) -> np.ndarray:
-    """Those of a profile that is zero from one on, by a numerical Hankel transform."""
+    """Lengths for a profile that is zero from one on, by a numerical Hankel transform."""
     from scipy.special import jv, roots_legendre
 
     nodes, weights = roots_legendre(400)

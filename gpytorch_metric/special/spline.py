@@ -59,7 +59,7 @@ def polynomial_table(weights: Tensor) -> Tensor:
 
 
 def correlation_table(weights: Tensor) -> Tensor:
-    """The same, scaled to be exactly one at distance zero."""
+    """Each cell's polynomial, scaled to be exactly one at distance zero."""
     table = polynomial_table(weights)
     return table / table[..., :1, :1]
 

@@ -42,7 +42,7 @@ class Frame(NamedTuple):
     def of_product(parts: Sequence[tuple[Sequence[int], Frame]], width: int) -> Frame:
         """The frames of several factors, each with its columns among ``width``."""
         identity = torch.eye(width, dtype=parts[0][1].axes.dtype, device=parts[0][1].axes.device)
-        placed = ([own @ identity[list(columns)] for own in frame] for columns, frame in parts)
+        placed = ([vector @ identity[list(columns)] for vector in frame] for columns, frame in parts)
         return Frame(*(concatenate(blocks, -2, 2) for blocks in zip(*placed, strict=True)))
 
     def components(self, vectors: Tensor) -> Tensor:

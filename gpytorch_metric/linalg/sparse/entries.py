@@ -48,7 +48,7 @@ class NodeSets:
     def around(self, nodes: np.ndarray) -> np.ndarray:
         """The smallest set that holds ``nodes``. A few nodes that none holds are a set of their own."""
         nodes = np.unique(nodes)
-        found = min((own for own in self.sets if _holds(own, nodes).all()), key=len, default=nodes)
+        found = min((kept for kept in self.sets if _holds(kept, nodes).all()), key=len, default=nodes)
         self.add(found)
         return found
 
@@ -136,7 +136,12 @@ class Entries:
 
     def _known_table(self, i: np.ndarray, j: np.ndarray) -> _Table | None:
         return next(
-            (own for own in self._tables if _holds(own.nodes, i).all() and _holds(own.nodes, j).all()), None
+            (
+                table
+                for table in self._tables
+                if _holds(table.nodes, i).all() and _holds(table.nodes, j).all()
+            ),
+            None,
         )
 
     def _new_table(self, i: np.ndarray, j: np.ndarray, reused: bool) -> _Table | None:
@@ -183,8 +188,8 @@ class Entries:
         self, old: _Columns | None, first: np.ndarray, second: np.ndarray, coefficients: np.ndarray
     ) -> _Columns:
         sides = [
-            (own if old is None else old.missing(own, other), own, other)
-            for own, other in ((first, second), (second, first))
+            (one if old is None else old.missing(one, other), one, other)
+            for one, other in ((first, second), (second, first))
         ]
         cheap, dear = sorted(sides, key=lambda side: len(side[0]))
         # Many small queries against one training set would never make it the cheaper side.

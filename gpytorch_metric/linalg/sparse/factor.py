@@ -91,10 +91,10 @@ class SparseFactor:
         for number in pattern.reached_from(places):
             start, stop, rows, parent = pattern.supernodes[number]
             width, children = stop - start, waiting.pop(number, [])
-            own, last = places.searchsorted((start, stop))
-            first = children[0][1] if children else own
+            inside, last = places.searchsorted((start, stop))
+            first = children[0][1] if children else inside
             front = np.zeros((len(rows), last - first), self.pivots.dtype)
-            front[places[own:last] - start, np.arange(own, last) - first] = 1
+            front[places[inside:last] - start, np.arange(inside, last) - first] = 1
             for child, offset, update in children:
                 front[pattern.in_parent[child], offset - first : offset - first + update.shape[1]] = update
             product = self.blocks[number] @ front[:width]
@@ -106,8 +106,8 @@ class SparseFactor:
         rows, columns = self.pattern.places[rows], self.pattern.places[columns]
         order = np.argsort(columns)
         values = np.zeros((self.pattern.size, len(columns)), self.pivots.dtype)
-        for own, span, block in self._eliminated_units(columns[order]):
-            values[own, order[span]] = block / self.pivots[own, None]
+        for pivot_rows, span, block in self._eliminated_units(columns[order]):
+            values[pivot_rows, order[span]] = block / self.pivots[pivot_rows, None]
         self._backward(values, self.pattern.reached_from(rows))
         return values.take(rows, 0)
 
@@ -115,8 +115,8 @@ class SparseFactor:
         """The inverse at all pairs of ``nodes``, as ``Y' D^-1 Y`` for the sparse ``Y = L^-1 I[:, nodes]``."""
         places = self.pattern.places[nodes]
         found = np.zeros((len(nodes), len(nodes)), self.pivots.dtype)
-        for own, span, block in self._eliminated_units(np.sort(places)):
-            whitened = block / np.sqrt(self.pivots[own, None])
+        for pivot_rows, span, block in self._eliminated_units(np.sort(places)):
+            whitened = block / np.sqrt(self.pivots[pivot_rows, None])
             found[span, span] += whitened.T @ whitened
         ranks = np.argsort(np.argsort(places))
         return found.take(ranks, 0).take(ranks, 1)

@@ -27,8 +27,8 @@ _ROUNDING_ALLOWED = 1e-3
 def _pairs(points: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Each ordered pair of nodes within a point, flat, and their weights' products ``(..., N, S^2)``."""
     nodes, weights = stencils(points)
-    own = nodes.cpu().numpy().astype(np.int32)
-    rows, columns = np.broadcast_arrays(own[..., None], own[..., None, :])
+    corners = nodes.cpu().numpy().astype(np.int32)
+    rows, columns = np.broadcast_arrays(corners[..., None], corners[..., None, :])
     return rows.ravel(), columns.ravel(), (weights.unsqueeze(-1) * weights.unsqueeze(-2)).flatten(-2)
 
 
@@ -94,9 +94,9 @@ class SparseGram:
         residual = residual.double().unsqueeze(-1)
         if features is not None:
             with torch.no_grad():
-                own = features.double()
-                solved = (own - values_at(self.points, self.fields(own))) / self.noise.unsqueeze(-1)
-                trend = torch.linalg.solve(solved.mT @ own, solved.mT @ residual)
+                basis = features.double()
+                solved = (basis - values_at(self.points, self.fields(basis))) / self.noise.unsqueeze(-1)
+                trend = torch.linalg.solve(solved.mT @ basis, solved.mT @ residual)
             residual = residual - features.double() @ trend
         with torch.no_grad():
             fields = self.fields(residual)

@@ -96,8 +96,8 @@ def _pieces(graph: sparse.csr_array, turns: np.ndarray) -> _Pieces:
     inherited: list[list[np.ndarray]] = [[] for _ in range(len(lasts) + 1)]
     boundaries = []
     for piece, parent in enumerate(parents):
-        own = reach.indices[reach.indptr[piece] : reach.indptr[piece + 1]]
-        nodes = np.concatenate([own, *inherited[piece]])
+        adjacent = reach.indices[reach.indptr[piece] : reach.indptr[piece + 1]]
+        nodes = np.concatenate([adjacent, *inherited[piece]])
         nodes = np.sort(nodes[of_node[nodes] > piece])
         boundaries.append(nodes[np.diff(nodes, prepend=-1) > 0])
         inherited[parent].append(boundaries[-1])

@@ -105,7 +105,7 @@ class Pool:
         return self._with_terms(self.points, self.find_noise, pools)
 
     def less(self, features: Tensor) -> Pool:
-        """The same neighbours, under what ``features`` leave of the covariance. The points end in those."""
+        """This pool under what ``features`` leave of the covariance. Its points end in the features."""
         if not features.shape[-1]:
             return self
         remainder = Remainder(self.covariance, self.points.shape[-1])
@@ -130,7 +130,7 @@ class Pool:
         return Pool(self.covariance, points, noise, index)
 
     def with_noise(self, noise: Tensor) -> Pool:
-        """The same points and trees under other noise variances."""
+        """This pool's points and trees under other noise variances."""
         return replace(self, find_noise=lambda: noise)
 
     def most_correlated(self, queries: Tensor, count: int) -> Tensor:

@@ -99,10 +99,10 @@ def _softmax(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
 
     def integrand(rows: Tensor, largest: Tensor) -> Tensor:
         squares = (largest.unsqueeze(-1) - means[rows, :1]).square()
-        own = log_normal(squares, variances[rows, :1]) + weights.log()
+        winner = log_normal(squares, variances[rows, :1]) + weights.log()
         scores = (means[rows, None, 1:] - largest[..., None, None]) * (2 * variances[rows, None, 1:]).rsqrt()
         below = (scores.erfc() @ (weights / 2)).clamp_min(torch.finfo(mean.dtype).tiny)
-        return own.logsumexp(-1) + below.log().sum(-1)
+        return winner.logsumexp(-1) + below.log().sum(-1)
 
     reach = _FIRST_DEVIATIONS * variances[:, 0, -1].sqrt()
     return _log_integrals(integrand, means[:, 0, 1] - reach, means[:, 0, -1] + reach)

@@ -122,15 +122,15 @@ class MetricSpace(Space, nn.Module):
     def prepare(self, x: Tensor) -> Tensor:
         x = super().prepare(x)
         with torch.no_grad():
-            own = self.distance(x, x)
+            diagonal = self.distance(x, x)
             # Check the metric on one pair for each point here, so that the tiles need no checks.
-            others = self.distance(x, x.roll(1, -2)) if x.dim() > 1 else own
+            others = self.distance(x, x.roll(1, -2)) if x.dim() > 1 else diagonal
         require_rows(
-            ~own.isnan() & (others >= 0),
+            ~diagonal.isnan() & (others >= 0),
             "the points",
             lambda row: (
-                f"is at distance {own[row].item():g} from itself and {others[row].item():g} from the row "
-                "before. A distance is never negative or NaN: correct the function, or drop the point."
+                f"is at distance {diagonal[row].item():g} from itself and {others[row].item():g} from the "
+                "row before. A distance is never negative or NaN: correct the function, or drop the point."
             ),
         )
         return x

@@ -343,12 +343,12 @@ class RootResistance(TabulatedSpace):
         return found
 
     def _search(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        own, components = self._own_potentials, self.graph.components
+        at_itself, components = self._own_potentials, self.graph.components
         apart = components[sources, None] != components[targets]
         sources, targets = (self._circuit[0][side] for side in (sources, targets))
         mutual = self._potentials(sources, targets)
-        self._potentials(targets[np.isnan(own[targets])], targets[:0])
-        resistance = (own[sources, None] - mutual) + (own[targets] - mutual)
+        self._potentials(targets[np.isnan(at_itself[targets])], targets[:0])
+        resistance = (at_itself[sources, None] - mutual) + (at_itself[targets] - mutual)
         resistance[sources[:, None] == targets] = 0
         resistance[apart] = np.inf
         # Only rounding can make a resistance negative.

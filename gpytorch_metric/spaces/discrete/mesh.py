@@ -104,7 +104,7 @@ class Mesh(TabulatedSpace, Manifold):
 
     @cached_property
     def surface(self) -> MeshSurface:
-        """The same mesh as a :class:`MeshSurface`, whose points lie anywhere in its faces."""
+        """This mesh as a :class:`MeshSurface`, whose points lie anywhere in its faces."""
         return MeshSurface(self)
 
     def laplacian(self) -> Laplacian:

@@ -174,7 +174,7 @@ class DiagonalGaussianWasserstein(EmbeddedSpace):
 
     @keeps_labels
     def from_samples(self, samples: Any, weights: Any = None) -> Tensor:
-        """The same as :meth:`GaussianWasserstein.from_samples`, without the correlations.
+        """Points as from :meth:`GaussianWasserstein.from_samples`, without the correlations.
 
         :param samples: A list of arrays ``(n_i, dim)``, one for each distribution.
         :param weights: A matching list of each sample's weights; by default equal.

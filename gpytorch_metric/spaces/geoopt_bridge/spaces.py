@@ -55,7 +55,7 @@ def _stored_scale(scaled: geoopt.Scaled) -> Tensor:
 
 
 def _picklable(manifold: Any) -> Any:
-    """The same manifold with the same parameters, in a form that pickles."""
+    """A manifold with these very parameters, in a form that pickles."""
     if type(manifold) is geoopt.Scaled:
         return PicklableScaled(_picklable(manifold.base), _stored_scale(manifold))
     if type(manifold) in (geoopt.ProductManifold, geoopt.StereographicProductManifold):
@@ -67,13 +67,13 @@ def _number(value: Tensor, owner: nn.Module) -> Any:
     """A tensor if ``owner`` learns it, and else the number that the user wrote."""
     if value.numel() != 1:
         raise ValueError(f"{owner!r} has {value.numel()} curvatures or scales. Use one manifold for each.")
-    own: list[Tensor] = list(owner.parameters(recurse=False))
+    tensors: list[Tensor] = list(owner.parameters(recurse=False))
     # A kernel's copy of the manifold holds plain tensors, which track no gradient in prediction.
-    if any(tensor.requires_grad or not isinstance(tensor, nn.Parameter) for tensor in own):
+    if any(tensor.requires_grad or not isinstance(tensor, nn.Parameter) for tensor in tensors):
         return value.reshape(()).double()
     number = value.item()
     short = float(f"{number:.4g}")
-    single = all(torch.equal(tensor.float().to(tensor.dtype), tensor) for tensor in own or [value])
+    single = all(torch.equal(tensor.float().to(tensor.dtype), tensor) for tensor in tensors or [value])
     return short if single and math.isclose(short, number, rel_tol=_STORAGE_ERROR) else number
 
 
@@ -111,7 +111,9 @@ def _factors(manifold: Any, shape: Shape, scale: Any = 1.0) -> list[Factor | Non
     copies = math.prod(shape[: -manifold.ndim]) if shape and manifold.ndim else 1
     if _is(manifold, geoopt.ProductManifold):
         parts = zip(manifold.manifolds, manifold.shapes, strict=True)
-        return [factor for part, own in parts for factor in _factors(part, tuple(own), scale)] * copies
+        return [
+            factor for part, part_shape in parts for factor in _factors(part, tuple(part_shape), scale)
+        ] * copies
     return [_single_factor(manifold, shape and shape[-manifold.ndim :], scale)] * copies
 
 
@@ -184,10 +186,10 @@ class GeooptSpace(PairedSpace):
 
     def tangent_frame(self, x: Tensor) -> Frame:
         self._check_width(x)
-        columns = np.split(np.arange(x.shape[-1]), np.cumsum([own.width or 0 for own in self.factors[:-1]]))
+        columns = np.split(np.arange(x.shape[-1]), np.cumsum([each.width or 0 for each in self.factors[:-1]]))
         parts = [
-            (own.tolist(), factor.tangent_frame(x[..., own.tolist()], self.is_chordal))
-            for factor, own in zip(self.factors, columns, strict=True)
+            (span.tolist(), factor.tangent_frame(x[..., span.tolist()], self.is_chordal))
+            for factor, span in zip(self.factors, columns, strict=True)
         ]
         return Frame.of_product(parts, x.shape[-1])
 

@@ -74,7 +74,7 @@ class Matern(ABC):
 
     @property
     def sources(self) -> Sequence[Tensor]:
-        """The same for the values and their derivatives in the points."""
+        """All that the values and their derivatives in the points depend on differentiably."""
         return self.tables
 
     @abstractmethod

@@ -245,7 +245,7 @@ class SurfaceSpectrum(MeshSpectrum):
 
 @dataclass(frozen=True)
 class OperatorSpectrum(FiniteSpectrum):
-    """That of a space which has the Laplacian and its dimension."""
+    """The spectrum of a space which has the Laplacian and its dimension."""
 
     @property
     def dimension(self) -> float:

@@ -94,8 +94,8 @@ class EigenMatern(Matern):
         values = weighted_products(left, right, shares, pairing)
         nodes = stencils(x)[0]
         if len(basis.dropped):
-            own = _independent(x, y, pairing, self._dropped_at(nodes).to(x.dtype))
-            values = values + own * (dropped.squeeze(-1) if pairing is MATCHING else dropped)
+            independent = _independent(x, y, pairing, self._dropped_at(nodes).to(x.dtype))
+            values = values + independent * (dropped.squeeze(-1) if pairing is MATCHING else dropped)
         return values + _independent(x, y, pairing, nodes >= self.size) if self.total > self.size else values
 
     def _dropped_at(self, nodes: Tensor) -> Tensor:
@@ -201,8 +201,8 @@ class ExpandedMatern(Matern):
         """The covariance of matching points that are made of the same nodes."""
         (nodes, left), (_, right) = _inside(x, self.operator.size), _inside(y, self.operator.size)
         # A corner past the Laplacian has no weight, and borrows the number of one that has.
-        own = on_host(nodes.where(stencils(x)[0] < self.operator.size, nodes.amax(-1, keepdim=True)))
-        terms = self._entries.nearby(*np.broadcast_arrays(own[..., None], own[..., None, :]))
+        corners = on_host(nodes.where(stencils(x)[0] < self.operator.size, nodes.amax(-1, keepdim=True)))
+        terms = self._entries.nearby(*np.broadcast_arrays(corners[..., None], corners[..., None, :]))
         sums = (on_device(terms, x).flatten(-4, -2) @ self._coefficients().unsqueeze(-1)).squeeze(-1)
         return self._weighted(sums.unflatten(-1, terms.shape[-4:-1]), left, right, x, y, MATCHING)
 

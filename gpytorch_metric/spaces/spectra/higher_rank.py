@@ -26,14 +26,14 @@ def on_pairs(
     """
     if pairing is MATCHING:
         return function(*parts)
-    pairs, flat = parts[0].shape[-2:], [own.flatten(-2) for own in parts]
+    pairs, flat = parts[0].shape[-2:], [part.flatten(-2) for part in parts]
     if not same:
         return function(*flat).unflatten(-1, pairs)
     rows, columns = torch.triu_indices(*pairs, device=flat[0].device)
     upper, places = rows * pairs[0] + columns, rows.new_empty(pairs.numel())
     order = torch.arange(len(upper), device=upper.device)
     places.index_copy_(0, upper, order).index_copy_(0, columns * pairs[0] + rows, order)
-    values = function(*(own.gather(-1, upper.expand(*own.shape[:-1], -1)) for own in flat))
+    values = function(*(part.gather(-1, upper.expand(*part.shape[:-1], -1)) for part in flat))
     return values.gather(-1, places.expand(*values.shape[:-1], -1)).unflatten(-1, pairs)
 
 

@@ -68,7 +68,7 @@ def _lagrange_polynomials() -> np.ndarray:
     places = np.arange(_STENCIL) - (_STENCIL - 1) / 2
     others = [np.delete(places, index) for index in range(_STENCIL)]
     return np.stack(
-        [np.poly(rest)[::-1] / np.prod(own - rest) for own, rest in zip(places, others, strict=True)], 1
+        [np.poly(rest)[::-1] / np.prod(place - rest) for place, rest in zip(places, others, strict=True)], 1
     )
 
 

@@ -51,10 +51,10 @@ def _split(radii: tuple[float, ...], times: tuple[float, ...]) -> tuple[np.ndarr
     )
     angles = [np.linspace(0, math.pi, round(_POINTS * radius)) for radius in radii]
     heat, cosines, exact = [], [], []
-    for radius, own, kept in zip(radii, angles, degrees, strict=True):
+    for radius, turns, kept in zip(radii, angles, degrees, strict=True):
         weights = mode_weights(np.array(times)[late] / radius**2, math.ceil(20 * radius))
         weights /= weights.sum(1, keepdims=True)
-        every = np.cos(np.outer(own, np.arange(weights.shape[1])))
+        every = np.cos(np.outer(turns, np.arange(weights.shape[1])))
         heat.append(every @ weights.T)
         cosines.append(every[:, kept])
         exact.append(weights[:, kept].T)

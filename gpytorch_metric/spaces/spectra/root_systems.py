@@ -63,7 +63,7 @@ class RootSystem(ABC):
 
     @abstractmethod
     def first_coefficients(self) -> np.ndarray:
-        """Those of the powers of ``v`` in ``phi_0`` to ``phi_angles``, in a row for each."""
+        """The coefficients of the powers of ``v`` in ``phi_0`` to ``phi_angles``, in a row for each."""
 
     @abstractmethod
     def root_powers(self, power: int) -> np.ndarray:

@@ -49,8 +49,8 @@ class Flat(HomogeneousSpace):
         return 30 * max(self.radii) ** 2
 
     def log_diagonal(self, times: np.ndarray) -> np.ndarray:
-        own = (times[..., None] / np.square(self.radii)).clip(ROUND_TRIP)
-        return np.log(mode_weights(own).sum(-1) * np.sqrt(own / np.pi)).sum(-1)
+        scaled = (times[..., None] / np.square(self.radii)).clip(ROUND_TRIP)
+        return np.log(mode_weights(scaled).sum(-1) * np.sqrt(scaled / np.pi)).sum(-1)
 
     def heat(self, times: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.log_diagonal(times), flat_heat(times, distances, ROUND_TRIP)
@@ -105,7 +105,7 @@ class TorusMatern(RadialMatern):
         return (weighted @ reduce(torch.mul, factors, last.new_ones(weighted.shape[-1], 1)) * last).sum(-2)
 
     def _later_values(self, x: Tensor, y: Tensor, pairing: Pairing) -> Tensor:
-        gaps = [own - other for own, other in zip(*pairing.columns(x, y), strict=True)]
+        gaps = [one - other for one, other in zip(*pairing.columns(x, y), strict=True)]
         pairs = gaps[0].shape[-1 if pairing is MATCHING else -2 :]
         if is_traced():
             return self._later([gap.flatten(-len(pairs)) for gap in gaps]).unflatten(-1, pairs)
