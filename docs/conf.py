@@ -1,13 +1,11 @@
 """Build with `sphinx-build -W docs docs/_build`."""
 
-from importlib.metadata import version as installed_version
-
 import gpytorch
 
 import gpytorch_metric as gm
 
 project = "gpytorch_metric"
-release = installed_version(project)
+release = gm.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 exclude_patterns = ["_build"]
 html_theme = "furo"

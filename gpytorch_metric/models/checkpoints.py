@@ -1,4 +1,4 @@
-"""A model's hyperparameters and data as plain tensors, lists and numbers. docs/saving.md has the format."""
+"""A model's hyperparameters and data as plain values. docs/reference/checkpoints.md has the format."""
 
 import zlib
 from collections.abc import Callable, Mapping

@@ -2,6 +2,7 @@ import inspect
 
 import gpytorch_metric as gm
 
+from ..processes import ROOT
 from .validity_table import PAGE, TABLE, spaces, table
 
 
@@ -16,5 +17,5 @@ def test_every_space_has_a_row():
 
 
 def test_every_kernel_and_profile_is_described():
-    page = PAGE.read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "kernels.md").read_text(encoding="utf-8")
     assert [name for name in (*gm.profiles.__all__, *gm.kernels.__all__) if f"`{name}" not in page] == []

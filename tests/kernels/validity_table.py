@@ -9,7 +9,7 @@ import gpytorch_metric as gm
 
 from ..processes import ROOT
 
-PAGE = ROOT / "docs" / "kernels.md"
+PAGE = ROOT / "docs" / "reference" / "kernels.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end of table -->)", re.DOTALL)
 PROFILES = {"Rough": gm.Exponential(), "Smooth": gm.Matern(1.5), "Compact": gm.Wendland()}
 EXAMPLES = {
