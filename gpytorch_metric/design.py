@@ -9,6 +9,7 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from .compute.batches import concatenate
+from .compute.host import reads_in_float64
 from .compute.recompute import needing_gradients
 from .compute.sizes import chunk_entries, require_memory, spans
 from .inference.moments import Blocks
@@ -113,6 +114,7 @@ class _Problem:
         return Selection(indices, self.candidates[indices], gains.to(self.dtype))
 
 
+@reads_in_float64
 def variance_reduction(
     model: GP, candidates: Any, targets: Any = None, *, weights: Any = None, noise: Any = None
 ) -> Tensor:
@@ -147,6 +149,7 @@ def variance_reduction(
 
 
 @torch.no_grad()
+@reads_in_float64
 def by_variance_reduction(
     model: GP,
     candidates: Any,
@@ -179,6 +182,7 @@ def by_variance_reduction(
 
 
 @torch.no_grad()
+@reads_in_float64
 def by_largest_variance(
     model: GP, candidates: Any, count: int, *, noise: Any = None, repeats: bool = False
 ) -> Selection:

@@ -6,6 +6,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import gpytorch_metric  # noqa: F401  From torch 2.16 on, geoopt loads only after it.
+from gpytorch_metric.compute import sizes
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -22,7 +23,9 @@ def seeded():
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[NEEDS_CUDA, pytest.mark.cuda])])
-def device(request):
+def device(request, monkeypatch):
+    # The fits of tests are small, and would otherwise leave the device.
+    monkeypatch.setattr(sizes, "MOST_HOST_ROWS", 0)
     return torch.empty(0, device=request.param).device
 
 

@@ -12,6 +12,10 @@ from .memory import free_bytes
 _ALWAYS_FITS_BYTES = 2**26
 # Beside its results, a job holds the temporaries of one tile, and gaps that the allocator cannot fill.
 _TILES_AT_WORK, _ALLOCATOR_SLACK = 16, 1.05
+#: A fit of up to this many observations runs on the host: on a card it would wait for its launches.
+MOST_HOST_ROWS = 256
+#: A tracker of up to this many objects runs on the host, for the same reason.
+MOST_HOST_OBJECTS = 64
 
 
 def tile_entries(device: torch.device) -> int:

@@ -1,13 +1,16 @@
 """Maximum likelihood, or maximum a posteriori where there are priors."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gpytorch
 import torch
 
+from ..compute import sizes
+from ..compute.host import HOST, device_without_float64, moved_to_host
 from ..compute.progress import optional_bar
 from ..inference.module_copies import independent_copy
 from ..inputs import data, paired, require_whole
@@ -88,6 +91,16 @@ def _fit_recursive(model: RecursiveGP, x: Any, y: Any, effort: Effort) -> FitRes
     return result
 
 
+def _idle_device(model: Any) -> torch.device | None:
+    """The device of a model whose fit is too small to pay for its launches there."""
+    inputs = getattr(model, "train_inputs", None)
+    if not inputs or inputs[0].is_cpu or model.train_targets is None or getattr(model, "distributed", False):
+        return None
+    numbers = sum(tensor.numel() for tensor in (*inputs, *model.parameters()))
+    is_small = model.train_targets.numel() <= sizes.MOST_HOST_ROWS and numbers <= sizes.tile_entries(HOST)
+    return inputs[0].device if is_small else None
+
+
 def fit(
     model: Any, x: Any = None, y: Any = None, *, max_iterations: int = 200, progress: bool = True
 ) -> FitResult:
@@ -139,20 +152,26 @@ def fit(
         )
     effort = Effort(max_iterations, optional_bar(progress, "Fitting", "steps"))
 
-    def search() -> FitResult:
-        if isinstance(model, RecursiveGP):
-            result = _fit_recursive(model, x, y, effort)
-        elif isinstance(model, ManifoldValuedGP):
-            result = fit_parts(model, lambda part: _fit(part, effort))
-        else:
-            result = _fit(model, effort)
+    def search(away_from: torch.device | None) -> FitResult:
+        with moved_to_host(away_from, model, x, y) as (_, points, targets):
+            if isinstance(model, RecursiveGP):
+                result = _fit_recursive(model, points, targets, effort)
+            elif isinstance(model, ManifoldValuedGP):
+                result = fit_parts(model, lambda part: _fit(part, effort))
+            else:
+                result = _fit(model, effort)
         model.eval()
         return result
 
     # GPyTorch's marginal likelihood skips gaps under this policy alone.
     has_gaps = isinstance(model, Model) and model.has_gaps() and not masks_missing()
     with effort.bar, gpytorch.settings.observation_nan_policy("mask") if has_gaps else nullcontext():
-        result = change_hyperparameters(model, search)
+        result, required = None, device_without_float64((model, x))
+        if required is None and (device := _idle_device(model)):
+            # A user's function may hold tensors of the device, and then the fit stays there.
+            with suppress(RuntimeError):
+                result = change_hyperparameters(model, partial(search, device))
+        result = result or change_hyperparameters(model, partial(search, required))
     if not result.converged:
         warnings.warn(f"The fit {result.message}.", ConvergenceWarning, stacklevel=2)
     return result

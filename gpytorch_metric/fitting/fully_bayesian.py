@@ -12,6 +12,7 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
+from ..compute.host import writes_in_float64
 from ..compute.stamp import Stamp
 from ..compute.transforms import outside_transforms
 from ..inference.module_copies import independent_copy
@@ -73,6 +74,7 @@ class FullyBayesian(nn.Module):
         with lock_of(model), torch.inference_mode(False):
             self.model, self.draws = independent_copy(model).eval(), draws
 
+    @writes_in_float64
     def forward(self, *inputs: Any, **options: Any) -> NormalMixture:
         """The posterior of the latent function.
 
@@ -82,6 +84,7 @@ class FullyBayesian(nn.Module):
         """
         return NormalMixture([member(*inputs, **options) for member in self.members()])
 
+    @writes_in_float64
     def response(self, *inputs: Any, **options: Any) -> Response:
         """The distribution of a new reading at each point, noise included.
 
@@ -104,6 +107,7 @@ class FullyBayesian(nn.Module):
         self.model.observe(x, y, noise, **options)
         return self
 
+    @writes_in_float64
     def members(self) -> list[Model]:
         """The model at each draw of the hyperparameters, from which to read their posterior.
 
@@ -130,7 +134,7 @@ class FullyBayesian(nn.Module):
                 "The sampling of the hyperparameters has not converged, and the draws spread more widely "
                 "than their posterior. With this much data, gm.fit(model) serves as well.",
                 ConvergenceWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
         return posterior.members(self.draws)
 

@@ -134,15 +134,15 @@ class Structure:
             return self.model.noise_of_observations().double()
         return training_noise(self.model.likelihood, self.inputs).double()
 
-    def covariance(self) -> Covariance:
+    def covariance(self, dtype: torch.dtype = torch.float64) -> Covariance:
         """The covariance of a regression, at the current hyperparameters."""
         if self.rows is not None:
             return self.rows.covariance()
-        return bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], torch.float64)[0]
+        return bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], dtype)[0]
 
-    def sites(self) -> Tensor:
+    def sites(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """What that covariance is a function of."""
-        return bind_terms(self.terms, torch.float64)[1] if self.rows is None else self.rows.prior().points
+        return bind_terms(self.terms, dtype)[1] if self.rows is None else self.rows.prior().points
 
     def trend_features(self) -> Tensor:
         """At the observations."""

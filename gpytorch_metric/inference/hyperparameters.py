@@ -7,6 +7,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compute.host import writes_in_float64
 from ..inputs import as_floats
 
 
@@ -29,6 +30,7 @@ def set_raw_values(parameters: Iterable[Tensor], values: Iterable[Tensor]) -> No
         parameter.copy_(value)
 
 
+@writes_in_float64
 def set_checked(module: gpytorch.Module, name: str, value: Any) -> None:
     """Give the positive parameter behind the property ``name`` a user's value, or refuse that."""
     # GPyTorch would pass a Python number through float32.

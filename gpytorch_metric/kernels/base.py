@@ -14,6 +14,7 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..compute.batches import broadcast
+from ..compute.host import reads_in_float64
 from ..compute.precision import safe_dtype
 from ..compute.sizes import require_memory
 from ..compute.transforms import is_transformed, may_differentiate
@@ -127,6 +128,7 @@ class CovarianceKernel(gpytorch.kernels.Kernel):
         """False: GPyTorch takes it to mean a function of ``x - y``, with Toeplitz structure on grids."""
         return False
 
+    @reads_in_float64
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
     ) -> Tensor:

@@ -14,6 +14,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from ..compute.host import float64_device
 from ..compute.stamp import Stamp
 from ..compute.transforms import is_transformed
 from ..inference.covariances import Covariance, Factors
@@ -42,8 +43,10 @@ class ProjectingTable(dict[str, Any]):
         if self._projected is None or not self._projected.holds([points]):
             # A step that has diverged is left for the kernel to name.
             for columns, manifold in self.manifolds.items() if points.isfinite().all() else ():
-                nearest = manifold.projx(points[..., list(columns)].double())
-                points.data[..., list(columns)] = nearest.to(points.dtype)
+                nearest = manifold.projx(
+                    points[..., list(columns)].to(float64_device(points.device)).double()
+                )
+                points.data[..., list(columns)] = nearest.to(points.dtype).to(points.device)
             self._projected = Stamp([points])
 
     def __getitem__(self, name: str) -> Any:
@@ -66,7 +69,7 @@ class ProjectingTable(dict[str, Any]):
 
 def _columns_among(x: Tensor, points: Tensor) -> list[int] | None:
     """Which columns of the inducing ``points`` the first rows of ``x`` are, if they are no others."""
-    x, points = (side.detach().reshape(-1, *side.shape[-2:])[0] for side in (x, points))
+    x, points = (side.detach().reshape(-1, *side.shape[-2:])[0] for side in (x, points.to(x.device)))
     if len(x) < len(points):
         return None
     columns: list[int] = []

@@ -14,6 +14,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from ..compute.batches import broadcast, fits_in, unexpand
+from ..compute.host import device_without_float64, moved_to_host, reads_in_float64, writes_in_float64
 from ..compute.recompute import needing_gradients
 from ..compute.transforms import derivative_order, is_transformed
 from ..inference.module_copies import independent_copy
@@ -131,6 +132,7 @@ class Model(gpytorch.models.GP):
     def train_functionals(self, functionals: Functionals | None) -> None:
         self._assign(functionals=functionals)
 
+    @reads_in_float64
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The posterior of the latent function, or its prior under ``gpytorch.settings.prior_mode``.
 
@@ -159,6 +161,7 @@ class Model(gpytorch.models.GP):
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
         return prediction
 
+    @writes_in_float64
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
         """Add observations in place, without a refit. They are kept as data, without their graph.
 
@@ -173,6 +176,7 @@ class Model(gpytorch.models.GP):
         change_data(self, partial(self._observe, x, y, noise, options))
         return self
 
+    @writes_in_float64
     def forget(self, indices: Any) -> Self:
         """Drop observations in place, without a refit.
 
@@ -189,6 +193,7 @@ class Model(gpytorch.models.GP):
         change_data(self, change)
         return self
 
+    @writes_in_float64
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
         """A new model with more observations. This one is unchanged.
 
@@ -208,6 +213,7 @@ class Model(gpytorch.models.GP):
             twin = self._twin()
         return twin.observe(inputs, targets, noise, **options)
 
+    @reads_in_float64
     def response(self, *inputs: Any, **options: Any) -> Response:
         """The distribution of a new reading at each point, noise included, in the targets' units.
 
@@ -241,6 +247,7 @@ class Model(gpytorch.models.GP):
         """
         return Watch(self, points, options)
 
+    @writes_in_float64
     def sample_paths(
         self, n: int, *, features: int = 4096, generator: torch.Generator | None = None
     ) -> SamplePaths:
@@ -261,9 +268,10 @@ class Model(gpytorch.models.GP):
         :return: A :class:`FrozenGP`, which maps points ``(..., m, D)`` to the mean and the variance.
         :raises TypeError: Unless this is an exact model or a ``RecursiveGP``, of torch operations alone.
         """
-        with lock_of(self):
+        with moved_to_host(device_without_float64([self]), self), lock_of(self):
             return freeze(self)
 
+    @reads_in_float64
     def leave_one_out(self, groups: Any = None, **options: Any) -> LeaveOneOut:
         """Predict each observation from all the others, at the current hyperparameters and without a graph.
 
@@ -301,6 +309,7 @@ class Model(gpytorch.models.GP):
         with lock_of(self):
             return self._training_posterior(options) if self._has_data() else None
 
+    @reads_in_float64
     def marginals_at(
         self, inputs: Any, options: dict[str, Any], earlier: ConditionalMoments | None
     ) -> tuple[Tensor, Tensor, ConditionalMoments | None]:
@@ -373,6 +382,7 @@ class Model(gpytorch.models.GP):
         if (schema := self._columns.after(table, not self._has_data())) is not self._columns:
             self._columns = schema
 
+    @reads_in_float64
     def read_points(self, *inputs: Any) -> Inputs:
         """Points in any container as checked tensors ``(..., m, D)``, with a data frame read by name.
 
@@ -420,7 +430,7 @@ class Model(gpytorch.models.GP):
         :return: A dictionary of tensors on the CPU, lists and numbers.
         :raises RuntimeError: If a hyperparameter of a ``RecursiveGP`` has changed since it began to stream.
         """
-        with lock_of(self):
+        with moved_to_host(device_without_float64([self]), self), lock_of(self):
             state = checkpoints.header(self.checkpoint_kind, self) | self._columns.saved()
             state |= {"target_columns": self._target_columns} if self._target_columns else {}
             state |= self._saved_state() | checkpoints.fingerprint(self, self._fingerprint_inputs())
@@ -436,8 +446,9 @@ class Model(gpytorch.models.GP):
 
         def load() -> None:
             self._columns, self._target_columns = Schema.loaded(state), state.get("target_columns")
-            self._load_state(state, self.data_device())
-            checkpoints.require_same_fingerprint(state, self, self._fingerprint_inputs())
+            with moved_to_host(device_without_float64([self]), self):
+                self._load_state(state, self.data_device())
+                checkpoints.require_same_fingerprint(state, self, self._fingerprint_inputs())
             self.train(state["training"])
 
         change_hyperparameters(self, lambda: checkpoints.load_checked(state, self.checkpoint_kind, load))

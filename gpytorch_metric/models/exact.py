@@ -21,6 +21,7 @@ from gpytorch.models.exact_prediction_strategies import (
 from torch import Tensor
 
 from ..compute.batches import concatenate
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..compute.precision import safe_dtype
 from ..compute.stamp import Stamp
 from ..compute.transforms import is_traced, is_transformed, outside_transforms
@@ -139,6 +140,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         self._set_window(window)
         self._slide(0)
 
+    @reads_in_float64
     def __call__(self, *inputs: Any, **options: Any) -> MultivariateNormal:
         """The prior in training mode; in evaluation mode, the posterior of the latent function.
 
@@ -162,6 +164,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._renew_strategy(options)
             return super(Model, self).__call__(*self._read_queries(inputs)[1], **options)
 
+    @writes_in_float64
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None, **options: Any) -> Self:
         """A new model with more observations, which shares this one's factor and leaves it unchanged.
 
@@ -204,6 +207,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._factorize(options)
             return model
 
+    @writes_in_float64
     def set_train_data(
         self, inputs: Any = None, targets: Any = None, strict: bool = True, noise: Any = None
     ) -> None:
@@ -216,6 +220,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         """
         change_data(self, lambda: self._replace_data(*self._paired(inputs, targets, noise), strict))
 
+    @reads_in_float64
     def marginals_at(
         self, inputs: Any, options: dict[str, Any], earlier: ConditionalMoments | None
     ) -> tuple[Tensor, Tensor, ConditionalMoments | None]:

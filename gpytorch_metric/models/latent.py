@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from torch import Tensor
 
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..inference.chunks import in_chunks
 from ..inference.module_copies import snapshot
 from ..inference.protocols import Posterior, StoredPosterior
@@ -100,6 +101,7 @@ class LatentGP(NeighbourModel):
     settings = ("neighbours",)
     distributed, fit_terms = False, None
 
+    @writes_in_float64
     def __init__(
         self,
         x: Any,
@@ -135,6 +137,7 @@ class LatentGP(NeighbourModel):
         """
         return self.neighbours
 
+    @reads_in_float64
     def log_predictive(self, x: Any, y: Any) -> Tensor:
         """The log-probability, or log-density, of each target on its own, by quadrature and not by sampling.
 
@@ -147,6 +150,7 @@ class LatentGP(NeighbourModel):
             new = self._read_observations(x, y, None)
         return self._log_evidence(new.targets, self(*new.inputs))
 
+    @reads_in_float64
     def probabilities(self, x: Any) -> Tensor:
         """The probability of each class, by quadrature and not by sampling.
 
@@ -196,6 +200,7 @@ class LatentGP(NeighbourModel):
         )
 
     @torch.no_grad()
+    @reads_in_float64
     def leave_one_out(self, groups: None = None) -> LatentLeaveOneOut:  # type: ignore[override]
         """Predict each target from all the others. The propagation has these predictions at hand.
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute.host import float64_device
 from ..inference.protocols import StoredPosterior
 from ..linalg.semidefinite import without_rounding
 from ..predictions.response import normal_crps
@@ -40,7 +41,9 @@ class LeaveOneOut(_Predictions):
 
     def _errors(self) -> tuple[Tensor, Tensor]:
         present = ~self.mean.isnan()
-        return (self.targets - self.mean)[present].double(), self.predictive_variance[present].double().sqrt()
+        parts, device = (self.targets - self.mean, self.predictive_variance), float64_device(present.device)
+        errors, variances = (part[present].to(device).double() for part in parts)
+        return errors, variances.sqrt()
 
     @property
     def rmse(self) -> float:

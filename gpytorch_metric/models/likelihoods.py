@@ -19,6 +19,7 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
 from ..compute.batches import unexpand
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..inference.gpytorch_internals import NoiseHook
 from ..inference.module_copies import independent_copy
 from ..inference.noise import as_variances, per_point_noise, require_variances
@@ -71,6 +72,7 @@ class IndependentNoise(NoiseHook):
         variances = self.variances(shape, *inputs) if noise is None else noise
         return DiagLinearOperator(variances.expand(*variances.shape[:-1], shape[-1]))
 
+    @reads_in_float64
     def marginal(self, function_dist: MultivariateNormal, *inputs: Any, **options: Any) -> MultivariateNormal:
         several = isinstance(function_dist, MultitaskMultivariateNormal)
         rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
@@ -118,6 +120,7 @@ class LearnedNoise(IndependentNoise, GaussianLikelihood):
         return self.noise_covar.noise
 
     @noise.setter
+    @writes_in_float64
     def noise(self, value: Any) -> None:
         self.noise_covar.noise = _learned_variance(value, self.raw_noise)
 
@@ -138,6 +141,7 @@ class FixedNoise(IndependentNoise):
         return self.variance
 
     @noise.setter
+    @writes_in_float64
     def noise(self, value: Any) -> None:
         self.variance.copy_(_one_variance(value, self.variance).detach())
 
@@ -271,6 +275,7 @@ class VaryingNoise(NoiseFunction):
         return self.noise_covar.noise
 
     @noise.setter
+    @writes_in_float64
     def noise(self, value: Any) -> None:
         self.noise_covar.noise = _learned_variance(value, self.noise_covar.raw_noise)
 

@@ -8,6 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..inference.protocols import Observations, StoredPosterior
 from ..inputs import Average, Gradient, require_whole
 from ..predictions.distribution import Prediction
@@ -83,6 +84,7 @@ class LocalGP(NeighbourModel):
     checkpoint_kind, takes_outputs = "local", True
     settings = (*DesignSettings._fields, "local_lengthscale", "fit_neighbours", "fit_terms")
 
+    @writes_in_float64
     def __init__(
         self,
         x: Any,
@@ -110,6 +112,7 @@ class LocalGP(NeighbourModel):
         self._build(x, y, kernel, mean, noise, window)
 
     @torch.no_grad()
+    @reads_in_float64
     def designs(self, x: Any) -> LocalDesigns:
         """The training points that each prediction rests on.
 

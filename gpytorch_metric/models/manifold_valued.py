@@ -10,6 +10,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_tensor, device_of
 from ..inputs.columns import column_names, in_column_order
@@ -59,6 +60,7 @@ class ManifoldValuedGP(nn.Module):
     :raises TypeError: For a space whose points cannot be outputs, or a kernel with a batch or tasks.
     """
 
+    @writes_in_float64
     def __init__(
         self, x: Any, y: Any, kernel: Kernel, space: Any, noise: Any = None, *, window: int | None = None
     ) -> None:
@@ -84,6 +86,7 @@ class ManifoldValuedGP(nn.Module):
             self.register_buffer(f"error_shape_{index}", identity)
         self.eval()
 
+    @reads_in_float64
     def forward(self, x: Any) -> ManifoldNormal:
         """The posterior of the function.
 
@@ -93,6 +96,7 @@ class ManifoldValuedGP(nn.Module):
         """
         return self._predict(x, lambda part, rows: part(rows))
 
+    @reads_in_float64
     def response(self, x: Any, noise: Any = None) -> ManifoldNormal:
         """The distribution of a new reading: the posterior with the noise.
 
@@ -104,6 +108,7 @@ class ManifoldValuedGP(nn.Module):
         options = {} if noise is None else {"noise": noise}
         return self._predict(x, lambda part, rows: part.likelihood(part(rows), **options))
 
+    @writes_in_float64
     def observe(self, x: Any, y: Any, noise: Any = None) -> Self:
         """Add observations in place, without a refit.
 
@@ -120,6 +125,7 @@ class ManifoldValuedGP(nn.Module):
             self._target_columns = self._target_columns or column_names(y)
         return self
 
+    @writes_in_float64
     def forget(self, indices: Any) -> Self:
         """Drop observations in place, without a refit.
 

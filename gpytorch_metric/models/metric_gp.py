@@ -9,6 +9,7 @@ import torch
 from gpytorch.kernels import Kernel, LCMKernel, MultitaskKernel
 from torch import Tensor
 
+from ..compute.host import writes_in_float64
 from ..compute.transforms import may_differentiate
 from ..inference.binding import NotPointwiseError, bound_at, is_pointwise
 from ..inference.covariances import NoisyGram
@@ -66,6 +67,7 @@ class MetricGP(ReadyMade, ExactGP):
 
     general = takes_outputs = True
 
+    @writes_in_float64
     def __init__(
         self,
         x: Any,

@@ -11,6 +11,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..compute.sizes import spans
 from ..compute.stamp import Stamp
 from ..compute.transforms import outside_transforms
@@ -91,6 +92,7 @@ class RecursiveGP(ReadyMade):
     checkpoint_kind = "recursive"
     keeps_data = _chooses_basis = False
 
+    @writes_in_float64
     def __init__(
         self,
         kernel: Kernel,
@@ -138,6 +140,7 @@ class RecursiveGP(ReadyMade):
         """The log-density of the observations so far, each given those before it."""
         return 0.0 if self._stream is None else self._stream.log_likelihood.item()
 
+    @writes_in_float64
     def observe(self, x: Any, y: Any, noise: Any = None, *, dt: float | None = None) -> Self:  # type: ignore[override]
         """Let ``dt`` pass, and then add observations, in ``O(N^2)`` each.
 
@@ -162,6 +165,7 @@ class RecursiveGP(ReadyMade):
         return self
 
     @torch.no_grad()
+    @reads_in_float64
     def coarseness(self, x: Any, noise: Any = None) -> str:
         """Whether the basis is too coarse for observations at some points.
 
@@ -211,7 +215,7 @@ class RecursiveGP(ReadyMade):
             message = (
                 f"The basis has reached {_LARGEST_BASIS:,} points, and may be too coarse. Use a LocalGP."
             )
-            warnings.warn(message, stacklevel=7)
+            warnings.warn(message, stacklevel=8)
         return stream._replace(
             basis_points=torch.cat((stream.basis_points, new.double())),
             projection=basis.projection,

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpytorch.kernels import Kernel
 
+from ..compute.host import writes_in_float64
 from ..solvers.neighbours.solver import JointNeighbours
 from ..solvers.neighbours.training import TrainingPoints
 from .neighbour_model import NeighbourModel
@@ -47,6 +48,7 @@ class VecchiaGP(NeighbourModel):
     checkpoint_kind = "vecchia"
     settings = ("neighbours", "fit_neighbours", "fit_terms")
 
+    @writes_in_float64
     def __init__(
         self,
         x: Any,

@@ -15,6 +15,7 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ..compute.batches import broadcast, unexpand
+from ..compute.host import reads_in_float64
 from ..inference.binding import bind
 from ..inference.covariances import NoisyGram
 from ..inference.moments import OperatorMoments, PosteriorMoments
@@ -109,6 +110,7 @@ class ExactStrategy:
         return type(None), ()
 
 
+@reads_in_float64
 def prediction_strategy(
     train_inputs: Sequence[Tensor],
     train_prior_dist: MultivariateNormal,

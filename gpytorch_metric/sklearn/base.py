@@ -10,7 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 from torch import nn
 
+from ..compute.host import HOST, float64_device
 from ..inputs.arrays import as_array
+from ..inputs.containers import device_of
 from ..inputs.schema import Schema
 from .arguments import default_kernel, unmasked
 
@@ -67,9 +69,15 @@ class GPEstimator(BaseEstimator):
         else:
             numbers, y = validate_data(self, unmasked(X), unmasked(y), dtype=np.float64, **checks)
         kernel = (
-            default_kernel(numbers, schema, self.mean) if self.kernel is None else copy.deepcopy(self.kernel)
+            default_kernel(numbers, schema, self.mean)
+            if self.kernel is None
+            else copy.deepcopy(self.kernel).cpu()
         )
         return X if schema.names or schema.clocks or schema.levels else numbers, y, kernel
+
+    def _placed(self, model: Any) -> Any:
+        """A model that was built from arrays, on the device of the user's kernel."""
+        return model.to(float64_device(device_of(self.kernel) or HOST))
 
     def _query_points(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

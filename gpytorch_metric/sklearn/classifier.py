@@ -60,6 +60,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         model = LatentGP(
             points, labels.astype(np.float64), kernel, likelihood, copy.deepcopy(self.mean), progress=False
         )
+        self._placed(model)
         self.result_ = fit(model, progress=False) if self.optimize else None
         self.classes_, self.model_, self.kernel_ = classes, model, model.covar_module
         return self
@@ -73,7 +74,7 @@ class GPClassifier(ClassifierMixin, GPEstimator):
         :raises ValueError: For points that are not finite or not on the kernel's space.
         """
         points = self._query_points(X)
-        return self.model_.probabilities(points).numpy()
+        return self.model_.probabilities(points).cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class.

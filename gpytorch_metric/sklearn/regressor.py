@@ -35,8 +35,8 @@ class GPRegressor(RegressorMixin, GPEstimator):
     >>> kernel = ScaleKernel(gm.ChordalKernel(gm.Sphere(2), gm.Matern(1.5)))
     >>> mean, std = gm.sklearn.GPRegressor(kernel, noise=0.01).fit(x, x[:, 2]).predict(x[:5], return_std=True)
 
-    :param kernel: Any GPyTorch kernel, of which a copy is fitted. By default, a Matern 3/2 on the columns,
-        with a lengthscale for each. A prior draws these to one multiple of the columns' spreads.
+    :param kernel: Any GPyTorch kernel, of which a copy is fitted on its device. By default, a Matern 3/2 on
+        the columns, with a lengthscale for each. A prior draws these to one multiple of their spreads.
     :param mean: As for ``MetricGP``; a ``Trend`` may name the columns of a data frame.
     :param noise: The noise variance: ``None`` to learn it, a number, or a function of the points.
     :param optimize: Whether to fit the hyperparameters, or to keep those of ``kernel``.
@@ -77,7 +77,9 @@ class GPRegressor(RegressorMixin, GPEstimator):
         noise = self.noise if variances is None else KnownNoise(np.asarray(unmasked(variances)))
 
         def build(kind: Any, kernel: Kernel) -> Any:
-            return kind(points, y.astype(np.float64), kernel, copy.deepcopy(self.mean), copy.deepcopy(noise))
+            return self._placed(
+                kind(points, y.astype(np.float64), kernel, *map(copy.deepcopy, (self.mean, noise)))
+            )
 
         exact = len(y) <= self.exact_limit
         model = build(MetricGP if exact else LocalGP, kernel)
@@ -111,10 +113,10 @@ class GPRegressor(RegressorMixin, GPEstimator):
             raise ValueError("Ask for one of return_std and return_cov, not both.")
         if not (return_std or return_cov):
             points = self._query_points(X)
-            return self.model_(points).mean.numpy().copy()
+            return self.model_(points).mean.cpu().numpy().copy()
         mean, parts = self._posteriors(X, return_cov, noisy)
         spread = _covariance_about(mean, parts) if return_cov else _deviation_about(mean, parts)
-        return mean.numpy().copy(), spread.numpy().copy()
+        return mean.cpu().numpy().copy(), spread.cpu().numpy().copy()
 
     @torch.no_grad()
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
@@ -128,11 +130,11 @@ class GPRegressor(RegressorMixin, GPEstimator):
         """
         require_whole(n_samples, "n_samples")
         (mean, parts), generator = self._posteriors(X, True, False), check_random_state(random_state)
-        draws = torch.from_numpy(generator.standard_normal((n_samples, len(mean))))
+        draws = torch.from_numpy(generator.standard_normal((n_samples, len(mean)))).to(mean.device)
         chosen = torch.from_numpy(generator.randint(len(parts), size=n_samples))
         for place in chosen.unique().tolist():
             draws[chosen == place] = parts[place].rsample(base_samples=draws[chosen == place])
-        return draws.numpy().T
+        return draws.cpu().numpy().T
 
     def _posteriors(self, X: Any, joint: bool, noisy: bool) -> tuple[Tensor, list[MultivariateNormal]]:
         """The mean of the fitted model, and the posteriors whose equal mixture gives the spread."""

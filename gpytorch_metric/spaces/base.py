@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..compute.mirrored import mirrored_pairs
 from ..compute.precision import in_safe_dtype
 from ..compute.recompute import tiled_pairs
@@ -127,6 +128,7 @@ class Space(ABC):
         """
         raise NotImplementedError(f"{self!r} has no random points.")
 
+    @reads_in_float64
     def exp(self, x: Any, v: Any) -> Tensor:
         """Follow the geodesic from each point along a tangent vector, as far as that is long.
 
@@ -144,6 +146,7 @@ class Space(ABC):
         velocities = tangent_velocities(geodesics, start, self._with_coordinates(v))
         return geodesics.exp(start, velocities).to(x.dtype)
 
+    @reads_in_float64
     def log(self, x: Any, y: Any) -> Tensor:
         """The tangent vectors at ``x`` that :meth:`exp` takes to ``y`` by a shortest geodesic.
 
@@ -163,6 +166,7 @@ class Space(ABC):
         require_matching(start, end, "y")
         return (geodesics.log(start, end) * geodesics.units(start)).to(x.dtype)
 
+    @reads_in_float64
     def mean(self, x: Any, weights: Any = None) -> Tensor:
         """The Frechet mean: the point with the least weighted sum of squared geodesic distances.
 
@@ -345,6 +349,7 @@ class BuiltinSpace(Space):
         """
         raise NotImplementedError
 
+    @reads_in_float64
     def distance(self, x: Any, y: Any) -> Tensor:
         def prepared(side: Tensor) -> Tensor:
             # A product of matrices may round differently outside a batch, and equal points must stay equal.
@@ -355,6 +360,7 @@ class BuiltinSpace(Space):
 
         return in_safe_dtype(matching, *as_matching_floats(x=x, y=y))
 
+    @reads_in_float64
     def pairwise(self, x: Any, y: Any) -> Tensor:
         def prepared(points: Tensor) -> Tensor:
             return self.prepare(self.as_rows(points))

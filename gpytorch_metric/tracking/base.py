@@ -143,12 +143,13 @@ class Filter(ABC):
         self._restore(hyperparameters, state["checkpoint"], device)
 
     def _device(self) -> torch.device | None:
-        return None if self._progress.model is None else self._progress.model.table.device
+        return None if self._progress.model is None else self._progress.device
 
     def _load_timeline(self, saved: Saved, device: torch.device) -> None:
-        loaded = saving.restored_timeline(self._setup, saved, device)
+        loaded = saving.restored_timeline(self._setup, saved, self._setup.working_device(device))
         self._timeline = loaded._replace(
-            stamp=None if loaded.present.progress.model is None else Stamp(self.parameters())
+            present=loaded.present._replace(progress=loaded.present.progress._replace(device=device)),
+            stamp=None if loaded.present.progress.model is None else Stamp(self.parameters()),
         )
 
     def _clear(self) -> None:
@@ -191,7 +192,9 @@ class Filter(ABC):
                     coverage_of(sensing and sensing.sensor),
                 )
                 known = known._replace(
-                    progress=known.progress._replace(dtype=read.dtype, columns=read.columns)
+                    progress=known.progress._replace(
+                        dtype=read.dtype, columns=read.columns, device=read.device
+                    )
                 )
                 self._timeline = self._retaken(
                     line, known, later, arrival, passed if time is None else None, keeps_steps

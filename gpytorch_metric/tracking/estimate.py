@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..compute.host import handed_to
 from ..inputs import as_floats, require_finite, require_level
 from .files import estimates
 from .filter import association, silhouette
@@ -69,6 +70,8 @@ class Snapshot(NamedTuple):
     columns: list[str] | None = None
     #: ``(B,)``, the time of each object's last points.
     last_seen: Tensor | None = None
+    #: Where results go, if not to the device of the state.
+    device: torch.device | None = None
 
 
 class Estimate:
@@ -124,6 +127,9 @@ class Estimate:
     def _now(self) -> Snapshot:
         return self._snapshot
 
+    def _handed_out(self, values: Tensor) -> Tensor:
+        return handed_to(self._now().device or values.device, values)
+
     def _result(self, compute: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
         """This estimate's part of ``compute(model, state, *arguments)``, in the type of the points."""
         key, shared = (compute, *arguments), {} if self._shared is None else self._shared
@@ -131,7 +137,7 @@ class Estimate:
             model, state, dtype = self._now()[:3]
             values = compute(model, state, *arguments)
             started = (state.starts > 0).view(-1, *[1] * (values.dim() - 1))
-            shared[key] = torch.where(started, values, torch.nan).to(dtype)
+            shared[key] = self._handed_out(torch.where(started, values, torch.nan).to(dtype))
         return shared[key] if self._row is None else shared[key][self._row].clone()
 
     @property
@@ -166,7 +172,7 @@ class Estimate:
         """The probability that the object exists, as a scalar. Only a ``MultiTracker`` doubts that."""
         _, state, dtype, _, existence = self._now()[:5]
         existence = ((state.starts > 0) if existence is None else existence).to(dtype, copy=True)
-        return existence if self._row is None else existence[self._row]
+        return self._handed_out(existence if self._row is None else existence[self._row])
 
     @property
     def position(self) -> Tensor:
@@ -273,7 +279,7 @@ class Estimate:
             ConvexHull(directions.cpu().numpy()).simplices, device=directions.device
         ).long()
         inward = torch.linalg.det(directions[faces]).unsqueeze(-1) < 0
-        return self.outline(n), torch.where(inward, faces.flip(-1), faces)
+        return self.outline(n), self._handed_out(torch.where(inward, faces.flip(-1), faces))
 
     def contains(self, points: ArrayLike) -> Tensor:
         """Which points lie inside the outline.
@@ -291,7 +297,7 @@ class Estimate:
         inside = (inside & (state.starts > 0)[:, None]).view(
             len(inside), *((0,) if points.shape == (0,) else shape)
         )
-        return inside if self._row is None else inside[0]
+        return self._handed_out(inside if self._row is None else inside[0])
 
     def assign(self, points: ArrayLike) -> Tensor:
         """Share out one scan among the objects. Call it between ``predict`` and ``update``.
@@ -301,7 +307,7 @@ class Estimate:
         :raises ValueError: If a point is not finite, or has another width.
         :raises RuntimeError: If the tracker has not started.
         """
-        return association.assign(*self._batch(), self._checked(points))
+        return self._handed_out(association.assign(*self._batch(), self._checked(points)))
 
     def _batch(self) -> tuple[Model, State]:
         model, state = self._now()[:2]
@@ -313,7 +319,8 @@ class Estimate:
 
     def _checked(self, points: ArrayLike) -> Tensor:
         model = self._now().model
-        checked = self._layout().points(points, "points", model.table.device).detach().to(model.table)
+        checked = self._layout().points(points, "points", model.table.device).detach()
+        checked = checked.to(model.table.device).double()
         require_finite(checked, "the points", row_dims=1)
         return checked[:, : model.axes.dim]
 

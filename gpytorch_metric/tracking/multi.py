@@ -213,6 +213,7 @@ class MultiTracker(Filter):
             like.new_tensor(register.existence),
             progress.columns,
             like.new_tensor(register.last_seen),
+            progress.device,
         )
         shared: dict[Hashable, Tensor] = {}
         return {int(name): Estimate(snapshot, row, shared) for row, name in enumerate(register.identity)}

@@ -11,6 +11,7 @@ from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..compute.host import handed_to
 from ..compute.stamp import Stamp
 from ..inference.module_copies import independent_copy
 from ..inputs import require_choice
@@ -127,7 +128,7 @@ class Tracker(Filter, Estimate):
             "angular_acceleration": 0.03 if angular_acceleration is None else angular_acceleration,
         }
         hyperparameters = Hyperparameters(
-            independent_copy(kernel).double().cpu(),
+            independent_copy(kernel).cpu().double(),
             [as_number(value, name) for name, value in scales.items()],
         )
         like = hyperparameters.log_noise.detach()
@@ -222,7 +223,7 @@ class Tracker(Filter, Estimate):
         """A scalar for each object: the log-density of its ranges and range rates so far."""
         total = self._progress.log_likelihood
         total = self._setup.template.new_zeros(self._setup.objects or 1) if total is None else total.clone()
-        return total if self._row is None else total[0]
+        return handed_to(self._device() or total.device, total if self._row is None else total[0])
 
     @property
     def weights(self) -> Tensor:
@@ -380,7 +381,14 @@ class Tracker(Filter, Estimate):
         assert progress.model is not None and progress.state is not None
         dtype = progress.dtype or torch.float64
         return Snapshot(
-            progress.model, progress.state, dtype, progress.time, None, progress.columns, progress.last_seen
+            progress.model,
+            progress.state,
+            dtype,
+            progress.time,
+            None,
+            progress.columns,
+            progress.last_seen,
+            progress.device,
         )
 
     def _advanced(self, known: Known, dt: float, arrival: Arrival) -> tuple[Known, State | None]:

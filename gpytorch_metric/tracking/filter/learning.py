@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ...compute.host import handed_to
 from ...inference.module_copies import independent_copy
 from ...inputs import as_floats
 from . import stepping
@@ -32,7 +33,7 @@ def score(setup: Setup, scans: Sequence[PerObject], dt: ArrayLike, sensors: Arra
         progress = stepping.advanced(setup, progress, passed, progress.time + passed, scan)
     if progress.dtype is None or progress.log_likelihood is None:
         raise ValueError("The scans hold no points.")
-    return progress.log_likelihood.sum()
+    return handed_to(progress.device or progress.log_likelihood.device, progress.log_likelihood.sum())
 
 
 def best_values(

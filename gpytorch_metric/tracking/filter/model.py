@@ -270,3 +270,5 @@ class Progress(NamedTuple):
     columns: list[str] | None = None
     #: ``(B,)``, the time of each object's last points, or NaN.
     last_seen: Tensor | None = None
+    #: Where results go: the device of the first points. The model and the state may be on the host.
+    device: torch.device | None = None

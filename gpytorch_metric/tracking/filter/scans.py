@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...compute.host import float64_device
 from ...inputs import as_floats, as_tensor, require_finite, require_rows
 from ...inputs.columns import column_names, in_column_order
 from ...inputs.labels import aligned, axes_of
@@ -179,7 +180,7 @@ def _each_point(values: PerObject, name: str, parts: list[Tensor], batched: bool
         each = list(values)
         if len(each) != len(parts):
             raise ValueError(f"{name} must be one number, or have an entry for each of {len(parts)} objects.")
-    return [as_floats(entry, name).detach().to(parts[0].device, torch.float64) for entry in each]
+    return [as_floats(entry, name).detach().to(parts[0].device).double() for entry in each]
 
 
 def _numbers(values: Tensor, count: int, name: str) -> Tensor:
@@ -310,7 +311,8 @@ def padded(parts: list[Tensor]) -> Scan:
 
 def per_object(values: ArrayLike, shape: tuple[int, ...], objects: int, name: str) -> Tensor:
     """One value for all objects, or one for each, as ``(objects, *shape)``."""
-    tensor = as_floats(values, name).detach().double()
+    tensor = as_floats(values, name).detach()
+    tensor = tensor.to(float64_device(tensor.device)).double()
     if tensor.shape not in (shape, (objects, *shape)):
         raise ValueError(
             f"{name} must have shape {shape}, or {(objects, *shape)} for each object its own, not "

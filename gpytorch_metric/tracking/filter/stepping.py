@@ -6,6 +6,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ...compute import sizes
+from ...compute.host import HOST, float64_device, on_host
 from ...compute.sizes import require_memory
 from . import doppler, motion, shapes, starting
 from .geometry import BodyAxes
@@ -50,6 +52,10 @@ class Setup(NamedTuple):
     def layout(self, columns: list[str] | None) -> Layout:
         return self.body.layout(self.axes.dim, columns)
 
+    def working_device(self, home: torch.device) -> torch.device:
+        """Where the filter runs for scans on a device. A few objects would not pay for their launches."""
+        return HOST if (self.objects or 1) <= sizes.MOST_HOST_OBJECTS else float64_device(home)
+
     def model(self, device: torch.device, projection: Tensor | None = None) -> Model:
         axes, settings, body, movement, hyperparameters, template = self[:6]
         entries = 4.0 * settings.basis * (settings.basis + len(template))
@@ -67,7 +73,14 @@ def read(
     """The user's scan, checked; and the progress with its type and column names, if it is the first."""
     layout, noise = setup.layout(progress.columns), setup.hyperparameters.log_noise.exp().item()
     objects = setup.objects if labels is None else None
-    parts = layout.parts(points, objects, None if progress.model is None else progress.model.table.device)
+    first = points[0] if isinstance(points, list | tuple) and points else points
+    arriving = first.device if isinstance(first, Tensor) else HOST
+    if progress.model is None:
+        progress = progress._replace(device=arriving)
+    working = setup.working_device(arriving) if progress.model is None else progress.model.table.device
+    if working == HOST and arriving != HOST:
+        points, sensing, labels = on_host((points, sensing, labels))
+    parts = layout.parts(points, objects, None if progress.model is None else working)
     scan = as_scan(parts, sensing.in_order_of(points), layout, noise, objects is not None)
     if setup.body.least_noise and scan.noise is not None:
         variances = scan.noise.diagonal(0, -2, -1)
@@ -85,7 +98,9 @@ def begun(setup: Setup, progress: Progress, scan: Scan | None) -> Progress:
     """With a first state, from a scan or from the given start alone."""
     if scan is None:
         assert setup.given.position is not None
-        scan = Scan(setup.given.position[:, None], torch.zeros_like(setup.given.position[:, :1]))
+        progress = progress._replace(device=setup.given.position.device)
+        position = setup.given.position.to(setup.working_device(setup.given.position.device))
+        scan = Scan(position[:, None], torch.zeros_like(position[:, :1]))
     model = setup.model(scan.points.device)
     state, waiting = starting.begin(model, setup.given, scan)
     nothing = scan.points.new_zeros(len(scan.points))
