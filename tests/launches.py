@@ -1,4 +1,4 @@
-"""Count, on the CPU, the two things that a GPU stalls on: reads by the host, and launches."""
+"""Count what a GPU stalls on: reads by the host, launches and, on a device, copies to and from it."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ READS |= {"_unique2", "unique_dim", "unique_consecutive", "bincount", "_linalg_e
 class Counts:
     reads: int = 0
     launches: int = 0
+    copies: int = 0
 
 
 class Operations(TorchDispatchMode):
@@ -31,6 +32,21 @@ class Operations(TorchDispatchMode):
             getattr(index, "dtype", None) == torch.bool for index in indices
         )
         self.counts.launches += not (func.is_view or "empty" in name)
+        return func(*args, **(kwargs or {}))
+
+
+class DeviceOperations(Operations):
+    """Counts only what touches a device."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, target = func.overloadpacket.__name__, (kwargs or {}).get("device")
+        sides = {leaf.is_cpu for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+        sides |= set() if target is None else {torch.device(target).type == "cpu"}
+        # A new tensor of given numbers reaches the dispatcher only once it is on the device.
+        if (name in ("_to_copy", "copy_") and len(sides) == 2) or (name == "lift_fresh" and False in sides):
+            self.counts.copies += 1
+        elif False in sides:
+            return super().__torch_dispatch__(func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 
@@ -50,4 +66,11 @@ class Copies(TorchFunctionMode):
 def counted():
     counts = Counts()
     with Copies(counts), Operations(counts):
+        yield counts
+
+
+@contextmanager
+def counted_on_device():
+    counts = Counts()
+    with DeviceOperations(counts):
         yield counts

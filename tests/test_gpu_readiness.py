@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gpytorch_metric as gm
+from gpytorch_metric.linalg.cholesky import CholeskyFactor
 
 from .launches import counted
 from .oracle import assert_close, dense_posterior, log_likelihood, metric_gp, our_kernel, sphere_data
@@ -50,6 +51,26 @@ def test_host_reads_are_few_and_do_not_grow(job):
             work()
         reads.append(counts.reads)
     assert 0 < reads[1] <= reads[0] <= JOBS[job]
+
+
+@pytest.mark.parametrize("slopes", [0, 20])
+def test_fit_factors_in_the_type_of_the_solves(slopes, device, monkeypatch):
+    x, y = sphere_data(270, dtype=torch.float32, device=device)
+    ours, reference = (gm.MetricGP(x, y, our_kernel(), solve_dtype=t) for t in (torch.float32, torch.float64))
+    for model in (ours, reference) if slopes else ():
+        model.observe(gm.Gradient(x[:slopes]), torch.linalg.cross(x[:slopes], x[-slopes:]), noise=1.0)
+    expected, types, extended = gm.fit(reference), set(), CholeskyFactor.extended
+
+    def recorded(factor, matrix, *more):
+        types.add(matrix.like.dtype)
+        return extended(factor, matrix, *more)
+
+    monkeypatch.setattr(CholeskyFactor, "extended", recorded)
+    found = gm.fit(ours)
+    assert types == {torch.float32}
+    assert found.converged
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.05)
+    assert found.estimates["lengthscale"] == pytest.approx(expected.estimates["lengthscale"], rel=0.2)
 
 
 @contextmanager

@@ -14,7 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import gpytorch_metric as gm
 from gpytorch_metric.compute import host, sizes
+from gpytorch_metric.solvers.neighbours.blocks import grouped_terms
+from gpytorch_metric.solvers.neighbours.ordering import max_min_order
 
+from .launches import counted_on_device
 from .oracle import assert_close, sphere_data
 
 CPU = torch.device("cpu")
@@ -22,20 +25,14 @@ SPHERE = gm.Sphere(2)
 DEFAULT_HOST_ROWS = sizes.MOST_HOST_ROWS
 
 
-class DeviceOperations(TorchDispatchMode):
-    """Counts the operations that touch a device. Without ``float64``, it refuses that type as MPS does."""
-
-    def __init__(self, float64=True):
-        super().__init__()
-        self.float64, self.count = float64, 0
+class WithoutFloat64(TorchDispatchMode):
+    """Refuses float64 off the CPU, as MPS does."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        leaves = tree_leaves((args, kwargs, result))
-        on_device = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
-        self.count += bool(on_device) and not func.is_view
-        if not self.float64 and any(tensor.dtype == torch.float64 for tensor in on_device):
-            raise TypeError(f"This device has no float64, which {func} needs.")
+        for leaf in tree_leaves((args, kwargs, result)):
+            if isinstance(leaf, torch.Tensor) and not leaf.is_cpu and leaf.dtype == torch.float64:
+                raise TypeError(f"This device has no float64, which {func} needs.")
         return result
 
 
@@ -55,7 +52,7 @@ def same_without_float64(card, monkeypatch):
     def refusing():
         host.refuses_float64.cache_clear()
         try:
-            with DeviceOperations(float64=False):
+            with WithoutFloat64():
                 yield
         finally:
             host.refuses_float64.cache_clear()
@@ -267,13 +264,19 @@ def test_without_float64_trackers_work(same_without_float64):
     same_without_float64(tracked)
 
 
+def test_trackers_and_sensors_give_their_results_on_the_device(card):
+    for ours, reference in zip(tracked(card, torch.float64), tracked(CPU, torch.float64), strict=True):
+        assert ours.device == card
+        assert ours.cpu().equal(reference)
+
+
 def test_a_tracker_of_a_few_objects_steps_on_the_host(card):
     scan = torch.nn.functional.normalize(torch.randn(30, 2, dtype=torch.float64), dim=-1)
     ours, reference = (gm.tracking.ContourTracker(0.01).step(scan.to(each)) for each in (card, CPU))
     moved = (scan + 0.1).to(card)
-    with DeviceOperations() as operations:
+    with counted_on_device() as counts:
         position = ours.step(moved).position
-    assert operations.count <= 3
+    assert counts.launches + counts.copies <= 3
     assert position.device == card
     assert position.cpu().equal(reference.step(scan + 0.1).position)
 
@@ -282,9 +285,9 @@ def test_a_large_batch_of_objects_steps_on_the_device(card):
     count = sizes.MOST_HOST_OBJECTS + 1
     scans = torch.nn.functional.normalize(torch.randn(count, 12, 2, dtype=torch.float64), dim=-1)
     ours, reference = (gm.tracking.ContourTracker(0.01, objects=count, basis=8) for _ in range(2))
-    with DeviceOperations() as operations:
+    with counted_on_device() as counts:
         ours.step(scans.to(card)).step(scans.to(card) + 0.1)
-    assert operations.count > 100
+    assert counts.launches > 100
     assert_close(ours.position.cpu(), reference.step(scans).step(scans + 0.1).position, 1e-6)
 
 
@@ -295,9 +298,9 @@ def test_a_small_fit_runs_on_the_host(family, card, monkeypatch):
     ours, reference = (FAMILIES[family](x.to(each), y.to(each)).eval() for each in (card, CPU))
     before, points = list(ours.parameters()), ours.train_inputs[0]
     ours(points).mean.sum()
-    with DeviceOperations() as operations:
+    with counted_on_device() as counts:
         result = gm.fit(ours)
-    assert operations.count < 60
+    assert counts.launches + counts.copies < 60
     assert result.log_likelihood == gm.fit(reference).log_likelihood
     assert ours.train_inputs[0] is points
     assert all(a is b and a.device == card for a, b in zip(before, ours.parameters(), strict=True))
@@ -327,3 +330,17 @@ def test_the_estimators_stay_on_the_device_of_their_kernel(device):
     ours, reference = (gm.sklearn.GPClassifier(kernel().to(each)).fit(x, y > 0) for each in (device, CPU))
     assert ours.kernel_.raw_outputscale.device == device
     np.testing.assert_allclose(ours.predict_proba(x), reference.predict_proba(x), atol=1e-3)
+
+
+def test_neighbours_are_ordered_and_searched_in_a_few_copies(card):
+    x, y = sphere_data(1500)
+
+    def levels(device):
+        pool = gm.VecchiaGP(x.to(device), y.to(device), kernel()).pool()
+        with counted_on_device() as counts:
+            found = grouped_terms(pool, max_min_order(pool)[0], 10)
+        return [level.rows for level in found], counts
+
+    (expected, _), (found, counts) = map(levels, (CPU, card))
+    assert counts.reads + counts.copies <= 8
+    assert all(a.device == card and a.cpu().equal(b) for a, b in zip(found, expected, strict=True))

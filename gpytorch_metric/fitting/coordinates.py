@@ -273,9 +273,14 @@ class Coordinates:
     def move_to(self, position: np.ndarray) -> None:
         """Set the model's parameters."""
         moved = position != self._position
-        for part in self.parts:
-            if moved[part.places].any():
-                part.parameter.copy_(part.raw(part.shaped(position[part.places])))
+        if moved.any():
+            # One copy takes the whole position to a card.
+            whole = torch.tensor(position, device=self.parts[0].origin.device)
+            for part, numbers in zip(
+                self.parts, whole.split([len(p.places) for p in self.parts]), strict=True
+            ):
+                if moved[part.places].any():
+                    part.parameter.copy_(part.raw(numbers.to(part.origin.device).view_as(part.origin)))
         self._position = position.copy()
 
     def gradient(self, value: Tensor, keep_graph: bool = False) -> np.ndarray:

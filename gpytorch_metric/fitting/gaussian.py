@@ -10,6 +10,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compute.precision import safe_dtype
 from ..compute.ranks import Ranks
 from ..inference.functionals import FunctionalCovariance
 from ..models.neighbour_model import NeighbourModel
@@ -119,6 +120,11 @@ class GaussianPlan(Plan):
         with torch.no_grad():
             solver = choose_solver(data.matrix(), for_density=True)
         is_dense = solver.name == DenseSolver.name
+        dtype = safe_dtype(getattr(model, "solve_dtype", torch.float64), data.points.device)
+        if is_dense and not few and dtype != torch.float64:
+            # Only the large factors gain from a narrower type.
+            narrow, is_scalable = self._regression(linear, dtype), whole.scales is not None
+            whole = RegressionObjective(self.problem, narrow, whole.density, is_scalable)
         if restricted:
             # The plain likelihood is reported, since it can compare means.
             self._reported = objective(ExactDensity(self._alone))
@@ -149,14 +155,20 @@ class GaussianPlan(Plan):
             return super().solved_for(point)
         return list(self.linear.settle(point.coefficients)), self.linear.rank
 
-    def _regression(self, linear: LinearTerms) -> Regression:
+    def _regression(self, linear: LinearTerms, dtype: torch.dtype = torch.float64) -> Regression:
         structure, observed, tasks = self.structure, self._observed, len(self.problem.noise)
         groups = [group.rows[observed] for group in self._groups if group.rows[observed].any()]
         if self._by_task and tasks:
             places = torch.arange(self.model.train_targets.numel(), device=self.model.train_targets.device)
             groups = [(places % tasks == task)[observed] for task in range(tasks)]
-        sites, columns = structure.sites()[observed], (linear.columns, linear.varies)
-        return Regression(structure.covariance, sites, lambda: structure.noise()[observed], *columns, groups)
+        return Regression(
+            partial(structure.covariance, dtype),
+            structure.sites(dtype)[observed],
+            lambda: structure.noise()[observed].to(dtype),
+            lambda: linear.columns().to(dtype),
+            linear.varies,
+            groups,
+        )
 
     def _is_scalable(self, data: Regression) -> bool:
         """Whether the learned scales multiply the whole covariance, and nothing else depends on them.

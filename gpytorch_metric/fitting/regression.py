@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compute.reads import read_together
 from ..inference.covariances import Covariance, NoisyGram
 from ..solvers.dense.solver import DenseSolver
 from ..solvers.neighbours.solver import NeighbourSolver
@@ -26,6 +28,10 @@ _NOISE_SHARES = np.array([1e-6, 1e-3, 0.02, 0.15, 0.7])
 # In nats: each step to less noise must gain this much, since a descent cannot leave a negligible noise.
 _PREFERENCE = 0.05
 _VARIANCE_POINTS = 256
+# In float32, the loss is rounded by about this many nats for each observation.
+_NARROW_ROUNDING = 2e-5
+# Differences of a gradient in float32 take steps that are this many times as long.
+_NARROW_STRETCH = 4
 
 
 class Regression:
@@ -53,7 +59,7 @@ class Regression:
         with torch.no_grad():
             self.points, fixed = covariance().prepare(sites.detach()), columns()
         self.columns = columns if varies else lambda: fixed
-        self.variance = fixed[:, -1].square().mean().item()
+        self.variance, self.dtype = fixed[:, -1].square().mean().item(), fixed.dtype
 
     def matrix(self) -> NoisyGram:
         """The covariance at the points, with the noise."""
@@ -98,7 +104,7 @@ class RegressionObjective(Objective):
         self, problem: Problem, data: Regression, density: Density, scalable: bool, is_exact: bool = False
     ) -> None:
         super().__init__(problem)
-        self._is_exact = is_exact
+        self._is_exact, self._is_narrow = is_exact, data.dtype == torch.float32
         self.data, self.density, self.thinning = data, density, density.thinning
         self.small_operations = isinstance(density, VecchiaDensity)
         self.scales = np.concatenate((problem.signal, problem.noise)) if scalable else None
@@ -107,6 +113,12 @@ class RegressionObjective(Objective):
         if isinstance(self.density, ExactDensity):
             return self.density.solver
         return DenseSolver.name if self._is_exact else NeighbourSolver.name
+
+    def tolerance(self, final: bool) -> float:
+        return max(super().tolerance(final), self._is_narrow * _NARROW_ROUNDING * self.count)
+
+    def differences(self, guess: np.ndarray | None) -> np.ndarray:
+        return super().differences(guess) * (_NARROW_STRETCH if self._is_narrow else 1)
 
     def _rescaled(self, positions: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Positions at the best common factor that the bounds allow, and its logarithm."""
@@ -123,28 +135,41 @@ class RegressionObjective(Objective):
     def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
         problem, matrix, columns = self.problem, self.data.matrix(), self.data.columns()
         whitened = self.density.whiten(matrix, columns)
-        products, shift = whitened.products.cpu().numpy(), np.zeros(())
-        values, squares = _least_squares(products)
+        log_prior, levels = (
+            problem.log_prior(),
+            [
+                (matrix.noise[rows].min(), self.data.mean_variance(matrix.covariance, rows))
+                for rows in (self.data.groups if len(problem.noise) else ())
+            ],
+        )
+        products, log_determinant, *numbers = read_together(
+            whitened.products,
+            whitened.log_determinant,
+            *chain(*levels),
+            *[log_prior] * (log_prior is not None),
+        )
+        (values, squares), shift = _least_squares(products), np.zeros(())
         if rescale and self.scales is not None:
             position, shift = self._rescaled(position, squares)
-        value = -float(self._losses(squares, whitened.log_determinant.cpu().numpy(), shift))
+        value = -float(self._losses(squares, log_determinant, shift))
         scale, others, penalty = math.exp(shift), columns.new_zeros(()), 0.0
-        if (log_prior := problem.log_prior()) is not None:
-            value, others = value + log_prior.item(), others - log_prior
-        for rows in self.data.groups if len(problem.noise) else ():
-            noise, variance = matrix.noise[rows].min(), self.data.mean_variance(matrix.covariance, rows)
-            if noise < problem.least_noise * variance:
+        if log_prior is not None:
+            value, others = value + float(numbers[-1]), others - log_prior
+        for place, (noise, variance) in enumerate(levels):
+            if numbers[2 * place] < problem.least_noise * numbers[2 * place + 1]:
                 barrier = problem.barrier(noise, variance)
                 penalty, others = penalty + barrier.item(), others + barrier
         gradient = np.empty(0)
         if torch.is_grad_enabled():
             ranks, weights = self.density.ranks, columns.new_tensor(np.append(-values, 1))
 
-            def part_of_rank() -> Tensor:
-                loss = others / ranks.size - whitened.link(weights, scale)
-                return columns.new_tensor(self.coordinates.gradient(loss))
+            def part_of_rank() -> np.ndarray:
+                return self.coordinates.gradient(others / ranks.size - whitened.link(weights, scale))
 
-            gradient = ranks.total(part_of_rank).cpu().numpy()
+            if ranks.size == 1:
+                gradient = part_of_rank()
+            else:
+                gradient = ranks.total(lambda: columns.new_tensor(part_of_rank())).cpu().numpy()
         coefficients = Coefficients(values, products[:-1, :-1] / scale)
         return Point(position, penalty - value, gradient, value, coefficients, penalty > 0)
 
@@ -175,8 +200,8 @@ class RegressionObjective(Objective):
         positions[:, problem.noise] += np.log(noises / learned)[:, None]
 
         columns = self.data.columns()
-        sums = density.variants(matrix, columns, *map(columns.new_tensor, (signals, noises - learned)))
-        products, log_determinants = (total.cpu().numpy() for total in sums)
+        sums = density.variants(matrix, columns, *columns.new_tensor(np.stack((signals, noises - learned))))
+        products, log_determinants = read_together(*sums)
         if not len(sound := np.flatnonzero(np.isfinite(log_determinants))):
             return self._evaluate(position, True)
         positions, squares, shift = positions[sound], _least_squares(products[sound])[1], np.zeros(())

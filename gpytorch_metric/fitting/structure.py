@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import gpytorch
 import torch
@@ -37,6 +38,8 @@ from .starting_values import (
     spread,
     suggest_periods,
 )
+
+Part = TypeVar("Part")
 
 # Residuals within this many roundings of the targets are zero.
 _ROUNDINGS = 16
@@ -122,7 +125,7 @@ class Structure:
     def prior_mean(self) -> Tensor:
         """At the observations, without a trend."""
         if self.rows is not None:
-            return self.rows.prior().mean.expand(self._shape)
+            return self._solved_in(torch.float64, self.rows.prior).mean.expand(self._shape)
         plain = type(self.model).forward is ReadyMade.forward
         return (self.model.mean_module(*self.inputs) if plain else self._prior().mean).expand(self._shape)
 
@@ -137,17 +140,27 @@ class Structure:
     def covariance(self, dtype: torch.dtype = torch.float64) -> Covariance:
         """The covariance of a regression, at the current hyperparameters."""
         if self.rows is not None:
-            return self.rows.covariance()
+            return self._solved_in(dtype, self.rows.covariance)
         return bind_terms([Term(kernel, points[:1]) for kernel, points in self.terms], dtype)[0]
 
     def sites(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """What that covariance is a function of."""
-        return bind_terms(self.terms, dtype)[1] if self.rows is None else self.rows.prior().points
+        if self.rows is not None:
+            return self._solved_in(dtype, self.rows.prior).points
+        return bind_terms(self.terms, dtype)[1]
+
+    def _solved_in(self, dtype: torch.dtype, part: Callable[[], Part]) -> Part:
+        """A part of ``rows``, which the model makes in its ``solve_dtype``."""
+        before, vars(self.model)["solve_dtype"] = self.model.solve_dtype, dtype
+        try:
+            return part()
+        finally:
+            vars(self.model)["solve_dtype"] = before
 
     def trend_features(self) -> Tensor:
         """At the observations."""
         assert self.trend is not None
-        measured = None if self.rows is None else self.rows.prior().features
+        measured = None if self.rows is None else self._solved_in(torch.float64, self.rows.prior).features
         return self.trend.features(self.inputs[0]) if measured is None else measured
 
     def noise_groups(self) -> list[NoiseGroup]:

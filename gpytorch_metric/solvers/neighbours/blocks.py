@@ -114,9 +114,11 @@ class Blocks:
 
     @torch.no_grad()
     def __init__(self, pool: Pool, order: Tensor, neighbours: int) -> None:
+        self._home, pool = order.device, pool.for_searches()
+        order = order.to(pool.points.device)
         count, size = len(order), neighbours // 2 + 1
         head = count - max(count // size - _HEAD_BLOCKS, 0) * size
-        self.pool, self._order, self.size, self.head = pool, order, size, head
+        self._pool, self._order, self.size, self.head = pool, order, size, head
         self._stretches: list[slice] = []
         if head == count:
             return
@@ -137,7 +139,7 @@ class Blocks:
         :param widening: A factor on the number of neighbours. The usual ones come first, and -1 fills up.
         """
         order, size, head = self._order, self.size, self.head
-        levels = [Level(order[:head].sort().values.unsqueeze(0), head, 1)]
+        levels = [Level(order[:head].sort().values.unsqueeze(0).to(self._home), head, 1)]
         if not self._stretches:
             return levels
         totals = [(stretch.stop - stretch.start) // size for stretch in self._stretches]
@@ -145,7 +147,7 @@ class Blocks:
         sides = zip(self._stretches, quotas, strict=True)
         starts = torch.cat([rows.start + size * torch.arange(n, device=order.device) for rows, n in sides])
         members = order[starts.unsqueeze(-1) + torch.arange(size, device=order.device)]
-        rows = torch.cat((_neighbours(self.pool, order, starts, size, widening), members), -1)
+        rows = torch.cat((_neighbours(self._pool, order, starts, size, widening), members), -1).to(self._home)
         return levels + [Level(part, size, n) for part, n in zip(rows.split(quotas), totals, strict=True)]
 
 

@@ -90,13 +90,13 @@ def _central(coordinates: Tensor, weights: Tensor, labels: Tensor, count: int) -
     means = moments[:, :-1] / moments[:, -1:]
     distances = torch.linalg.vector_norm(coordinates - means.index_select(0, labels), dim=-1)
     least = _least(distances, labels, count)
-    ties = (distances <= least[labels] * (1 + _TIE)).nonzero().squeeze(-1)
-    return _least(ties, labels[ties], count), least
+    places = torch.arange(len(labels), device=labels.device)
+    return _least(places.where(distances <= least[labels] * (1 + _TIE), len(labels)), labels, count), least
 
 
 def _halves(offsets: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each point's side of its group's mean along the widest axis, and whether each group has two sides."""
-    sizes = labels.bincount(minlength=count)
+    sizes = _sums(torch.ones_like(labels), labels, count)
     preference = 1 - _TIE * torch.arange(offsets.shape[-1], device=offsets.device)
     squares, axes = (_sums(offsets.square(), labels, count) * preference).max(-1)
     along = offsets.gather(-1, axes[labels].unsqueeze(-1)).squeeze(-1)
@@ -161,13 +161,15 @@ def merged_cells(pool: Pool, tolerance: float, fewest: int = 1, groups: Tensor |
         centres[rows] = rows[central]
         # About half of the roughness lies between the mean and the centre, and the rest averages out.
         inflation[rows] = (1 + rough * divisible / 2)[labels]
-        kept = split[labels].nonzero().squeeze(-1)
+        goes_on = split[labels]
+        halved, left = torch.stack((split.sum(), goes_on.sum())).tolist()
+        kept = goes_on.nonzero_static(size=left).squeeze(-1)
         labels = (2 * (split.cumsum(0) - 1)[labels] + upper)[kept]
         rows, coordinates, weights = rows[kept], coordinates.index_select(0, kept), weights[kept]
-        halved = int(split.sum())
         count, finished = 2 * halved, finished + count - halved
     is_centre = centres == torch.arange(len(pool), device=noise.device)
-    return Cells(centres[is_centre], (is_centre.cumsum(0) - 1)[centres], inflation[is_centre])
+    places = is_centre.nonzero().squeeze(-1)
+    return Cells(places, (is_centre.cumsum(0) - 1)[centres], inflation[places])
 
 
 def cells_for_designs(pool: Pool, size: int, groups: Tensor | None = None, fineness: float = 1.0) -> Cells:

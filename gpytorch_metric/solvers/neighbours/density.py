@@ -52,6 +52,7 @@ class Densities:
         self.pool, self._neighbours, self._together, self._ordered = pool, neighbours, together, ordered
         self._tolerance = max(_NATS_PER_ROW * len(pool), 1) * max(_USUAL_NEIGHBOURS / neighbours, 1) ** 2
         self._blocks: dict[tuple[tuple[int, ...], int], Blocks] = {}
+        self._orders: dict[tuple[int, ...], torch.Tensor] = {}
         self._probed: dict[Blocks, list[Level]] = {}
 
     def under(self, pool: Pool) -> Densities:
@@ -65,7 +66,9 @@ class Densities:
         key = tuple(sorted(pivots.leading)) if pool.has_several_metrics() else (), widening
         if key not in self._blocks:
             led = pool.led_by(pivots.leading)
-            self._blocks[key] = Blocks(led, max_min_order(led, self._ordered)[0], widening * self._neighbours)
+            if key[0] not in self._orders:
+                self._orders[key[0]] = max_min_order(led, self._ordered)[0]
+            self._blocks[key] = Blocks(led, self._orders[key[0]], widening * self._neighbours)
         return self._blocks[key]
 
     def _in_rows(self, levels: list[Level]) -> list[Level]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, product
@@ -134,6 +135,8 @@ def _least_splits(count: int, steps: int) -> list[tuple[float, ...]]:
 class CovarianceGeometry:
     """A metric on located points, and the envelope of a covariance in it."""
 
+    _takes_located = False
+
     def __init__(self, factors: list[_Factor], bound: _Bound, example: Tensor, terms: _Terms) -> None:
         self._factors, self._bound = factors, bound
         # A lone metric keeps its own units, so that its index outlives a change of lengthscale.
@@ -158,11 +161,19 @@ class CovarianceGeometry:
             *(tensor for factor in factors for tensor in factor.envelope.settings),
         ]
 
+    def of_located(self) -> CovarianceGeometry:
+        """This metric, for points that are located already."""
+        twin = copy(self)
+        twin._takes_located = True
+        return twin
+
     def _locate_each(self, points: Tensor) -> list[Tensor]:
         return [factor.locate(points) for factor in self._factors]
 
     def locate(self, points: Tensor) -> Tensor:
         """Prepared points ``(N, D)`` in the form that ``distance`` takes."""
+        if self._takes_located:
+            return points
         parts = self._locate_each(points)
         if self.flat and self._scales:
             parts = list(map(torch.mul, parts, self._scales))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -80,16 +81,14 @@ class Forest:
         return twin
 
     def closest(self, located: Tensor, queries: Tensor | np.ndarray, count: int) -> tuple[Tensor, Tensor]:
-        """The distances to the ``count`` closest rows of ``located``, in order, and those rows."""
+        """On the host, the distances to the ``count`` closest rows of ``located``, and those rows."""
         on_host, found, start = queries.cpu().numpy() if isinstance(queries, Tensor) else queries, [], 0
         for tree in self.covering(located):
             workers = min(worker_count(), 1 + len(on_host) // _QUERIES_PER_WORKER)
             lengths, places = tree.query(on_host, min(count, tree.n), workers=workers)
             found.append((lengths.reshape(len(queries), -1), places.reshape(len(queries), -1) + start))
             start += tree.n
-        distances, rows = (
-            torch.from_numpy(np.hstack(parts)).to(located.device) for parts in zip(*found, strict=True)
-        )
+        distances, rows = (torch.from_numpy(np.hstack(parts)) for parts in zip(*found, strict=True))
         if len(found) == 1:
             return distances, rows
         distances, order = distances.topk(count, largest=False)
@@ -102,6 +101,14 @@ class MetricIndex:
     def __init__(self, geometry: CovarianceGeometry, located: Tensor, forest: Forest) -> None:
         self.geometry, self.located, self._forest = geometry, located, forest
         self.has_trees = geometry.flat and located.shape[-1] <= TREE_WIDTH
+
+    @cached_property
+    def on_host(self) -> MetricIndex:
+        """This index on the host, for located queries. It needs trees."""
+        return MetricIndex(self.geometry.of_located(), self.located.cpu(), self._forest)
+
+    def _beside_points(self, found: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return found[0].to(self.located.device), found[1].to(self.located.device)
 
     def _balls(self) -> Balls | None:
         if self.geometry.looked_up or len(self.located) < _FEWEST_IN_BALLS:
@@ -116,7 +123,7 @@ class MetricIndex:
     def closest(self, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The distances to the ``count`` closest points, in order, and their rows."""
         if self.has_trees:
-            return self._forest.closest(self.located, queries, count)
+            return self._beside_points(self._forest.closest(self.located, queries, count))
         distance, located = self.geometry.distance, self.located
         if (balls := self._balls()) is None or not balls.are_apart:
             return smallest(distance, queries, located, count)
@@ -125,14 +132,19 @@ class MetricIndex:
             distances[unsure], rows[unsure] = smallest(distance, queries[unsure], located, count)
         return distances, rows
 
-    def closest_rows(self, on_host: np.ndarray, count: int) -> Tensor:
-        """The rows of ``closest``, for queries that are on the host already. It needs trees."""
-        return self._forest.closest(self.located, on_host, count)[1]
+    def closest_rows(self, queries: Tensor | np.ndarray, count: int) -> Tensor:
+        """The rows of ``closest``. With trees, the queries may be on the host already."""
+        if not self.has_trees:
+            return self.closest(cast(Tensor, queries), count)[1]
+        return self._forest.closest(self.located, queries, count)[1].to(self.located.device)
 
     def closest_in_each(self, queries: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
         """``closest`` in each factor of the metric alone. It needs trees."""
         sides = zip(self.geometry.split(self.located), self.geometry.split(queries), strict=True)
-        return [self._forest.factors[place].closest(*side, count) for place, side in enumerate(sides)]
+        return [
+            self._beside_points(self._forest.factors[place].closest(*side, count))
+            for place, side in enumerate(sides)
+        ]
 
     def count_within(self, queries: Tensor, radii: Tensor) -> Tensor:
         """How many points lie within its radius of each query."""

@@ -97,6 +97,11 @@ def max_min_order(pool: Pool, limit: int | None = None) -> tuple[Tensor, Tensor]
 
     :param limit: Stop once about this many are in order. The others follow, at the distances known by then.
     """
+    order, spacings = _max_min_order(pool.for_searches(by_distance=True), limit)
+    return order.to(pool.points.device), spacings.to(pool.points.device)
+
+
+def _max_min_order(pool: Pool, limit: int | None) -> tuple[Tensor, Tensor]:
     separations, device = Separations(pool), pool.points.device
     waiting = scattered(len(pool), device)
     central = int(separations.medoids(waiting[:256]))

@@ -15,6 +15,7 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
+from ...compute.reads import read_together
 from ...compute.sizes import chunk_entries
 from ...inference.covariances import Covariance
 from ...linalg.cholesky import FactorizationError
@@ -115,13 +116,13 @@ class _Factor:
 
     def grow(self, rank: int) -> None:
         """Add pivots up to this many, or until nothing is left."""
-        while len(self.rows) < rank and (useful := self.left > self._least).any():
+        while len(self.rows) < rank and (count := int((useful := self.left > self._least).sum())):
             wanted = min(rank - len(self.rows), max(len(self.rows) // 2, _LEAST_ROUND), _LARGEST_ROUND)
             # Precise readings tell more of a remainder, up to the point where that is their noise.
             chances = (self.left / (self._noise + self.left.mean())).where(useful, 0)
             clocks = hashed_uniforms(self._drawn, self._drawn + len(chances), chances.device).neg().log1p()
             self._drawn += len(chances)
-            drawn = (chances / -clocks).nan_to_num().topk(min(_DRAWS_PER_PIVOT * wanted, int(useful.sum())))
+            drawn = (chances / -clocks).nan_to_num().topk(min(_DRAWS_PER_PIVOT * wanted, count))
             if not self._add(drawn.indices, wanted):
                 break
 
@@ -130,7 +131,8 @@ class _Factor:
         points, known = self._points[drawn], self._columns[drawn]
         gram = self._term.matrix(points, points) - known @ known.T
         gram.diagonal().add_(_pivot_noise(self._variances[drawn]))
-        upper, places, rank, _ = dpstrf(gram.cpu().numpy(), tol=self._least[drawn].min().item())
+        matrix, least = read_together(gram, self._least[drawn].min())
+        upper, places, rank, _ = dpstrf(matrix, tol=float(least))
         if not (rank := min(rank, most)):
             return False
         kept = drawn.new_tensor(places[:rank] - 1)

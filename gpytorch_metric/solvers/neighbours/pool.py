@@ -133,6 +133,20 @@ class Pool:
         """This pool's points and trees under other noise variances."""
         return replace(self, find_noise=lambda: noise)
 
+    def for_searches(self, by_distance: bool = False) -> Pool:
+        """These points where whole searches should run: on the host, if its k-d trees alone decide them.
+
+        Such a pool serves searches only. From a card, each of their many rounds would copy to and fro.
+
+        :param by_distance: Whether the closest points are sought, and not the most correlated.
+        """
+        index = self.index
+        if self.points.is_cpu or not (index and index.has_trees):
+            return self
+        if not by_distance and (self.terms[1:] or not index.geometry.ranks):
+            return self
+        return Pool(self.covariance, index.on_host.located, lambda: self.noise.cpu(), index.on_host)
+
     def most_correlated(self, queries: Tensor, count: int) -> Tensor:
         """The rows of the ``count`` points that are most correlated with each query, in that order."""
         if self.terms:
@@ -141,7 +155,7 @@ class Pool:
             return first_distinct(torch.stack(each, -1).flatten(1), count) if each[1:] else each[0]
         index = self.index
         if index and index.geometry.ranks:
-            return index.closest(index.geometry.locate(queries), count)[1]
+            return index.closest_rows(index.geometry.locate(queries), count)
         rows = queries.new_empty(len(queries), count, dtype=torch.long)
         pending, width = torch.arange(len(queries), device=queries.device), _WIDENING * count
         while index and index.has_trees and len(pending) and width * _SCAN_RATIO <= len(self):

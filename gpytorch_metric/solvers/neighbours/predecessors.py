@@ -39,8 +39,10 @@ def predecessors(
     :param limits: For each of them, the place before which its predecessors lie; by default its place.
     :return: ``(N, count)``, filled up with -1 where there are fewer predecessors.
     """
-    places = torch.arange(len(order), device=order.device) if places is None else places
-    limits = places if limits is None else limits
+    home, pool = order.device, pool.for_searches()
+    order = order.to(device := pool.points.device)
+    places = torch.arange(len(order), device=device) if places is None else places.to(device)
+    limits = places if limits is None else limits.to(device)
     found = places.new_full((len(places), count), -1)
     stop = int(limits.max()) if len(limits) else 0
     stretches = []
@@ -66,4 +68,4 @@ def predecessors(
     jobs = list(chain.from_iterable(share(planted, stretches, order.device, safe)))
     for (_, chunk), rows in zip(jobs, share(search, jobs, order.device, safe), strict=True):
         found[chunk] = rows
-    return found
+    return found.to(home)

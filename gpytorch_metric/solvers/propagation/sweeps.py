@@ -136,8 +136,10 @@ def propagate(
         # Many weak sites can together move the function far, though none does alone.
         drift = change if before is None else _change(before, marginals) / _CONTRACTION
         moves = torch.maximum(change.abs(), drift.abs())
-        typical, largest = moves.square().mean().sqrt().item(), moves.max().item()
-        if not change.isfinite().all():
+        typical, largest, most_change = torch.stack(
+            (moves.square().mean().sqrt(), moves.max(), change.abs().max())
+        ).tolist()
+        if not math.isfinite(most_change):
             break
         if typical <= tolerance and largest <= _WORST_RATIO * tolerance and sweep:
             return sites, cavities
