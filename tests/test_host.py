@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 from contextlib import contextmanager
 
 import gpytorch
@@ -239,6 +240,30 @@ def test_without_float64_a_refused_call_changes_nothing(same_without_float64):
         with pytest.raises(ValueError, match=r"norm|length|sphere"):
             model.observe(2 * x, y)
         return [*moments(model(x)), *model.train_inputs, given.raw_outputscale]
+
+    same_without_float64(job)
+
+
+def test_without_float64_one_thread_observes_while_another_fits(same_without_float64):
+    def job(device):
+        x, y = data(20, device)
+        waiting, others = threading.Event(), []
+
+        def observe():
+            waiting.set()
+            model.observe(x[19:], y[19:])
+
+        def mean(points):
+            if others and others[0].ident is None:
+                others[0].start()
+                waiting.wait()
+            return 0 * points[..., 0]
+
+        model = gm.MetricGP(x[:19], y[:19], kernel(), mean)
+        others.append(threading.Thread(target=observe, daemon=True))
+        gm.fit(model)
+        others[0].join(60)
+        return [model.train_targets, *moments(model(x))]
 
     same_without_float64(job)
 

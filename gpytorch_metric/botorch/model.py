@@ -73,7 +73,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         :return: This model.
         :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
         """
-        return change_data(self, lambda: self._condition_in_place(*paired(x, y, noise), options))
+        return change_data(self, lambda *new: self._condition_in_place(*paired(*new), options), x, y, noise)
 
     def _condition_in_place(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
         (points,) = self._read_queries((x,))[1]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import cache, partial, wraps
 from operator import is_
@@ -27,10 +27,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 HOST = torch.device("cpu")
 _WITH_FLOAT64 = frozenset({"cpu", "cuda", "meta"})
+#: The one kind of device, beside the CPU, that this torch is built for.
+_ACCELERATOR = (torch.accelerator.current_accelerator() or HOST).type
 _TABLES = ("_modules", "_parameters", "_buffers")
 _OPERATORS = ("call", "getitem", "add", "radd", "sub", "mul", "rmul", "truediv", "matmul", "rmatmul", "repr")
 
-_lock = threading.RLock()
+#: Guards all modules on devices without float64, which travel. With a lock for each, two threads could jam.
+TRAVEL_LOCK = threading.RLock()
 #: For the ``id`` of each module that is on the host for a change, its device and the thread that changes it.
 _away: dict[int, tuple[torch.device, int]] = {}
 
@@ -74,6 +77,8 @@ def _device_of(value: Any) -> torch.device:
 
 def device_without_float64(values: Iterable[Any]) -> torch.device | None:
     """The device of the first of some tensors and modules that is on such a device."""
+    if _ACCELERATOR in _WITH_FLOAT64:
+        return None
     for value in values:
         if _lacks_float64(device := _device_of(value)):
             return device
@@ -248,7 +253,7 @@ class _Trip:
         if isinstance(value, (tuple, list, dict)):
             return _rebuilt(value, self.up)
         if isinstance(value, MethodType):
-            return partial(_call, value, self.device, False)
+            return partial(call_on_host, value, self.device, False)
         is_ours = type(value).__module__.startswith("gpytorch")
         if is_ours or isinstance(value, (LinearOperator, Distribution)):
             return _returned(value, self.device)
@@ -272,7 +277,7 @@ def _set_to(parameter: Tensor, values: Tensor) -> Tensor:
 
 @contextmanager
 def _travelled(trip: _Trip, values: tuple[Any, ...]) -> Iterator[list[Any]]:
-    with _lock:
+    with TRAVEL_LOCK if _lacks_float64(trip.device) else nullcontext():
         is_done = False
         try:
             yield [trip.down(value) for value in values]
@@ -281,9 +286,10 @@ def _travelled(trip: _Trip, values: tuple[Any, ...]) -> Iterator[list[Any]]:
             trip.finish(values, is_done)
 
 
-def _call(
+def call_on_host(
     function: Callable[..., Any], device: torch.device, changes: bool, /, *args: Any, **named: Any
 ) -> Any:
+    """Call a function, which ``changes`` modules or only reads them, and give the ``device`` its result."""
     with _travelled(trip := _Trip(device, changes), (*args, *named.values())) as sent:
         result = function(*sent[: len(args)], **dict(zip(named, sent[len(args) :], strict=True)))
     return trip.up(result)
@@ -294,7 +300,7 @@ def _hosted(function: Function, changes: bool) -> Function:
     def hosted(*args: Any, **named: Any) -> Any:
         if (device := device_without_float64((*args, *named.values()))) is None:
             return function(*args, **named)
-        return _call(function, device, changes, *args, **named)
+        return call_on_host(function, device, changes, *args, **named)
 
     return cast(Function, hosted)
 
@@ -334,7 +340,7 @@ class Returned:
     def __new__(cls, *args: Any, **named: Any) -> Any:
         # A likelihood builds its result from the class of its argument.
         device = device_without_float64(args) or HOST
-        return _call(cls._kind, device, False, *args, **named)
+        return call_on_host(cls._kind, device, False, *args, **named)
 
     def __init__(self, *args: Any, **named: Any) -> None:
         pass
@@ -342,7 +348,7 @@ class Returned:
     def __getattribute__(self, name: str) -> Any:
         if name in ("_on_host", "_home", "__class__", "__dict__", "__reduce_ex__", "__deepcopy__"):
             return object.__getattribute__(self, name)
-        return _call(getattr, self._home, False, self, name)
+        return call_on_host(getattr, self._home, False, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._on_host, name, on_host(value))
@@ -357,7 +363,7 @@ class Returned:
 @cache
 def _returned_class(kind: type) -> type:
     def forwarded(name: str) -> Callable[..., Any]:
-        return lambda self, *args, **named: _call(
+        return lambda self, *args, **named: call_on_host(
             getattr(kind, name), self._home, False, self, *args, **named
         )
 

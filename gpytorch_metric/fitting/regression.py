@@ -135,13 +135,11 @@ class RegressionObjective(Objective):
     def _evaluate(self, position: np.ndarray, rescale: bool) -> Point:
         problem, matrix, columns = self.problem, self.data.matrix(), self.data.columns()
         whitened = self.density.whiten(matrix, columns)
-        log_prior, levels = (
-            problem.log_prior(),
-            [
-                (matrix.noise[rows].min(), self.data.mean_variance(matrix.covariance, rows))
-                for rows in (self.data.groups if len(problem.noise) else ())
-            ],
-        )
+        log_prior = problem.log_prior()
+        levels = [
+            (matrix.noise[rows].min(), self.data.mean_variance(matrix.covariance, rows))
+            for rows in (self.data.groups if len(problem.noise) else ())
+        ]
         products, log_determinant, *numbers = read_together(
             whitened.products,
             whitened.log_determinant,

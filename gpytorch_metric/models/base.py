@@ -161,7 +161,6 @@ class Model(gpytorch.models.GP):
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
         return prediction
 
-    @writes_in_float64
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Self:
         """Add observations in place, without a refit. They are kept as data, without their graph.
 
@@ -173,10 +172,9 @@ class Model(gpytorch.models.GP):
         :return: This model.
         :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
         """
-        change_data(self, partial(self._observe, x, y, noise, options))
+        change_data(self, self._observe, x, y, noise, options)
         return self
 
-    @writes_in_float64
     def forget(self, indices: Any) -> Self:
         """Drop observations in place, without a refit.
 
@@ -185,12 +183,12 @@ class Model(gpytorch.models.GP):
         :raises IndexError: If there is no such row.
         """
 
-        def change() -> None:
+        def change(rows: Any) -> None:
             if (dataset := self._kept_data()) is None:
                 raise IndexError("The model holds no observations.")
-            self._drop(dataset, dataset.positions(indices))
+            self._drop(dataset, dataset.positions(rows))
 
-        change_data(self, change)
+        change_data(self, change, indices)
         return self
 
     @writes_in_float64

@@ -207,7 +207,6 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                 self._factorize(options)
             return model
 
-    @writes_in_float64
     def set_train_data(
         self, inputs: Any = None, targets: Any = None, strict: bool = True, noise: Any = None
     ) -> None:
@@ -218,7 +217,9 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         :param strict: Whether shapes, float types and devices must stay as they are.
         :param noise: New variances, as for ``observe``.
         """
-        change_data(self, lambda: self._replace_data(*self._paired(inputs, targets, noise), strict))
+        change_data(
+            self, lambda *new: self._replace_data(*self._paired(*new), strict), inputs, targets, noise
+        )
 
     @reads_in_float64
     def marginals_at(

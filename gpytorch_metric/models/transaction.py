@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..compute.host import TRAVEL_LOCK, call_on_host, device_without_float64
 from ..inference.gpytorch_internals import module_tables
 from ..inference.module_copies import independent_copy
 from .dataset import Dataset
@@ -23,6 +24,8 @@ _OWNERS = WeakIdKeyDictionary()
 
 def lock_of(model: nn.Module) -> threading.RLock:
     """The lock that guards a model's state."""
+    if device_without_float64((model,)) is not None:
+        return TRAVEL_LOCK
     return _LOCKS.get(model) or _LOCKS.setdefault(model, threading.RLock())
 
 
@@ -31,16 +34,18 @@ def _put_back(table: dict, content: dict) -> None:
     table.update(content)
 
 
-def change_data(model: nn.Module, change: Callable[[], Result]) -> Result:
-    """Run a ``change`` that only assigns attributes of the model and of its likelihood's noise.
+def change_data(model: nn.Module, change: Callable[..., Result], *arguments: Any) -> Result:
+    """Run ``change(*arguments)``, which only assigns attributes of the model and of its likelihood's noise.
 
     These are functions and not context managers, since Ctrl-C can strike between a generator and its block.
     """
+    if (device := device_without_float64((model, *arguments))) is not None:
+        return call_on_host(change_data, device, True, model, change, *arguments)
     with lock_of(model):
         owners = (model, getattr(model.likelihood, "noise_covar", None) or model)
         saved = [(vars(owner), dict(vars(owner))) for owner in owners]
         try:
-            return change()
+            return change(*arguments)
         except BaseException:
             for table, content in saved:
                 _put_back(table, content)
