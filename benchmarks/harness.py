@@ -87,7 +87,8 @@ class Table:
 
 def cell_text(value):
     if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1e-3 else f"{value:.0e}"
+        size = abs(value)
+        return f"{value:,.0f}" if size >= 100 else f"{value:.3g}" if size >= 1e-3 else f"{value:.0e}"
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

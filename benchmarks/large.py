@@ -1,8 +1,11 @@
 """VecchiaGP and LatentGP on real data, and their approximations against the exact GP."""
 
+import importlib.util
 import resource
 import sys
+from functools import partial
 
+import numpy as np
 import pandas as pd
 import torch
 from gpytorch.likelihoods import BernoulliLikelihood, StudentTLikelihood
@@ -69,7 +72,7 @@ def averages(options):
                 for kind in (gm.VecchiaGP, gm.MetricGP)
             )
             error = ((found.mean - exact.mean) / exact.stddev).abs().max().item()
-            table.row(f"Matern {nu}", *(f"{own:.3f}" for own in found.stddev / exact.stddev), error)
+            table.row(f"Matern {nu}", *(f"{ratio:.3f}" for ratio in found.stddev / exact.stddev), error)
 
 
 def cloud(options):
@@ -77,12 +80,12 @@ def cloud(options):
     model, fitting = timed(lambda: fitted(gm.LatentGP, x, y, BernoulliLikelihood(), space=gm.Euclidean(2)))
     chances, predicting = timed(lambda: model.likelihood(model(test)).probs.cpu())
     table = Table("cloud mask", "fit, s", "predict, s", "log loss", "Brier score")
-    for name, seconds, own in (
+    for name, seconds, given in (
         ("LatentGP", (fitting, predicting), chances),
         ("share of clouds", ("", ""), y.mean().cpu()),
     ):
-        loss = torch.nn.functional.binary_cross_entropy(own.expand_as(chances), truth.cpu()).item()
-        table.row(name, *seconds, loss, (own - truth.cpu()).square().mean().item())
+        loss = torch.nn.functional.binary_cross_entropy(given.expand_as(chances), truth.cpu()).item()
+        table.row(name, *seconds, loss, (given - truth.cpu()).square().mean().item())
 
 
 def outliers(options):
@@ -102,7 +105,49 @@ def outliers(options):
             )
 
 
-PARTS = {part.__name__: part for part in (airs, simulation, averages, cloud, outliers)}
+def our_log_rates(x, y, test):
+    found = fitted(gm.LatentGP, x, y, gm.LogPoisson(), space=gm.Euclidean(2))(test)
+    return found.mean.detach().cpu(), found.variance.detach().cpu()
+
+
+def gpboost_log_rates(x, y, test):
+    """At its fastest setting for this size."""
+    from gpboost import GPModel
+
+    x, y, test = (part.cpu().numpy() for part in (x, y, test))
+    peer = GPModel(
+        gp_coords=x,
+        cov_function="exponential",
+        likelihood="poisson",
+        gp_approx="vecchia",
+        num_neighbors=20,
+        matrix_inversion_method="cholesky",
+        num_parallel_threads=torch.get_num_threads(),
+    ).fit(y=y, X=np.ones((len(y), 1)))
+    found = peer.predict(
+        gp_coords_pred=test, X_pred=np.ones((len(test), 1)), predict_var=True, predict_response=False
+    )
+    return torch.tensor(found["mu"]), torch.tensor(found["var"])
+
+
+def counts(options):
+    """1,200 Poisson counts in the unit square, and the logarithm of their rate at 300 other points."""
+    models = {"LatentGP": our_log_rates}
+    if importlib.util.find_spec("gpboost"):
+        models["GPBoost"] = gpboost_log_rates
+    table = Table("lengthscale", "log rate", "model", "fit and predict, s", "RMSE", "95% coverage")
+    for seed, (lengthscale, level) in enumerate(((0.05, 1.0), (0.2, 2.0), (0.5, -0.5))):
+        generator = torch.Generator().manual_seed(seed)
+        x = torch.rand(1500, 2, generator=generator, dtype=torch.float64)
+        root = torch.linalg.cholesky(torch.cdist(x, x).fill_diagonal_(0).div(-lengthscale).exp())
+        truth = level + root @ torch.randn(len(x), generator=generator, dtype=torch.float64)
+        x, y = x.to(options.device), torch.poisson(truth.exp(), generator).to(options.device)
+        for name, model in models.items():
+            moments, seconds = timed(partial(model, x[:1200], y[:1200], x[1200:]))
+            table.row(lengthscale, level, name, seconds, *scores(*moments, truth[1200:]))
+
+
+PARTS = {part.__name__: part for part in (airs, simulation, averages, cloud, outliers, counts)}
 
 if __name__ == "__main__":
     options = arguments(__doc__, data=True, parts=list(PARTS))
