@@ -87,6 +87,49 @@ def test_new_labels_need_no_propagation(window, monkeypatch, device):
     assert_close(found.stddev / fresh.stddev, torch.ones_like(found.mean), 0.06)
 
 
+def counts(device, x=None, y=None, window=None):
+    """A model of 1,100 small counts in the unit square, after any others."""
+    square = torch.rand(1100, 2, dtype=torch.float64, generator=torch.manual_seed(0))
+    small = torch.poisson((5 * square[:, 0]).sin().exp())
+    x, y = (square, small) if x is None else (torch.cat((x, square)), torch.cat((y, small)))
+    model = gm.LatentGP(
+        x.to(device), y.to(device), plane_kernel(1.5, 0.2).to(device), gm.LogPoisson(), 0.0, window=window
+    )
+    model(x[:1].to(device))
+    return model
+
+
+def assert_as_by_quadrature(found, *targets):
+    """For counts at one point with a standard normal prior."""
+    f = torch.linspace(3, 8, 5001, dtype=torch.float64)
+    density = (sum(targets) * f - len(targets) * f.exp() - f**2 / 2).softmax(0)
+    deviation = (density @ (f - density @ f) ** 2).sqrt().item()
+    assert found.mean.item() == pytest.approx((density @ f).item(), abs=0.1 * deviation)
+    assert found.stddev.item() == pytest.approx(deviation, rel=0.05)
+
+
+def test_new_counts_that_conflict_are_matched_again_without_the_old_ones(monkeypatch, device):
+    model, far = counts(device), torch.full((1, 2), 5.0, dtype=torch.float64, device=device)
+    propagations = counted(monkeypatch, Approximation)
+    model.observe(far, [100.0])(far)
+    assert_as_by_quadrature(model.observe(far, [1000.0])(far), 100, 1000)
+    assert not propagations
+
+
+def test_a_count_is_matched_again_when_the_one_that_it_conflicts_with_leaves(device):
+    far = torch.full((2, 2), 5.0, dtype=torch.float64)
+    model = counts(device, far, far.new_tensor([1000, 100]), window=1102)
+    assert_as_by_quadrature(model.observe([[0.5, 0.5]], [1.0])(far[:1].to(device)), 100)
+
+
+@pytest.mark.parametrize("new", [[40.0], [40.0] * 17], ids=["one", "a crowd"])
+def test_counts_that_conflict_with_the_old_ones_give_a_fresh_model(new, device):
+    model, at = counts(device), torch.full((len(new), 2), 0.5, dtype=torch.float64)
+    found = model.observe(at.to(device), new)(at[:1].to(device))
+    fresh = counts(device, at, at.new_tensor(new))(at[:1].to(device))
+    assert (found.mean - fresh.mean).abs() < 0.25 * fresh.stddev
+
+
 @pytest.mark.parametrize("is_sum", [False, True], ids=["neighbours", "low rank"])
 def test_what_is_built_in_inference_mode_serves_a_gradient(is_sum, never_dense):  # noqa: F811
     x, y = draws(1100)[:2] if is_sum else (part[:1100] for part in problem("gap")[:2])

@@ -50,6 +50,15 @@ class Normals(NamedTuple):
         gain = self.variance / (self.variance + other.variance)
         return Normals(self.mean + gain * (other.mean - self.mean), gain * other.variance)
 
+    def at(self, rows: Tensor) -> Normals:
+        return Normals(self.mean[rows], self.variance[rows])
+
+    def change_to(self, new: Normals) -> Tensor:
+        """How far each mean and each deviation moves, in deviations, ``(2, n, C)``."""
+        return torch.stack(
+            ((new.mean - self.mean) * new.variance.rsqrt(), (new.variance / self.variance).log() / 2)
+        )
+
     def natural(self) -> Tensor:
         """The precision times the mean, and the precision, ``(2, n, C)``."""
         return torch.stack((self.mean, torch.ones_like(self.mean))) / self.variance
@@ -84,13 +93,6 @@ def _centred(sites: Normals, cavities: Normals, offsets: Tensor) -> Normals:
     if offsets.shape[-1] == 1:
         return sites
     return sites._replace(mean=sites.mean - (cavities.times(sites).mean - offsets).mean(-1, True))
-
-
-def _change(old: Normals, new: Normals) -> Tensor:
-    """Two numbers for each marginal: how far its mean and its deviation move, in deviations."""
-    return torch.stack(
-        ((new.mean - old.mean) * new.variance.rsqrt(), (new.variance / old.variance).log() / 2)
-    )
 
 
 def _extrapolated(history: Sequence[tuple[Tensor, Tensor]]) -> Normals:
@@ -132,9 +134,9 @@ def propagate(
         cavities = cavities_of(sites)
         wanted = _centred(matching_sites(likelihood, y, cavities), cavities, offsets)
         marginals = cavities.times(sites)
-        change = _change(marginals, cavities.times(wanted))
+        change = marginals.change_to(cavities.times(wanted))
         # Many weak sites can together move the function far, though none does alone.
-        drift = change if before is None else _change(before, marginals) / _CONTRACTION
+        drift = change if before is None else before.change_to(marginals) / _CONTRACTION
         moves = torch.maximum(change.abs(), drift.abs())
         typical, largest, most_change = torch.stack(
             (moves.square().mean().sqrt(), moves.max(), change.abs().max())
