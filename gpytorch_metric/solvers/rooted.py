@@ -29,7 +29,7 @@ from ..linalg.held_out import held_out_errors
 from ..linalg.semidefinite import without_rounding
 from ..linalg.whitening import Whitener
 from .base import Solver
-from .dense.posterior import DenseCache
+from .dense.posterior import DenseCache, means_by_weights
 from .dense.solver import DenseSolver
 
 # From this many rows on, a posterior gives up the dense factor, and one that grows is reviewed this often.
@@ -244,16 +244,8 @@ class RootedRegression:
         return with_graph(means.unflatten(0, points.shape[:-1]), sources, lambda: self._by_weights(points))
 
     def _by_weights(self, points: Tensor) -> Tensor:
-        posterior, residuals, whitener = self.posterior, self.residuals, self.posterior.whitener
-        whitened, weights = self._whitened, self._weights
-
-        def piece(rows: slice) -> Tensor:
-            solved = whitener.unwhiten(whitener.whiten(residuals, whitened), weights)
-            return inner(posterior.crosses(points[..., rows, :])[0], solved)
-
-        per_point = broadcast(points.shape[:-2], weights.shape[:-2]).numel() * max(weights.shape[-2:])
-        step = chunk_entries(points.device) // per_point
-        return in_pieces(piece, points.shape[-2], step, -2, (points, residuals, *posterior.matrix_sources))
+        columns = self.residuals, self._whitened, self._weights
+        return means_by_weights(self.posterior.matrix, self.posterior.whitener, columns, points)
 
 
 class RootedMoments(ConditionalMoments):

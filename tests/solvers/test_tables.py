@@ -126,6 +126,16 @@ def test_gradients_of_predictions_and_second_derivatives(case, device):
     close(problem.solver().log_density(batch), problem.dense_density(batch))
 
 
+@pytest.mark.parametrize("case", [("series", 2, 260), ("complete", 22, 20)])
+def test_the_mean_has_second_derivatives_in_its_points(case):
+    problem = Problem(*case, torch.device("cpu"))
+    x, curvatures = queries(problem.x, 3).requires_grad_(), []
+    for mean in (problem.posterior().moments(problem.sites(x)).mean(), problem.dense_posterior(x)[0]):
+        (slopes,) = torch.autograd.grad(mean.sum(), x, create_graph=True)
+        curvatures.append(torch.autograd.grad(slopes[:, -1].sum(), x))
+    close(*curvatures)
+
+
 @pytest.mark.parametrize("case", [("harmonics", 6, 60), ("series", 1, 400)])
 @torch.no_grad()
 def test_samples_have_the_posterior_covariance(case, device):

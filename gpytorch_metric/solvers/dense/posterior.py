@@ -198,18 +198,32 @@ class DenseRegression:
         posterior, points = self.posterior, self.posterior.covariance.prepare(sites)
         if posterior.branch is not None:
             return _products(posterior.whiten(posterior.cross_covariances(points)), self.whitened)
-        whitener, residuals = posterior.whitener, self.residuals
-        whitened, weights = self.whitened[0].detach(), self._weights
+        whitener, whitened, weights = posterior.whitener, self.whitened[0], self._weights
         if multiply := posterior.covariance.multiplier(points, posterior.points, weights[..., :1, :].numel()):
-            return multiply(whitener.unwhiten(self.whitened[0], weights))
+            return multiply(whitener.unwhiten(whitened, weights))
+        return means_by_weights(
+            posterior.matrix, whitener, (self.residuals, whitened.detach(), weights), points
+        )
 
-        def piece(rows: slice) -> Tensor:
-            solved = whitener.unwhiten(whitener.whiten(residuals, whitened), weights)
-            return inner(posterior.cross_covariances(points[..., rows, :])[0], solved)
 
-        per_point = broadcast(points.shape[:-2], weights.shape[:-2]).numel() * max(weights.shape[-2:])
-        step = chunk_entries(points.device) // per_point
-        if points.requires_grad and step >= points.shape[-2]:
-            # Recomputing would take the gradient in the hyperparameters too, which has no second derivative.
-            return piece(slice(None))
-        return in_pieces(piece, points.shape[-2], step, -2, (points, residuals, *posterior.matrix.sources))
+def means_by_weights(
+    matrix: NoisyGram, whitener: Whitener, columns: tuple[Tensor, Tensor, Tensor], points: Tensor
+) -> Tensor:
+    """The means ``(..., m, k)`` at prepared points, with their graph and in bounded memory.
+
+    :param columns: The residuals; and, without a graph, ``L^-1`` and ``(L L')^-1`` times them.
+    """
+    residuals, whitened, weights = columns
+
+    def piece(rows: slice) -> Tensor:
+        solved = whitener.unwhiten(whitener.whiten(residuals, whitened), weights)
+        return inner(matrix.covariance.matrix(matrix.points, points[..., rows, :]), solved)
+
+    per_point = broadcast(points.shape[:-2], weights.shape[:-2]).numel() * max(weights.shape[-2:])
+    step = chunk_entries(points.device) // per_point
+    if points.requires_grad and step >= points.shape[-2]:
+        # Recomputing would take the gradient in the hyperparameters too, which has no second derivative.
+        return piece(slice(None))
+    # A matrix that finds its sources without autograd would keep too few of them.
+    sources = matrix.sources if torch.is_grad_enabled() else ()
+    return in_pieces(piece, points.shape[-2], step, -2, (points, residuals, *sources))
