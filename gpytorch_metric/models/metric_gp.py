@@ -16,7 +16,8 @@ from ..inference.covariances import NoisyGram
 from ..inference.protocols import StoredPosterior
 from ..inputs.data import Inputs
 from ..linalg.cholesky import require_factor_memory
-from ..solvers.choice import is_table
+from ..solvers.choice import choose_solver
+from ..solvers.dense.solver import DenseSolver
 from .exact import ExactGP
 from .likelihoods import task_count
 from .means import Trend
@@ -141,5 +142,5 @@ def check_training_points(kernel: Kernel, x: Tensor, dtype: torch.dtype, window:
             require_factor_memory(prepared.shape[-2], x.shape[:-2], points)
         except MemoryError:
             matrix = NoisyGram(covariance, prepared, prepared.new_ones(prepared.shape[:-1]))
-            if covariance.rank is None and not is_table(matrix):
+            if isinstance(choose_solver(matrix), DenseSolver):
                 raise

@@ -59,22 +59,12 @@ def choose_solver(
     return DenseSolver(matrix, previous) if approximation is None else approximation.solver(matrix, previous)
 
 
-def is_table(matrix: NoisyGram) -> bool:
-    """Whether the points are sites by times, or a complete table, that need no dense factor."""
-    return any(kind.of(matrix, None, False) for kind in (TableSolver, StateSpaceSolver))
-
-
 def log_density(matrix: NoisyGram, residual: Tensor, features: Tensor | None = None) -> Tensor:
     """``Solver.log_density``, exactly."""
     return choose_solver(matrix, for_density=True).log_density(residual, features)
 
 
-def condition(
-    covariance: Covariance, observations: Observations, previous: Cache | None = None
-) -> StoredPosterior:
-    """Condition a process exactly on observations, or raise if they have no density.
-
-    :param previous: The cache of any earlier posterior. Whatever still holds in it is used again.
-    """
+def condition(covariance: Covariance, observations: Observations) -> StoredPosterior:
+    """Condition a process exactly on observations, or raise if they have no density."""
     matrix = NoisyGram.at_sites(covariance, observations.sites, observations.noise)
-    return choose_solver(matrix, previous).condition(observations)
+    return choose_solver(matrix).condition(observations)

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import gpytorch_metric as gm
+from gpytorch_metric.compute import sizes
 from gpytorch_metric.linalg.sparse.factor import SparseFactor
 
 NODES = 2500
@@ -88,3 +89,13 @@ def test_fit_of_a_field_without_noise_reports_the_true_likelihood(chain):
         nodes, y, 3, kernel.lengthscale.item(), model.likelihood.noise.item()
     )
     assert result.log_likelihood == pytest.approx(expected.item(), abs=0.1)
+
+
+def test_a_model_takes_more_readings_than_a_dense_factor_has_room_for(chain, monkeypatch):
+    monkeypatch.setattr(sizes, "free_bytes", lambda _: (2e8, "in this test"))
+    nodes, kernel = torch.arange(NODES).double(), matern(chain, 2, 40.0)
+    y = (nodes / 50).sin()
+    # Four readings of a node tell as much as one with a quarter of their noise.
+    many = gm.MetricGP(nodes.repeat(4), y.repeat(4), kernel, mean=0.0, noise=0.4).eval()(nodes[:9])
+    once = gm.MetricGP(nodes, y, kernel, mean=0.0, noise=0.1).eval()(nodes[:9])
+    assert_close((many.mean, many.variance), (once.mean, once.variance))
