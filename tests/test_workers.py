@@ -5,7 +5,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from gpytorch_metric.compute import workers
-from gpytorch_metric.compute.workers import one_thread, share, worker_count
+from gpytorch_metric.compute.workers import one_blas_thread, one_thread, share, worker_count
 
 from .interruptions import press_ctrl_c, run_until
 
@@ -63,6 +63,17 @@ def test_the_openmp_of_another_package_is_left_alone():
     workers._setters.cache_clear()
     with foreign.limit(limits=2), one_thread():
         assert torch.get_num_threads() == 1 and foreign.info()[0]["num_threads"] == 2
+
+
+def test_limits_on_the_blas_that_overlap_leave_it_as_it_was():
+    blas = ThreadpoolController().select(user_api="blas")
+    with blas.limit(limits=2):
+        before, first, second = blas.info(), one_blas_thread(), one_blas_thread()
+        # As in two threads, of which the one that began first ends first.
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+        assert blas.info() == before
 
 
 def test_ctrl_c_at_any_line_leaves_the_threads_as_they_were():

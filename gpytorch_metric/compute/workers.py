@@ -3,7 +3,7 @@
 Torch splits each operation among its threads. On batches of small matrices that gains little, and every
 operation stalls while another process holds a core. Workers that take whole chunks, as they become free, do
 neither. ``torch.set_num_threads`` would also change threads that start later, so only the limits that OpenMP
-and MKL keep for each thread are used here.
+and MKL keep for each thread are used for torch.
 """
 
 import ctypes
@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 _CHUNKS_AHEAD = 4
 
 _thread_state = threading.local()
+_blas_lock = threading.Lock()
 
 
 @cache
@@ -71,6 +72,29 @@ def one_thread() -> Iterator[None]:
         # Unlike a `finally`, this also covers a Ctrl-C that strikes while the limits are put back.
         _set_limits(threads, outer_workers)
         raise
+
+
+@cache
+def _blas(prefix: str | None) -> ThreadpoolController:
+    loaded = ThreadpoolController().select(user_api="blas")
+    return loaded if prefix is None else loaded.select(prefix=prefix)
+
+
+@contextmanager
+def one_blas_thread(prefix: str | None = None) -> Iterator[None]:
+    """Keep each BLAS, or those of this ``prefix``, from spinning on the cores that workers or torch need.
+
+    OpenBLAS has one limit for the whole process. So only one caller at a time sets it: a second would find
+    the limit at one, and leave it there.
+    """
+    if not _blas_lock.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _blas(prefix).limit(limits=1):
+            yield
+    finally:
+        _blas_lock.release()
 
 
 def share(

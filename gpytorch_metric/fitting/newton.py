@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
+from ..compute.workers import one_blas_thread
 from .objectives import Objective, Point
 
 #: With more coordinates than these, no Hessian is kept or measured.
@@ -199,12 +198,6 @@ def descend(
     return _verdict(Optimum(objective, point, max_steps, hessian), True)
 
 
-@cache
-def _scipy_blas() -> ThreadpoolController:
-    """SciPy's own BLAS, whose threads would spin after each small step on the cores that torch needs."""
-    return ThreadpoolController().select(prefix="libscipy_openblas")
-
-
 def _limited_memory(objective: Objective, start: Point, max_steps: int) -> Optimum:
     # SciPy's optimisers take longer to import than the rest of this library.
     from scipy.optimize import Bounds, minimize
@@ -225,7 +218,8 @@ def _limited_memory(objective: Objective, start: Point, max_steps: int) -> Optim
 
     options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": 1e-10, "maxcor": 20}
     bounds = Bounds(objective.coordinates.lower, objective.coordinates.upper)
-    with _scipy_blas().limit(limits=1):
+    # Torch may share any other BLAS than that of the wheels, and evaluates the loss in here.
+    with one_blas_thread("libscipy_openblas"):
         result = minimize(
             loss_and_gradient, start.position, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )

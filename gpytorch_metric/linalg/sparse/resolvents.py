@@ -8,12 +8,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 from scipy import sparse
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from torch import Tensor
 
 from ...compute.memory import free_bytes
 from ...compute.progress import progress_bar
-from ...compute.workers import share, worker_count
+from ...compute.workers import one_blas_thread, share, worker_count
 from .expansions import Expansion, Function, NullSpace, Piece
 from .factor import PEAK_NUMBERS_PER_ENTRY, SparseFactor
 from .pattern import SparsePattern
@@ -29,11 +28,11 @@ _SMALL_BYTES, _MEMORY_SHARE = 2**29, 0.3
 
 
 def _shared(work: Callable[[Part], Result], parts: Sequence[Part], parallel: bool = True) -> Iterator[Result]:
-    """``map(work, parts)`` on all workers, whose cores NumPy's own threads would otherwise spin on."""
+    """``map(work, parts)`` on all workers."""
     if not parallel or len(parts) == 1:
         yield from map(work, parts)
         return
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         yield from share(work, parts, HOST)
 
 
