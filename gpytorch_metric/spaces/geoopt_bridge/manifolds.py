@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ...compute.norms import masked_power
+from ...linalg.orthogonal import nearest_orthogonal
 from ..base import Space
 from ..circle import Circle
 from ..euclidean import Chordal, Euclidean
 from ..frames import Frames
+from ..geodesics.orthonormal import UnitaryTurns
 from ..hyperbolic import Hyperbolic
 from ..matrices import as_rows, without_phase
 from ..pairing import ImplicitChordal
@@ -156,9 +158,7 @@ class Rotations(geoopt.EuclideanStiefel):
     """Orthogonal matrices, with a projection that never gives a reflection."""
 
     def projx(self, x: Tensor) -> Tensor:
-        left, _, right = torch.linalg.svd(x)
-        sign = torch.linalg.det(left @ right).sign()[..., None, None]
-        return torch.cat((left[..., :-1], left[..., -1:] * sign), -1) @ right
+        return nearest_orthogonal(x, proper=True)
 
 
 class Unitaries(geoopt.Euclidean):
@@ -168,24 +168,15 @@ class Unitaries(geoopt.Euclidean):
         super().__init__(ndim=1)
         self.group = Unitary(n)
 
-    def _generator(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """The point, and the traceless skew-Hermitian part of the vector as seen from there."""
-        point = self.group.matrices(x)
-        seen = point.mH @ self.group.matrices(u)
-        skew = (seen - seen.mH) / 2
-        diagonal = skew.diagonal(dim1=-2, dim2=-1)
-        return point, skew - torch.diag_embed(diagonal.mean(-1, keepdim=True).expand_as(diagonal))
-
     def projx(self, x: Tensor) -> Tensor:
         left, _, right = torch.linalg.svd(self.group.matrices(x))
         return as_rows(without_phase(left @ right))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return as_rows(torch.matmul(*self._generator(x, u)))
+        return UnitaryTurns(self.group.n).tangent_part(x, u)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        point, generator = self._generator(x, u)
-        return as_rows(point @ torch.linalg.matrix_exp(generator.contiguous()))
+        return UnitaryTurns(self.group.n).exp(x, u)
 
     egrad2rgrad, retr = proju, expmap
 

@@ -61,7 +61,7 @@ class MaternWeights(NamedTuple):
 
     def host_log(self, eigenvalues: np.ndarray, dimension: int) -> np.ndarray:
         """:meth:`log`, for drawing frequencies."""
-        return on_host(self.log(on_device(eigenvalues, self.lengthscale), dimension))
+        return host_values(self.log(on_device(eigenvalues, self.lengthscale), dimension))
 
 
 class Matern(ABC):
@@ -142,7 +142,3 @@ def on_device(array: np.ndarray, like: Tensor | torch.device) -> Tensor:
     device = like.device if isinstance(like, Tensor) else like
     with torch.inference_mode(False):
         return torch.as_tensor(np.ascontiguousarray(array), dtype=torch.float64, device=device)
-
-
-def on_host(tensor: Tensor) -> np.ndarray:
-    return host_values(tensor)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ...compute.sizes import require_host_memory
-from ...compute.transforms import may_differentiate, outside_transforms, refuse_trace
+from ...compute.transforms import host_values, may_differentiate, outside_transforms, refuse_trace
 from ...linalg.eigenpairs import lowest_eigenpairs, peak_entries, remaining_eigenvalues
-from .base import Features, MaternWeights, Spectrum, on_device, on_host
+from .base import Features, MaternWeights, Spectrum, on_device
 from .finite_matern import Basis, EigenMatern, ExpandedMatern
 from .given import lengthscales_between
 
@@ -132,7 +132,7 @@ class FiniteSpectrum(Spectrum):
         nodes, scales = (table[indices.long()].to(x.dtype) for table in shared.by_index(x.device))
         if not self._has_basis:
             refuse_trace("the solves on a large graph or mesh")
-            shared.operator.node_sets.add(on_host(nodes.long() * (nodes < shared.size)))
+            shared.operator.node_sets.add(host_values(nodes.long() * (nodes < shared.size)))
         return torch.cat((nodes, weights * scales), -1)
 
     @property
@@ -144,7 +144,7 @@ class FiniteSpectrum(Spectrum):
         with _LOCK, outside_transforms():
             if (self.eigenpairs, like.device) not in known:
                 twin = next((basis for (count, _), basis in known.items() if count == self.eigenpairs), None)
-                arrays = self._solve() if twin is None else map(on_host, twin)
+                arrays = self._solve() if twin is None else map(host_values, twin)
                 known[self.eigenpairs, like.device] = Basis(*(on_device(array, like) for array in arrays))
             return known[self.eigenpairs, like.device]
 

@@ -18,11 +18,11 @@ from torch import Tensor
 from ...compute.batches import concatenate
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries, require_host_memory
-from ...compute.transforms import is_traced
+from ...compute.transforms import host_values, is_traced
 from ...linalg.host_autograd import from_host, linear_on_host
 from ...linalg.sparse.precision import SparsePrecision, at_nodes, stencils, values_at
 from ..pairing import MATCHING, Pairing
-from .base import Features, Matern, MaternWeights, UnresolvedLengthscaleError, on_device, on_host
+from .base import Features, Matern, MaternWeights, UnresolvedLengthscaleError, on_device
 from .given import weighted_products
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ class ExpandedMatern(Matern):
         (i, left), (j, right) = (_inside(side, self.operator.size) for side in pairing.align(x, y))
         count, trailing = self.like.numel(), 3 if pairing is MATCHING else 4
         which = np.arange(count).reshape(*self.like.shape, *[1] * trailing)
-        pairs = which, on_host(i)[..., None], on_host(j)[..., None, :]
+        pairs = which, host_values(i)[..., None], host_values(j)[..., None, :]
         sums = linear_on_host(
             partial(self._entries.sums, *pairs),
             partial(self._entries.adjoint, *pairs, count),
@@ -201,7 +201,7 @@ class ExpandedMatern(Matern):
         """The covariance of matching points that are made of the same nodes."""
         (nodes, left), (_, right) = _inside(x, self.operator.size), _inside(y, self.operator.size)
         # A corner past the Laplacian has no weight, and borrows the number of one that has.
-        corners = on_host(nodes.where(stencils(x)[0] < self.operator.size, nodes.amax(-1, keepdim=True)))
+        corners = host_values(nodes.where(stencils(x)[0] < self.operator.size, nodes.amax(-1, keepdim=True)))
         terms = self._entries.nearby(*np.broadcast_arrays(corners[..., None], corners[..., None, :]))
         sums = (on_device(terms, x).flatten(-4, -2) @ self._coefficients().unsqueeze(-1)).squeeze(-1)
         return self._weighted(sums.unflatten(-1, terms.shape[-4:-1]), left, right, x, y, MATCHING)
@@ -251,7 +251,7 @@ class ExpandedMatern(Matern):
         expansion = self._entries_for(root).expansion
         traces = self._trace(self._entries.expansion.coefficients(self._weight, self.like))
         coefficients = (expansion.coefficients(root, self.like) / traces.sqrt()).reshape(-1, expansion.count)
-        return expansion.sum_of(expansion.products(white), on_host(coefficients), white.shape)
+        return expansion.sum_of(expansion.products(white), host_values(coefficients), white.shape)
 
     def _whole_power(self) -> tuple[int, Tensor] | None:
         """If the precision is a low, fixed power of a sparse ``I + time L``: that power, and ``time``."""

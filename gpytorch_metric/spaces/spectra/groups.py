@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ...compute.recompute import in_pieces
 from ...compute.sizes import chunk_entries
-from ...compute.transforms import is_traced, kept_constants
+from ...compute.transforms import host_values, is_traced, kept_constants
 from ...linalg.minors import SumOfMinors, pivots
 from ...special import sampling
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, PairedSpace, Pairing
-from .base import Features, Matern, MaternWeights, on_device, on_host
+from .base import Features, Matern, MaternWeights, on_device
 from .higher_rank import HigherRankMatern, on_pairs
 from .radial import HomogeneousSpace, MixedSpectrum, flat_heat, mixture
 from .root_systems import RootSystem
@@ -253,7 +253,7 @@ class GroupSpectrum(MixedSpectrum):
 
     def features(self, weights: MaternWeights, count: int, rng: np.random.Generator) -> Features:
         group, (tails, amplitudes) = self.group, sampling.tail_shares(sampling.wave_count(count), rng)
-        log_times, log_weights = map(on_host, mixture(weights, group.dimension))
+        log_times, log_weights = map(host_values, mixture(weights, group.dimension))
         nodes = sampling.choose(log_weights + self.geometry.log_diagonal(np.exp(log_times)), tails)
         degrees = _drawn_degrees(group, np.exp(np.take_along_axis(log_times, nodes, -1)), rng)
         log_norms = group.log_dimensions(degrees) / 2 + np.log(amplitudes)

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ...compute.norms import signed_arc
 from ...compute.sizes import tile_entries
-from ...compute.transforms import is_traced
+from ...compute.transforms import host_values, is_traced
 from ...special import sampling
 from ...special.jets import Jet, Tangents, autograd_jet
 from ...special.spline import polynomial_table
 from ..pairing import MATCHING, Pairing
-from .base import Features, Matern, MaternWeights, on_device, on_host
+from .base import Features, Matern, MaternWeights, on_device
 from .radial import HomogeneousSpace, RadialMatern, RadialSpectrum, flat_heat, mixture
 
 LARGEST_DIMENSION = 50
@@ -167,7 +167,7 @@ class TorusSpectrum(RadialSpectrum):
     def tabulate(self, weights: MaternWeights, dtype: torch.dtype) -> Matern:
         table, rows = self.mixed_rows(weights)
         times = np.exp(table.first + table.step * np.arange(rows.shape[-1]))
-        used = on_host(rows.abs().reshape(-1, len(times)).amax(0)) > NEGLIGIBLE
+        used = host_values(rows.abs().reshape(-1, len(times)).amax(0)) > NEGLIGIBLE
         late = np.flatnonzero(used & (times >= ROUND_TRIP))
         radial, later = (
             polynomial_table(table.mixed(rows)).to(dtype),
@@ -180,7 +180,9 @@ class TorusSpectrum(RadialSpectrum):
         from scipy.special import erf
 
         geometry, (tails, amplitudes) = self.geometry, sampling.tail_shares(sampling.wave_count(count), rng)
-        log_times, log_weights = map(on_host, mixture(weights.in_units_of(self.radius), geometry.dimension))
+        log_times, log_weights = map(
+            host_values, mixture(weights.in_units_of(self.radius), geometry.dimension)
+        )
         log_weights = log_weights + geometry.log_diagonal(np.exp(log_times))
         # A frequency is high if its time is short or its normal vector is long.
         early, long = (tails, tails) if weights.nu is None else sampling.split_tails(tails, rng)
