@@ -11,6 +11,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compute.rows import distinct_rows
 from ..inference.hyperparameters import set_raw_values
 from ..inference.module_copies import independent_copy
 from ..models.base import Model
@@ -55,8 +56,8 @@ def _copied_rows(structure: Structure) -> Tensor | None:
     rows = torch.arange(len(records), device=records.device)
     copies = torch.zeros_like(rows, dtype=torch.bool)
     for shift in _SHIFTS:
-        places = (records + shift).floor().unique(dim=0, return_inverse=True)[1]
-        copies |= rows.scatter_reduce(0, places, rows, "amin", include_self=False)[places] != rows
+        firsts, numbers = distinct_rows((records + shift).floor())
+        copies |= firsts[numbers] != rows
     copies &= ~targets.isnan().any(-1)
     return copies if copies.any() else None
 

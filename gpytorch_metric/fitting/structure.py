@@ -18,6 +18,7 @@ from ..inference.gpytorch_internals import is_gaussian
 from ..inference.noise import per_point_noise, training_noise
 from ..inference.trend import standardizer
 from ..kernels.theorems import child_kernels
+from ..linalg.gaussian import less_trend
 from ..models.base import Model
 from ..models.likelihoods import LearnedNoise
 from ..models.means import Trend
@@ -126,7 +127,7 @@ class Structure:
         """At the observations, without a trend."""
         if self.rows is not None:
             return self._solved_in(torch.float64, self.rows.prior).mean.expand(self._shape)
-        plain = type(self.model).forward is ReadyMade.forward
+        plain = isinstance(self.model, Model) and self.model.is_made_of_parts()
         return (self.model.mean_module(*self.inputs) if plain else self._prior().mean).expand(self._shape)
 
     def noise(self) -> Tensor:
@@ -195,7 +196,7 @@ class Structure:
         rest = residual[..., observed, None]
         # The second pass takes out the rounding of the first.
         for _ in range(2):
-            rest = rest - features @ torch.linalg.solve(features.mT @ features, features.mT @ rest)
+            rest = less_trend(rest, features)[0]
         residual[..., observed] = rest.squeeze(-1)
         return residual
 

@@ -70,9 +70,9 @@ def bind(kernel: kernels.Kernel, points: Tensor) -> Covariance:
             columns = active_columns(part)
             parts.append((bind(part, at_columns(no_points, columns)), columns))
         return CombinedCovariance(_COMBINERS[kind], parts, no_points)
-    own_form: Covariance | None = kernel.as_covariance(points) if hasattr(kind, "as_covariance") else None
-    if own_form is not None:
-        return own_form
+    offered: Covariance | None = kernel.as_covariance(points) if hasattr(kind, "as_covariance") else None
+    if offered is not None:
+        return offered
     if kind is kernels.LinearKernel:
         return LinearCovariance(kernel, points.dtype, points.shape[-1])
     if kind is kernels.MaternKernel and points.shape[-1] == 1:

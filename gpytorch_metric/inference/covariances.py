@@ -255,15 +255,15 @@ class CombinedCovariance(Covariance):
     def between(self, x: Tensor, y: Tensor) -> Tensor:
         xs = x.split(self.widths, -1)
         sides = zip(self.parts, xs, xs if y is x else y.split(self.widths, -1), strict=True)
-        return reduce(self.combine, (part.between(own_x, own_y) for part, own_x, own_y in sides))
+        return reduce(self.combine, (part.between(rows, columns) for part, rows, columns in sides))
 
     def variance(self, x: Tensor) -> Tensor:
         sides = zip(self.parts, x.split(self.widths, -1), strict=True)
-        return reduce(self.combine, (part.variance(own_x) for part, own_x in sides))
+        return reduce(self.combine, (part.variance(rows) for part, rows in sides))
 
     def jet(self, x: Tangents, y: Tangents) -> Jet:
         sides = zip(self.parts, x.split(self.widths), y.split(self.widths), strict=True)
-        return reduce(self.combine, (part.jet(own_x, own_y) for part, own_x, own_y in sides))
+        return reduce(self.combine, (part.jet(rows, columns) for part, rows, columns in sides))
 
     def factors(self, columns: list[int]) -> Factors:
         parts = zip(self.parts, self.columns, strict=True)

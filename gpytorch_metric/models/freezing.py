@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..inference.binding import kernel_inputs
 from ..inference.functionals import FunctionalCovariance
-from ..inference.module_copies import independent_copy
 from .dataset import Dataset
 from .frozen import Expansion, FrozenGP, expansion_of
 from .frozen_priors import ForwardPrior, PartsPrior
@@ -28,15 +27,11 @@ def _refusal(model: Any, cause: str) -> TypeError:
     return TypeError(f"This {type(model).__name__} cannot be frozen: {cause}. {_WHAT_FREEZES}")
 
 
-def _copy(model: Any) -> Any:
-    return independent_copy(model, (model._held_data, model._cache))
-
-
 def _prior_of(model: Any) -> PartsPrior | ForwardPrior:
     tasks = task_count(model.likelihood)
     if model.is_made_of_parts():
         return PartsPrior(model.mean_module, model.covar_module, tasks)
-    shell, first = _copy(model), model._dataset().select(slice(0, 1))
+    shell, first = model._twin(), model._dataset().select(slice(0, 1))
     vars(shell).update(_held_data=Dataset(first.inputs, first.targets), _cache=None, _fork=None)
     return ForwardPrior(shell, tasks)
 
@@ -67,12 +62,12 @@ def freeze(model: Any) -> FrozenGP:
     if not model.takes_transforms:
         raise _refusal(model, "it chooses neighbours for each point")
     # In training mode, a BoTorch model holds the points as its user gives them.
-    known = _copy(model).train().train_inputs if model.keeps_data else (model.basis,)
+    known = model._twin().train().train_inputs if model.keeps_data else (model.basis,)
     if not known or not known[0].shape[-2]:
         raise ValueError("The model holds no points to be frozen on. Add some with observe.")
     if len(known) > 1:
         raise _refusal(model, "it has several inputs")
-    example, model = known[0].flatten(0, -2)[:1], _copy(model).eval() if model.training else model
+    example, model = known[0].flatten(0, -2)[:1], model._twin().eval() if model.training else model
     try:
         posterior = model.current_posterior()
     except UnsupportedPriorError:

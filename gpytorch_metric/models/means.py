@@ -99,6 +99,8 @@ class Trend(Mean):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"columns": as_schema(state["columns"])})
+        # Older pickles have no offset.
+        self.offset = getattr(self, "offset", None)
 
     def forward(self, x: Tensor) -> Tensor:
         """The offset, or else zeros, ``(..., n)``, for points ``x``."""
@@ -114,8 +116,7 @@ class Trend(Mean):
 
         :meta private:
         """
-        # Older pickles of a Trend have no offset.
-        if (offset := getattr(self, "offset", None)) is None:
+        if (offset := self.offset) is None:
             return x.new_zeros(()).expand(x.shape[:-1])
         if callable(offset):
             return values_at(offset, x, "the trend's offset").expand(x.shape[:-1])
@@ -126,7 +127,7 @@ class Trend(Mean):
 
         :meta private:
         """
-        return self.function is None and not callable(getattr(self, "offset", None))
+        return self.function is None and not callable(self.offset)
 
     def with_columns(self, columns: Schema) -> Self:
         """This trend, now for points with these ``columns``.
@@ -208,7 +209,7 @@ def mean_for(mean: Any) -> Mean:
     """The module for a model's ``mean`` argument."""
     if isinstance(mean, Trend):
         # It learns the names of its model's columns.
-        return independent_copy(mean, shared=(mean.function, getattr(mean, "offset", None)))
+        return independent_copy(mean, shared=(mean.function, mean.offset))
     if isinstance(mean, Mean):
         return mean
     if callable(mean):

@@ -89,7 +89,7 @@ class MetricGP(ReadyMade, ExactGP):
 
     def _prior(self, inputs: Inputs, options: dict[str, Any], noisy_points: int = 0) -> Prior:
         # Building GPyTorch's lazy distribution, only to take it apart, would be a third of a small update.
-        plain = type(self).forward is ReadyMade.forward and len(inputs) == 1 and not options
+        plain = self.is_made_of_parts() and len(inputs) == 1 and not options
         if plain and (not task_count(self.likelihood) or self._is_field()):
             with suppress(NotPointwiseError):
                 return ReadyMade._prior(self, inputs, options)

@@ -120,7 +120,7 @@ class ReadyMade(Model):
             then()
 
     def _is_field(self) -> bool:
-        several = bool(task_count(self.likelihood)) and type(self).forward is ReadyMade.forward
+        several = bool(task_count(self.likelihood)) and self.is_made_of_parts()
         return several and field_space(self.covar_module) is not None
 
     def _component_prior(self, x: Tensor) -> Prior:
@@ -243,7 +243,7 @@ class ReadyMade(Model):
             and all(type(part) is MultitaskKernel and not part.batch_shape for part in parts)
             and is_pointwise(kernel)
             and not getattr(self.likelihood, "rank", 0)
-            and type(self).forward is ReadyMade.forward
+            and self.is_made_of_parts()
         )
 
     @torch.no_grad()
