@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from gpytorch.means import ConstantMean
 
+from ..inference.gpytorch_internals import drop_batch_shape
 from ..inference.module_copies import independent_copy
 from ..models.likelihoods import FixedNoise, LearnedNoise
 from ..models.means import FixedMean, Trend
@@ -46,9 +46,7 @@ def _member(model: MetricGP, index: tuple[int, ...]) -> MetricGP:
     (x,), y = model.train_inputs or (), model.train_targets
     member = independent_copy(model.train(), shared=(model.train_inputs, y))
     for module in member.modules():
-        vars(module).update(
-            {name: torch.Size() for name in ("batch_shape", "_batch_shape") if name in vars(module)}
-        )
+        drop_batch_shape(module)
     for parameter in member.parameters():
         parameter.data = parameter.data[index]
     member.train_inputs, member.train_targets = (x[index] if x.dim() > 2 else x,), y[index]

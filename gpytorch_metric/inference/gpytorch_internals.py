@@ -53,6 +53,13 @@ def own_batch_shape(kernel: Module) -> torch.Size:
     return kernel._batch_shape
 
 
+def drop_batch_shape(module: torch.nn.Module) -> None:
+    """Have a module, but not its parts, declare no batches. Kernels and means keep theirs under two names."""
+    vars(module).update(
+        {name: torch.Size() for name in ("batch_shape", "_batch_shape") if name in vars(module)}
+    )
+
+
 def is_softplus(constraint: object) -> bool:
     """Whether a constraint is GPyTorch's usual one: a lower bound plus the softplus of the raw value."""
     transform = constraint._transform if type(constraint) in (Positive, GreaterThan) else None  # type: ignore[attr-defined]
