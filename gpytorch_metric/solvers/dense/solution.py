@@ -110,7 +110,7 @@ class Solution:
         return Stamp((*self.stamp.tensors, *self.observations), self.stamp.settings, copy=False)
 
     def is_start_of(self, covariance: Covariance, observations: Observations) -> bool:
-        """Whether nothing has changed but for added rows. This usual case takes a single comparison."""
+        """Whether rows were only added. A card waits once for this usual case, and thrice for ``begins``."""
         count, (parameters, settings) = self.factor.size, _described(covariance)
         sites, noise, residual = observations
         if count > sites.shape[-2] or self.whitened.is_inference() > torch.is_inference_mode_enabled():
