@@ -15,7 +15,9 @@ from ..fitting import fit
 from ..inference.module_copies import independent_copy
 from ..inference.moments import ConditionalMoments
 from ..inputs import as_floats, as_matching_floats, data, paired
-from ..inputs.pairs import row_labels
+from ..inputs.columns import column_names, in_column_order, in_order_if_named, in_order_of_targets
+from ..inputs.pairs import paired_vectors
+from ..inputs.rows import row_labels
 from ..inputs.schema import Schema
 from ..models import ExactGP
 from ..models.dataset import Dataset
@@ -49,7 +51,8 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
     def __init__(
         self, train_X: Any, train_Y: Any, train_Yvar: Any = None, *, covar_module: Kernel, **options: Any
     ) -> None:
-        train_X, train_Y, train_Yvar = paired(train_X, train_Y, train_Yvar)
+        tables = train_X, train_Y
+        train_X, train_Y, train_Yvar = paired(train_X, train_Y, in_order_of_targets(train_Yvar, train_Y))
         named = {"train_X": train_X, "train_Y": train_Y} | (
             {} if train_Yvar is None else {"train_Yvar": train_Yvar}
         )
@@ -61,7 +64,9 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         self._columns = Schema.of(train_X)
         if options.get("input_transform") is None:
             check_training_points(self.covar_module, x, self.solve_dtype)
-        self._assign(labels=row_labels(train_X, train_Y, x.shape[-2]))
+        self._assign(labels=row_labels(*tables, x.shape[-2]))
+        if self.num_outputs > 1:
+            self._target_columns = column_names(train_Y)
 
     def observe(self, x: Any, y: Any, noise: Any = None, **options: Any) -> Any:
         """``condition_on_observations`` in place. Like that method, it leaves the model in evaluation mode.
@@ -73,9 +78,12 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
         :return: This model.
         :raises ValueError: For data that the constructor would refuse. Nothing has then changed.
         """
-        return change_data(self, lambda *new: self._condition_in_place(*paired(*new), options), x, y, noise)
+        return change_data(self, self._condition_in_place, x, y, noise, options)
 
     def _condition_in_place(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> Any:
+        tables, names = (x, y), self._target_columns
+        y, noise = in_column_order(y, names, "y"), in_order_if_named(noise, names)
+        x, y, noise = (paired_vectors if names else paired)(x, y, noise)
         (points,) = self._read_queries((x,))[1]
         outcomes, known = self._as_outcomes(y, points, "y"), {}
         model = independent_copy(self).eval()
@@ -89,7 +97,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
             grown = model.condition_on_observations(points, outcomes, **known, **options)
         self.eval()
         old, whole = self._dataset(), grown._dataset()
-        new = Dataset((points,), outcomes, None, None, labels=row_labels(x, y, points.shape[-2]))
+        new = Dataset((points,), outcomes, None, None, labels=row_labels(*tables, points.shape[-2]))
         labels = old and old.labels_with(new)
         self._store(whole._replace(labels=None if labels is None else labels[-whole.size :]))
         carried = ("_cache", "_fork", "_original_train_inputs")

@@ -66,7 +66,7 @@ def in_column_order(x: Any, names: Sequence[str] | None, name: str = "x") -> Any
             places = places_by_name(names, _distinct_names(index) or ())
             if dim in x.dims and None not in places:
                 return x.isel({dim: places}).transpose(..., dim)
-    given = _names_of(x)
+    given = names_of(x)
     if not given or given == list(names):
         return x
     places = places_by_name(names, given)
@@ -89,21 +89,35 @@ def in_output_order(y: Any, outputs: Sequence[str] | None, x: Any, coordinates: 
     :param coordinates: The names of the points' columns, if ``y`` holds vectors at the points ``x``.
     :raises ValueError: If ``x`` is in another order than the model's, and ``y`` does not tell its own.
     """
-    given = _names_of(y) or []
+    given = names_of(y) or []
     coordinates = list(coordinates or ())
     if given and None not in (places := places_by_name(given, coordinates)):
         return in_column_order(y, [name for place, name in enumerate(coordinates) if place in places], "y")
-    shared = [place for place in places_by_name(_names_of(x) or (), coordinates) if place is not None]
+    shared = [place for place in places_by_name(names_of(x) or (), coordinates) if place is not None]
     is_named = given and outputs and None not in places_by_name(outputs, given)
     if y is not None and not is_named and shared != sorted(shared):
         raise ValueError(
-            f"x has the columns {_names_of(x)}, and the model's points have {coordinates}, so the "
+            f"x has the columns {names_of(x)}, and the model's points have {coordinates}, so the "
             "order of the vectors' coordinates in y is unclear. Put both in the model's order, or give y "
             "the same column names as x."
         )
     return in_column_order(y, outputs, "y")
 
 
-def _names_of(x: Any) -> list[str] | None:
+def in_order_if_named(values: Any, names: Sequence[str] | None) -> Any:
+    """``in_column_order`` for a table that has all these ``names``. Any other stays as it is."""
+    is_named = names and None not in places_by_name(names, names_of(values) or ())
+    return in_column_order(values, names) if is_named else values
+
+
+def in_order_of_targets(noise: Any, y: Any) -> Any:
+    """A table of variances with its columns in the order of the targets', if it has the same ones."""
+    are_frames = all(hasattr(table, "iloc") and table.ndim == 2 for table in (noise, y))
+    if are_frames and set(noise.columns) == set(y.columns):
+        return noise[y.columns]
+    return in_order_if_named(noise, column_names(y))
+
+
+def names_of(x: Any) -> list[str] | None:
     """The names of the columns of a table or of one of its rows."""
     return _distinct_names(x.index) if hasattr(x, "iloc") and x.ndim == 1 else column_names(x)

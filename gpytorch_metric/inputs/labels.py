@@ -1,16 +1,14 @@
 """What a container says about its rows: a pandas index, or xarray's dimensions and coordinates."""
 
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec
 
-import numpy as np
 from torch import Tensor
 
 from .axes import Axes, Axis, LabelledPoints, labelled
 from .columns import is_named_array
-from .matching import comparable, holds, places_of
+from .matching import holds, places_of
 
 P = ParamSpec("P")
 
@@ -88,22 +86,6 @@ def aligned_vectors(values: Any, axes: Axes, name: str) -> Any:
     dims = _dimensions(axes, axes_of(values), from_first=True)
     values = values.transpose(*(values.dims[dim] for dim in dims), ...)
     return _in_order(values, axes, axes_of(values), range(len(axes)), name)
-
-
-def at_rows(values: Any, labels: np.ndarray | None, name: str) -> Any:
-    """A labelled column at the rows that have these ``labels``. It may hold further rows."""
-    axes = axes_of(values)
-    if labels is None or isinstance(values, Tensor) or len(axes) != 1 or (index := axes[0].labels) is None:
-        return values
-    pandas = sys.modules["pandas"]
-    counted = labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
-    wanted = pandas.RangeIndex(len(labels)) if counted else pandas.Index(list(labels))
-    if len(index) > len(wanted):
-        target, index = comparable(wanted, index)
-        if index.is_unique and index.nlevels == target.nlevels:
-            places = index.get_indexer(target)
-            return getattr(values, "iloc", values)[places] if (places >= 0).all() else values
-    return aligned(values, (Axis(None, wanted),), name)
 
 
 def keeps_labels(converter: Callable[P, Tensor]) -> Callable[P, Tensor]:

@@ -30,7 +30,7 @@ def places_of(wanted: Axis, given: Axis, name: str, on_grid: bool = False) -> np
     if index.equals(target):
         return None
     found = _found(index, target)
-    has_default = _is_default(wanted.labels) or _is_default(given.labels)
+    has_default = is_default(wanted.labels) or is_default(given.labels)
     if found.all() and index.is_unique:
         if wanted.is_doubtful or given.is_doubtful:
             raise ValueError(
@@ -101,7 +101,7 @@ def _found(index: Any, target: Any) -> np.ndarray:
     return index.isin(target) if index.nlevels == target.nlevels else np.zeros(len(index), bool)
 
 
-def _is_default(index: Any) -> bool:
+def is_default(index: Any) -> bool:
     """Whether this is the index that pandas gives to rows that have none."""
     return hasattr(index, "step") and (index.start, index.step) == (0, 1)
 

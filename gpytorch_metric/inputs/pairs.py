@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .axes import Axes
-from .columns import column_names, is_named_array
+from .columns import column_names, in_order_of_targets, is_named_array
 from .containers import as_tensor
 from .grids import grid_axes
 from .labels import aligned, aligned_vectors, axes_of
@@ -25,12 +25,11 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
     :raises ValueError: If labels do not match one to one.
     """
     if is_named_array(x) and is_named_array(y):
-        x = _with_coordinates_last(x, y)
+        x = with_coordinates_last(x, y)
     axes = axes_of_points(x)
     if x is None or y is None or (not axes and isinstance(x, Tensor) and isinstance(y, Tensor)):
         return x, y, noise
-    if isinstance(x, np.ndarray) and x.ndim > 2:
-        axes = grid_axes(as_tensor(x, "x").unbind(-1))
+    axes = axes or stacked_grid_axes(x)
     y = aligned(y, axes, "y")
     noise = aligned(noise, axes or axes_of(y)[-max(getattr(x, "ndim", 0) - 1, 1) :], "noise")
     shape = tuple(getattr(x, "shape", ())[:-1])
@@ -62,8 +61,7 @@ def paired(x: Any, y: Any, noise: Any = None, *, batch_shape: Sequence[int] = ()
 def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     """:func:`paired` for targets ``(..., n, T)`` that have a vector, or several tasks, at each point."""
     axes = axes_of_points(x)
-    if hasattr(noise, "columns") and hasattr(y, "columns") and set(noise.columns) == set(y.columns):
-        noise = noise[y.columns]
+    noise = in_order_of_targets(noise, y)
     are_series = all(hasattr(values, "iloc") and values.ndim == 1 for values in (x, y))
     if are_series and len(x) > 1 and not x.index.isin(y.index).any():
         # Both may be one row of a table, whose index names columns.
@@ -87,16 +85,25 @@ def paired_vectors(x: Any, y: Any, noise: Any = None) -> tuple[Any, Any, Any]:
     return _flat_points(x), targets.flatten(0, -2), _flat_noise(noise, shape, targets.device)
 
 
+def output_names(x: Any, y: Any) -> list[str] | None:
+    """The names of the several outputs in ``y``, along whichever dimension an xarray has them."""
+    return column_names(aligned_vectors(y, axes_of_points(x), "y") if is_named_array(y) else y)
+
+
 def axes_of_points(x: Any) -> Axes:
     """The labelled dimensions of some points, without that of their coordinates."""
     axes = axes_of(x)
     return axes[:-1] if is_named_array(x) and x.ndim > 1 else axes
 
 
+def stacked_grid_axes(x: Any) -> Axes:
+    """The axes of a NumPy array of stacked ``meshgrid`` coordinates; none for other points."""
+    return grid_axes(as_tensor(x, "x").unbind(-1)) if isinstance(x, np.ndarray) and x.ndim > 2 else ()
+
+
 def flat_average(x: Any, weights: Any) -> tuple[Any, Any]:
     """The points and weights of an average, paired by their labels. A grid becomes one list of points."""
-    stacked = isinstance(x, np.ndarray) and x.ndim > 2
-    axes = grid_axes(as_tensor(x, "x").unbind(-1)) if stacked else axes_of_points(x)
+    axes = axes_of_points(x) or stacked_grid_axes(x)
     if len(axes) < 2:
         return x, aligned(weights, axes, "weights")
     if weights is None:
@@ -126,18 +133,7 @@ def row_as_table(x: Any, y: Any, tasks: int | None) -> Any:
     return x.to_frame().T if is_row else x
 
 
-def row_labels(x: Any, y: Any, count: int) -> np.ndarray | None:
-    """The index of ``count`` paired observations: that of the points, or else that of the targets."""
-    if count == 1 and hasattr(x, "iloc") and x.ndim == 1 and len(x) > 1:
-        # One row of a table has its label as its name.
-        return None if x.name is None else np.array(x.to_frame().columns)
-    axes = axes_of_points(x) or axes_of(y)
-    if len(axes) != 1 or axes[0].labels is None or axes[0].is_doubtful or len(axes[0].labels) != count:
-        return None
-    return np.array(axes[0].labels)
-
-
-def _with_coordinates_last(x: Any, y: Any) -> Any:
+def with_coordinates_last(x: Any, y: Any) -> Any:
     """The one dimension of ``x`` that ``y`` lacks holds the coordinates of a point."""
     lacking = [dim for dim in x.dims if dim not in y.dims]
     if not lacking and x.ndim > 1:

@@ -24,12 +24,14 @@ from ..inference.protocols import Posterior, StoredPosterior
 from ..inference.rows import Functionals
 from ..inference.target_kinds import target_width
 from ..inputs import Average, Gradient, data, paired, require_whole
-from ..inputs.columns import in_output_order
+from ..inputs.columns import in_order_if_named, in_output_order
 from ..inputs.containers import device_of
 from ..inputs.data import Inputs
-from ..inputs.labels import at_rows, axes_of
+from ..inputs.labels import axes_of
 from ..inputs.missing import has_missing
-from ..inputs.pairs import axes_of_points, paired_vectors, row_as_table, row_labels
+from ..inputs.pairs import axes_of_points, output_names, paired_vectors, row_as_table
+from ..inputs.query_labels import QueryLabels
+from ..inputs.rows import at_rows, row_labels
 from ..inputs.schema import Schema
 from ..predictions.distribution import ExactCovariance, ExactNormal, Prediction, exact_normal
 from ..predictions.response import NormalResponse, Response
@@ -118,7 +120,12 @@ class Model(gpytorch.models.GP):
 
     @train_targets.setter
     def train_targets(self, targets: Tensor | None) -> None:
-        self._assign(targets=targets)
+        if not (targets is None or isinstance(targets, Tensor)):
+            raise TypeError(
+                f"train_targets takes a tensor in the order of the model's rows, and not a "
+                f"{type(targets).__name__}. An exact model's set_train_data(targets=) takes any container."
+            )
+        self._assign_targets(targets)
 
     @property
     def train_functionals(self) -> Functionals | None:
@@ -146,7 +153,8 @@ class Model(gpytorch.models.GP):
         with lock_of(self):
             conditioned = self._is_conditioned() and gpytorch.settings.prior_mode.off()
             if len(inputs) == 1 and isinstance(inputs[0], (Gradient, Average)):
-                return self._predict_functional(inputs[0], options, conditioned)
+                prediction = self._predict_functional(inputs[0], options, conditioned)
+                return prediction.with_labels(self._labels_of(inputs[0]))
             given, test = self._read_queries(inputs)
             on_grid = self._is_grid(inputs)
             query, known = self._ask(given, test, options, conditioned, True), self._known_inputs() or ()
@@ -155,7 +163,7 @@ class Model(gpytorch.models.GP):
         prediction = self._prediction(query, batch_shape)
         if whole_grid and isinstance(prediction, ExactNormal):
             prediction.lazy_covariance_matrix.whole_grid = whole_grid
-        prediction.axes = axes_of_points(inputs[0])
+        prediction.with_labels(self._labels_of(inputs[0]))
         # A noise function reads the points later, when the caller may have reused their memory.
         kept = isinstance(self.likelihood, NoiseFunction)
         prediction.inputs = tuple(x.clone() for x in test) if kept else test
@@ -231,9 +239,12 @@ class Model(gpytorch.models.GP):
             if not self._is_conditioned() and self._has_data():
                 return self._twin().eval().response(*inputs, **options)
             given = {name: options.pop(name) for name in ("noise", "trials") if name in options}
+            labels = self._labels_of(inputs[0])
+            if "noise" in given:
+                given["noise"] = labels.noise(given["noise"])
             latent = self(*self.model_inputs(inputs), **options)
             response = self._response_to(latent, **given)
-        response.dtype, response.axes = latent.mean.dtype, axes_of_points(inputs[0])
+        response.dtype, response.labels = latent.mean.dtype, labels
         return response
 
     def watch(self, *points: Any, **options: Any) -> Watch:
@@ -275,7 +286,7 @@ class Model(gpytorch.models.GP):
 
         :param groups: A label for each observation, such as its station or block. Each group is then left
             out as a whole, which is the honest test where observations come in clusters. A pandas
-            Series is paired by its index, if the data came with one.
+            Series or a field on the model's grid is paired by its labels, if the data came with some.
         :param options: Further arguments of ``forward``.
         :return: Means and variances of the targets' shape, with the scores ``rmse``, ``crps``, ``coverage``.
         :raises ValueError: If the model has no data, or there is not one label for each observation.
@@ -513,6 +524,10 @@ class Model(gpytorch.models.GP):
     def _assign(self, **fields: Any) -> None:
         self.__dict__["_held_data"] = self._held_data._replace(**fields)
 
+    def _assign_targets(self, targets: Tensor | None) -> None:
+        has_gaps = self._held_data.has_gaps or (targets is not None and has_missing(targets))
+        self._assign(targets=targets, has_gaps=has_gaps)
+
     def _dataset(self) -> Dataset | None:
         """The observations, with whatever the user has assigned to them or to the likelihood."""
         held = self._held_data
@@ -549,7 +564,7 @@ class Model(gpytorch.models.GP):
         """Read new observations, and remember what they tell of the columns of points and of targets."""
         self.meet_columns(x, y)
         new = self._read_observations(x, y, noise, batch_of_one)
-        self._name_targets(y, isinstance(x, Gradient))
+        self._name_targets(x, y)
         return new
 
     def _observe(self, x: Any, y: Any, noise: Any, options: dict[str, Any]) -> None:
@@ -601,20 +616,31 @@ class Model(gpytorch.models.GP):
 
     def _paired(self, x: Any, y: Any, noise: Any) -> tuple[Any, Any, Any]:
         if target_columns(self.likelihood):
+            noise = in_order_if_named(noise, self._target_columns)
             return paired_vectors(x, self._in_output_order(x, y, self._holds_vectors()), noise)
         # A kernel takes long to find its batch shape, and only points with batches have a use for it.
         batched = getattr(x, "ndim", 3) > 2
         return paired(x, y, noise, batch_shape=self._output_batch() if batched else ())
 
-    def _name_targets(self, y: Any, is_gradient: bool = False) -> None:
+    def _labels_of(self, x: Any) -> QueryLabels:
+        """The labels of a prediction at points, of a ``Gradient`` or of an ``Average``."""
+        if isinstance(x, Gradient):
+            return QueryLabels(axes_of_points(x.x), tuple(self._target_columns or ()), self._columns.names)
+        if not task_count(self.likelihood):
+            return QueryLabels(axes_of_points(x))
+        coordinates = self._columns.names if self._holds_vectors() else ()
+        return QueryLabels(axes_of_points(x), tuple(self._target_columns or ()), coordinates)
+
+    def _name_targets(self, x: Any, y: Any) -> None:
         """Have later tables of several outputs read in the order of the first."""
-        if self._target_columns is None and (is_gradient or target_columns(self.likelihood)):
-            self._target_columns = data.column_names(y)
+        if self._target_columns is None and (isinstance(x, Gradient) or target_columns(self.likelihood)):
+            self._target_columns = output_names(x.x if isinstance(x, Gradient) else x, y)
 
     def _in_output_order(self, x: Any, y: Any, are_vectors: bool) -> Any:
         return in_output_order(y, self._target_columns, x, self._columns if are_vectors else None)
 
     def _read_observations(self, x: Any, y: Any, noise: Any, batch_of_one: bool = False) -> Dataset:
+        tables = x, y
         x, y, noise = self._paired(x, y, noise)
         known, tasks = self._known_inputs(), target_columns(self.likelihood)
         inputs, targets = data.as_observations(
@@ -633,7 +659,7 @@ class Model(gpytorch.models.GP):
             noise = data.in_output_rows(noise, inputs[0], self._output_batch, "noise")
             noise = self._read_noise(noise, inputs[0])
         self._check_new_noise(noise)
-        labels, has_gaps = row_labels(x, y, inputs[0].shape[-2]), has_missing(targets)
+        labels, has_gaps = row_labels(*tables, inputs[0].shape[-2]), has_missing(targets)
         return Dataset(inputs, targets, noise, tasks, None, labels, has_gaps)
 
     def _ask(

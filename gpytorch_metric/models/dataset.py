@@ -13,8 +13,9 @@ from ..compute.batches import concatenate, unexpand
 from ..inference.rows import Functionals
 from ..inputs import data
 from ..inputs.data import Inputs
-from ..inputs.labels import at_rows, axes_of
+from ..inputs.labels import axes_of
 from ..inputs.missing import observed_rows
+from ..inputs.rows import are_alike, at_rows
 
 
 class Dataset(NamedTuple):
@@ -110,7 +111,7 @@ class Dataset(NamedTuple):
         """The labels of both sets, if they are of one kind."""
         if not (self.size and new.size):
             return self.labels if self.size else new.labels
-        if self.labels is None or new.labels is None or self.labels.dtype.kind != new.labels.dtype.kind:
+        if self.labels is None or new.labels is None or not are_alike(self.labels, new.labels):
             return None
         return np.concatenate((self.labels, new.labels))
 
@@ -136,14 +137,14 @@ class Dataset(NamedTuple):
         """The distinct rows that a number, a list, a slice or a mask stands for."""
         if isinstance(indices, slice):
             return sorted(range(self.size)[indices])
+        if str(getattr(indices, "dtype", "")).startswith("bool"):
+            indices = at_rows(indices, self.labels, "the mask")
         if axes_of(indices) and sum(size > 1 for size in indices.shape) > 1:
             raise ValueError(
-                "The mask is a labelled grid, but the model keeps its observations as a list without their "
+                "The mask is a labelled grid, but the model's observations have no such "
                 "coordinates. Pass one entry for each row of model.train_targets, or mask.to_numpy() if it "
                 "is in the order of the grid."
             )
-        if str(getattr(indices, "dtype", "")).startswith("bool"):
-            indices = at_rows(indices, self.labels, "the mask")
         entries = indices if isinstance(indices, Tensor) else np.asarray(indices, dtype=object)
         values = [entry.item() if hasattr(entry, "item") else entry for entry in entries.flatten().tolist()]
         is_mask = bool(values) and all(type(value) is bool for value in values)

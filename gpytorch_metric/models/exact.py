@@ -36,9 +36,9 @@ from ..inference.protocols import Cache, StoredPosterior
 from ..inference.rows import Functionals
 from ..inputs import Average, Gradient, data, paired
 from ..inputs.data import Inputs
-from ..inputs.labels import at_rows
 from ..inputs.missing import has_missing
-from ..inputs.pairs import paired_vectors, row_labels
+from ..inputs.pairs import paired_vectors
+from ..inputs.rows import at_rows, reordering, row_labels
 from ..inputs.schema import Schema
 from ..predictions.distribution import Prediction
 from ..predictions.strategy import prediction_strategy
@@ -124,8 +124,9 @@ class ExactGP(Model, gpytorch.models.ExactGP):
             raise ValueError(f"solve_dtype must be torch.float64 or torch.float32, not {solve_dtype!r}.")
         if (inputs is None) != (targets is None):
             raise ValueError("Pass both inputs and targets, or None for both to start without data.")
+        tables = inputs, targets
         inputs, targets, _ = paired(inputs, targets)
-        columns, tables = Schema.of(inputs), (inputs, targets)
+        columns = Schema.of(inputs)
         if inputs is not None:
             inputs = data.as_inputs(
                 data.separate_inputs(columns.read(inputs), self._input_count()), None, None
@@ -136,7 +137,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
         self.solve_dtype, self._columns = solve_dtype, columns
         if inputs is not None:
             self._assign(labels=row_labels(*tables, inputs[0].shape[-2]), has_gaps=has_missing(targets))
-        self._name_targets(tables[1])
+        self._name_targets(*tables)
         self._set_window(window)
         self._slide(0)
 
@@ -212,14 +213,12 @@ class ExactGP(Model, gpytorch.models.ExactGP):
     ) -> None:
         """Replace the data, as in GPyTorch.
 
-        :param inputs: New points, or ``None`` to keep them.
+        :param inputs: New points, or ``None`` to keep them. Kept targets and noise follow their labels.
         :param targets: New targets, or ``None`` to keep them.
         :param strict: Whether shapes, float types and devices must stay as they are.
         :param noise: New variances, as for ``observe``.
         """
-        change_data(
-            self, lambda *new: self._replace_data(*self._paired(*new), strict), inputs, targets, noise
-        )
+        change_data(self, self._replace_data, inputs, targets, noise, strict)
 
     @reads_in_float64
     def marginals_at(
@@ -285,9 +284,11 @@ class ExactGP(Model, gpytorch.models.ExactGP):
 
     def _replace_data(self, inputs: Any, targets: Any, noise: Any, strict: bool) -> None:
         strict, tables = strict and self._has_data(), (inputs, targets)
+        inputs, targets, noise = self._paired(inputs, targets, noise)
+        held = self._dataset() or self._held_data
         if inputs is None:
-            labels = (self._dataset() or self._held_data).labels
-            targets, noise = at_rows(targets, labels, "y"), at_rows(noise, labels, "noise")
+            targets = at_rows(targets, held.labels, "y", bool(held.tasks))
+            noise = at_rows(noise, held.labels, "noise", bool(held.tasks))
         else:
             given, known = data.separate_inputs(inputs, self._input_count()), self.train_inputs
             schema = self._columns.replaced_by(given[0], known[0].shape[-1] if known else None)
@@ -300,6 +301,10 @@ class ExactGP(Model, gpytorch.models.ExactGP):
                     "This model holds gradients or averages, which new points would turn into values. To "
                     "replace all its data by values, pass inputs, targets and strict=False."
                 )
+            labels = row_labels(*tables, inputs[0].shape[-2])
+            keeps_some = targets is None or (noise is None and per_point_noise(self.likelihood) is not None)
+            if keeps_some and (places := reordering(held.labels, labels)) is not None:
+                self._store(held.select(torch.as_tensor(places, device=inputs[0].device)))
         rows = inputs or self.train_inputs
         if targets is not None and rows is not None:
             targets = data.as_targets(targets, rows[0], tasks=task_count(self.likelihood))
@@ -319,7 +324,7 @@ class ExactGP(Model, gpytorch.models.ExactGP):
             self._store(self._held_data._replace(noise=noise))
         if inputs is not None:
             self._fork = None
-            self._assign(functionals=None, labels=row_labels(*tables, inputs[0].shape[-2]))
+            self._assign(functionals=None, labels=labels)
             if targets is not None:
                 self._slide(0)
 

@@ -26,9 +26,8 @@ from ..inference.noise import as_variances, per_point_noise, require_variances
 from ..inference.target_kinds import target_width
 from ..inputs import as_floats
 from ..inputs.data import as_targets, values_at
-from ..inputs.labels import aligned
 from ..kernels.smooth_fields import Covariates, SmoothFields
-from ..predictions.distribution import ExactCovariance
+from ..predictions.distribution import ExactCovariance, Prediction
 
 
 def _one_variance(value: Any, like: Tensor) -> Tensor:
@@ -74,14 +73,22 @@ class IndependentNoise(NoiseHook):
 
     @reads_in_float64
     def marginal(self, function_dist: MultivariateNormal, *inputs: Any, **options: Any) -> MultivariateNormal:
+        if not isinstance(function_dist, Prediction):
+            return self._marginal(function_dist, *inputs, **options)
+        labels = function_dist.labels
+        if "noise" in options:
+            options["noise"] = labels.noise(options["noise"])
+        return self._marginal(function_dist, *inputs, **options).with_labels(labels)
+
+    def _marginal(
+        self, function_dist: MultivariateNormal, *inputs: Any, **options: Any
+    ) -> MultivariateNormal:
         several = isinstance(function_dist, MultitaskMultivariateNormal)
         rows = function_dist.mean if several else function_dist.mean.unsqueeze(-1)
-        axes = getattr(function_dist, "axes", ())
         covariance, known, count = function_dist.lazy_covariance_matrix, options.get("noise"), rows.shape[-2]
         components = covariance.in_components() if isinstance(covariance, ExactCovariance) else None
         each = 1 if components is None else components.shape[-1] // max(count, 1)
         if known is not None:
-            known = aligned(known, axes, "noise")
             options["noise"] = known = as_variances(known, rows, each if several else None)
         given = per_point_noise(self) if known is None else known
         if several and components is not None and given is not None and given.shape[-1] > count:
@@ -98,9 +105,7 @@ class IndependentNoise(NoiseHook):
             return type(function_dist)(function_dist.mean, covariance.with_noise(variances))
         inputs = inputs or getattr(function_dist, "inputs", None) or ()
         if not several:
-            noisy = super().marginal(function_dist, *inputs, **options)
-            noisy.axes = axes
-            return noisy
+            return super().marginal(function_dist, *inputs, **options)
         variances = self.noise_operator(rows.shape[:-1], *inputs, **options).diagonal()
         noise = DiagLinearOperator(variances.repeat_interleave(rows.shape[-1], -1))
         return type(function_dist)(rows, function_dist.lazy_covariance_matrix + noise)

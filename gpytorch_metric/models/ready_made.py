@@ -24,7 +24,7 @@ from ..inputs import Average, Gradient, as_matching_floats, data, device_of, req
 from ..inputs.columns import at_columns
 from ..inputs.data import Inputs
 from ..inputs.missing import has_missing
-from ..inputs.pairs import row_labels
+from ..inputs.rows import row_labels
 from ..inputs.schema import Schema
 from ..kernels.smooth_fields import SmoothFields
 from .base import Model
@@ -201,15 +201,21 @@ class ReadyMade(Model):
             )
         missing = new.targets.isnan()
         if new.tasks:
-            require_rows(
-                missing.all(-1) | ~missing.any(-1),
-                "y",
-                lambda _: (
-                    f"lacks some of its outputs, and {type(self).__name__} takes all or none. Use MetricGP."
-                ),
+            fault = (
+                f"lacks some of its outputs, and {type(self).__name__} takes all or none. Use MetricGP."
+                if task_count(self.likelihood)
+                else "has only one of its two numbers. Give both; a bound that is open is -inf or inf."
             )
+            require_rows(missing.all(-1) | ~missing.any(-1), "y", lambda _: fault)
             missing = missing.any(-1)
         return new.select((~missing).nonzero().squeeze(-1)) if missing.any() else new
+
+    def _assign_targets(self, targets: Tensor | None) -> None:
+        held = self._dataset()
+        if self.general or held is None or targets is None or not has_missing(targets):
+            return super()._assign_targets(targets)
+        targets = targets_for(self.likelihood, targets, held.inputs[0])
+        return self._store(self._usable(held._replace(targets=targets)))
 
     def _observed(self) -> None:
         if self.training:
@@ -268,9 +274,10 @@ class ReadyMade(Model):
         if isinstance(x, (Average, Gradient)):
             self.observe(x, y, variances).train()
             return
+        tables = x, y
         x, y, variances = self._paired(x, y, variances)
-        self._name_targets(y)
-        self._columns, tables = Schema.of(x), (x, y)
+        self._name_targets(*tables)
+        self._columns = Schema.of(x)
         x, y = (tensor.clone() for tensor in as_matching_floats(x=self._columns.read(x), y=y))
         (x,) = data.as_inputs((x,), None, None, self._columns, True)
         require_no_text(self.covar_module, self._columns)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -23,9 +23,12 @@ from ..compute.transforms import may_differentiate
 from ..inference.gpytorch_internals import OperatorOnDemand, initialize_lazily
 from ..inference.moments import Moments, OperatorMoments
 from ..inputs import as_floats, require_finite
-from ..inputs.labels import Axes, aligned
+from ..inputs.axes import Axes
+from ..inputs.query_labels import QueryLabels
 from ..linalg.semidefinite import square_root
 from ..solvers.choice import log_density
+
+_NO_LABELS = QueryLabels()
 
 
 class OwnNoise(NamedTuple):
@@ -55,6 +58,7 @@ class ExactCovariance(OperatorOnDemand):
     """``moments`` plus a diagonal of ``noise``, handed out in ``dtype`` and expanded to ``shape``."""
 
     own_noise: OwnNoise | None = None
+    labels = _NO_LABELS
     #: Where the batches are the rows of one grid, gives the covariance of all its points.
     whole_grid: Callable[[], ExactCovariance] | None = None
 
@@ -96,6 +100,12 @@ class ExactCovariance(OperatorOnDemand):
         return self
 
     def __add__(self, other: Any) -> LinearOperator:
+        total = self._added_to(other)
+        if self.labels is not _NO_LABELS:
+            total.labels = self.labels
+        return total
+
+    def _added_to(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
         return self._on_same_grid(self.with_noise(self._noise_of(other.diagonal(), other)), other.diagonal())
@@ -162,8 +172,31 @@ class Prediction(MultivariateNormal):
     inputs: tuple[Tensor, ...] | None = None
     #: Whether this is the prior at the training inputs, where a likelihood knows its per-point noise.
     at_training_inputs = False
-    #: The labels of the points, by which targets and noise are paired with them.
-    axes: Axes = ()
+
+    @property
+    def labels(self) -> QueryLabels:
+        """What targets and noise are paired by. The covariance holds it, since likelihoods keep no more.
+
+        :meta private:
+        """
+        return getattr(self.lazy_covariance_matrix, "labels", _NO_LABELS)
+
+    @property
+    def axes(self) -> Axes:
+        """The labels of the points.
+
+        :meta private:
+        """
+        return self.labels.axes
+
+    def with_labels(self, labels: QueryLabels) -> Self:
+        """This prediction, now with these ``labels``.
+
+        :meta private:
+        """
+        if labels.axes or labels.outputs or labels.coordinates:
+            self.lazy_covariance_matrix.labels = labels
+        return self
 
     @property
     def stddev(self) -> Tensor:
@@ -187,6 +220,8 @@ class ExactNormal(Prediction):
             operator = to_linear_operator(covariance_matrix)
             moments = OperatorMoments(operator, torch.float64)
             covariance_matrix = ExactCovariance(moments, operator.shape[:-1], mean.dtype)
+            if hasattr(operator, "labels"):
+                covariance_matrix.labels = operator.labels
         initialize_lazily(self, mean, covariance_matrix)
 
     def __getitem__(self, index: Any) -> MultivariateNormal:
@@ -214,7 +249,7 @@ class ExactNormal(Prediction):
         scaled, whole = super().__mul__(other), self.lazy_covariance_matrix.whole_grid
         if whole is not None and scaled is not self:
             scaled.lazy_covariance_matrix.whole_grid = partial(_times, whole, other**2)
-        return scaled
+        return scaled.with_labels(self.labels)
 
     @property
     def covariance_matrix(self) -> Tensor:
@@ -230,7 +265,7 @@ class ExactNormal(Prediction):
         return whole.rsample(sample_shape, base_samples).reshape(*sample_shape, *self.loc.shape)
 
     def log_prob(self, value: Any) -> Tensor:
-        value = as_floats(aligned(value, self.axes, "the targets"), "the targets", self.loc.device)
+        value = as_floats(self.labels.targets(value, "the targets"), "the targets", self.loc.device)
         if value.shape[-1:] != self.loc.shape[-1:]:
             raise ValueError(
                 f"The targets have shape {tuple(value.shape)}, but there are {self.loc.shape[-1]} points. "
@@ -250,6 +285,15 @@ class ExactNormal(Prediction):
 
 class ExactMultitaskNormal(MultitaskMultivariateNormal, ExactNormal):
     """An ``ExactNormal`` with several outputs at each point."""
+
+    def log_prob(self, value: Any) -> Tensor:
+        value = as_floats(self.labels.targets(value, "the targets"), "the targets", self.loc.device)
+        if value.dim() > 1 and value.shape[-2:] != self.event_shape:
+            raise ValueError(
+                f"The targets have shape {tuple(value.shape)}. Pass shape {tuple(self.event_shape)}: a row "
+                "for each point, and a column for each output."
+            )
+        return super().log_prob(value)
 
 
 def exact_normal(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..compute.sizes import spans
 from ..inputs import as_floats, require_rows
-from ..inputs.labels import Axes, aligned
+from ..inputs.query_labels import QueryLabels
 
 #: The distribution function at some points, from thresholds ``(k, m)`` to probabilities of that shape.
 Cdf = Callable[[Tensor], Tensor]
@@ -70,8 +70,8 @@ class Response:
 
     #: The float type of the results.
     dtype = torch.float64
-    #: The labels of the points, by which those of a threshold or a reading are matched.
-    axes: Axes = ()
+    #: The labels of the points and outputs, by which those of a threshold or a reading are matched.
+    labels = QueryLabels()
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class Response:
     def _at_points(self, values: Any, name: str) -> Tensor:
         """One number for each flattened point."""
         numbers, shape = (
-            as_floats(aligned(values, self.axes, name), name, self._mean.device),
+            as_floats(self.labels.targets(values, name), name, self._mean.device),
             self._mean.shape,
         )
         numbers = numbers.squeeze(-1) if numbers.shape == (*shape, 1) else numbers
@@ -245,5 +245,5 @@ def mixture_of(responses: Sequence[Response]) -> Response:
         return found
 
     mixture = Response(means.mean(0), variance, cdf_of, draw, first._is_discrete)
-    mixture.dtype, mixture.axes = first.dtype, first.axes
+    mixture.dtype, mixture.labels = first.dtype, first.labels
     return mixture

@@ -18,6 +18,7 @@ from torch.distributions import Distribution
 
 from ..inference.moments import Moments, OperatorMoments
 from ..inputs import as_floats
+from ..inputs.query_labels import QueryLabels
 from ..linalg.semidefinite import square_root
 from ..special.tangent_frames import Frame
 from .distribution import ExactCovariance, ExactMultitaskNormal, ExactNormal
@@ -49,9 +50,9 @@ class TangentMarginals(Distribution):
 
     has_rsample = True
 
-    def __init__(self, mean: Tensor, covariances: Tensor, frame: Frame) -> None:
+    def __init__(self, mean: Tensor, covariances: Tensor, frame: Frame, labels: QueryLabels) -> None:
         super().__init__(mean.shape[:-1], mean.shape[-1:], validate_args=False)
-        self._mean, self._covariances, self._frame = mean, covariances, frame
+        self._mean, self._covariances, self._frame, self._labels = mean, covariances, frame, labels
 
     @property
     def mean(self) -> Tensor:
@@ -67,7 +68,8 @@ class TangentMarginals(Distribution):
         draws = torch.randn(*sample_shape, *root.shape[:-1], 1, dtype=root.dtype, device=root.device)
         return self._mean + self._frame.vectors((root @ draws).squeeze(-1)).to(self._mean.dtype)
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def log_prob(self, value: Any) -> Tensor:
+        value = as_floats(self._labels.targets(value, "the targets"), "the targets", self._mean.device)
         errors = self._frame.components(value - self._mean)
         normal = torch.distributions.MultivariateNormal(
             errors.new_zeros(errors.shape[-1]), self._covariances, validate_args=False
@@ -192,9 +194,9 @@ class TangentCovariance(ExactCovariance):
                 part.own_noise = of_rows._replace(variances=pick(of_rows.variances), stock=stock)
             return TangentCovariance(part, Frame(*(pick(field, 3) for field in self.frame)), along)
 
-    def __add__(self, other: Any) -> LinearOperator:
+    def _added_to(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
-            return super().__add__(other)
+            return super()._added_to(other)
         noise = other.diagonal()
         # A likelihood for one output takes the points for a batch.
         if noise.shape[-1] == self.shape[-1]:
@@ -255,7 +257,7 @@ class TangentNormal(ExactMultitaskNormal):
         :return: ``(..., n)``, with the noise if a likelihood has added it.
         """
         covariance = self.lazy_covariance_matrix
-        vectors = as_floats(vectors, "vectors", self.loc.device)
+        vectors = as_floats(self.labels.targets(vectors, "vectors"), "vectors", self.loc.device)
         if vectors.shape[-2:] != self.event_shape:
             raise ValueError(
                 f"Give one vector for each point, in the shape {tuple(self.event_shape)}, and not "
@@ -268,7 +270,8 @@ class TangentNormal(ExactMultitaskNormal):
         """One distribution for each point, of batch shape ``(..., n)``, to sample or score it on its own."""
         covariance = self.lazy_covariance_matrix
         variances = covariance.variances_along(pair_sums(covariance.frame)).to(covariance.frame.axes.dtype)
-        return TangentMarginals(self.mean, from_pair_sums(variances, covariance.dimension), covariance.frame)
+        covariances = from_pair_sums(variances, covariance.dimension)
+        return TangentMarginals(self.mean, covariances, covariance.frame, self.labels)
 
 
 def tangent_normal(
