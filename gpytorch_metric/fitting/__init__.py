@@ -164,7 +164,9 @@ def fit(
         return result
 
     # GPyTorch's marginal likelihood skips gaps under this policy alone.
-    has_gaps = isinstance(model, Model) and model.has_gaps() and not masks_missing()
+    has_gaps = not masks_missing() and any(
+        isinstance(part, Model) and part.has_gaps() for part in model.modules()
+    )
     with effort.bar, gpytorch.settings.observation_nan_policy("mask") if has_gaps else nullcontext():
         result, required = None, device_without_float64((model, x))
         if required is None and (device := _idle_device(model)):

@@ -32,17 +32,19 @@ def _error_shape(errors: Tensor, even: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _error_shapes(model: ManifoldValuedGP, all_coordinates: list[OutputCoordinates]) -> list[Tensor]:
-    """Each part's shape, from the errors of leaving each observation out."""
+def _error_shapes(
+    model: ManifoldValuedGP, all_coordinates: list[OutputCoordinates], seen: Tensor
+) -> list[Tensor]:
+    """Each part's shape, from the errors of leaving out each observation that is ``seen``."""
     pairs = list(zip(model.parts, all_coordinates, strict=True))
-    embedded = [(each, part.train_targets.mT.double() / coordinate_scale(each)) for part, each in pairs]
+    embedded = [(each, part.train_targets.mT[seen].double() / coordinate_scale(each)) for part, each in pairs]
     points = torch.cat([each.nearest(values, torch.float64) for each, values in embedded], -1)
     maps, shapes = tangent_maps(all_coordinates, points, model.space.tangent_frame(points)), []
     for (part, coordinates), (to_frame, slopes) in zip(pairs, maps, strict=True):
         left_out = part.leave_one_out()
         errors = (left_out.targets - left_out.mean) / left_out.predictive_variance.sqrt()
         even = to_frame.flatten(0, 1).mT @ slopes.flatten(0, 1) / coordinates.dim
-        shapes.append(_error_shape(errors.double(), even).to(errors.dtype))
+        shapes.append(_error_shape(errors[:, seen].double(), even).to(errors.dtype))
     return shapes
 
 
@@ -58,6 +60,6 @@ def fit_parts(model: ManifoldValuedGP, fit: Callable[[MetricGP], FitResult]) -> 
             if not name.startswith("intercept")
         }
         results.append(replace(result, estimates=estimates))
-    if model.parts[0].train_targets.shape[-1] > 1:
-        model.set_error_shapes(_error_shapes(model.eval(), all_coordinates))
+    if (seen := ~model.parts[0].train_targets[0].isnan()).sum() > 1:
+        model.set_error_shapes(_error_shapes(model.eval(), all_coordinates, seen))
     return joined([each.name for each in all_coordinates], results) if len(results) > 1 else results[0]

@@ -1,5 +1,6 @@
 """Read any container as a NumPy array of real numbers, with NaN for whatever it marks as missing."""
 
+from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -65,6 +66,12 @@ def _from_object(item: Any) -> Any:
         return as_array(item)
     if hasattr(item, "total_seconds"):
         raise TypeError(_REMEDIES["m"])
+    if isinstance(item, Mapping):
+        raise TypeError(
+            "it holds a dict. Make it a table with pandas.DataFrame, or one row with pandas.Series"
+        )
+    if hasattr(item, "toarray"):
+        raise TypeError("it is a sparse matrix. Pass its .toarray()")
     if not hasattr(item, "__float__"):
         raise TypeError(f"it holds a {type(item).__name__}. Convert it to floats first")
     return float(item)

@@ -48,15 +48,24 @@ def require_rows(good: Tensor, name: str, describe: Callable[[tuple[int, ...]], 
     raise ValueError(f"{place}{batch} {describe(index)}{others}")
 
 
-def require_finite(values: Tensor, name: str, row_dims: int = 0) -> None:
-    """Refuse NaN, infinity and the usual fill values. A row is made of the last ``row_dims`` dimensions."""
+def require_finite(values: Tensor, name: str, row_dims: int = 0, columns: Sequence[str] = ()) -> None:
+    """Refuse NaN, infinity and the usual fill values. A row is made of the last ``row_dims`` dimensions.
+
+    :param columns: The names of a table's columns, of which the error then shows those at fault.
+    """
     # One sum is much cheaper than a mask, and is this small only if no term is one of those.
     if not is_readable(values) or abs(values.sum().item()) < min(_FILL_VALUES) / 2:
         return
 
     def require(good: Tensor, fault: str, remedy: str) -> None:
-        rows = good.flatten(-row_dims).all(-1) if row_dims else good
-        require_rows(rows, name, lambda index: f"{fault}: {values[index].tolist()}. {remedy}")
+        def describe(index: tuple[int, ...]) -> str:
+            if not columns or values[index].shape != (len(columns),):
+                return f"{fault}: {values[index].tolist()}. {remedy}"
+            cells = zip(columns, values[index].tolist(), good[index].tolist(), strict=True)
+            faulty = ", ".join(f"{value} in column {column!r}" for column, value, ok in cells if not ok)
+            return f"{fault}: {faulty}. {remedy} Leave out any column that the model does not read."
+
+        require_rows(good.flatten(-row_dims).all(-1) if row_dims else good, name, describe)
 
     require(values.isfinite(), "is not finite", "Drop that row, or fill in its missing value.")
     sizes = values.detach().abs()

@@ -12,7 +12,7 @@ from .checks import require_finite, require_rows
 from .columns import column_names as column_names
 from .containers import as_floats, as_tensor
 from .functionals import Average, Gradient
-from .missing import masks_missing
+from .missing import HOW_TO_SKIP, masks_missing
 from .schema import Schema, in_model_order
 
 Inputs = tuple[Tensor, ...]
@@ -66,8 +66,9 @@ def as_inputs(
     if schema is not None:
         width = None if known is None else known[0].shape[-1]
         inputs = [schema.read(x, width) for x in inputs]
+    names = () if schema is None else schema.names
     tensors = tuple(
-        _as_rows(as_tensor(x, "x", device), None if known is None else known[index])
+        _as_rows(as_tensor(x, "x", device), None if known is None else known[index], names)
         for index, x in enumerate(inputs)
     )
     if schema is not None and schema.levels:
@@ -77,7 +78,7 @@ def as_inputs(
     return tensors
 
 
-def _as_rows(x: Tensor, known: Tensor | None) -> Tensor:
+def _as_rows(x: Tensor, known: Tensor | None, names: Sequence[str]) -> Tensor:
     width = 1 if known is None else known.shape[-1]
     if x.dim() < 2:
         x = x.reshape(-1, width) if x.numel() in (0, width) else x.reshape(-1, 1)
@@ -94,7 +95,7 @@ def _as_rows(x: Tensor, known: Tensor | None) -> Tensor:
         if x.device != known.device:
             raise ValueError(f"x is on {x.device} and the model on {known.device}. Move one with .to().")
     if x.is_floating_point():
-        require_finite(x, "x", row_dims=1)
+        require_finite(x, "x", row_dims=1, columns=names)
     return x
 
 
@@ -224,8 +225,7 @@ def as_targets(
     except ValueError as error:
         if name != "y" or missing_allowed or not y.isnan().any():
             raise
-        policy = 'gpytorch.settings.observation_nan_policy("mask")'
-        raise ValueError(f"{error} To skip missing targets, work inside `with {policy}:`.") from None
+        raise ValueError(f"{error} {HOW_TO_SKIP}") from None
     return y
 
 

@@ -3,6 +3,8 @@
 import gpytorch
 from torch import Tensor
 
+HOW_TO_SKIP = 'To skip missing targets, work inside `with gpytorch.settings.observation_nan_policy("mask"):`.'
+
 
 def masks_missing() -> bool:
     """Whether the user has told GPyTorch to take a NaN target as a missing one."""

@@ -14,6 +14,7 @@ from ..compute.host import reads_in_float64, writes_in_float64
 from ..inference.module_copies import independent_copy
 from ..inputs import as_floats, as_tensor, device_of
 from ..inputs.columns import column_names, in_column_order
+from ..inputs.missing import HOW_TO_SKIP, masks_missing
 from ..inputs.pairs import axes_of_points, paired_vectors
 from ..predictions.on_manifold import ManifoldNormal, PredictedPart, coordinate_scale
 from ..spaces import as_space
@@ -209,10 +210,17 @@ class ManifoldValuedGP(nn.Module):
         points = (
             points.reshape(-1, 1) if self.space.width == 1 and points.dim() < 2 else torch.atleast_2d(points)
         )
+        missing = points.isnan().any(-1)
+        if skips := masks_missing() and bool(missing.any()):
+            # Any point stands in, so that errors name the rows as they were given.
+            generator = torch.Generator().manual_seed(0)
+            stand_in = self.space.random(1, generator=generator, dtype=points.dtype).to(points.device)
+            points = torch.where(missing.unsqueeze(-1), stand_in, points)
         try:
             self.space.check_points(points)
         except ValueError as error:
-            raise ValueError(f"y must hold points of {self.space!r}. {error}") from None
+            hint = f" {HOW_TO_SKIP}" if not skips and missing.any() else ""
+            raise ValueError(f"y must hold points of {self.space!r}. {error}{hint}") from None
         shape = (len(x),) if isinstance(x, (list, tuple)) else tuple(getattr(x, "shape", ()))
         is_one_point = len(shape) < 2 and len(points) == 1
         if points.dim() > 2 or len(shape) > 2 or not (is_one_point or shape[:1] == points.shape[:1]):
@@ -225,6 +233,8 @@ class ManifoldValuedGP(nn.Module):
         targets = [
             part.embed(rows) * coordinate_scale(part) for part, rows in zip(parts, columns, strict=True)
         ]
+        if skips:
+            targets = [values.masked_fill(missing.unsqueeze(-1), torch.nan) for values in targets]
         return x, [values.mT.to(points.dtype).contiguous() for values in targets], noise
 
     def _change_all(self, changes: Sequence[Callable[[], object]]) -> None:

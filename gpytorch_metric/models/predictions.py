@@ -25,7 +25,9 @@ def require_gaussian_noise(model: GP, remedy: str) -> None:
 def predict(model: GP, points: Tensor) -> MultivariateNormal:
     """The posterior of one model with one output."""
     if not isinstance(model, GP):
-        raise TypeError(f"Expected a GP model such as MetricGP(x, y, kernel), but got {model!r}.")
+        raise TypeError(
+            f"Expected a GP model such as MetricGP(x, y, kernel), but got a {type(model).__name__}."
+        )
     require_evaluation_mode(model)
     if not hasattr(model, "observe"):
         # GPyTorch's own models take nothing but their own float type.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compute.norms import masked_power, rowwise_squares
 from ..inputs import as_floats, as_matching_floats, keeps_labels, require_rows
+from ..inputs.columns import names_of
 from ..special.tangent_frames import Frame
 from ..validity import CompactSupport, Validity
 from . import quaternions
@@ -181,6 +182,7 @@ class SpecialEuclidean(PairedSpace, IsometricManifold):
         :return: Points ``(..., 12)``.
         :raises ValueError: If ``n`` is not 3, or a row is not a unit dual quaternion.
         """
+        quaternions.require_order((names_of(q) or ())[:4], scalar_first)
         q = finite_rows(q, "the dual quaternions", 8)
         rotation = self.rotations.from_quaternion(q[..., :4], scalar_first=scalar_first)
         real, dual = (quaternions.with_scalar_first(part, scalar_first) for part in q.chunk(2, -1))

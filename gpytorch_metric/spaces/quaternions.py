@@ -1,7 +1,20 @@
 """Unit quaternions, scalar first, and the rotations of 3-D space that they stand for."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+
+def require_order(names: Sequence[str] | None, scalar_first: bool) -> None:
+    """Refuse columns with names such as ``qw`` or ``pose.x`` that contradict ``scalar_first``."""
+    places = zip(*(name.lower() for name in names or ()), strict=False)
+    letters = next(("".join(place) for place in places if len(set(place)) > 1), "")
+    if sorted(letters) == list("wxyz") and letters != (expected := "wxyz" if scalar_first else "xyzw"):
+        raise ValueError(
+            f"The quaternions have the columns {names}, but scalar_first={scalar_first} stands for the "
+            f"order {', '.join(expected)}. Change it, or put the columns in that order."
+        )
 
 
 def with_scalar_first(quaternions: Tensor, scalar_first: bool) -> Tensor:

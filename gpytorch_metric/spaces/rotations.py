@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compute.transforms import is_readable
 from ..inputs import as_floats, keeps_labels, require_rows
+from ..inputs.columns import names_of
 from ..linalg.batched import orthonormalised, singular_values
 from ..special.tangent_frames import Frame, matrix_basis
 from ..validity import CompactSupport, Validity
@@ -171,9 +172,11 @@ class SpecialOrthogonal(PairedSpace, IsometricManifold):
         :param q: Quaternions ``(..., 4)``.
         :param scalar_first: Whether a quaternion's scalar part comes first, or last.
         :return: Points ``(..., 9)``.
-        :raises ValueError: If ``n`` is not 3, or a quaternion's length is not one.
+        :raises ValueError: If ``n`` is not 3, a quaternion's length is not one, or the names of a table's
+            columns show another order.
         """
         self._require_size(3, "Quaternions")
+        quaternions.require_order(names_of(q), scalar_first)
         q = finite_rows(q, "the quaternions", 4)
         q = unit_vectors(q, "the quaternions", "Divide each by its length.")
         return quaternions.to_rotations(quaternions.with_scalar_first(q, scalar_first))

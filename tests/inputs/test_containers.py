@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.sparse import csr_array
 
 import gpytorch_metric as gm
 from gpytorch_metric.inputs import as_tensor, require_finite
@@ -161,3 +162,9 @@ def test_distances_from_inner_products_are_taken(dtype):
     x = 10 * torch.randn(40, 30, dtype=dtype)
     space = gm.MetricSpace.from_matrix(torch.cdist(x, x))
     assert torch.allclose(space.distances.to(dtype), gm.Euclidean(30).pairwise(x, x), atol=1e-3)
+
+
+def test_dicts_and_sparse_matrices_are_refused_with_their_conversion():
+    for values, remedy in (({"lat": [1.0]}, "DataFrame"), (csr_array(np.eye(2)), "toarray")):
+        with pytest.raises(TypeError, match=remedy):
+            as_tensor(values, "x")

@@ -237,7 +237,7 @@ def test_text_is_never_taken_for_a_coordinate():
         gm.MetricGP(TABLE, Y, kernel(NAMES))
     with pytest.raises(TypeError, match=r"'soil' holds text.*active_dims"):
         gm.MetricGP(TABLE, Y, RBFKernel(), gm.Trend(["soil"]))
-    with pytest.raises(ValueError, match="Row 1 of x is not finite"):
+    with pytest.raises(ValueError, match="Row 1 of x is not finite: nan in column 'soil'"):
         gm.MetricGP(
             TABLE.assign(soil=TABLE.soil.where(TABLE.index != 1)), Y, kernel(NAMES), gm.Trend(["soil"])
         )

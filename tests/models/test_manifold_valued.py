@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 
+import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
@@ -292,3 +293,30 @@ def test_bad_input():
         gm.ManifoldValuedGP(x, y, kernel(batch_shape=[9]), ROTATIONS)
     with pytest.raises(TypeError, match="cannot be frozen"):
         model.freeze()
+
+
+@pytest.mark.parametrize("space", [gm.Circle(360.0), POSES], ids=repr)
+def test_missing_outputs_are_skipped_under_the_policy(space):
+    x = torch.linspace(0, 5, 20, dtype=torch.float64)
+    ends = space.random(22, dtype=torch.float64)
+    y = space.exp(ends[0], x[:, None] / 5 * space.log(ends[0], ends[1]))
+    y = space.exp(y, space.log(y, ends[2:]) / 50)
+    seen, gappy = torch.arange(20) % 6 > 0, y.clone()
+    gappy[~seen, 0] = torch.nan
+
+    def build(x, y):
+        return gm.ManifoldValuedGP(
+            x, y, ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(1.5))), space
+        )
+
+    with pytest.raises(ValueError, match=r"Row 0 .*observation_nan_policy"):
+        build(x, gappy)
+    with gpytorch.settings.observation_nan_policy("mask"):
+        model = build(x[:18], gappy[:18]).observe(x[18], gappy[18]).observe(x[19], gappy[19])
+    gm.fit(model)
+    complete = build(x[seen], y[seen])
+    complete.load_state_dict(model.state_dict())
+    close(model(QUERIES).mean, complete(QUERIES).mean)
+    close(model(QUERIES).covariance, complete(QUERIES).covariance)
+    gm.fit(complete)
+    close(model(QUERIES).stddev / complete(QUERIES).stddev, 1, 0.02)

@@ -50,6 +50,20 @@ def test_pose_converters_match_scipy(scalar_first):
         close(SE3.from_dual_quaternion(q, scalar_first=scalar_first), x)
 
 
+@pytest.mark.parametrize("pattern", ["{}", "q{}", "pose.{}_raw"])
+def test_the_names_of_a_quaternions_columns_must_agree_with_its_order(pattern):
+    rotations, poses = gm.SpecialOrthogonal(3), gm.SpecialEuclidean(3)
+    table = pd.DataFrame([[1.0, 0, 0, 0]], columns=[pattern.format(letter) for letter in "wxyz"])
+    assert rotations.from_quaternion(table, scalar_first=True).equal(torch.eye(3).double().view(1, 9))
+    for convert, q in (
+        (rotations.from_quaternion, table),
+        (rotations.from_quaternion, table.iloc[0]),
+        (poses.from_dual_quaternion, table.join(0 * table, rsuffix="_dual")),
+    ):
+        with pytest.raises(ValueError, match="stands for the order x, y, z, w"):
+            convert(q, scalar_first=False)
+
+
 def test_quaternion_order_has_no_default():
     with pytest.raises(TypeError, match="scalar_first"):
         SO3.from_quaternion([1, 0, 0, 0])
