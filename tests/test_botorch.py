@@ -9,11 +9,10 @@ from .processes import ROOT, SIMULATOR, run_python
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("botorch") is None, reason="needs the botorch extra")
 
 
-@pytest.mark.parametrize("name", ["cases.py", "optimiser.py"])
-def test_cases_in_their_own_process(name):
-    assert " passed" in run_python(
-        "-m", "pytest", "-q", "-m", "not cuda", ROOT / "tests" / "with_botorch" / name
-    )
+@pytest.mark.parametrize("names", ["cases.py derived.py", "optimiser.py"])
+def test_cases_in_their_own_process(names):
+    files = [ROOT / "tests" / "with_botorch" / name for name in names.split()]
+    assert " passed" in run_python("-m", "pytest", "-q", "-m", "not cuda", *files)
 
 
 @pytest.mark.cuda

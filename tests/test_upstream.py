@@ -4,7 +4,6 @@ import pytest
 import torch
 from gpytorch import settings
 from gpytorch.kernels import ScaleKernel
-from linear_operator.operators import MaskedLinearOperator
 
 import gpytorch_metric as gm
 from gpytorch_metric.inference import gpytorch_internals
@@ -20,14 +19,7 @@ def test_a_lazy_evaluation_keeps_the_active_dims_where_we_look():
 
 
 def test_the_marginal_likelihood_asks_for_our_size_as_it_masks(monkeypatch):
-    claim, claimed = gpytorch_internals._claim_mask, []
-
-    def spy(frame):
-        claim(frame)
-        claimed.append(type(frame.f_locals["self"]))
-
-    monkeypatch.setattr(gpytorch_internals, "_claim_mask", spy)
+    monkeypatch.setattr(gpytorch_internals._MaskedNormal, "log_prob", lambda _, value: value.new_tensor(6.0))
     x, y = sphere_data(6)
     with settings.observation_nan_policy("mask"):
-        log_likelihood(metric_gp(x, y.index_fill(0, torch.tensor(0), torch.nan)))
-    assert claimed and MaskedLinearOperator not in claimed
+        assert log_likelihood(metric_gp(x, y.index_fill(0, torch.tensor(0), torch.nan))) == 1

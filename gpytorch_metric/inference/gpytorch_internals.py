@@ -1,6 +1,5 @@
 """Every use of a private name of GPyTorch, linear_operator or torch.nn. Their versions are bounded for it."""
 
-import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -177,33 +176,28 @@ def _on_dense(name: str) -> Callable[..., Any]:
     return method
 
 
-class _MaskedForLikelihood(MaskedLinearOperator):
-    """What ``MultivariateNormal.log_prob`` needs of the observed part of one of our operators."""
+class _MaskedNormal(MultivariateNormal):
+    """The observed part of a normal distribution whose covariance is one of our operators."""
 
-    def evaluate_kernel(self) -> LinearOperator:
-        return self
-
-    def repeat(self, *sizes: int) -> LinearOperator:
-        return self
-
-    def inv_quad_logdet(self, inv_quad_rhs: Tensor, logdet: bool = True) -> tuple[Tensor, float]:
-        """The sum of the two terms as the first, since ``log_prob`` only adds them."""
-        residual = inv_quad_rhs.squeeze(-1)
-        density = self.base.observed_log_density(residual, self.row_mask)
-        return -2 * density - residual.shape[-1] * math.log(2 * math.pi), 0.0
+    def log_prob(self, value: Tensor) -> Tensor:
+        masked = self.lazy_covariance_matrix
+        return masked.base.observed_log_density(value - self.mean, masked.row_mask)
 
 
 def _claim_mask(frame: Any) -> None:
     """Keep the stock marginal likelihood exact under ``observation_nan_policy("mask")``.
 
-    It wraps our operator in a masked one inside a plain distribution, which would go to conjugate
-    gradients. Neither has a hook, but the wrapper asks for our size while that distribution is built.
+    It wraps our operator in a masked one inside a plain distribution, which would go to GPyTorch's own
+    solvers. Neither has a hook, but the wrapper asks for our size while that distribution is built.
     """
     wrapper = frame.f_locals["self"]
-    while frame is not None and frame.f_code is not ExactMarginalLogLikelihood.forward.__code__:
+    while frame is not None and frame.f_code is not MultivariateNormal.__init__.__code__:
         frame = frame.f_back
-    if frame is not None:
-        wrapper.__class__ = _MaskedForLikelihood
+    is_in_likelihood = (
+        frame is not None and frame.f_back.f_code is ExactMarginalLogLikelihood.forward.__code__
+    )
+    if is_in_likelihood and frame.f_locals["covariance_matrix"] is wrapper:
+        frame.f_locals["self"].__class__ = _MaskedNormal
 
 
 class OperatorOnDemand(LinearOperator):

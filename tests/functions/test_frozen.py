@@ -99,18 +99,6 @@ def test_results_have_the_type_of_the_models(level):
     assert model.freeze().mean(x.float()).dtype == model(x.float()).mean.dtype
 
 
-def test_a_botorch_model_keeps_its_units():
-    transforms = pytest.importorskip("botorch.models.transforms")
-    x = 10 * torch.rand(12, 2, dtype=torch.float64)
-    build = partial(gm.botorch.SingleTaskGP, x, 100 + x**2, input_transform=transforms.Normalize(2))
-    kernel = chordal(space=gm.Euclidean(2), batch_shape=[2])
-    model = build(covar_module=kernel)
-    found, posterior = model.freeze()(x[:3] + 1), model.posterior(x[:3] + 1)
-    assert_close(torch.stack(found).mT, torch.stack((posterior.mean, posterior.variance)), 1e-9)
-    with pytest.raises(TypeError, match="not linear"):
-        build(covar_module=kernel, outcome_transform=transforms.Log()).freeze()
-
-
 class Centred(torch.nn.Module):
     def forward(self, x):
         return x - x.mean(-2, keepdim=True)

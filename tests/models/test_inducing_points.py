@@ -114,13 +114,3 @@ def test_fit_learns_them_and_gains_by_it():
     before, after = (gm.fit(model, progress=False, max_iterations=40) for model in (fixed, learned))
     assert off_sphere(learned.kernel.inducing_points) < 1e-14
     assert after.log_likelihood > before.log_likelihood + 5
-
-
-def test_botorch_variational_model():
-    botorch = pytest.importorskip("botorch")
-    x = SPHERE.random(60, dtype=torch.float64)
-    model = botorch.models.SingleTaskVariationalGP(x, x[:, 2:], covar_module=chordal(), inducing_points=10)
-    mll = gpytorch.mlls.VariationalELBO(model.likelihood, model.model, num_data=60)
-    botorch.fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"maxiter": 60}})
-    assert off_sphere(model.model.variational_strategy.inducing_points) < 1e-14
-    assert (model.posterior(x).mean - x[:, 2:]).abs().max() < 0.2

@@ -143,7 +143,8 @@ def test_members_of_a_batch_of_predictions_stay_tangent(batched, index, device):
         assert_close(part.log_prob(draws), expected.log_prob(draws))
 
 
-def test_the_likelihood_counts_two_numbers_for_each_vector():
+@pytest.mark.parametrize("fast", [True, False], ids=["default", "as BoTorch sets it"])
+def test_the_likelihood_counts_two_numbers_for_each_vector(fast):
     x = random(SPHERE, 7)
     model = gm.MetricGP(x, wind(x), field_kernel())
     basis = torch.block_diag(*torch.linalg.svd(x[:, None, :]).Vh[:, 1:])
@@ -154,7 +155,7 @@ def test_the_likelihood_counts_two_numbers_for_each_vector():
     found = log_likelihood(model) * 21
     assert_close(found, expected)
     assert_same_gradients(found, expected, list(model.parameters()))
-    with gpytorch.settings.observation_nan_policy("mask"):
+    with gpytorch.settings.observation_nan_policy("mask"), gpytorch.settings.fast_computations(log_prob=fast):
         assert_close(log_likelihood(model.observe(-x[0], [math.nan] * 3)) * 24, expected)
 
 
