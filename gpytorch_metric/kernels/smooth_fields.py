@@ -12,7 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from ..compute.norms import pairwise_squares
-from ..compute.transforms import is_traced
+from ..compute.transforms import is_traced, is_transformed
 from ..inputs import as_floats, require_finite
 from ..inputs.columns import at_columns
 from ..inputs.covariates import chosen_columns, covariates_at, place_of
@@ -272,4 +272,7 @@ class SmoothFields(nn.Module):
     def definition(self) -> Any:
         """All that the values depend on, for a comparison with ``==``."""
         numbers = torch.cat([buffer.flatten() for buffer in self.buffers(recurse=False)]).tolist()
+        if self.function is not None and not is_transformed():
+            # A function may read any tensor, so only its values show that it has changed.
+            numbers += self._covariates(self.centres).flatten().tolist()
         return numbers, self.factors, self.function

@@ -87,6 +87,16 @@ def test_posterior_is_the_dense_one(kind):
     assert_close(model.response(queries).variance, prediction.variance + likelihood.noise_at(queries), 1e-10)
 
 
+@pytest.mark.parametrize("kind", [gm.MetricGP, gm.VecchiaGP])
+def test_a_covariate_that_changes_leaves_no_stale_answer(kind):
+    (x, y, _), slopes = simulated(40), torch.tensor([1.0, 0.0], dtype=torch.float64)
+    kernel = with_random_fields(gm.NonstationaryKernel(matern(), lambda z: z @ slopes).double(), x)
+    model = kind(x, y, kernel, mean=5.0, noise=0.01).eval()
+    model(x[:3])
+    slopes.mul_(0.5)
+    assert_close(model(x[:3]).mean, kind(x, y, kernel, mean=5.0, noise=0.01).eval()(x[:3]).mean)
+
+
 def test_an_export_takes_any_number_of_points():
     x, y, _ = simulated(20)
     model = varying_model(x, y).eval()
