@@ -16,7 +16,6 @@ from ..compute.host import writes_in_float64
 from ..compute.stamp import Stamp
 from ..compute.transforms import outside_transforms
 from ..inference.module_copies import independent_copy
-from ..inference.noise import per_point_noise
 from ..inputs import require_whole
 from ..models.base import Model
 from ..models.transaction import change_hyperparameters, lock_of
@@ -217,10 +216,15 @@ class FullyBayesian(nn.Module):
 
 def _defining_values(model: Model) -> list[Tensor]:
     """The data, and the values that are held. NaN would not equal itself."""
-    data = *(model.train_inputs or ()), model.train_targets, per_point_noise(model.likelihood)
-    return [
-        value.nan_to_num() for value in (*data, *model.parameters(), *model.buffers()) if value is not None
-    ]
+    values = [*model.parameters(), *model.buffers()]
+
+    def listed(tensor: Tensor) -> Tensor:
+        values.append(tensor)
+        return tensor
+
+    if (dataset := model._dataset()) is not None:
+        dataset.mapped(listed)
+    return [part for value in values for part in (value.nan_to_num(), value.isnan())]
 
 
 def _in_user_units(model: Model, x: Tensor, noise: bool | Tensor) -> MultivariateNormal:

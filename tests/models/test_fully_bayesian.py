@@ -178,3 +178,12 @@ def test_regressor_widens_its_deviations_on_small_data():
         deviation**2, averaged.variance.numpy() + (averaged.mean.numpy() - mean) ** 2, rtol=1e-3
     )
     assert np.allclose(regressor.predict(queries, return_cov=True, noisy=True)[1].diagonal(), deviation**2)
+
+
+def test_another_noise_for_a_reading_is_seen():
+    x, y = readings(10, 1)
+    model = gm.FullyBayesian(gm.MetricGP(x, y, kernel(1)), draws=4).observe([[0.5]], [3.0], noise=1e-4)
+    assert model([[0.5]]).mean > 2.9
+    model.model.forget(-1)
+    model.observe([[0.5]], [3.0], noise=100.0)
+    assert_close(model([[0.5]]).mean, gm.FullyBayesian(model.model, draws=4)([[0.5]]).mean)
