@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from ..predictions.distribution import Prediction, exact_normal
 from ..predictions.latent_response import class_response, latent_response
 from ..predictions.response import Response
 from ..saved.posteriors import Saveable
+from ..solvers.neighbours.joint import VecchiaPosterior
 from ..solvers.neighbours.pool import Pool
 from ..solvers.neighbours.solver import JointNeighbours
 from ..solvers.neighbours.training import TrainingPoints
@@ -296,13 +298,18 @@ class LatentGP(NeighbourModel):
         memory = self._storage.memory(held.pool)
         return memory.recall("sites", (self.neighbours, type(self.likelihood), memory.first), values, settle)
 
-    def _posteriors_given(self, held: LatentData, sites: Normals) -> list[StoredPosterior]:
+    def _posteriors_given(
+        self, held: LatentData, sites: Normals, joint: bool = True
+    ) -> list[StoredPosterior]:
         posteriors = []
         for function in range(held.offsets.shape[-1]):
             observations = held.observations(sites, function)
             training = self._training_points(held.pool.with_noise(observations.noise))
             training = replace(training, memory=training.memory.within(str(function)))
-            posteriors.append(held.with_trend(self._condition(training, observations)))
+            posterior = self._condition(training, observations)
+            if not joint and isinstance(posterior, VecchiaPosterior):
+                posterior = posterior.marginal
+            posteriors.append(held.with_trend(posterior))
         return posteriors
 
     def _posteriors(self) -> list[StoredPosterior]:
@@ -311,7 +318,9 @@ class LatentGP(NeighbourModel):
         if self.is_exact(held.pool):
             return self._posteriors_given(held, self._settled(held)[0])
         memory, settings = self._storage.memory(held.pool), (self.neighbours, type(self.likelihood))
-        sites = streamed_sites(held, memory, settings, lambda: self._settled(held)[0], self._posteriors_given)
+        # Cavities come from designs, as in a propagation. That takes half the time of the joint means.
+        marginals = partial(self._posteriors_given, joint=False)
+        sites = streamed_sites(held, memory, settings, lambda: self._settled(held)[0], marginals)
         return self._posteriors_given(held, sites)
 
     def _training_posterior(self, options: dict[str, Any]) -> StoredPosterior:

@@ -20,7 +20,7 @@ from .targets import require_targets
 # New sites are matched one at a time. For more than one in this many targets, a propagation is faster.
 _BATCH_RATIO = 64
 # The sites that are tested around a row that came or went.
-_NEAR_ROWS = 16
+_NEAR_ROWS = 12
 # They hold if matching them again moves their marginals by no more than this many deviations in all.
 _HOLDING_MOVE = 0.5
 
