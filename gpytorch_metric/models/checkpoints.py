@@ -13,6 +13,7 @@ from ..inference.module_copies import independent_copy
 from ..inference.noise import per_point_noise, training_noise
 from ..inference.rows import Functionals
 from ..inputs.data import Inputs
+from ..inputs.plain_labels import labels_from, plain_labels
 from ..saved.first_release import has_doubled_faces, keep_variances, revert_kernels
 from ..saved.models import one_noise_column
 from .dataset import Dataset
@@ -54,6 +55,8 @@ def stored_data(dataset: Dataset | None, likelihood: nn.Module) -> dict[str, Any
     state = {"inputs": list(inputs), "targets": targets, "noise": noise}
     if noise is not None and per_point_noise(likelihood) is None:
         state |= {"noise": None, "given_noise": noise}
+    if dataset.labels is not None:
+        state["labels"] = plain_labels(dataset.labels)
     return (
         state if rows is None else state | {"functionals": rows._asdict() | {"terms": rows.terms._asdict()}}
     )
@@ -80,7 +83,8 @@ def loaded_data(
         inputs[0].shape[-2] * each for each in range(1, (tasks or 1) + 1)
     ]:
         raise ValueError(f"it holds {noise.shape[-1]} noise variances for {inputs[0].shape[-2]} points")
-    dataset = Dataset(inputs, targets, noise, tasks, rows, has_gaps=bool(targets.isnan().any()))
+    labels = labels_from(state["labels"]) if "labels" in state else None
+    dataset = Dataset(inputs, targets, noise, tasks, rows, labels, bool(targets.isnan().any()))
     return dataset.mapped(lambda tensor: tensor.to(device, copy=True))
 
 

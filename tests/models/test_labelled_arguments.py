@@ -1,5 +1,6 @@
 """Whatever a model or a prediction reads later is paired with its rows and outputs by label, or refused."""
 
+import io
 import pickle
 
 import gpytorch
@@ -165,3 +166,37 @@ def test_a_target_assigned_as_missing_stays_skipped(family):
     assert_close(model(X).mean, build(X.drop("d"), Y.drop("d"))(X).mean)
     with pytest.raises(TypeError, match="takes a tensor"):
         model.train_targets = Y
+
+
+def reloaded(model, fresh):
+    torch.save(model.checkpoint(), file := io.BytesIO())
+    return fresh.load_checkpoint(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+
+
+DAYS = pd.date_range("2021-03-24", periods=8)
+INDEXES = {
+    "text": X.index,
+    "numbers": pd.Index(np.arange(8) ** 2 + 3),
+    "times": DAYS,
+    "summer time": DAYS.tz_localize("Europe/Paris"),
+    "dates": pd.Index(DAYS.date),
+    "levels": pd.MultiIndex.from_arrays([list("ppqqrrss"), DAYS, np.arange(8)]),
+}
+
+
+@pytest.mark.parametrize("index", INDEXES.values(), ids=INDEXES)
+def test_a_checkpoint_keeps_the_index(index):
+    x, y = X.set_axis(index), Y.set_axis(index)
+    model = reloaded(build(x[:6], y[:6]), build(POINTS[:0], [])).observe(x[6:], y[6:])
+    model.set_train_data(targets=2 * y[::-1])
+    assert_close(model.train_targets, plain(2 * Y))
+
+
+def test_a_checkpoint_keeps_a_grid_and_refuses_what_it_could_not_keep():
+    model = reloaded(build(GRID, FIELD), build(POINTS[:0], []))
+    model.set_train_data(targets=2 * FIELD.T[::-1])
+    assert_close(model.train_targets, plain(2 * FIELD).flatten())
+    y = Y.set_axis(pd.interval_range(0, 8))
+    model = reloaded(build(X.to_numpy(), y), build(POINTS[:0], []))
+    with pytest.raises(ValueError, match="to_numpy"):
+        model.set_train_data(targets=y[::-1])
