@@ -20,7 +20,7 @@ MOST_HOST_OBJECTS = 64
 
 def tile_entries(device: torch.device) -> int:
     """Entries of one elementwise tile: within a CPU's cache, or enough to hide a GPU's launch cost."""
-    return 2**16 if device.type == "cpu" else 2**24
+    return 2**16 if device.type == "cpu" else 2**22
 
 
 def tile_entries_like(points: torch.Tensor) -> int:

@@ -51,6 +51,11 @@ def test_a_small_job_on_a_card_is_not_charged_for_whole_tiles(monkeypatch):
         require_factor_memory(5000, torch.Size(), like, triangles=2)
 
 
+def test_a_job_of_many_tiles_fits_on_a_card_with_a_gigabyte(monkeypatch):
+    monkeypatch.setattr(sizes, "free_bytes", lambda _: (1e9, "on the card"))
+    sizes.require_memory(6000 * 3000, torch.empty(0, dtype=torch.float64, device="meta"), "A matrix", "")
+
+
 @pytest.mark.parametrize(("limit", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
 def test_ulimit_is_respected(limit, used):
     process, limit, x = psutil.Process(), getattr(psutil, limit), torch.arange(20_000.0)
