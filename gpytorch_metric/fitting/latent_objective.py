@@ -57,10 +57,10 @@ class LatentObjective(Objective):
         value = self.approximation.log_likelihood(held, bound_at(model.covar_module, x[:1], torch.float64)[0])
         value = value if (log_prior := self.problem.log_prior()) is None else value + log_prior
         gradient = self.coordinates.gradient(-value)
-        loss = -value.item()
+        loss = -(likelihood := value.item())
         if math.isfinite(best.loss + loss):
             loss = best.loss + (best.gradient + gradient) @ (position - best.position) / 2
-        point = Point(position, loss, gradient, value.item())
+        point = Point(position, loss, gradient, likelihood)
         self._best = point if loss < best.loss else best
         return point
 

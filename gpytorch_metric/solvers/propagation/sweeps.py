@@ -106,7 +106,7 @@ def _extrapolated(history: Sequence[tuple[Tensor, Tensor]]) -> Normals:
         differences = torch.stack([change - other for _, other in earlier], -1)
         products = differences.T @ differences
         ridge = torch.diag(1e-6 * products.diagonal() + torch.finfo(products.dtype).tiny)
-        weights = torch.linalg.solve(products + ridge, differences.T @ change)
+        weights = torch.linalg.solve_ex(products + ridge, differences.T @ change).result
         mixed = latest - torch.stack([latest - update for update, _ in earlier], -1) @ weights
         mixed = mixed.where((mixed[1] / latest[1]).log().abs() < math.log(_MOST_STRETCH), latest)
     return Normals(mixed[0] / mixed[1], 1 / mixed[1])
