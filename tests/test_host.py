@@ -229,6 +229,31 @@ def test_without_float64_the_other_models_work(same_without_float64):
     same_without_float64(job)
 
 
+def test_without_float64_kernels_of_fields_and_symmetries_work(same_without_float64):
+    def job(device):
+        x, _ = data(6, device)
+        kernels = gm.VectorFieldKernel(SPHERE), gm.InvariantKernel(kernel(), -torch.eye(3).to(device))
+        return [each.to(device)(x).to_dense() for each in kernels]
+
+    same_without_float64(job)
+
+
+def test_without_float64_diagnostics_work(same_without_float64):
+    def job(device):
+        x, y = data(20, device)
+        model, checks = gm.MetricGP(x, y, kernel()).eval(), gm.diagnostics
+        numbers = checks.posterior_mean_norm(model), len(str(checks.check_assumptions(model)))
+        return [
+            x.new_tensor(numbers),
+            checks.dudley_metric(model, x),
+            checks.credible_band(model, x).upper,
+            checks.pointwise_bound(model, x, 1.0).upper,
+            checks.with_uncertain_points(model, 0.001, iterations=1)(x).variance,
+        ]
+
+    same_without_float64(job)
+
+
 def test_without_float64_a_refused_call_changes_nothing(same_without_float64):
     def job(device):
         x, y = data(20, device)

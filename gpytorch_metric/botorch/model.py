@@ -11,6 +11,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
+from ..compute.host import writes_in_float64
 from ..fitting import fit
 from ..inference.module_copies import independent_copy
 from ..inference.moments import ConditionalMoments
@@ -48,6 +49,7 @@ class SingleTaskGP(botorch.models.SingleTaskGP, ExactGP):
 
     _original_train_inputs: Any
 
+    @writes_in_float64
     def __init__(
         self, train_X: Any, train_Y: Any, train_Yvar: Any = None, *, covar_module: Kernel, **options: Any
     ) -> None:

@@ -11,6 +11,7 @@ from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.optim.utils import get_X_baseline
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..inputs import require_whole
 from ..inputs.data import points_for
 from .ascent import ascend
@@ -62,6 +63,7 @@ def _one_by_one(
 
 
 @torch.no_grad()
+@reads_in_float64
 def optimize_acqf(
     acq_function: AcquisitionFunction,
     space: Spaces,

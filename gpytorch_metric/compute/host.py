@@ -30,7 +30,7 @@ _WITH_FLOAT64 = frozenset({"cpu", "cuda", "meta"})
 #: The one kind of device, beside the CPU, that this torch is built for.
 _ACCELERATOR = (torch.accelerator.current_accelerator() or HOST).type
 _TABLES = ("_modules", "_parameters", "_buffers")
-_OPERATORS = ("call", "getitem", "add", "radd", "sub", "mul", "rmul", "truediv", "matmul", "rmatmul", "repr")
+_OPERATORS = "call getitem add radd sub mul rmul truediv matmul rmatmul repr dir"
 
 #: Guards all modules on devices without float64, which travel. With a lock for each, two threads could jam.
 TRAVEL_LOCK = threading.RLock()
@@ -339,7 +339,7 @@ class Returned:
 
     def __new__(cls, *args: Any, **named: Any) -> Any:
         # A likelihood builds its result from the class of its argument.
-        device = device_without_float64(args) or HOST
+        device = device_without_float64((*args, *named.values())) or HOST
         return call_on_host(cls._kind, device, False, *args, **named)
 
     def __init__(self, *args: Any, **named: Any) -> None:
@@ -367,7 +367,7 @@ def _returned_class(kind: type) -> type:
             getattr(kind, name), self._home, False, self, *args, **named
         )
 
-    names = (f"__{name}__" for name in _OPERATORS)
+    names = (f"__{name}__" for name in _OPERATORS.split())
     operators = {name: forwarded(name) for name in names if any(name in vars(base) for base in kind.__mro__)}
     return type(kind.__name__, (Returned, kind), {"_kind": kind, **operators})
 

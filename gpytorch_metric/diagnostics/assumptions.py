@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean, ZeroMean
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..inference.noise import training_noise
 from ..inputs import device_of
 from ..kernels import IntrinsicMaternKernel, InvariantKernel, MetricKernel, check_positive_definite
@@ -323,6 +324,7 @@ def _evidence_points(model: GP, space: Space | None) -> tuple[Tensor | None, boo
 
 
 @torch.no_grad()
+@reads_in_float64
 def check_assumptions(
     model: GP, points: Any = None, *, function: Any = None, recurrently_dense: bool | None = None
 ) -> AssumptionReport:

@@ -11,6 +11,7 @@ import torch
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..compute.random import standard_normal
 from ..compute.sizes import chunk_entries, require_memory, spans
 from ..inference.protocols import StoredPosterior
@@ -137,6 +138,7 @@ def _union_tail(stddev: Tensor, risk: float) -> float:
 
 
 @torch.no_grad()
+@reads_in_float64
 def uniform_bounds(
     source: Any, points: Any, level: float = 0.95, *, centres: int | None = DEFAULT_CENTRES
 ) -> UniformBounds:
@@ -182,6 +184,7 @@ def _simulated_multiplier(
 
 
 @torch.no_grad()
+@reads_in_float64
 def credible_band(
     source: Any,
     points: Any,
@@ -229,6 +232,7 @@ def _variance_from_noise(posterior: StoredPosterior, sites: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@reads_in_float64
 def pointwise_bound(
     model: GP, points: Any, norm: float, level: float = 0.95, *, simultaneous: bool = False
 ) -> FixedFunctionBand:

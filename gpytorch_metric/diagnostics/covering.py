@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..compute.sizes import require_memory
 from ..inputs import require_whole
 from .process import Process, as_points
@@ -136,6 +137,7 @@ class Fill(NamedTuple):
 
 
 @torch.no_grad()
+@reads_in_float64
 def dudley_metric(source: Any, points: Any, others: Any = None) -> Tensor:
     """The standard deviation of ``f(s) - f(t)`` for all pairs (Definition 5).
 
@@ -179,6 +181,7 @@ def covering_in(metric: Metric, centres: int | None, radius: float = 0.0) -> Cov
 
 
 @torch.no_grad()
+@reads_in_float64
 def cover(
     source: Any, points: Any, centres: int | None = DEFAULT_CENTRES, *, radius: float = 0.0
 ) -> Covering:
@@ -196,6 +199,7 @@ def cover(
 
 
 @torch.no_grad()
+@reads_in_float64
 def fill_distance(source: Any, samples: Any, points: Any, *, places: int = 5, visits: int = 1) -> Fill:
     """The largest distance from one of ``points`` to the ``samples``, and where the holes are.
 

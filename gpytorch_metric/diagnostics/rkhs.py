@@ -8,6 +8,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..inference.moments import Moments
 from ..inference.protocols import StoredPosterior
 from ..inputs.labels import aligned
@@ -66,6 +67,7 @@ def exact_posterior(model: GP) -> StoredPosterior | None:
 
 
 @torch.no_grad()
+@reads_in_float64
 def posterior_mean_norm(model: GP) -> float:
     """The RKHS norm of the posterior mean less the prior mean: ``sqrt(a' K a)``, ``a = B^-1 (y - m)``.
 
@@ -93,6 +95,7 @@ def centred_values(function: Any, mean: Any, points: Tensor) -> tuple[Tensor, Te
 
 
 @torch.no_grad()
+@reads_in_float64
 def rkhs_norm(kernel: Kernel, points: Any, function: Any, *, mean: Any = 0.0) -> NormGrowth:
     """Lower bounds on the RKHS norm of ``function - mean``, as the points are added in order.
 

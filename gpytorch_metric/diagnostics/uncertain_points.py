@@ -7,6 +7,7 @@ import torch
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.host import reads_in_float64, writes_in_float64
 from ..compute.sizes import chunk_entries, spans
 from ..inference.module_copies import independent_copy
 from ..inference.noise import require_variances
@@ -82,6 +83,7 @@ def _mean_gradient(model: GP, x: Tensor) -> Tensor:
     return torch.zeros_like(x) if gradient is None else gradient
 
 
+@reads_in_float64
 def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = None) -> Tensor:
     """The variance that an error in a point's position adds to its target, to first order.
 
@@ -117,6 +119,7 @@ def input_noise(model: GP, variance: Any, points: Any = None, *, space: Any = No
     return (torch.cat(slopes) * variances).to(x)
 
 
+@writes_in_float64
 def with_uncertain_points(
     model: MetricGP, variance: Any, *, space: Any = None, iterations: int = 3
 ) -> MetricGP:

@@ -12,6 +12,7 @@ from gpytorch.means import Mean
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..compute.host import reads_in_float64
 from ..compute.norms import pairwise_l2
 from ..compute.sizes import chunk_entries, require_memory, tile_entries
 from ..inference.module_copies import snapshot
@@ -53,6 +54,7 @@ class Variogram:
 
 
 @torch.no_grad()
+@reads_in_float64
 def variogram(
     source: Any,
     x: Any = None,

@@ -8,6 +8,7 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
+from ..compute.host import float64_device
 from ..compute.transforms import is_readable
 from ..inference.binding import active_columns, bind
 from ..inference.covariances import Covariance, Factors, Features, ForeignCovariance, picked
@@ -155,7 +156,8 @@ class InvariantKernel(CovarianceKernel):
         if isinstance(symmetries, (list, tuple)) and symmetries and all(map(callable, symmetries)):
             self.actions: tuple[Action, ...] = tuple(symmetries)
             return
-        generators = as_floats(symmetries, "symmetries").detach().double()
+        generators = as_floats(symmetries, "symmetries").detach()
+        generators = generators.to(float64_device(generators.device)).double()
         if generators.dim() not in (2, 3) or generators.shape[-1] != generators.shape[-2]:
             raise ValueError(
                 f"symmetries must be square matrices or functions, but has shape {tuple(generators.shape)}."

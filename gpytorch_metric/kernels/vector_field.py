@@ -11,6 +11,7 @@ from gpytorch.kernels import ConstantKernel, ScaleKernel
 from torch import Tensor
 
 from ..compute.batches import concatenate
+from ..compute.host import reads_in_float64
 from ..inference.covariances import Covariance, Features
 from ..inference.envelopes import Envelope
 from ..inputs import as_floats, require_choice
@@ -257,6 +258,7 @@ class VectorFieldKernel(CovarianceKernel):
     def why_definite(self) -> str:
         return "its fields are derivatives and projections of chordal Matern processes"
 
+    @reads_in_float64
     def forward(self, x1: Tensor, x2: Tensor, *arguments: Any, **options: Any) -> Tensor:
         def sites(x: Tensor) -> Tensor:
             return field_sites(x, self.space.chordal.tangent_frame(x).coordinate_velocities())

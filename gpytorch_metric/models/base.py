@@ -274,7 +274,8 @@ class Model(gpytorch.models.GP):
     def freeze(self) -> FrozenGP:
         """The current posterior as a plain function, for ``torch.func``, ``torch.compile`` and export.
 
-        :return: A :class:`FrozenGP`, which maps points ``(..., m, D)`` to the mean and the variance.
+        :return: A :class:`FrozenGP`, which maps points ``(..., m, D)`` to the mean and the variance. It is
+            on the CPU if the model's device has no float64.
         :raises TypeError: Unless this is an exact model or a ``RecursiveGP``, of torch operations alone.
         """
         with moved_to_host(device_without_float64([self]), self), lock_of(self):
