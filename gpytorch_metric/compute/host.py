@@ -373,6 +373,6 @@ def _returned_class(kind: type) -> type:
 
 
 def _returned(value: Any, device: torch.device) -> Any:
-    result: Any = object.__new__(_returned_class(type(value)))
+    result: Any = object.__new__(_returned_class(cast(Any, type(value))))
     vars(result).update(_on_host=value, _home=device)
     return result

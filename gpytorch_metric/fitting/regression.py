@@ -144,7 +144,7 @@ class RegressionObjective(Objective):
             whitened.products,
             whitened.log_determinant,
             *chain(*levels),
-            *[log_prior] * (log_prior is not None),
+            *([] if log_prior is None else [log_prior]),
         )
         (values, squares), shift = _least_squares(products), np.zeros(())
         if rescale and self.scales is not None:
