@@ -30,7 +30,7 @@ _LEASH = 2.0
 # The step of differences, in logarithms.
 _DIFFERENCE = 1e-4
 # The most that one step changes the logarithm of a field or of a scale.
-_LONGEST_STEP = 2.0
+_LONGEST_STEP = 4.0
 # A step that gains fewer nats than this is the last. Predictions change by far less than the fields do.
 _TOLERANCE = 4.0
 # On large data, so is one that gains fewer than this for each term.

@@ -52,6 +52,7 @@ class _NearbyPlan(GaussianPlan):
         self, model: gpytorch.models.GP, effort: Effort, stationary: _NearbyPlan | None = None
     ) -> None:
         super().__init__(model, effort, nearby=True)
+        self._follows_search = stationary is not None
         # Fields multiply the signal and the noise, and so keep any common factor of those.
         self._has_factor: bool = (
             stationary._has_factor
@@ -64,8 +65,11 @@ class _NearbyPlan(GaussianPlan):
 
     def routes(self) -> Iterator[Route]:
         for route in super().routes():
-            stages = route.stages
-            yield Route(stages[0](self.problem.coordinates.start), stages=stages[-1:]) if stages else route
+            if stages := route.stages:
+                first = stages[0](self.problem.coordinates.start)
+                yield Route(first, stages=stages[-1:], is_close=self._follows_search)
+            else:
+                yield route
 
     def readings(self) -> Readings | None:
         """The data, if it is a regression."""

@@ -57,12 +57,15 @@ class Route(NamedTuple):
     stages: Sequence[Stage] = ()
     #: Whether that Hessian is too rough for standard errors, however few those steps are.
     remeasures: bool = False
+    #: Whether the current values are the optimum of a like objective, so ``first`` gives only the Hessian.
+    is_close: bool = False
 
 
 def follow(route: Route) -> Optimum | None:
     """The best optimum of the last objective; or ``None`` if that cannot be computed near any."""
     first, search = route.first, Search(route.first, route.guesses, route.thorough)
-    if not (optima := search.run()):
+    optima = [Optimum(first, first.at(first.coordinates.start))] if route.is_close else search.run()
+    if not optima or optima[0].loss == math.inf:
         return None
     *middle, last = route.stages or [lambda _: first]
     optima = _rivals(optima) if route.stages else optima[:1]
