@@ -8,6 +8,7 @@ factor of the signal and the noise.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import gpytorch
 import numpy as np
@@ -28,15 +29,24 @@ from .newton import MOST_DENSE
 from .objectives import Effort, Point
 
 # The mean and the deviation of the prior of the logarithm of a lengthscale over the median distance.
-_LENGTHSCALE = -0.3, 1.2
+_LENGTHSCALE = -0.7, 1.2
 # The same for the kernel's variance over that of the residuals.
-_SIGNAL = 0.0, 1.5
+_SIGNAL = 0.7, 1.5
 # The same for a learned noise over a tenth of the kernel's variance.
-_NOISE = -1.0, 2.0
+_NOISE = 0.0, 2.0
 # The same for any other parameter.
 _OTHER = 0.0, 1.5
 # The most steps of the regression that a latent GP takes its scales from.
 _START_STEPS = 200
+# The common factor is integrated on these quantiles of its posterior under a flat prior.
+_SHARES = (np.arange(256) + 0.5) / 256
+# Multiples of this fall evenly between whole numbers.
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@lru_cache(maxsize=1)
+def _chi_squares(degrees: int) -> np.ndarray:
+    return special.chdtri(degrees, _SHARES)
 
 
 def _has_prior(part: Coordinate) -> bool:
@@ -99,7 +109,7 @@ class HyperparameterPosterior:
                 signal, noise = coordinates.places_of(plan.structure.signal), scale.places
                 shift = scale.position_of(plan.structure.variance / 10)
         laws[signal], laws[noise] = _SIGNAL, _NOISE
-        laws[noise, 0] += shift
+        laws[noise, 0] += shift + (_SIGNAL[0] if len(signal) else 0)
         root = np.diag(np.minimum(laws[:, 1], (coordinates.upper - coordinates.lower) / 2))
         if len(signal):
             # The first variance carries the other variances with it.
@@ -107,7 +117,7 @@ class HyperparameterPosterior:
             root[np.concatenate((signal, noise)), first] = root[first, first]
         return coordinates.clip(laws[:, 0]), root
 
-    def _log_likelihood(self, numbers: np.ndarray, uniform: float) -> float:
+    def _log_likelihood(self, numbers: np.ndarray) -> float:
         """All but the standard normal density of the ``numbers``. The point that they make is kept."""
         coordinates, objective = self._coordinates, self._objective
         standard = np.zeros(coordinates.size)
@@ -120,22 +130,29 @@ class HyperparameterPosterior:
             return -math.inf
         value = point.log_likelihood + np.square(standard[~self._has_default]).sum() / 2
         # The restricted likelihood has integrated the coefficients out already.
-        rank = 0 if point.coefficients is None else len(point.coefficients.values)
         if point.coefficients is not None and objective.count == self._problem.count:
             value -= np.linalg.slogdet(point.coefficients.precision)[1] / 2
         if objective.scales is not None:
-            # Under a flat prior on its logarithm, the common factor is an inverse chi-square.
-            factor = objective.count / special.chdtri(max(self._problem.count - rank, 1), uniform)
-            self._points[-1] = point = self._scaled(point, factor)
-            first = self._problem.signal[0]
-            value -= ((point.position[first] - self._centre[first]) / self._root[first, first]) ** 2 / 2
+            value += np.logaddexp.reduce(self._factors(point)[1])
         for part in self._given:
             if isinstance(part, LogCoordinate):
                 # The user's prior is a density of the value, and not of the position.
                 value += part.slope(part.value_at(part.shaped(position[part.places]))).log().sum().item()
         return value
 
-    def _scaled(self, point: Point, factor: float) -> Point:
+    def _factors(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
+        """Some common factors on a point's variances, and the logarithms of their weights."""
+        rank = 0 if point.coefficients is None else len(point.coefficients.values)
+        # Under a flat prior on its logarithm, the common factor is an inverse chi-square.
+        factors = self._objective.count / _chi_squares(max(self._problem.count - rank, 1))
+        first = self._problem.signal[0]
+        offsets = point.position[first] + np.log(factors) - self._centre[first]
+        return factors, -np.square(offsets / self._root[first, first]) / 2
+
+    def _scaled(self, point: Point, share: float) -> Point:
+        """A point at a quantile of its common factor."""
+        factors, logs = self._factors(point)
+        factor = factors[np.searchsorted(special.softmax(logs).cumsum(), share)]
         position, coefficients = point.position.copy(), point.coefficients
         position[self._objective.scales] += math.log(factor)
         coefficients = coefficients and coefficients._replace(precision=coefficients.precision / factor)
@@ -155,8 +172,11 @@ class HyperparameterPosterior:
         normals = np.tile(special.ndtri(shares), (linear.rank if linear else 0, 1))
         normals = np.random.default_rng(0).permuted(normals / (special.ndtri(shares).std() or 1), axis=1)
         members = []
-        for row, normal in zip(chosen, normals.T, strict=True):
+        # Each quantile of the common factor serves once, and like draws get unlike ones.
+        quantiles = shares[(np.arange(count) * _GOLDEN % 1).argsort().argsort()]
+        for row, normal, quantile in zip(chosen, normals.T, quantiles, strict=True):
             point = self._points[row]
+            point = point if self._objective.scales is None else self._scaled(point, quantile)
             self._coordinates.move_to(point.position)
             if linear and starts and point.coefficients:
                 values, precision = point.coefficients

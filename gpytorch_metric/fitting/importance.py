@@ -46,14 +46,14 @@ def _log_student(points: np.ndarray, mean: np.ndarray, root: np.ndarray) -> np.n
 
 
 def weighted_draws(
-    log_likelihood: Callable[[np.ndarray, float], float], dimensions: int, wanted: int
+    log_likelihood: Callable[[np.ndarray], float], dimensions: int, wanted: int
 ) -> Draws | None:
     """Draw until the weights are worth so many independent draws. The draws are the same at every call.
 
-    :param log_likelihood: Of a point. It also gets a uniform number, for whatever it draws itself.
+    :param log_likelihood: Of a point.
     :return: ``None`` if the likelihood is zero wherever it was tried.
     """
-    sobol = torch.quasirandom.SobolEngine(dimensions + 2, scramble=True, seed=0)
+    sobol = torch.quasirandom.SobolEngine(dimensions + 1, scramble=True, seed=0)
     count, least = (
         max(_DRAWS_PER_DIMENSION * max(dimensions, 2), wanted),
         _LEAST_PER_DIMENSION * (dimensions + 1),
@@ -68,7 +68,7 @@ def weighted_draws(
         )
         stretches = np.sqrt(_DEGREES / special.chdtri(_DEGREES, uniforms[:, -1:]))
         new = mean + stretches * special.ndtri(uniforms[:, :dimensions]) @ root.T
-        values += map(log_likelihood, new, uniforms[:, -2])
+        values += map(log_likelihood, new)
         points, possible = np.concatenate((points, new)), np.isfinite(values)
         if not possible.any():
             proposals.append((mean, 2 * root))

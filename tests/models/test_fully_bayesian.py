@@ -56,9 +56,9 @@ def test_against_draws_from_the_prior(given):
     (x, y), queries = readings(10), torch.rand(5, 2, dtype=torch.float64)
     uniforms = stats.qmc.Sobol(3, seed=1).random(2**13)
     normals = torch.from_numpy(special.ndtri(uniforms))
-    lengthscales = torch.pdist(x).median() * (1.2 * normals[:, :1] - 0.3).exp()
-    signal = y.var(correction=0) * (1.5 * normals[:, 1]).exp()
-    noise = 0.1 * signal * (2 * normals[:, 2] - 1).exp()
+    lengthscales = torch.pdist(x).median() * (1.2 * normals[:, :1] - 0.7).exp()
+    signal = y.var(correction=0) * (1.5 * normals[:, 1] + 0.7).exp()
+    noise = 0.1 * signal * (2 * normals[:, 2]).exp()
     model = gm.MetricGP(
         x, y, kernel(lengthscale_prior=GammaPrior(2.0, 20.0) if given == "lengthscale" else None)
     )
@@ -76,10 +76,10 @@ def test_many_lengthscales_against_a_markov_chain():
     medians = torch.stack([2 * torch.pdist(column[:, None]).median() for column in x.T])
 
     def at(normals):
-        signal = y.var(correction=0) * (1.5 * normals[:, 4]).exp()
+        signal = y.var(correction=0) * (1.5 * normals[:, 4] + 0.7).exp()
         lengthscales, noise = (
-            medians * (1.2 * normals[:, :4] - 0.3).exp(),
-            0.1 * signal * (2 * normals[:, 5] - 1).exp(),
+            medians * (1.2 * normals[:, :4] - 0.7).exp(),
+            0.1 * signal * (2 * normals[:, 5]).exp(),
         )
         score, *moments = dense(x, y, queries, lengthscales, signal, noise)
         return score - normals.square().sum(-1) / 2, *moments
