@@ -283,6 +283,10 @@ class Coordinates:
                     part.parameter.copy_(part.raw(numbers.to(part.origin.device).view_as(part.origin)))
         self._position = position.copy()
 
+    def jacobian(self) -> np.ndarray:
+        """The derivatives of the parts' own positions in the last position."""
+        return np.eye(self.size)
+
     def gradient(self, value: Tensor, keep_graph: bool = False) -> np.ndarray:
         """The gradient, at the last position, of a number that was computed from the parameters."""
         if not (value.requires_grad and self.parts):

@@ -135,7 +135,8 @@ def tabulate(
     :param sides: As ``bound_sides`` gives them.
     """
     root, names = _covariance_root(hessian, sides == 0), parameter_names(model)
-    errors = np.where(sides == 0, math.nan if root is None else np.linalg.norm(root, axis=-1), math.nan)
+    deviations = math.nan if root is None else np.linalg.norm(coordinates.jacobian() @ root, axis=-1)
+    errors = np.where(sides == 0, deviations, math.nan)
     estimates: dict[str, Estimate] = {}
     remarked: dict[int, list[str]] = {-1: [], 1: [], 0: []}
     for part in coordinates.parts:

@@ -25,6 +25,7 @@ from .objectives import Effort, Objective, Problem
 from .procedure import Plan, maximise
 from .stages import Route
 from .structure import Structure
+from .tweedie_coordinates import TweedieCoordinates, learns_power
 
 # On large data the first steps take this many patches of near points, and a third as many points at random.
 _PATCHES = 12
@@ -89,7 +90,8 @@ def _start(model: LatentGP, effort: Effort) -> tuple[Coordinates, Structure]:
     # The working targets of a rare class spread far more widely than its latent function does.
     spread = max(structure.variance.sqrt().item(), 1) if class_count(model.likelihood) else 1
     units = {key: unit / spread for key, unit in structure.units.items()}
-    coordinates = Coordinates(model, structure.guesses, units, [guess.parameter for guess in plan.held])
+    kind = TweedieCoordinates if learns_power(model.likelihood) else Coordinates
+    coordinates = kind(model, structure.guesses, units, [guess.parameter for guess in plan.held])
     if is_new:
         start, signal = coordinates.start.copy(), coordinates.places_of(structure.signal)
         # The clearer the labels, the farther the latent function goes beyond their regression.
