@@ -65,8 +65,9 @@ class _State(NamedTuple):
 
     def temperature(self) -> float:
         """How many times as much the scores of variances scatter as they would under normal errors."""
-        squares = torch.cat([terms.errors for terms in self.terms]).square()
-        scatter = (squares / squares.mean() - 1).square().mean().nan_to_num().item() / 2
+        # Functions whose errors go together, as the coordinates of a rotation do, raise it too.
+        squares = torch.stack([terms.errors for terms in self.terms]).square().sum(0)
+        scatter = (squares / squares.mean() - 1).square().mean().nan_to_num().item() * len(self.terms) / 2
         return min(max(scatter, 1), _MOST_TEMPERATURE)
 
 

@@ -20,7 +20,7 @@ from ..inference.hyperparameters import set_raw_values
 from ..inference.trend import standardizer
 from ..inputs.columns import at_columns
 from ..kernels import NonstationaryKernel
-from ..kernels.theorems import child_kernels, parts_of_forward
+from ..kernels.theorems import child_kernels, parts_of_forward, parts_with_columns
 from ..models.latent import LatentGP
 from ..models.likelihoods import VaryingNoise
 from .coordinates import Coordinates
@@ -36,6 +36,7 @@ from .procedure import maximise
 from .regression import Regression
 from .result import FitResult
 from .stages import Route
+from .structure import Structure
 
 # A field's variation is reported between the quantiles that leave this share of the data on each side.
 _REPORTED_TAIL = 0.05
@@ -72,12 +73,18 @@ class _NearbyPlan(GaussianPlan):
                 yield route
 
     def readings(self) -> Readings | None:
-        """The data, if it is a regression."""
-        if self.linear is None:
+        """The data, if it is a regression, or several complete ones under one covariance."""
+        structure, observed = self.structure, self._observed
+        if self.linear is None and not (structure.has_one_covariance and isinstance(observed, slice)):
             return None
-        data, structure, observed = self._regression(self.linear), self.structure, self._observed
         sites = structure.sites()
         owners = torch.arange(len(sites), device=sites.device) // structure.per_point
+        if self.linear is None:
+            each = _columns_of_outputs(structure)
+            return Readings(
+                structure.covariance, sites, owners, lambda: [structure.noise()] * len(each), lambda: each
+            )
+        data = self._regression(self.linear)
         return Readings(
             data.covariance,
             sites[observed],
@@ -85,6 +92,17 @@ class _NearbyPlan(GaussianPlan):
             lambda: [data.noise()],
             lambda: [data.columns()],
         )
+
+
+@torch.no_grad()
+def _columns_of_outputs(structure: Structure) -> list[Tensor]:
+    """For each output of a batch, the features of any trend and then the residuals."""
+    residuals = structure.residual().flatten(0, -2)
+    features = residuals.T[:, :0]
+    if structure.trend is not None:
+        features = structure.trend_features()
+        features = features @ standardizer(features, structure.trend.names(features.shape[-1]))
+    return [torch.column_stack((features, residual)) for residual in residuals]
 
 
 @torch.no_grad()
@@ -130,7 +148,11 @@ def _variation(varying: Varying) -> Iterator[str]:
     logs = fields(x[:: -(-len(x) // _REPORTED_POINTS)].double())
     low, high = logs.quantile(logs.new_tensor([_REPORTED_TAIL, 1 - _REPORTED_TAIL]), 0).exp().tolist()
     for column, name in enumerate(fields.names):
-        if fields.is_constant or not fields.weights[:, column].any():
+        if fields.is_constant and not any(
+            part.has_lengthscale for part, _ in parts_with_columns(varying.kernel)
+        ):
+            yield f"the {name} is constant over the points, as a kernel without a lengthscale has no space"
+        elif fields.is_constant or not fields.weights[:, column].any():
             yield f"the {name} is constant, as the data shows no variation"
         else:
             yield f"the {name} varies, mostly from {low[column]:.2g} to {high[column]:.2g} times its level"
@@ -152,7 +174,8 @@ def _with_fields(
         if (readings := plan.readings()) is None:
             set_raw_values(model.parameters(), values)
             return stationary, [
-                "the fields are constant: they are learned for one pointwise kernel without batches"
+                "the fields are constant: they are learned for one pointwise kernel without batches, and "
+                "a batch of targets without gaps"
             ]
         problem, terms = plan.problem, plan.structure.terms
         varying = _varying(model, terms)

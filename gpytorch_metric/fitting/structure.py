@@ -75,19 +75,22 @@ class Structure:
         assumed = child_kernels(model) if found is None and len(self.inputs) == 1 else ()
         self.terms = [Term(term.kernel, term.x1) for term in found or ()]
         self.terms += [Term(kernel, kernel_inputs(kernel, self.inputs[0])) for kernel in assumed]
-        #: Whether the covariance is that of ``terms`` at fixed points, for one output, with Gaussian noise.
-        self.is_regression = (
+        #: Whether all outputs have one covariance, that of ``terms`` at fixed points, with Gaussian noise.
+        self.has_one_covariance = (
             found is not None
-            and len(self._shape) == len(prior.lazy_covariance_matrix.shape[1:]) == 1
+            and len(prior.lazy_covariance_matrix.shape) == 2
+            and (len(self._shape) == 1 or (rows is None and len(prior.event_shape) == 1))
             and not any(term.x1.requires_grad for term in self.terms)
             and is_pointwise(model)
             and self._has_independent_noise()
         )
+        #: Whether, beyond that, there is one output.
+        self.is_regression = self.has_one_covariance and len(self._shape) == 1
 
         self.mean = MeanParameters(lambda: self.prior_mean().flatten(), self.trained)
         self.units = self.mean.start(self.targets.expand(self._shape).flatten())
         self.trend = self._trend()
-        residual = self._residual()
+        residual = self.residual()
         rounding = _ROUNDINGS * torch.finfo(given.dtype if given.is_floating_point() else torch.float64).eps
         flat = residual.nan_to_num().abs() <= rounding * self.targets.nan_to_num().abs().max()
         #: Whether the mean alone gives every target.
@@ -186,7 +189,8 @@ class Structure:
         return trends[0].with_columns(self.model.column_names())
 
     @torch.no_grad()
-    def _residual(self) -> Tensor:
+    def residual(self) -> Tensor:
+        """What the mean and any trend leave of the targets."""
         residual = self.targets - self.prior_mean()
         if self.trend is None:
             return residual

@@ -305,6 +305,8 @@ class VaryingNoise(NoiseFunction):
 def likelihood_for(noise: Any, kernel: Kernel) -> IndependentNoise:
     """The likelihood for a model's ``noise`` argument. Per-point variances come later, with the data."""
     batch_shape = kernel.batch_shape
+    if noise is VaryingNoise:
+        raise TypeError("noise is the class VaryingNoise. Pass VaryingNoise().")
     if isinstance(noise, VaryingNoise):
         if batch_shape:
             raise TypeError("VaryingNoise takes a kernel without batches. Build one model for each output.")

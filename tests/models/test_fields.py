@@ -274,6 +274,25 @@ def test_streams_tasks_and_slopes():
         assert log_error(model.likelihood.noise_at(x), noise) < 0.6
 
 
+@pytest.mark.parametrize("growth", [0, 3])
+def test_outputs_on_a_manifold(growth):
+    x, circle = torch.rand(200, dtype=torch.float64), gm.Sphere(1)
+    deviation = 0.02 * (growth * x).exp()
+    angles = (6 * x).sin() + deviation * torch.randn(200)
+    kernel = gm.NonstationaryKernel(matern(gm.Euclidean(1), 2.5))
+    y = torch.stack((angles.cos(), angles.sin()), -1)
+    model = gm.ManifoldValuedGP(x, y, kernel, circle, noise=gm.VaryingNoise())
+    assert ("varies" in gm.fit(model).message) == bool(growth)
+    logs = (model.parts[0].likelihood.noise_at(x).sqrt() / deviation).log()
+    assert logs.std() < 0.25
+
+
+def test_a_kernel_without_a_space_is_the_reason_given():
+    x, y, _ = simulated(100, noise=2.0)
+    model = gm.MetricGP(x, y, gpytorch.kernels.LinearKernel(), noise=gm.VaryingNoise())
+    assert "without a lengthscale" in gm.fit(model).message
+
+
 def test_in_a_stock_model():
     class Stock(gpytorch.models.ExactGP):
         def __init__(self, x, y):
@@ -334,6 +353,8 @@ def test_bad_arguments():
         gm.NonstationaryKernel(matern(batch_shape=[2]))
     with pytest.raises(TypeError, match="make it a column of x"):
         gm.VaryingNoise(np.random.rand(5))
+    with pytest.raises(TypeError, match=r"Pass VaryingNoise\(\)"):
+        gm.MetricGP(None, None, matern(), noise=gm.VaryingNoise)
     with pytest.raises(TypeError, match="no single lengthscale"):
         gm.NonstationaryKernel(matern() + matern()).lengthscale_at([[0.0, 0.0]])
 
