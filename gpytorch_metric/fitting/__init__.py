@@ -26,7 +26,7 @@ from ..models.transaction import change_hyperparameters
 from ..solvers.neighbours.ordering import scattered
 from .chosen_periods import with_best_periods
 from .coordinates import is_on_manifold
-from .copies import without_copies
+from .copies import latent_without_copies, without_copies
 from .fields import clear_fields, with_fields
 from .fully_bayesian import FullyBayesian as FullyBayesian
 from .gaussian import GaussianPlan
@@ -44,14 +44,19 @@ _MANIFOLD_RESTARTS = 10
 _RESTART_GAIN = 0.01
 
 
+def _fit_latent(model: LatentGP, effort: Effort) -> FitResult:
+    clear_fields(model)
+    result = with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
+    return with_fields(model, result, effort)
+
+
 def _fit(model: gpytorch.models.GP, effort: Effort) -> FitResult:
     if model.train_inputs is None or model.train_targets.numel() == 0:
         raise ValueError("The model has no data to fit. Add some with observe or set_train_data first.")
     targets_for(model.likelihood, model.train_targets, model.train_inputs[0])
-    clear_fields(model)
     if isinstance(model, LatentGP):
-        result = with_lighter_tails(model, maximise(LatentPlan(model, effort)), effort)
-        return with_fields(model, result, effort)
+        return latent_without_copies(model, lambda each: _fit_latent(each, effort))
+    clear_fields(model)
     if has_independent_members(model):
         return fit_members(model, lambda member: _fit(member, effort))
     result = maximise(plan := GaussianPlan(model, effort))

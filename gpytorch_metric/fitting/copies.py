@@ -5,6 +5,7 @@ and an optimum that interpolates everything beats the real one.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import gpytorch
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from ..compute.rows import distinct_rows
 from ..inference.hyperparameters import set_raw_values
-from ..inference.module_copies import independent_copy
+from ..inference.module_copies import independent_copy, snapshot
 from ..models.base import Model
+from ..models.latent import LatentGP
+from ..solvers.propagation.targets import has_density, on_latent_scale, require_variety
 from .gaussian import GaussianPlan
 from .objectives import Effort
 from .procedure import maximise
@@ -34,6 +37,8 @@ _SHIFTS = (0.21, 0.54, 0.87)
 _HARM = 2.0
 # The optimum of all records is the same one if it keeps this share of the distinct ones' noise.
 _KEPT_NOISE = 0.25
+# Targets are not alike by chance if their usual error is this many times ``_SAME_TARGET``.
+_BEYOND_CHANCE = 3.0
 
 
 def _copied_rows(structure: Structure) -> Tensor | None:
@@ -46,10 +51,13 @@ def _copied_rows(structure: Structure) -> Tensor | None:
         or getattr(model, "train_functionals", None)
     ):
         return None
-    points, targets = (
-        torch.column_stack(list(inputs)).detach().double(),
-        targets.double().view(len(targets), -1),
-    )
+    copies = _repeats(torch.column_stack(list(inputs)).detach().double(), targets.double())
+    return copies if copies.any() else None
+
+
+def _repeats(points: Tensor, targets: Tensor) -> Tensor:
+    """Which rows have the point and the targets of an earlier one. A row with a gap never does."""
+    targets = targets.view(len(targets), -1)
     extents = points.amax(0) - points.amin(0)
     cells = torch.cat((extents * _SAME_POINT / len(points), spread(targets.mT) * _SAME_TARGET))
     records = (torch.cat((points, targets), -1) / cells).nan_to_num(0, 0, 0)
@@ -58,8 +66,7 @@ def _copied_rows(structure: Structure) -> Tensor | None:
     for shift in _SHIFTS:
         firsts, numbers = distinct_rows((records + shift).floor())
         copies |= firsts[numbers] != rows
-    copies &= ~targets.isnan().any(-1)
-    return copies if copies.any() else None
+    return copies & ~targets.isnan().any(-1)
 
 
 def _noises(result: FitResult) -> Tensor:
@@ -109,3 +116,27 @@ def without_copies(structure: Structure, result: FitResult, effort: Effort) -> F
         return replace(whole, message=f"{whole.message}; {remark} of the search")
     set_raw_values(model.parameters(), distinct.parameters())
     return replace(apart, message=f"{apart.message}; {remark} of the likelihood")
+
+
+def latent_without_copies(model: LatentGP, fit: Callable[[LatentGP], FitResult]) -> FitResult:
+    """The ``fit`` of a latent GP; or, if it has copies, that of its distinct records.
+
+    Here the copies are looked for first, since the propagation crawls where the noise vanishes.
+    """
+    (x,), y = model.train_inputs or (), model.train_targets.double()
+    require_variety(model.likelihood, y, fitting=True)
+    if not (dense := has_density(model.likelihood, y)).any():
+        return fit(model)
+    points = x.detach().double()
+    readings = on_latent_scale(snapshot(model.likelihood, torch.float64)[0], y, points.new_zeros(len(y)))
+    copies = _repeats(points, readings)
+    # Where most readings at a point that is read again differ, those show the noise.
+    if not copies[dense].any() or 2 * copies[dense].sum() <= _repeats(points, 0 * readings)[dense].sum():
+        return fit(model)
+    apart = fit(distinct := _without(model, copies))
+    errors = (distinct.leave_one_out().mean - readings[~copies]).abs()
+    if errors.median() < _BEYOND_CHANCE * _SAME_TARGET * spread(readings):
+        return fit(model)
+    model.load_state_dict(distinct.state_dict())
+    remark = f"{int(copies.sum()):,} copies of other records were left out of the likelihood"
+    return replace(apart, message=f"{apart.message}; {remark}")

@@ -208,11 +208,12 @@ def as_targets(
         missing = f", so row {first} has no partner" if y.dim() == 1 and tasks is None else ""
         columns = tasks is None and y.dim() > 1 and y.shape[-2] == count
         several = _SEVERAL_OUTPUTS if columns else ""
+        each = "successes and trials, or a lower and an upper bound," if allow_infinite else "one value"
         if tasks is None and y.dim() > 1 and y.numel() == count:
             several = f" Flatten a gridded {name} in the order of the points, or pass x as a grid too."
         raise ValueError(
-            f"x has {count} rows, but {name} has shape {tuple(y.shape)}{missing}. Pass shape {event}: one "
-            f"value for each point.{several}"
+            f"x has {count} rows, but {name} has shape {tuple(y.shape)}{missing}. Pass shape {event}: {each} "
+            f"for each point.{several}"
         )
     if y.device != x.device:
         raise ValueError(f"{name} is on {y.device} and x on {x.device}. Move one with .to().")
@@ -225,7 +226,8 @@ def as_targets(
     except ValueError as error:
         if name != "y" or missing_allowed or not y.isnan().any():
             raise
-        raise ValueError(f"{error} {HOW_TO_SKIP}") from None
+        bounds = " An open bound is -inf or inf." if allow_infinite else ""
+        raise ValueError(f"{error}{bounds} {HOW_TO_SKIP}") from None
     return y
 
 

@@ -355,7 +355,7 @@ def test_other_refusals(monkeypatch):
         with pytest.raises(TypeError, match=remedy):
             gm.LatentGP(x, y, plane_kernel(), likelihood)
     with pytest.raises(ValueError, match="One target alone"):
-        true_model("bernoulli", x, y, gm.Trend(lambda z: (z[..., :1] == x[0, 0]).double()))(x)
+        true_model("poisson", x[:1], y[:1] + 1, gm.Trend())(x)
     monkeypatch.setattr(propagation, "_MOST_SWEEPS", 2)
     model = true_model("bernoulli", x, y)
     for use in (lambda: model(x), lambda: gm.fit(model)):

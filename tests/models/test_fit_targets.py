@@ -56,6 +56,65 @@ def test_records_that_are_alike_by_chance_are_no_copies():
     assert result.converged and "copies" not in result.message
 
 
+@pytest.mark.parametrize("likelihood", [gm.LogGamma, gm.LogTweedie, gm.Censored])
+def test_copies_leave_a_latent_fit_as_it_is_without_them(likelihood):
+    torch.manual_seed(0)
+    x = points(40)
+    y = field(x) + 0.3 * torch.randn(40)
+    y = {
+        gm.LogGamma: y.exp(),
+        gm.LogTweedie: y.exp() * (y > -0.3),
+        gm.Censored: torch.stack((y.where(y > -0.3, -math.inf), y.clamp_min(-0.3)), -1),
+    }[likelihood]
+    clean = gm.LatentGP(x, y, scaled(), likelihood())
+    copied = gm.LatentGP(torch.cat((x, x[:20] + 1e-9)), torch.cat((y, y[:20])), scaled(), likelihood())
+    gm.fit(clean)
+    assert "20 copies of other records" in gm.fit(copied).message
+    assert all(map(torch.allclose, copied.parameters(), clean.parameters()))
+
+
+@pytest.mark.parametrize(("count", "noise"), [(6, 0.3), (60, 1e-3)], ids=["replicates", "little noise"])
+def test_latent_records_that_are_alike_by_chance_are_no_copies(count, noise):
+    torch.manual_seed(0)
+    x = torch.linspace(0, 1, count, dtype=torch.float64).repeat(2)
+    y = (3 * x).sin() + noise * torch.randn(2 * count)
+    y[count] = y[0]
+    kernel = ScaleKernel(gm.ChordalKernel(gm.Euclidean(1), gm.Matern(2.5)))
+    assert "copies" not in gm.fit(gm.LatentGP(x, y.exp(), kernel, gm.LogGamma())).message
+
+
+def test_a_tweedie_fit_does_not_depend_on_the_unit(device):
+    torch.manual_seed(0)
+    x = points(50).to(device)
+    y = (field(x) + 0.5 * torch.randn(50).to(x)).exp() * (torch.rand(50).to(x) > 0.3)
+    plain, small = (gm.fit(gm.LatentGP(x, unit * y, scaled(), gm.LogTweedie())) for unit in (1, 1e-9))
+    assert small.evaluations == plain.evaluations
+    power, power_error = plain.estimates["power"]
+    assert small.estimates["power"] == pytest.approx((power, power_error), rel=1e-3)
+    # In such a unit, nearly all the error of the dispersion is that of the power.
+    dispersion, spread = small.estimates["dispersion"]
+    assert dispersion == pytest.approx(plain.estimates["dispersion"].value * 1e-9 ** (2 - power), rel=1e-3)
+    value, own_error = plain.estimates["dispersion"]
+    assert spread / dispersion == pytest.approx(math.log(1e9) * power_error, abs=own_error / value)
+
+
+@pytest.mark.parametrize(("lone", "count"), [("a", 4), ("c", 400)])
+def test_a_level_with_one_count(lone, count, device):
+    """Under a flat prior its rate is gamma-distributed, and the other rows learn nothing from it."""
+    torch.manual_seed(0)
+    x = points(40)
+    table = pd.DataFrame(x.numpy(), columns=["x", "y"]).assign(soil=[lone, *"bbd" * 13])
+    y = torch.poisson(5 * field(x).exp()).index_fill(0, torch.tensor(0), count)
+    kernel = scaled(active_dims=[0, 1])
+    model = gm.LatentGP(table, y, kernel, gm.LogPoisson(), gm.Trend(["soil"])).to(device)
+    assert gm.fit(model).converged
+    found, shape = model(table), torch.tensor(float(count))
+    assert found.mean[0].item() == pytest.approx(shape.digamma().item(), abs=0.01)
+    assert found.variance[0].item() == pytest.approx(shape.polygamma(1).item(), rel=0.01)
+    rest = gm.LatentGP(table[1:], y[1:], kernel, gm.LogPoisson(), gm.Trend(["soil"])).to(device).eval()
+    assert error(rest, table[1:], found.mean[1:]) < 2e-3
+
+
 def test_copies_of_several_tasks():
     torch.manual_seed(0)
     x = points(50)
@@ -113,6 +172,13 @@ def test_a_level_that_is_never_detected(kind):
     model = gm.LatentGP(x, y, scaled(active_dims=[0, 1]), likelihood, gm.Trend([2]))
     assert gm.fit(model).converged
     assert 20 * limit < model(x[empty]).mean.mean() < limit
+
+
+def test_targets_of_two_columns_are_explained():
+    with pytest.raises(ValueError, match="successes and trials"):
+        gm.LatentGP(points(3), [1, 0, 2], scaled(), gm.Binomial())
+    with pytest.raises(ValueError, match=r"Row 1 .* open bound is -inf"):
+        gm.LatentGP(points(2), [[1, 1], [math.nan, 0]], scaled(), gm.Censored())
 
 
 def test_a_covariate_that_separates_the_classes():

@@ -213,7 +213,7 @@ class Approximation:
         except CoefficientAloneError as error:
             raise ValueError(
                 "One target alone determines a coefficient of the trend, so the others cannot predict it. "
-                "Leave that covariate out, or merge its level with another."
+                "Observe more points, or use fewer covariates."
             ) from error
         variance = torch.stack([one.variance for one in found], -1) - sites.variance
         # Beside a site's own variance, the cavity's may be lost in rounding.

@@ -1,7 +1,8 @@
 """Covariates that separate the targets: a level with only zeros, or a line between the classes.
 
 The likelihood then rises without end along some combination of a trend's coefficients, and under a flat prior
-there is no posterior. So the trend gets a weak prior at the separated rows, and at no others.
+there is no posterior. A row that alone determines a coefficient, as the only one of its level does, has no
+cavity under a flat prior. So the trend gets a weak prior at these two kinds of row, and at no others.
 """
 
 from functools import lru_cache
@@ -18,6 +19,10 @@ from .targets import is_location, on_latent_scale, open_sides
 _DEVIATION = 2.5
 # A row is separated if a direction moves it by more than this, among features of unit size.
 _LEAST_MARGIN = 1e-6
+# A row determines a coefficient alone if its leverage is this close to one.
+_LEAST_SHARED = 1e-6
+# Unless such a row is separated, its target suffices. Its prior is this much wider, and so shrinks nothing.
+_WIDENING = 10.0
 
 
 @lru_cache(maxsize=2)
@@ -53,19 +58,20 @@ def _deviation(likelihood: Likelihood, y: Tensor) -> float:
 
 @torch.no_grad()
 def separation_prior(likelihood: Likelihood, y: Tensor, features: Tensor, names: list[str]) -> Tensor | None:
-    """Rows ``(k, p)`` whose products with the coefficients are standard normal, if any row is separated."""
-    if (
-        features.shape[-1] == 1
-        or len(y) < features.shape[-1]
-        or not (sides := open_sides(likelihood, y)).any()
-    ):
+    """Rows ``(k, p)`` whose products with the coefficients are standard normal, if any row needs a prior."""
+    if features.shape[-1] == 1 or len(y) < features.shape[-1]:
         return None
     transform = standardizer(features, names) * len(y) ** 0.5
-    table = torch.column_stack((features @ transform, sides)).cpu().numpy()
-    if not (rows := _separated(table.tobytes(), features.shape[-1])).any():
+    standard, sides = features @ transform, open_sides(likelihood, y)
+    separated = torch.zeros_like(sides, dtype=torch.bool)
+    if sides.any():
+        table = torch.column_stack((standard, sides)).cpu().numpy()
+        separated = torch.as_tensor(_separated(table.tobytes(), features.shape[-1]), device=y.device)
+    if not (rows := separated | (standard.square().sum(-1) > (1 - _LEAST_SHARED) * len(y))).any():
         return None
-    effects = (features - features.mean(0))[torch.as_tensor(rows, device=y.device)]
+    effects = (features - features.mean(0))[rows]
     # With their leverages as weights, the rows of each level count once together.
     basis, values, _ = torch.linalg.svd(effects @ transform, full_matrices=False)
     weights = basis[:, values > _LEAST_MARGIN * values[0]].norm(dim=-1, keepdim=True)
+    weights = weights.where(separated[rows, None], weights / _WIDENING)
     return torch.linalg.qr(effects * weights).R / _deviation(likelihood, y)

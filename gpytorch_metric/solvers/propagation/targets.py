@@ -78,6 +78,13 @@ def open_sides(likelihood: Likelihood, y: Tensor) -> Tensor:
     return -((y == 0) & is_bounded).to(y.dtype)
 
 
+def has_density(likelihood: Likelihood, y: Tensor) -> Tensor:
+    """Which targets have a density, which has no upper bound, and not a probability."""
+    if _support(likelihood).is_discrete:
+        return y.new_zeros(len(y), dtype=torch.bool)
+    return y[:, 0] == y[:, 1] if y.dim() > 1 else open_sides(likelihood, y) == 0
+
+
 @torch.no_grad()
 def is_location(likelihood: Likelihood) -> bool:
     """Whether a target is its latent value plus noise."""
