@@ -69,6 +69,71 @@ def test_a_wall_is_no_bus(length, monkeypatch):
     assert not any(frames)
 
 
+def the_one(tracks):
+    (estimate,) = tracks.values()
+    return estimate
+
+
+@pytest.mark.parametrize(("place", "heading"), [(7j, 0), (20, np.pi / 2)])
+def test_a_standing_bus_that_shows_one_side_is_no_wall(place, heading):
+    frames, _ = driven([("bus", place, heading, 0, 0)], 5)
+    assert the_one(frames[-1]).category.name == "bus"
+
+
+def test_a_standing_bus_stays_one_while_the_sensor_passes_it():
+    frames, _ = driven([("bus", 12 + 5j, 0, 0, 0)], 20, own_speed=8)
+    assert {the_one(tracks).category.name for tracks in frames[2:]} == {"bus"}
+
+
+@pytest.mark.parametrize(
+    ("length", "plan", "own_speed"), [(34, (26 + 4j, 0, 10, 0), 0), (50, (29 + 4j, 0, 5, 0), 20)]
+)
+def test_a_road_train_gets_one_track(length, plan, own_speed, monkeypatch):
+    monkeypatch.setitem(street.SIZES, "train", (length, 2.5, 3.8))
+    frames, bodies = driven([("train", *plan)], 10, own_speed, reach=70, bearings=1800)
+    assert len(set().union(*frames)) == 1
+    assert the_one(frames[-1]).box().size[0] == pytest.approx(bodies[-1][0].size[0], rel=0.1)
+    assert the_one(frames[-1]).velocity[0] == pytest.approx(plan[2], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("plan", "own_speed"), [(("bus", 35 + 3.5j, np.pi, 9, 0), 0), (("lorry", 28 + 3.5j, 0, 10, 0), 10)]
+)
+def test_a_grazed_side_belongs_to_its_vehicle(plan, own_speed):
+    frames, bodies = driven([plan], 14, own_speed)
+    assert len(set().union(*frames)) == 1
+    np.testing.assert_allclose(the_one(frames[-1]).velocity, xy(bodies[-1][0].velocity), atol=0.5)
+
+
+@pytest.mark.parametrize(("distance", "speed"), [(0.4, 1.4), (0.6, 0)])
+def test_a_person_before_a_wall_gets_a_track(distance, speed):
+    frames, _ = driven([("pedestrian", 5 + (7 - distance) * 1j, 0, speed, 0), ("wall", 7.15j, 0, 0, 0)], 12)
+    assert len(set().union(*frames)) == 1 and the_one(frames[-1]).category.name == "pedestrian"
+    np.testing.assert_allclose(the_one(frames[-1]).velocity, [speed, 0], atol=0.3)
+
+
+def test_two_people_abreast_get_a_track_each():
+    frames, bodies = driven([("pedestrian", 10 + side, 0, 1.4, 0) for side in (0, 0.85j)], 6)
+    assert len(frames[-1]) == 2 and all(len(on(body, frames[-1])) == 1 for body in bodies[-1])
+
+
+@pytest.mark.parametrize(("kind", "speed"), [("car", 0.3), ("bus", 0.5)])
+def test_a_creeping_vehicle_is_not_standing(kind, speed):
+    frames, _ = driven([(kind, 8j, 0, speed, 0)], 30)
+    assert np.mean([the_one(tracks).velocity[0] for tracks in frames[-5:]]) == pytest.approx(speed, abs=0.1)
+
+
+def test_a_second_lidar_does_not_report_a_track_before_its_motion_shows():
+    rng, tracker, counts = np.random.default_rng(0), MultiTracker.on_road(street.NOISE), []
+    for k, car in enumerate(street.drive("car", 12 + 4j, 0, 1.2, 0, roads.TIMES[:3], rng)):
+        for lag, name in enumerate(("roof", "forward")):
+            tracker.step(
+                street.scan(ROOF, [car], rng)[0], time=k / 10 + lag / 200, sensor=Sensor(ROOF, name=name)
+            )
+        counts.append(len(tracker.tracks))
+    assert counts == [0, 0, 1]
+
+
 def test_a_car_that_turns_slowly_nearby_is_not_standing():
     frames, bodies = driven([("car", 10 - 3j, np.pi / 2, 2, 0.3)], 25)
     for tracks, (body,) in zip(frames[6:], bodies[6:], strict=True):
@@ -87,7 +152,7 @@ def test_a_parked_car_that_pulls_away_is_seen_to_move():
     speeds = np.interp(roads.TIMES[:25], [1, 3], [0, 4])
     frames, _ = driven([("car", 8 + 5j, 0, speeds, 0)], 25)
     found = [each.velocity[0] for tracks in frames[2:] for each in tracks.values()]
-    # A creeping car is reported as standing.
+    # The first motion takes some scans to show.
     np.testing.assert_allclose(found, speeds[2:], atol=1.3)
     np.testing.assert_allclose(found[-7:], speeds[-7:], atol=0.4)
 

@@ -76,6 +76,8 @@ class State(NamedTuple):
     categories: Tensor = _ABSENT
     #: ``(B, 2)``, the odds that it stands and only the part in view slides: now, and the least so far.
     sliding: Tensor = _ABSENT
+    #: ``(B, 2)``, whether one of its ends has ever faced a sensor, and whether both were clear of shadows.
+    ends_shown: Tensor = _ABSENT
 
     def of(self, objects: slice | Tensor) -> "State":
         return State(*(field[objects] for field in self))

@@ -45,8 +45,9 @@ class RoadBody(Body):
             "class_size": 3,
             "spans": classes.ANGLES + 1,
             "alignment": classes.ANGLES,
-            "categories": len(classes.NAMES),
+            "categories": classes.COUNT + 1,
             "sliding": 2,
+            "ends_shown": 2,
         }
 
     def first_state(self, model: Model, given: Given, scan: Scan) -> State:
@@ -69,7 +70,7 @@ class RoadBody(Body):
         return ~is_person(state.class_size)
 
     def categories(self, state: State) -> dict[str, Tensor]:
-        return dict(zip(classes.NAMES, classes.probabilities(state).unbind(-1), strict=True))
+        return classes.by_name(classes.probabilities(state))
 
     def centre_variance(self, model: Model, state: State) -> Tensor:
         # The sides in view stay put, so another class moves the centre by half the change of size.

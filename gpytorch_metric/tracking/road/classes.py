@@ -24,6 +24,7 @@ from ..filter.state import Given, State, replaced
 class _Class(NamedTuple):
     """In metres and seconds."""
 
+    name: str
     length: float
     width: float
     height: float
@@ -33,29 +34,37 @@ class _Class(NamedTuple):
     top_speed: float = math.inf
 
 
-_CLASSES = {
-    "pedestrian": _Class(0.8, 0.7, 1.75, 0.2, top_speed=2.56),
-    "cyclist": _Class(1.8, 0.7, 1.75, 0.1, top_speed=13.0),
-    "motorcycle": _Class(2.2, 0.8, 1.6, 0.01),
-    "car": _Class(4.1, 1.75, 1.55, 0.55),
-    "van": _Class(5.2, 2.0, 2.2, 0.1),
-    "lorry": _Class(7.5, 2.4, 3.0, 0.03),
-    "bus": _Class(12.0, 2.55, 3.2, 0.02),
-    "articulated lorry": _Class(16.5, 2.55, 3.8, 0.01),
-    "road train": _Class(23.0, 2.55, 3.8, 0.002),
-}
-#: The classes, and last what is no road user: a wall, a fence or a rail.
-NAMES = (*_CLASSES, "structure")
+_BUS = _Class("bus", 12.0, 2.55, 3.2, 0.02)
+_CLASSES = (
+    _Class("pedestrian", 0.8, 0.7, 1.75, 0.2, top_speed=2.56),
+    _Class("cyclist", 1.8, 0.7, 1.75, 0.1, top_speed=13.0),
+    _Class("motorcycle", 2.2, 0.8, 1.6, 0.01),
+    _Class("car", 4.1, 1.75, 1.55, 0.55),
+    _Class("van", 5.2, 2.0, 2.2, 0.1),
+    _Class("lorry", 7.5, 2.4, 3.0, 0.03),
+    _BUS,
+    _Class("articulated lorry", 16.5, 2.55, 3.8, 0.01),
+    _Class("road train", 23.0, 2.55, 3.8, 0.002),
+    _Class("road train", 34.0, 2.55, 3.8, 0.0005),
+    _Class("road train", 50.0, 2.55, 3.8, 0.0002),
+)
+COUNT = len(_CLASSES)
 #: In metres. A shorter flat side may as well be that of a car or a van.
 SHORTEST_WALL = 6.0
 # In metres, the mean length of the part of a wall that is in view, beyond the shortest.
 _WALL_LENGTH = 10.0
 # In metres, the mean thickness of a wall's points.
-_WALL_THICKNESS = 0.6
+_WALL_THICKNESS = 0.35
 # In metres, the range of a wall's heights.
 _WALL_HEIGHT = 2.5
 # The number of such walls for each road user.
 _WALL_SHARE = 0.3
+# That number for the walls that stand free, with no shadow at either end.
+_FREE_WALL_SHARE = 0.03
+# In metres, the span of heights from which a side may go on above a lidar's highest beam.
+_TALL = 1.4
+# The cosine between an end's normal and the line of sight from which that end gets points.
+_FACING = 0.2
 #: The standard deviation of a road user's length, width and height, as shares of those of its class.
 SIZE_DEVIATIONS = (0.1, 0.07, 0.1)
 #: In square metres, how points scatter about any outline: they come from bumpers, windows and wheels.
@@ -139,7 +148,7 @@ OPTIONS: dict[str, Any] = {
 
 
 def _table(like: Tensor) -> Tensor:
-    return like.new_tensor(list(_CLASSES.values()))
+    return like.new_tensor([each[1:] for each in _CLASSES])
 
 
 def _nearest_class(sizes: Tensor) -> Tensor:
@@ -147,13 +156,21 @@ def _nearest_class(sizes: Tensor) -> Tensor:
 
 
 def probabilities(state: State) -> Tensor:
-    """``(B, C + 1)``, the probability of each of ``NAMES``. What has been seen to move is no structure."""
+    """``(B, C + 1)``, the probability of each class and last of a structure, which never moves."""
     shares, structure = state.categories.tensor_split([-1], 1)
     # A given size, or one in a file of an earlier release, comes without evidence.
-    known = torch.arange(len(_CLASSES), device=shares.device) == _nearest_class(state.class_size)[:, None]
+    known = torch.arange(COUNT, device=shares.device) == _nearest_class(state.class_size)[:, None]
     shares = torch.where(shares.sum(-1, keepdim=True) > 0, shares, known.to(shares))
     shares = torch.cat((shares, structure * state.sliding[:, 1:].clamp_max(1).square()), -1)
     return shares / shares.sum(-1, keepdim=True)
+
+
+def by_name(shares: Tensor) -> dict[str, Tensor]:
+    """``probabilities``, summed over the classes of one name."""
+    named: dict[str, Any] = {}
+    for name, share in zip([*(each.name for each in _CLASSES), "structure"], shares.unbind(-1), strict=True):
+        named[name] = named.get(name, 0) + share
+    return named
 
 
 def size_variance(state: State) -> Tensor:
@@ -193,6 +210,8 @@ class _View(NamedTuple):
     middle: Tensor
     #: ``(B, 1)``, the noise variance on the ground.
     noise: Tensor
+    #: ``(B, 2)``, see ``State``.
+    ends_shown: Tensor
 
 
 def _limits(values: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
@@ -232,6 +251,8 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
     inner = _limits(along, near[:, None] & (along > low[..., None]) & (along < high[..., None]))
     low, high = (torch.where(count >= _DENSE, *pair) for pair in zip(inner, (low, high), strict=True))
     from_low, from_high, across = along - low[..., None], high[..., None] - along, torch.ones_like(low)
+    faces = torch.ones_like(near[:, 0])
+    clear = faces if scan.cut is None else ~(scan.cut & near).any(-1)
     if scan.sensor is None:
         to_side = from_low.minimum(from_high)
     else:
@@ -240,6 +261,8 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
         hidden = ((sensor > low) & (sensor < high))[..., None]
         to_side = torch.where((sensor < low)[..., None], from_low, from_high) + hidden * 1e3
         across = 1 - sensor.square() / (sight.square().sum(-1) + TINY)
+        beyond_end, aside = (sensor - sensor.clamp(low, high))[:, 0], sensor[:, ANGLES // 2]
+        faces = beyond_end.abs() > _FACING * torch.hypot(beyond_end, aside)
     to_edge = torch.minimum(*to_side.tensor_split(2, 1))
     closeness = 1 / (1 + to_edge.square() / (LEAST_ROAD_NOISE + noise[..., None]))
     mean_fit = ((closeness + 0.1).log() * near[:, None]).sum(-1) / count.clamp_min(1)
@@ -249,9 +272,8 @@ def _view(model: Model, scan: Scan, heading: Tensor) -> _View:
     heights = heights if heights is None or scan.ground is None else heights - scan.ground
     bottom, top = (0 * heading[:, 0],) * 2 if heights is None else _limits(heights, near)
     spans = torch.cat(((high - low - noise.sqrt()).clamp_min(0), (top - bottom)[:, None]), -1)
-    return _View(
-        headings, spans, alignment - alignment.amax(-1, keepdim=True), across, near, middle[:, 0], noise
-    )
+    alignment, ends_shown = alignment - alignment.amax(-1, keepdim=True), torch.stack((faces, clear), -1)
+    return _View(headings, spans, alignment, across, near, middle[:, 0], noise, ends_shown)
 
 
 def _log_span(span: Tensor, side: Tensor, deviation: float, whole: Tensor | float, noise: Tensor) -> Tensor:
@@ -263,29 +285,38 @@ def _log_span(span: Tensor, side: Tensor, deviation: float, whole: Tensor | floa
     return (whole * entire + (1 - whole) * part + 1e-3 / (1 + (span - side).square())).log()
 
 
-def _scores(view: _View, spans: Tensor, alignment: Tensor, sizes: Tensor, odds: Tensor) -> Tensor:
-    """The log-probabilities ``(B, C, A)`` of the classes ``sizes`` ``(B, C, 3)`` at each trial heading."""
+def _scores(
+    view: _View, spans: Tensor, alignment: Tensor, sizes: Tensor, odds: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities ``(B, C, A)`` of the classes ``sizes`` ``(B, C, 3)`` at each trial heading.
+
+    The second result is the part of them that is due to the width and the height.
+    """
     length, width, height = sizes.split(1, -1)
     along, noise, whole = spans[:, None, :-1], view.noise[..., None], 0.6 * view.across[:, None]
     sideways, whole_sideways = along.roll(ANGLES // 2, -1), whole.roll(ANGLES // 2, -1)
     upwards = spans[:, None, -1:]
     tall = _log_span(upwards, height - GROUND_CLEARANCE / 2, SIZE_DEVIATIONS[2], 0.6, noise)
-    return (
-        _log_span(along, length, SIZE_DEVIATIONS[0], whole, noise)
-        + _log_span(sideways, width, SIZE_DEVIATIONS[1], whole_sideways, noise)
-        + tall * (upwards > 0)
-        + torch.where(is_person(sizes), _SHAPELESS * alignment.mean(-1)[:, None, None], alignment[:, None])
-        + odds.log()[:, None]
-    )
+    section = _log_span(sideways, width, SIZE_DEVIATIONS[1], whole_sideways, noise) + tall * (upwards > 0)
+    fit = torch.where(is_person(sizes), _SHAPELESS * alignment.mean(-1)[:, None, None], alignment[:, None])
+    return _log_span(along, length, SIZE_DEVIATIONS[0], whole, noise) + section + fit + odds.log()[
+        :, None
+    ], section
 
 
-def _wall_score(spans: Tensor, alignment: Tensor) -> Tensor:
-    """The log-probability ``(B, 1)`` of a structure, on the scale of ``_scores``."""
-    beyond, upwards = spans[:, :-1] - SHORTEST_WALL, spans[:, -1:]
+def _wall_score(state: State, bus_section: Tensor) -> Tensor:
+    """The log-probability ``(B, 1)`` of a structure, on the scale of ``_scores``.
+
+    From abreast, a tall side shows neither its thickness nor its top, so these fit it as they fit a bus.
+    """
+    along, upwards = state.spans[:, :-1], state.spans[:, -1:]
+    beyond, (faced, clear) = along - SHORTEST_WALL, (state.ends_shown > 0).split(1, -1)
     length = torch.where(beyond > 0, -beyond / _WALL_LENGTH - math.log(_WALL_LENGTH), -math.inf)
-    thickness = -spans[:, :-1].roll(ANGLES // 2, -1) / _WALL_THICKNESS - math.log(_WALL_THICKNESS)
-    height = -math.log(_WALL_HEIGHT) * (upwards > 0).to(spans)
-    return (length + thickness + alignment).logsumexp(-1, keepdim=True) + height + math.log(_WALL_SHARE)
+    thickness = -along.roll(ANGLES // 2, -1) / _WALL_THICKNESS - math.log(_WALL_THICKNESS)
+    section = thickness - math.log(_WALL_HEIGHT) * (upwards > 0).to(along) + math.log(_WALL_SHARE)
+    like_a_bus = clear & ~faced & ((upwards > _TALL) | (upwards == 0))
+    section = torch.where(like_a_bus, section.minimum(bus_section + math.log(_FREE_WALL_SHARE)), section)
+    return (length + section + state.alignment).logsumexp(-1, keepdim=True)
 
 
 def _classes(given: Given, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -361,7 +392,7 @@ def first_state(model: Model, given: Given, scan: Scan) -> State:
     if given.rotation is not None:
         heading = heading + torch.atan2(given.rotation[:, 1, :1], given.rotation[:, 0, :1])
     view, (sizes, odds, _) = _view(model, scan, heading), _classes(given, heading)
-    scores = _scores(view, view.spans, view.alignment, sizes, odds)
+    scores = _scores(view, view.spans, view.alignment, sizes, odds)[0]
     scores = scores if given.rotation is None else scores[..., :1]
     best = scores.flatten(1).argmax(1, keepdim=True)
     steps, class_size = (
@@ -438,18 +469,25 @@ def reclassified(model: Model, given: Given, state: State, scan: Scan) -> State:
     lost = torch.linalg.vector_norm(state.root[:, model.pose - 1], dim=-1) > _LOST_HEADING
     dropped = (state.spans[:, 0] < 0) | lost
     rate = torch.where(change > 0, _RISE, torch.full_like(change, _FALL))
+    # From abreast, the width is out of view.
+    rate[:, ANGLES // 2] *= (
+        (change[:, ANGLES // 2] > 0) | view.ends_shown[:, 0] | (state.spans[:, 0] < SHORTEST_WALL)
+    )
     spans = state.spans + seen * change * torch.where(dropped[:, None], 1, rate)
     alignment = torch.where(seen, _KEPT * state.alignment * ~lost[:, None] + view.alignment, state.alignment)
-    state = state._replace(spans=spans, alignment=alignment)
+    # The ends of a short piece say nothing about those of a wall.
+    ends_shown = state.ends_shown.maximum(view.ends_shown & (view.spans[:, :1] > SHORTEST_WALL))
+    state = state._replace(spans=spans, alignment=alignment, ends_shown=ends_shown)
 
     sizes, odds, top_speeds = _classes(given, state.size)
     forward, sideways, variance = speeds_by_heading(model, state, view.headings)
     least_speed = (forward.abs() - 2 * variance.sqrt()).clamp_min(0)[:, None]
     too_fast = (least_speed / top_speeds).square()
-    scores = _scores(view, spans, alignment, sizes, odds) - too_fast
-    scores = scores - 4 * torch.log1p(sideways.square() / (4 * variance))[:, None]
+    scores, sections = _scores(view, spans, alignment, sizes, odds)
+    scores = scores - too_fast - 4 * torch.log1p(sideways.square() / (4 * variance))[:, None]
     if given.class_size is None:
-        each = torch.cat((scores.logsumexp(-1), _wall_score(spans, alignment)), -1).detach()
+        wall = _wall_score(state, sections[:, _CLASSES.index(_BUS)])
+        each = torch.cat((scores.logsumexp(-1), wall), -1).detach()
         # The remembered length fades while it is out of view, which is no evidence of a shorter class.
         in_view = (view.spans[:, :1] >= spans[:, :1] / 2) | (state.categories[:, :1] == 0)
         state = state._replace(categories=torch.where(in_view, each.softmax(-1) + TINY, state.categories))

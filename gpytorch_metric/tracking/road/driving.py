@@ -28,8 +28,6 @@ _POINTS_OF_A_COURSE = 200
 _MEASURED_SPEED = 1.5
 # The odds of standing at which a velocity fades half as fast.
 _ODDS_TO_FADE = 20.0
-# The least to which earlier scans lower the odds of standing.
-_LEAST_ODDS = 0.03
 # The standard deviation of a moving road user's velocity, in m/s for each metre of its size.
 _SPEED_PER_SIZE = 2.5
 # In metres, the size of a van. Larger vehicles are neither faster nor more agile.
@@ -63,11 +61,16 @@ class RoadMotion(Motion):
         return _without_slip(model, outcome.state, outcome.weights.amax(-1, keepdim=True))
 
     def rates(self, model: Model, state: State) -> Tensor:
-        sliding = state.sliding[:, :1]
-        # Earlier scans that show the motion count against standing. Odds of zero mean that there are none.
-        odds = torch.where(sliding > 0, sliding.clamp(_LEAST_ODDS, 1), 1)
         # A mean of standing and of a wrong association's speed would be neither, so the likelier is chosen.
-        return super().rates(model, state) * (1 - standing(model, state, odds[:, 0])) * (sliding < 1)
+        moves = (1 - standing(model, state, _odds_by_scans(state))) * (state.sliding[:, :1] < 1)
+        return super().rates(model, state) * moves
+
+
+def _odds_by_scans(state: State) -> Tensor:
+    """``(B,)``, how far earlier scans that show a motion lower the odds of standing."""
+    sliding = state.sliding[:, 0]
+    # Odds of zero mean that no scans are compared.
+    return torch.where(sliding > 0, sliding.clamp_max(1), 1)
 
 
 def standing(model: Model, state: State, odds: Tensor | float = 1.0) -> Tensor:
@@ -104,7 +107,8 @@ def _steered(model: Model, state: State, free: State, jacobian: Tensor, dt: floa
     """Change a free move into one whose velocity turns with the body, and fades if the object stands."""
     x, y, yaw_rate = model.pose, model.pose + 1, model.kinematic - 1
     # Fading the velocity of a slow object would make it seem to stand for good, so that takes clear odds.
-    still, lasting = standing(model, state, 1 / _ODDS_TO_FADE), math.exp(-dt / _TURNING_TIME)
+    still = standing(model, state, _odds_by_scans(state) / _ODDS_TO_FADE)
+    lasting = math.exp(-dt / _TURNING_TIME)
     turn = state.mean[:, yaw_rate, None] * (1 - still) * (_TURNING_TIME * (1 - lasting))
     cosine, sine, (forward, left) = turn.cos(), turn.sin(), state.mean[:, x : y + 1].split(1, -1)
     turned = torch.cat((cosine * forward - sine * left, sine * forward + cosine * left), -1)

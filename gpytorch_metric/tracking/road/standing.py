@@ -17,6 +17,8 @@ from ..scene.records import Sweep
 
 #: In seconds, the age of the oldest scan that one is compared with.
 RECALL_TIME = 0.45
+#: In seconds, that age for a creeping track.
+CREEPING_TIME = 2.2
 #: In seconds, that age for the last scan of a slow sensor.
 LONGEST_RECALL = 2.5
 #: The odds that a new track only slides, if the filter gives it a velocity: most things on a street stand.
@@ -118,14 +120,20 @@ def likeliest_motion(
     :param variance: Of the prediction.
     :param unmeasured: The tracks whose velocity the filter does not know yet, and their mean tells better.
     """
+    older = [each for each in earlier if earlier[-1].time - each.time >= RECALL_TIME]
+    earlier = earlier[len(older) :]
     velocities = np.stack((filtered, predicted, _displacements(identity, filtered, now, earlier[-1])))
     ratios = _log_ratios(identity, velocities, now, earlier)
     surprise = np.square(velocities - predicted).sum(-1) / (variance + _SUDDEN_CHANGE**2)
     scores = ratios - _TAIL * np.log1p(surprise / (2 * _TAIL))
     scores[np.where(unmeasured, 2, 0), np.arange(len(identity))] += _PREFERENCE
     best = scores.argmax(0), np.arange(len(identity))
-    distance = np.linalg.norm(velocities[best], axis=1) * (now.time - earlier[0].time)
-    return velocities[best], ratios[best] - _UNSHOWN * (distance > _SHOWING * now.gap)
+    velocity, ratio = velocities[best], ratios[best]
+    shows = np.linalg.norm(velocity, axis=1) * (now.time - earlier[0].time) > _SHOWING * now.gap
+    if older and (slow := ~shows & ~unmeasured).any():
+        # An older scan can show creeping but not refute it, since the body may have set off or turned since.
+        ratio[slow] += _log_ratios(identity[slow], velocity[None, slow], now, older[:1])[0].clip(min=0)
+    return velocity, ratio - _UNSHOWN * shows
 
 
 def updated_odds(odds: Floats, stopped: Floats, ratio: Floats) -> Floats:

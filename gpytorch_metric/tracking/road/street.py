@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from scipy.special import logit
 
 from ...linalg.host_autograd import host_array
@@ -19,10 +20,21 @@ _INTERVAL = 0.1
 # In metres, the gap between objects.
 _GAP = 0.5
 # In metres, the length and the width of the largest cluster that is one vehicle.
-_LONGEST = 27.0
+_LONGEST = 60.0
 _WIDEST = 3.2
+# In metres. A longer cluster is one vehicle only if it shows an end, or a long vehicle is expected there.
+_LONGEST_FLAT = 27.0
+# In metres, the width of the narrowest such end.
+_NARROWEST_END = 2.0
 # In metres, the least height of a road user's points.
 _FLATTEST = 0.3
+# In metres, the most that a person's points extend on the ground, and the least in any direction.
+_STRIDE = 1.0
+_TRUNK = 0.1
+# In metres, the least that they extend upwards.
+_UPRIGHT = 1.0
+# The number of points on a person from which the rays are close enough to show half a gap.
+_DENSE_PERSON = 30
 # In metres above the ground, where branches and awnings begin. A lorry is tracked on what lies below.
 _CEILING = 2.75
 # In m/s, how much the range rates of neighbouring points of one road user differ.
@@ -32,7 +44,9 @@ _MOST_POINTS = 96
 # A vehicle gets a new shape if the sensor sees through more than this share of its box.
 _SEEN_THROUGH = 0.3
 # In m/s, the speed below which a track moves too little between the kept scans to be tested.
-_CREEPING = 0.3
+_CREEPING = 0.15
+# In m/s, how well the scans tell the velocity of a track that stands.
+_STANDING_SPEED = 0.3
 # In m/s, how well matching a track's points in two scans tells its velocity.
 _MATCHED_SPEED = 3.0
 # The odds of sliding from which the filter is told that a track stands.
@@ -46,7 +60,7 @@ _PASSING = 3.0
 # The probability above which a track may be standing.
 _MAY_STAND = 0.01
 # The probability from which a standing track is left out as a wall or a rail.
-_STRUCTURE = 0.9
+_STRUCTURE = 0.5
 
 
 def _is_slice(points: Floats, heights: Floats, sensor: Floats | None, is_radar: bool) -> bool:
@@ -76,6 +90,10 @@ def _thinned(owner: Indices, cells: Cells, heights: Floats | None) -> Indices:
         return kept
     tops = cells.highest[order]
     return np.union1d(kept, tops[clustering.cheapest(tracks, -heights[tops])])
+
+
+def _earlier(recent: tuple[Sweep, ...], now: Sweep) -> list[Sweep]:
+    return [each for each in recent if each.time < now.time and each.coverage.is_of_sensor(now.coverage)]
 
 
 class Street(OpenScene):
@@ -122,8 +140,34 @@ class Street(OpenScene):
     def rate_spread(self, model: Model, gap: float) -> float:
         return _RATE_SPREAD
 
-    def single(self, groups: Clusters) -> Flags:
-        return (groups.spans[:, 0] < _LONGEST) & (groups.spans[:, 1] < _WIDEST)
+    def single(self, groups: Clusters, state: State | None, boxes: Boxes | None) -> Flags:
+        length, width = groups.spans.T
+        fits = (length < _LONGEST) & (width < _WIDEST)
+        # The part of a wall that is in view keeps pace with the sensor, just as a road train beside it does.
+        flat = np.flatnonzero(fits & (length > _LONGEST_FLAT) & (width < _NARROWEST_END))
+        fits[flat] = False
+        if len(flat) and state is not None and boxes is not None:
+            long = np.flatnonzero(self.reported(state) & (2 * boxes.halves[:, 0] > _LONGEST_FLAT / 2))
+            tracks, rows = np.repeat(long, len(flat)), np.tile(flat, len(long))
+            fits[rows[boxes.outside(tracks, groups.centre[rows]) < boxes.margin[tracks]]] = True
+        return fits
+
+    def split(self, groups: Clusters, tree: KDTree, cells: Cells, cloud: Cloud, gap: float) -> Clusters:
+        # People keep less distance than vehicles. One who stands free by half the gap is set apart, and so is
+        # one who stands out that far from a wall.
+        if cloud.heights is None:
+            return groups
+        in_wall = (groups.spans[groups.of_cell, 0] > classes.SHORTEST_WALL) & (abs(groups.aside) < gap / 2)
+        pieces = clustering.described(tree.data, clustering.pieces(tree, gap / 2, in_wall))
+        count, (length, width) = len(pieces.sizes), pieces.spans.T
+        tops = clustering.limits(cloud.heights[cells.highest], pieces.of_cell, count)[1]
+        bottoms = clustering.limits(cloud.heights[cells.lowest], pieces.of_cell, count)[0]
+        people = (length > gap / 2) & (length < _STRIDE) & (width > _TRUNK) & (tops - bottoms > _UPRIGHT)
+        people &= np.bincount(pieces.of_cell[cells.of_point]) >= _DENSE_PERSON
+        labels = np.where(
+            people[pieces.of_cell] & ~in_wall, len(groups.sizes) + pieces.of_cell, groups.of_cell
+        )
+        return clustering.described(tree.data, np.unique(labels, return_inverse=True)[1])
 
     def solid(self, cloud: Cloud, scan: Scan, cluster: Indices, count: int) -> Flags | bool:
         # Radar and a scanner with one layer do not show how tall a thing is.
@@ -161,11 +205,9 @@ class Street(OpenScene):
         filtered, predicted = (host_array(each.mean[:, level]) for each in (state, prior))
         seen, velocity, ratio = assignment.main >= 0, filtered.copy(), np.zeros(len(odds))
         unmeasured = host_array(state.root[:, level].square().sum((1, 2))) / 2 > _MATCHED_SPEED**2
-        tested = seen & ((np.linalg.norm(filtered, axis=1) > _CREEPING) | unmeasured)
-        earlier = [
-            each for each in recent if each.time < now.time and each.coverage.is_of_sensor(now.coverage)
-        ]
         stopped = host_array(driving.standing(model, state))[:, 0]
+        tested = seen & ((np.linalg.norm(filtered, axis=1) > _CREEPING) | unmeasured)
+        earlier = _earlier(recent, now)
         if scan.doppler is not None:
             # Range rates measure the motion itself, so the filter is believed.
             measured = assignment.owner[~np.isnan(host_array(scan.doppler[0])) & (assignment.owner >= 0)]
@@ -195,24 +237,39 @@ class Street(OpenScene):
         if not (stands | matched).any():
             return state
         rows = torch.as_tensor(np.flatnonzero(stands | matched), device=state.mean.device)
-        deviation = np.where(stands, _CREEPING, _MATCHED_SPEED)[:, None]
+        deviation = np.where(stands, _STANDING_SPEED, _MATCHED_SPEED)[:, None]
         error, noise = (
             state.mean.new_tensor(each)[rows] for each in (-velocity * stands[:, None], deviation**2)
         )
         return replaced(state, rows, state.of(rows).conditioned(model.identity[level], error, noise)[0])
 
-    def decided(self, model: Model, state: State) -> Flags:
+    def decided(
+        self, model: Model, state: State, identity: Indices, now: Sweep, recent: tuple[Sweep, ...]
+    ) -> Flags:
         speed = np.linalg.norm(host_array(state.mean[:, model.velocity]), axis=1)
-        return (speed < _WALKING) | (host_array(state.sliding[:, 0]) < _LIKELY_MOVING)
+        borne_out = (speed < _WALKING) | (host_array(state.sliding[:, 0]) < _LIKELY_MOVING)
+        # Motion shows only between one sensor's scans. It takes two earlier ones, or one of a slow sensor.
+        shown = sum(
+            np.isin(identity, each.labels) * (1 + (now.time - each.time > standing.RECALL_TIME))
+            for each in _earlier(recent, now)
+        )
+        return borne_out & (shown >= 2)
 
     def remembered(self, recent: tuple[Sweep, ...], now: Sweep) -> tuple[Sweep, ...]:
         # A sensor's scans grow old only by its own later ones, so a slow sensor keeps its last.
-        def is_kept(sweep: Sweep) -> bool:
-            if sweep.coverage.is_of_sensor(now.coverage):
-                return 0 < now.time - sweep.time < standing.RECALL_TIME
-            return now.time - sweep.time < standing.LONGEST_RECALL
-
-        return (*filter(is_kept, recent), now)
+        kept, last = [], -np.inf
+        for sweep in recent:
+            age = now.time - sweep.time
+            # Of the older scans, which show creeping, a few are enough.
+            recall = (
+                standing.CREEPING_TIME if sweep.time - last > standing.RECALL_TIME else standing.RECALL_TIME
+            )
+            if not sweep.coverage.is_of_sensor(now.coverage):
+                kept += [sweep] * (age < standing.LONGEST_RECALL)
+            elif 0 < age < recall:
+                kept.append(sweep)
+                last = sweep.time
+        return (*kept, now)
 
     def are_two(self, state: State, boxes: Boxes, lower: Indices, higher: Indices) -> Flags:
         moves = host_array(state.sliding[:, 0]) < _LIKELY_MOVING

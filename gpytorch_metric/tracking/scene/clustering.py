@@ -28,8 +28,6 @@ _CELLS_OF_A_RAY = 6
 _WIDEST_STEP = 5.0
 # The least cosine between such a step and the ray.
 _GRAZING = 0.9
-# Each such step is about this share of the next.
-_SHRINKING = 0.85
 # A point fits that pattern to within this share of a step.
 _ROOM = 0.3
 
@@ -112,6 +110,8 @@ class Clusters(NamedTuple):
     centre: Floats
     #: ``(G, dim)``, along the principal axes, longest first.
     spans: Floats
+    #: ``(C,)``, how far each cell lies from its cluster's middle along the shortest of those axes.
+    aside: Floats
 
 
 def typical_gap(points: Floats) -> float:
@@ -149,27 +149,32 @@ def _components(links: Indices, count: int) -> tuple[int, Indices]:
 def _grazing_links(tree: KDTree, labels: Indices, gap: float, sensor: Floats) -> Indices:
     """Pairs of cells on one surface, which the rays graze and so meet at ever wider steps.
 
-    A cluster of one ray's returns is linked to the three points before it, if steps of about the same length
-    and direction lead from each to the next, over nothing in between.
+    A cluster's near end is linked to the three points before it, if even steps of the ray along one line lead
+    from each to the next, over nothing in between, and the cluster keeps to that line.
     """
-    sizes = np.bincount(labels)
-    rows = np.flatnonzero(sizes[labels] <= _CELLS_OF_A_RAY)
-    if not len(rows):
-        return np.zeros((0, 2), np.intp)
+    rows = cheapest(labels, np.square(tree.data - sensor).sum(1))
     distances, near = tree.query(
         tree.data[rows], 2 * _CELLS_OF_A_RAY + 1, distance_upper_bound=_WIDEST_STEP * gap
     )
     near = near.clip(max=tree.n - 1)
     steps, sight = tree.data[rows, None] - tree.data[near], tree.data[rows] - sensor
     away = np.einsum("pki,pi->pk", steps, sight) / np.linalg.norm(sight, axis=1, keepdims=True).clip(min=gap)
-    behind = (away > _GRAZING * distances) & (labels[near] != labels[rows, None])
+    same = labels[near] == labels[rows, None]
+    behind = (away > _GRAZING * distances) & ~same
     found = np.flatnonzero(behind.any(1))
     pick = found, behind[found].argmax(1)
-    chain, steps, regular = [rows[found], near[pick]], steps[pick], np.ones(len(found), bool)
+    aside = (
+        abs((steps[found] @ (steps[pick][:, ::-1, None] * [[1], [-1]]))[..., 0]) / distances[pick][:, None]
+    )
+    regular = ~(same[found] & np.isfinite(distances[found]) & (aside > gap / 2)).any(1)
+    chain, steps = [rows[found], near[pick]], steps[pick]
     # Clutter often fits one step, and seldom two.
     for _ in range(2):
-        last, expected = tree.data[chain[-1]], _SHRINKING * steps
-        room, (miss, earlier) = _ROOM * np.linalg.norm(steps, axis=1), tree.query(last - expected)
+        last, length = tree.data[chain[-1]], np.linalg.norm(steps, axis=1, keepdims=True)
+        # Along a line, the inverse of the range changes evenly with the bearing.
+        distance = np.linalg.norm(last - sensor, axis=1, keepdims=True).clip(min=gap)
+        expected = steps * distance / (distance + 2 * length)
+        room, (miss, earlier) = _ROOM * length[:, 0], tree.query(last - expected)
         regular &= (miss < room) & (tree.query(last - expected / 2)[0] > room)
         chain, steps = [*chain, earlier], last - tree.data[earlier]
     return np.concatenate([np.c_[chain[0], other][regular] for other in chain[1:]])
@@ -186,7 +191,19 @@ def clusters(tree: KDTree, gap: float, rates: Rates | None, sensor: Floats | Non
     if sensor is not None:
         total, merged = _components(labels[moving_alike(_grazing_links(tree, labels, gap, sensor))], total)
         labels = merged[labels]
-    count, dim = np.bincount(labels, minlength=total), points.shape[1]
+    return described(points, labels)
+
+
+def pieces(tree: KDTree, gap: float, kinds: Flags) -> Indices:
+    """The piece of each point, when those of one kind are joined within ``gap``."""
+    links = tree.query_pairs(gap, output_type="ndarray")
+    return _components(links[kinds[links[:, 0]] == kinds[links[:, 1]]], tree.n)[1]
+
+
+def described(points: Floats, labels: Indices) -> Clusters:
+    """The clusters that ``labels`` put the points in."""
+    count, dim = np.bincount(labels), points.shape[1]
+    total = len(count)
 
     def summed(columns: Floats) -> Floats:
         return np.stack([np.bincount(labels, column, total) for column in columns.T], -1)
@@ -196,7 +213,7 @@ def clusters(tree: KDTree, gap: float, rates: Rates | None, sensor: Floats | Non
     scatter = summed((offsets[:, :, None] * offsets[:, None]).reshape(-1, dim * dim)).reshape(-1, dim, dim)
     along = np.einsum("pi,pij->jp", offsets, np.linalg.eigh(scatter).eigenvectors[labels])
     spans = np.stack([np.ptp(limits(values, labels, total), axis=0) for values in along[::-1]], -1)
-    return Clusters(labels, count, centre, spans)
+    return Clusters(labels, count, centre, spans, along[0])
 
 
 def cheapest(rows: Indices, costs: Floats | Indices) -> Indices:
@@ -205,7 +222,9 @@ def cheapest(rows: Indices, costs: Floats | Indices) -> Indices:
     return order[np.unique(rows[order], return_index=True)[1]]
 
 
-def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, rates: Rates | None) -> Indices:
+def _claims(
+    tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, rates: Rates | None, slack: float
+) -> Indices:
     """The track of each cell, as far as the tracks with sharp predictions tell; or -1."""
     points, labels, owner = tree.data, groups.of_cell, np.full(tree.n, -1)
     sharp = np.flatnonzero(boxes.sharp)
@@ -228,8 +247,11 @@ def _claims(tree: KDTree, groups: Clusters, whole: Flags, boxes: Boxes, rates: R
     pairs, pair = np.unique(tracks * len(whole) + labels[rows], return_inverse=True)
     held = np.bincount(pair, suits, len(pairs))
     holder, cluster = np.divmod(pairs, len(whole))
-    main = np.isin(np.arange(len(pairs)), cheapest(holder, -held)) & (held > 0)
-    within = np.bincount(pair, boxes.beyond(tracks, points[rows])[:, 0] < 0, len(pairs))
+    # Cells count less the more of their cluster lies elsewhere, or a wall would outweigh a person before it.
+    overlap = held * np.sqrt(held / groups.sizes[cluster])
+    main = np.isin(np.arange(len(pairs)), cheapest(holder, -overlap)) & (held > 0)
+    beyond = boxes.beyond(tracks, points[rows])
+    within = np.bincount(pair, (beyond[:, 0] < 0) & (beyond[:, 1] < slack), len(pairs))
     valid = np.where(
         main,
         held >= _MAIN_SHARE * groups.sizes[cluster] * whole[cluster],
@@ -262,7 +284,7 @@ def owners(
     :param slack: How far outside a box that is in the right place a point of its object may lie.
     :param trust: The probability that each track exists.
     """
-    owner, labels = _claims(tree, groups, whole, boxes, rates), groups.of_cell
+    owner, labels = _claims(tree, groups, whole, boxes, rates, slack), groups.of_cell
     taken = np.isin(np.arange(len(whole)), labels[owner >= 0])
     # New, hidden and swerving objects are matched one to one with the clusters that are left.
     unmatched, free = np.setdiff1d(np.arange(len(boxes.sharp)), owner), np.flatnonzero(whole & ~taken)

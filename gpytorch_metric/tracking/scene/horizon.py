@@ -63,6 +63,15 @@ class Horizon(NamedTuple):
         x, y = (points[:, :2] - self.sensor).T
         return coverage.depth(np.arctan2(y, x), np.hypot(x, y)) > 0
 
+    def slivers(self, points: Floats, owner: Indices, width: float) -> Flags:
+        """Which clusters are narrower than ``width`` across the line of sight, and beside a nearer thing."""
+        offsets, count = points[:, :2] - self.sensor, owner.max(initial=-1) + 1
+        x, y = (np.bincount(owner, each)[owner] for each in offsets.T)
+        across = (offsets[:, 1] * x - offsets[:, 0] * y) / np.hypot(x, y).clip(min=width)
+        thin = np.ptp(limits(across, owner, count), axis=0) < width
+        rows = np.flatnonzero(thin[owner])
+        return np.bincount(owner[rows], self.beside_shadow(points[rows], owner[rows], width), count) > 0
+
     def beside_shadow(self, points: Floats, owner: Indices, width: float) -> Flags:
         """Which points are their object's last to the left or the right, with a nearer thing beyond."""
         offsets, count = points[:, :2] - self.sensor, owner.max(initial=-1) + 1

@@ -1,6 +1,7 @@
 """The scene model: what is known of the place that the objects are in. This one knows nothing."""
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from ...linalg.host_autograd import host_array
 from ..filter.model import Model
@@ -43,9 +44,13 @@ class OpenScene:
         """How much the range rates of neighbouring points of one object differ, apart from their noise."""
         return gap / (4 * self.interval(model))
 
-    def single(self, groups: Clusters) -> Flags:
+    def single(self, groups: Clusters, state: State | None, boxes: Boxes | None) -> Flags:
         """Which clusters are small enough to be one object."""
         return np.ones(len(groups.sizes), bool)
+
+    def split(self, groups: Clusters, tree: KDTree, cells: Cells, cloud: Cloud, gap: float) -> Clusters:
+        """The clusters, with the objects set apart that are nearer to another than ``gap``."""
+        return groups
 
     def solid(self, cloud: Cloud, scan: Scan, cluster: Indices, count: int) -> Flags | bool:
         """Which clusters may start a track, given that of each point."""
@@ -77,7 +82,9 @@ class OpenScene:
         """The state after a scan, given how its points lie against the same sensor's earlier scans."""
         return state
 
-    def decided(self, model: Model, state: State) -> Flags | bool:
+    def decided(
+        self, model: Model, state: State, identity: Indices, now: Sweep, recent: tuple[Sweep, ...]
+    ) -> Flags | bool:
         """Which tracks' motion is clear enough to confirm them."""
         return True
 

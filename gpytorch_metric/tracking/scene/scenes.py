@@ -97,7 +97,8 @@ def advanced(
     )
     if state is not None and prior is not None:
         state = place.compared(model, prior, state, scan, assignment, register.identity, now, scene.recent)
-        credible = (register.existence > existence.CONFIRMED) & place.decided(model, state)
+        decided = place.decided(model, state, register.identity, now, scene.recent)
+        credible = (register.existence > existence.CONFIRMED) & decided
         register = register._replace(confirmed=register.confirmed | credible)
         unlooked = (np.r_[assignment.covered, np.ones(born)] == 0) & (
             time - register.last_seen < _PATIENCE * interval

@@ -97,15 +97,22 @@ def assigned(
 
     grazing = sensor[:2] if place.has_flat_sides and sensor is not None else None
     groups = clustering.clusters(tree, gap, rates, grazing)
-    single = place.single(groups)
+    groups = place.split(groups, tree, cells, cloud, gap)
+    single = place.single(groups, state, boxes)
+    # A strip beside a nearer thing, such as one ray on a grazed side, shows too little to start a track.
+    slivers = np.zeros(len(single), bool)
+    if horizon is not None and place.has_flat_sides:
+        slivers = horizon.slivers(tree.data, groups.of_cell, gap / 2)
     if state is not None and boxes is not None:
         owner = clustering.owners(tree, groups, single, boxes, rates, gap / 2, existence)
         doubted = np.r_[place.doubted(model, state, boxes), False]
         owner[doubted[owner] & ~single[groups.of_cell]] = -1
         further = doubted[owner] & (groups.of_cell != clustering.main_clusters(owner, groups, old + 1)[owner])
+        # One ray's returns on a grazed side are no other object.
+        further &= groups.spans[groups.of_cell, 1] > gap / 2
         shares[2][owner[further]], owner[further] = 1.0, -1
     of_point, total = groups.of_cell[cells.of_point], len(single)
-    new = single & (np.bincount(of_point, minlength=total) >= grouping.min_points)
+    new = single & ~slivers & (np.bincount(of_point, minlength=total) >= grouping.min_points)
     new &= place.solid(cloud, scan, of_point, total)
     new[groups.of_cell[owner >= 0]] = False
     owner = np.where(new[groups.of_cell], old + new.cumsum()[groups.of_cell] - 1, owner)
