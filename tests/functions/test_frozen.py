@@ -166,6 +166,7 @@ def test_onnx(space):
     assert_close(torch.stack(list(map(torch.from_numpy, found))), moments(model, x), 1e-5)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch exports no forward mode")
 def test_the_example_steers_better_with_its_export(capsys):
     try:
         runpy.run_path(str(ROOT / "examples" / "steering.py"))
