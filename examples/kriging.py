@@ -68,7 +68,13 @@ figure, axes = plt.subplot_mosaic("vms;fMS", figsize=(16, 7), layout="constraine
 gm.plot.variogram(models["Stationary"], ax=axes["v"], title="Residuals of the trend").set_xlabel(
     "distance, km"
 )
-gm.plot.field(models["Varying"], ax=axes["f"], title="Varying: the learned deviation", label=options.value)
+# A larger deviation and a shorter lengthscale look alike, and the fit may take either.
+kernel = models["Varying"].covar_module
+fields = {"deviation": kernel.deviation(x), "lengthscale": kernel.lengthscale_at(x)}
+if not options.error:
+    fields["noise"] = models["Varying"].likelihood.noise_at(x).sqrt()
+shown = max(fields, key=lambda name: fields[name].log().std().item())
+gm.plot.field(models["Varying"], shown, ax=axes["f"], title=f"Varying: the learned {shown}")
 grid = {"lat": np.linspace(lat.min(), lat.max(), 70), "lon": np.linspace(lon.min(), lon.max(), 140)}
 places = earth.from_latlon(lat=grid["lat"][:, None], lon=grid["lon"][None, :])
 with torch.no_grad():
