@@ -112,6 +112,11 @@ def test_a_person_before_a_wall_gets_a_track(distance, speed):
     np.testing.assert_allclose(the_one(frames[-1]).velocity, [speed, 0], atol=0.3)
 
 
+def test_a_parked_bus_is_not_lost_while_its_side_is_grazed():
+    frames, _ = driven([("bus", 30 - 3.5j, 0, 0, 0)], 12, own_speed=8)
+    assert all(len(tracks) == 1 for tracks in frames[2:])
+
+
 def test_two_people_abreast_get_a_track_each():
     frames, bodies = driven([("pedestrian", 10 + side, 0, 1.4, 0) for side in (0, 0.85j)], 6)
     assert len(frames[-1]) == 2 and all(len(on(body, frames[-1])) == 1 for body in bodies[-1])
