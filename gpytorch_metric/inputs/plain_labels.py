@@ -21,7 +21,10 @@ def labels_from(saved: Mapping[str, Any]) -> np.ndarray:
     """The inverse of ``plain_labels``."""
     if "fields" in saved:
         fields = {name: labels_from(field) for name, field in saved["fields"].items()}
-        return np.asarray(np.rec.fromarrays(list(fields.values()), names=list(fields)))
+        cells = np.empty(max(map(len, fields.values())), [(name, fields[name].dtype) for name in fields])
+        for name, field in fields.items():
+            cells[name] = field
+        return cells
     if "items" in saved:
         return np.fromiter(map(_item_from, saved["items"]), object)
     return saved["bytes"].cpu().numpy().view(saved["type"]).copy()

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import os
 import pkgutil
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, vmap
 import gpytorch_metric as gm
 from gpytorch_metric.linalg.host_autograd import from_host
 
+from ..devices import skip_on_the_simulator
 from ..spaces.metric_catalogue import lattice
 from .problems import MODELS, SPHERE, assert_close, chordal, differences, model_of, moments, points
 
@@ -136,6 +138,8 @@ def test_models_against_ordinary_autograd(name):
 @pytest.mark.parametrize("name", ["learned nu", "intrinsic", "field", "trend"])
 def test_reverse_mode_on_a_device(name, device):
     """Torch's own forward mode crashes on the simulated device."""
+    if name in ("learned nu", "intrinsic") and os.environ.get("FAKE_ATOMICS"):
+        skip_on_the_simulator(device, "sums in a random order under vmap")
     both, x = partial(moments, model_of(name, device)), points(2, device=device)
     slopes = functional.jacobian(both, x)
     for found in (jacrev(both)(x), functional.jacobian(both, x, vectorize=True)):
