@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     threadpool_limits(1)
+
+
+def pytest_collection_finish():
+    # Every full collection would walk through all of torch and all the tests again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

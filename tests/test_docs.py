@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .processes import run_python
+from .processes import run_script
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -26,7 +26,7 @@ def anchors(page):
 def test_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
-    run_python(script, cwd=tmp_path)
+    run_script(script, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from .processes import ROOT, run_python
+from .processes import ROOT, run_script
 
 
 def test_a_region_across_the_date_line(tmp_path):
@@ -14,7 +14,7 @@ def test_a_region_across_the_date_line(tmp_path):
     table.loc[3, "$ value"] = np.nan
     table.to_csv(tmp_path / "readings.csv", sep=";", decimal=",")
     options = "--value", "$ value", "--error", "error", "--separator", ";", "--decimal", ","
-    printed = run_python(ROOT / "examples" / "kriging.py", "readings.csv", *options, cwd=tmp_path)
+    printed = run_script(ROOT / "examples" / "kriging.py", "readings.csv", *options, cwd=tmp_path)
     errors = list(map(float, re.findall(r"(?:Stationary|Varying) +RMSE ([\d.]+)", printed)))
     single, blocked = max(errors[:2]), max(errors[2:])
     assert len(errors) == 4

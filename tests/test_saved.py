@@ -25,6 +25,7 @@ NEVER_SAVED = {
     "NormalMixture": "a prediction; the model that gives it is saved",
     "Response": "a prediction; the model that gives it is saved",
     "Gradient": "an argument; a model that has observed one is saved",
+    "Sensor": "an argument; one is saved with the answers of a tracker",
     "Category": "a named tuple of text and numbers",
     "Scores": "a named tuple of numbers",
     "OrientedBox": "a named tuple of tensors",

@@ -3,13 +3,13 @@ import re
 
 import pytest
 
-from .processes import ROOT, run_python, run_script_on
+from .processes import ROOT, run_script, run_script_on
 
 EXAMPLES = ROOT / "examples"
 
 
 def test_designed_sites_beat_random_ones(tmp_path):
-    printed = run_python(EXAMPLES / "active_sampling.py", cwd=tmp_path)
+    printed = run_script(EXAMPLES / "active_sampling.py", cwd=tmp_path)
     designed, random = map(float, re.findall(r"RMSE ([\d.]+)", printed))
     assert designed < 0.8 * random
     assert (tmp_path / "active_sampling.png").exists()
@@ -17,7 +17,7 @@ def test_designed_sites_beat_random_ones(tmp_path):
 
 @pytest.mark.skipif(importlib.util.find_spec("botorch") is None, reason="needs the botorch extra")
 def test_the_rotation_is_found():
-    found, random = map(float, re.findall(r"([\d.]+) degrees", run_python(EXAMPLES / "optimize_rotation.py")))
+    found, random = map(float, re.findall(r"([\d.]+) degrees", run_script(EXAMPLES / "optimize_rotation.py")))
     assert found < 5 < random
 
 

@@ -9,7 +9,7 @@ import gpytorch_metric as gm
 from gpytorch_metric.diagnostics import Study, convergence_study, wrong_noise_study
 
 from ..devices import strict_devices
-from ..processes import ROOT, run_python
+from ..processes import ROOT, run_script
 from ..spaces.manifold_catalogue import MANIFOLDS
 from ..spaces.metric_catalogue import METRICS, points_of
 from .problems import NOISE, SCALE, SPHERE, matern, points_on, posterior_covariance, rkhs_function, weights
@@ -122,7 +122,7 @@ def test_refusals(match, options):
 
 def test_the_example(tmp_path):
     sizes = ("--n", 500, "--runs", 3, "--points", 300)
-    printed = run_python(ROOT / "examples" / "consistency.py", *sizes, cwd=tmp_path)
+    printed = run_script(ROOT / "examples" / "consistency.py", *sizes, cwd=tmp_path)
     variance, error = (
         [float(rate) for rate in re.findall(rf"{name}: \S+ rate n\^(\S+)", printed)]
         for name in ("sup_variance", "sup_error")

@@ -16,7 +16,7 @@ import gpytorch_metric as gm
 from gpytorch_metric.linalg.eigenpairs import lowest_eigenpairs
 from gpytorch_metric.spaces.discrete.delaunay import delaunay_laplacian
 
-from ..processes import ROOT, run_python
+from ..processes import ROOT, run_script
 from . import series
 from .test_intrinsic import intrinsic
 
@@ -189,7 +189,7 @@ def test_road_speeds(data_folder):
 
 
 def test_the_mesh_example(tmp_path):
-    printed = run_python(ROOT / "examples" / "folded_sheet.py", cwd=tmp_path)
+    printed = run_script(ROOT / "examples" / "folded_sheet.py", cwd=tmp_path)
     along, through = (float(line.split()[-1]) for line in printed.splitlines() if "RMSE" in line)
     assert 3 * along < through and (tmp_path / "folded_sheet.png").stat().st_size > 10_000
 

@@ -1,5 +1,6 @@
 """What a saved case is, and the archives that hold one release's cases."""
 
+import functools
 import io
 import pickle
 import zipfile
@@ -13,7 +14,7 @@ FOLDER = Path(__file__).parent
 
 
 class Case(NamedTuple):
-    #: Returns the object to save, and the arguments after it that `ask` needs. Those are saved as tensors.
+    #: Returns the object to save, and the arguments after it that `ask` needs. Those are saved too.
     make: Callable[[], tuple]
     #: Uses the object and returns a dictionary of plain answers.
     ask: Callable[..., dict]
@@ -64,10 +65,14 @@ def saved_files(cases):
     return found
 
 
+@functools.cache
+def _archive(release):
+    return zipfile.ZipFile(io.BytesIO((FOLDER / f"{release}.zip").read_bytes()))
+
+
 def read(identifier):
     release, member = identifier.split("/", 1)
-    with zipfile.ZipFile(FOLDER / f"{release}.zip") as archive:
-        return archive.read(member)
+    return _archive(release).read(member)
 
 
 def assert_answers_as_saved(identifier, cases):
@@ -77,7 +82,8 @@ def assert_answers_as_saved(identifier, cases):
         thing = pickle.loads(content)
     else:
         thing = case.blank().load_checkpoint(torch.load(io.BytesIO(content), weights_only=True))
-    stored = torch.load(io.BytesIO(read(f"{release}/{name}/answers")), weights_only=True)
+    # An argument may be an object of the library's, such as a Sensor.
+    stored = torch.load(io.BytesIO(read(f"{release}/{name}/answers")), weights_only=False)
     answers = case.ask(thing, *stored["arguments"])
     for question, expected in stored["answers"].items():
         answer = answers[question]

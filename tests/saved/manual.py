@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ..processes import ROOT, run_python
+from ..processes import ROOT, run_script
 from ..test_docs import BLOCK
 
 RELEASE_0_1_0 = "9b7efaa"
@@ -29,7 +29,7 @@ def main():
             script = Path(folder, "page.py")
             script.write_text("\n".join(blocks))
             try:
-                run_python(script, cwd=folder)
+                run_script(script, cwd=folder)
             except AssertionError as error:
                 failed.append(page)
                 print(f"{page} fails:\n{error}", flush=True)

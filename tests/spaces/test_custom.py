@@ -10,7 +10,7 @@ from scipy.spatial import distance_matrix
 import gpytorch_metric as gm
 from gpytorch_metric import Validity
 
-from ..processes import ROOT, run_python
+from ..processes import ROOT, run_script
 from .metric_catalogue import differing_letters, manhattan
 
 TRIANGLE = np.array([[0, 1, 2], [1, 0, 2], [2, 2, 0.0]])
@@ -131,7 +131,7 @@ def test_the_gaussian_of_the_root_is_the_exponential(dtype):
     ("name", "printed"), [("distributions.py", "CramerVonMises"), ("custom_metric.py", "Refuted")]
 )
 def test_examples(name, printed, tmp_path):
-    assert printed in run_python(ROOT / "examples" / name, cwd=tmp_path)
+    assert printed in run_script(ROOT / "examples" / name, cwd=tmp_path)
 
 
 def gap_of_sums(a, b):
