@@ -14,6 +14,7 @@ from .state import Outcome
 _STRAY = 0.05
 # Stray rates are spread over this many standard deviations of the noise.
 _STRAY_RANGE = 100.0
+# The passes in which each rate is weighted by its chance of not being stray.
 _REWEIGHTINGS = 3
 
 

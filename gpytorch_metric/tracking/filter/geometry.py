@@ -11,6 +11,7 @@ from torch import Tensor
 from ...inputs import as_floats, require_finite
 from ...spaces import SpecialOrthogonal, quaternions
 
+# The cells of the grid of directions round a contour, and from pole to pole of a surface.
 _CIRCLE_CELLS = 720
 _POLAR_CELLS = 56
 #: Added before a division, so that a zero weight, or a point at the centre or on the polar axis, is finite.

@@ -18,6 +18,7 @@ from .state import Outcome, State, joined
 _RESOLUTION = 0.003
 # A position that is less sure than this share of the size may be too far off to linearise at.
 UNSETTLED = 0.4
+# The iterations that refine the pose of an object that its prediction has lost.
 _SETTLING_ITERATIONS = 4
 # A shape is too vague to linearise at until it has had this many points per basis direction.
 _YOUNG = 3.0

@@ -11,6 +11,7 @@ from .state import Given, State, chosen
 # Standard deviations of position, angle and velocity, in sizes, radians and scan intervals.
 _GIVEN = (0.05, 0.02, 0.1)
 _GUESSED = (0.2, 0.3, 5.0)
+# The standard deviation of the first angular velocity, in radians for each scan interval.
 _SPIN = 0.05
 # Fewer points say too little about the size, so they are kept, and the object starts again with more.
 _POINTS_TO_START = 5
