@@ -146,17 +146,6 @@ def test_labels_pass_through_stock_likelihoods_and_arithmetic():
         assert_close(prediction.log_prob(given), prediction.log_prob(plain(y)))
 
 
-def test_botorch_reads_outcomes_by_name():
-    pytest.importorskip("botorch")
-    noise = TASKS**2 + 0.01
-    model = gm.botorch.SingleTaskGP(
-        X, TASKS, reversed_table(noise), covar_module=kernel(batch_shape=[2]), outcome_transform=None
-    )
-    model.observe(X, reversed_table(TASKS), reversed_table(noise))
-    assert_close(model.train_targets, plain(TASKS).T.repeat(1, 2))
-    assert_close(model.likelihood.noise, plain(noise).T.repeat(1, 2))
-
-
 @pytest.mark.parametrize("family", [gm.MetricGP, gm.LocalGP, gm.VecchiaGP])
 def test_a_target_assigned_as_missing_stays_skipped(family):
     model = build(X, Y, family=family)

@@ -1,4 +1,4 @@
-"""BoTorch with averaged hyperparameters, responses, frozen models and inducing points."""
+"""BoTorch with averaged hyperparameters, responses, frozen models, inducing points and tables."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ import gpytorch_metric as gm
 from ..functions.problems import chordal
 from ..models.test_fully_bayesian import kernel, readings
 from ..models.test_inducing_points import off_sphere
+from ..models.test_labelled_arguments import TASKS, X, plain, reversed_table
 from ..oracle import SPHERE, assert_close
 
 
@@ -83,3 +84,17 @@ def test_inducing_points_stay_on_the_sphere():
     botorch.fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"maxiter": 60}})
     assert off_sphere(model.model.variational_strategy.inducing_points) < 1e-14
     assert (model.posterior(x).mean - x[:, 2:]).abs().max() < 0.2
+
+
+def test_outcomes_are_read_by_name():
+    noise = TASKS**2 + 0.01
+    model = gm.botorch.SingleTaskGP(
+        X,
+        TASKS,
+        reversed_table(noise),
+        covar_module=gm.ChordalKernel(SPHERE, gm.Matern(1.5), batch_shape=[2]),
+        outcome_transform=None,
+    )
+    model.observe(X, reversed_table(TASKS), reversed_table(noise))
+    assert_close(model.train_targets, plain(TASKS).T.repeat(1, 2))
+    assert_close(model.likelihood.noise, plain(noise).T.repeat(1, 2))
