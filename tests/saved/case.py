@@ -82,8 +82,11 @@ def assert_answers_as_saved(identifier, cases):
         thing = pickle.loads(content)
     else:
         thing = case.blank().load_checkpoint(torch.load(io.BytesIO(content), weights_only=True))
-    # An argument may be an object of the library's, such as a Sensor.
-    stored = torch.load(io.BytesIO(read(f"{release}/{name}/answers")), weights_only=False)
+    # Imported here, since `make` also records releases that have no Sensor.
+    from gpytorch_metric.tracking import Sensor
+
+    with torch.serialization.safe_globals([Sensor]):
+        stored = torch.load(io.BytesIO(read(f"{release}/{name}/answers")), weights_only=True)
     answers = case.ask(thing, *stored["arguments"])
     for question, expected in stored["answers"].items():
         answer = answers[question]
