@@ -73,12 +73,12 @@ def _marginals(at: LatentData, posteriors: Sequence[Posterior]) -> Normals:
 
 def _cavities(data: LatentData, sites: Normals, rows: Tensor, posteriors: Posteriors) -> Normals:
     """The marginals of some rows, divided by their own sites."""
-    at, own = data.rows(rows), sites.at(rows)
+    at, site = data.rows(rows), sites.at(rows)
     mean, variance = _marginals(at, posteriors(data, sites))
     # An approximate marginal may be wider than its site, but no cavity is wider than the prior.
     prior = at.pool.covariance.variance(at.pool.points).unsqueeze(-1).maximum(variance)
-    variance = (1 / variance - 1 / own.variance).maximum(1 / prior).reciprocal()
-    return Normals(mean + (mean - own.mean) * variance / own.variance, variance)
+    variance = (1 / variance - 1 / site.variance).maximum(1 / prior).reciprocal()
+    return Normals(mean + (mean - site.mean) * variance / site.variance, variance)
 
 
 def _unsettled(data: LatentData, sites: Normals, near: Tensor, posteriors: Posteriors) -> Tensor:

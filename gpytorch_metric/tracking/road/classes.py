@@ -299,9 +299,8 @@ def _scores(
     tall = _log_span(upwards, height - GROUND_CLEARANCE / 2, SIZE_DEVIATIONS[2], 0.6, noise)
     section = _log_span(sideways, width, SIZE_DEVIATIONS[1], whole_sideways, noise) + tall * (upwards > 0)
     fit = torch.where(is_person(sizes), _SHAPELESS * alignment.mean(-1)[:, None, None], alignment[:, None])
-    return _log_span(along, length, SIZE_DEVIATIONS[0], whole, noise) + section + fit + odds.log()[
-        :, None
-    ], section
+    lengthwise = _log_span(along, length, SIZE_DEVIATIONS[0], whole, noise)
+    return lengthwise + section + fit + odds.log()[:, None], section
 
 
 def _wall_score(state: State, bus_section: Tensor) -> Tensor:
